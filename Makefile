@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+DEMO_SECONDS ?= 90
+
+.PHONY: setup test lint demo benchmark
+
+setup: $(VENV)/.installed
+
+# torch is pinned for development only; the package accepts any release from 2.11.
+$(VENV)/.installed: setup.py
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet torch==2.13.0
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+test: setup
+	$(BIN)/python -m pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: setup
+	$(BIN)/python -m alf_lite.bin.train --conf confs/ppo_humanoid.gin --conf_param TrainerConfig.max_seconds=$(DEMO_SECONDS)
+	$(BIN)/python -m alf_lite.bin.play --num_episodes=5 --record_file=demo_trained.mp4
+	$(BIN)/python -m alf_lite.bin.play --root_dir pretrained/ppo_humanoid --num_episodes=1 --render_prediction --record_file=demo_pretrained.mp4
+
+benchmark: setup
+	$(BIN)/python -m benchmarks.humanoid

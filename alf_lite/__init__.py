@@ -1,0 +1,20 @@
+"""alf_lite: reinforcement learning in PyTorch. Subclass ``Algorithm``; the rest is given."""
+
+from alf_lite._exports import lazy_exports
+
+_MODULES = ["algorithms", "common", "environments", "metrics", "nest", "networks", "ops", "optimizers", "schedules", "summary", "transformers"]
+_SOURCES = {
+    **{name: name for name in _MODULES},
+    **dict.fromkeys(["AlgStep", "Experience", "LossInfo", "StepType", "TimeStep"], "data_structures"),
+    **dict.fromkeys(["BoundedTensorSpec", "TensorSpec"], "specs"),
+    "Algorithm": "algorithms.algorithm",
+    "Checkpointer": "trainers.checkpointer",
+    "Conf": "conf.conf",
+    "RLTrainer": "trainers.rl_trainer",
+    "TrainerConfig": "config",
+    "UserError": "errors",
+    "VideoRecorder": "playback.recorder",
+    "play": "playback.player",
+}
+__all__ = sorted(_SOURCES)
+__getattr__ = lazy_exports(__name__, _SOURCES)

@@ -1,0 +1,120 @@
+"""Advantage actor-critic (Mnih et al., 2016), with generalised advantage estimation."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import gin
+from torch import Tensor, nn
+
+from alf_lite import nest
+from alf_lite.algorithms.algorithm import Algorithm
+from alf_lite.data_structures import ACTION_MASK, AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.nest import Nest
+from alf_lite.networks import ActorDistributionNetwork, ValueNetwork, state_spec_of
+from alf_lite.networks.network import call
+from alf_lite.ops import distributions, losses, returns
+from alf_lite.schedules import Schedule, value_of
+
+
+class ActorCriticState(NamedTuple):
+    encoder: Nest = ()
+    actor: Nest = ()
+    value: Nest = ()
+
+
+class ActorCriticInfo(NamedTuple):
+    action_distribution: Nest
+    value: Any = ()
+
+
+@gin.configurable
+class ActorCriticAlgorithm(Algorithm):
+    """Minimises ``-A log pi(a) + td_loss_weight * (R - V)^2 - entropy_regularization * H(pi)``.
+
+    Args:
+        actor_network_ctor: called with the observation and action specs.
+        value_network_ctor: called with the observation spec.
+        encoder_ctor: a network, such as an ``EncodingNetwork``, whose output both of those read.
+        gamma, td_lambda: the discount, and GAE's lambda.
+        normalize_advantages: standardise the advantages of each batch.
+    """
+
+    def __init__(
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        actor_network_ctor: Callable[..., nn.Module] = ActorDistributionNetwork,
+        value_network_ctor: Callable[..., nn.Module] = ValueNetwork,
+        encoder_ctor: Callable[..., nn.Module] | None = None,
+        gamma: float = 0.99,
+        td_lambda: float = 0.95,
+        entropy_regularization: Schedule = 0.0,
+        td_loss_weight: float = 0.5,
+        normalize_advantages: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(observation_spec, action_spec, **kwargs)
+        self.encoder = encoder_ctor and encoder_ctor(observation_spec)
+        feature_spec = self.encoder.output_spec if self.encoder else observation_spec
+        self.actor = actor_network_ctor(self._with_mask(feature_spec, observation_spec), action_spec)
+        self.value = value_network_ctor(feature_spec)
+        self.train_state_spec = ActorCriticState(*map(state_spec_of, (self.encoder, self.actor, self.value)))
+        self.gamma, self.td_lambda, self.normalize_advantages = gamma, td_lambda, normalize_advantages
+        self.entropy_regularization, self.td_loss_weight = entropy_regularization, td_loss_weight
+
+    def evaluate(
+        self,
+        observation: Nest,
+        state: ActorCriticState,
+        is_first: Tensor | None = None,
+        policy: bool = True,
+        value: bool = True,
+    ) -> tuple[ActorCriticInfo, ActorCriticState]:
+        """The policy and the value, or one of them, for a step or, with ``is_first``, a sequence."""
+        features, encoder_state = (
+            call(self.encoder, observation, state.encoder, is_first) if self.encoder else (observation, ())
+        )
+        skipped = (), ()
+        actor = call(self.actor, self._with_mask(features, observation), state.actor, is_first) if policy else skipped
+        critic = call(self.value, features, state.value, is_first) if value else skipped
+        return ActorCriticInfo(actor[0], critic[0]), ActorCriticState(encoder_state, actor[1], critic[1])
+
+    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        info, state = self.evaluate(time_step.observation, state)
+        return AlgStep(distributions.sample(info.action_distribution), state, info)
+
+    def predict_step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float) -> AlgStep:
+        info, state = self.evaluate(time_step.observation, state)
+        return AlgStep(distributions.epsilon_greedy(info.action_distribution, epsilon_greedy), state, info)
+
+    def train_sequence(self, experience: Experience, state: Nest) -> ActorCriticInfo:
+        return self.evaluate(experience.observation, state, experience.is_first())[0]
+
+    def advantages_and_returns(self, experience: Experience, value: Tensor) -> tuple[Tensor, Tensor]:
+        """``[T-1, B]`` advantages, standardised if asked, and the value targets."""
+        reward, value = returns.total_reward(experience.reward), value.detach()
+        advantage = returns.generalized_advantages(
+            reward, experience.discount, experience.is_last(), value, self.gamma, self.td_lambda
+        )
+        return losses.standardize(
+            advantage, experience.valid
+        ) if self.normalize_advantages else advantage, advantage + value[:-1]
+
+    def calc_loss(self, experience: Experience, train_info: ActorCriticInfo) -> LossInfo:
+        advantage, target = self.advantages_and_returns(experience, train_info.value)
+        policy_loss = -advantage * distributions.log_prob(train_info.action_distribution, experience.action)[:-1]
+        return self.total_loss(train_info, policy_loss, target)
+
+    def total_loss(self, train_info: ActorCriticInfo, policy_loss: Tensor, target: Tensor, **extra: Any) -> LossInfo:
+        """Add the value and entropy terms, over as many rows as ``policy_loss`` has."""
+        rows = len(policy_loss)
+        value_loss = (train_info.value[:rows] - target).square()
+        loss = policy_loss.add(value_loss, alpha=self.td_loss_weight)
+        if weight := value_of(self.entropy_regularization):
+            extra["entropy"] = distributions.entropy(train_info.action_distribution)[:rows]
+            loss = loss.sub(extra["entropy"], alpha=weight)
+        return LossInfo(loss, extra={"policy_loss": policy_loss, "value_loss": value_loss, **extra})
+
+    def _with_mask(self, features: Nest, observation: Nest) -> Nest:
+        mask = None if features is observation else nest.get_field(observation, ACTION_MASK)
+        return features if mask is None else {"features": features, ACTION_MASK: mask}

@@ -1,0 +1,243 @@
+"""``Algorithm``: the one class that users subclass."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributions import Distribution
+
+from alf_lite import nest, run, specs
+from alf_lite.config import TrainerConfig
+from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.engine.collector import Unroll
+from alf_lite.engine.learner import Learner
+from alf_lite.engine.loop import TrainingLoop
+from alf_lite.engine.ownership import Claim, Ownership, nearest_children
+from alf_lite.engine.reduction import reduce_losses
+from alf_lite.errors import UserError
+from alf_lite.metrics import EpisodeMetric
+from alf_lite.nest import Nest
+from alf_lite.ops import distributions
+from alf_lite.ops.sequences import scan
+from alf_lite.optimizers import Optimizer
+from alf_lite.optimizers.groups import minimize
+from alf_lite.specs import TensorSpec
+from alf_lite.transformers import create_data_transformer
+
+
+class Algorithm(nn.Module):
+    """Override ``rollout_step`` and ``calc_loss``; docs/algorithms.md covers the other hooks.
+
+    Args:
+        observation_spec: of the observation after ``config``'s data transformers.
+        reward_spec: by default the environment's.
+        train_state_spec, rollout_state_spec, predict_state_spec: the state of each step hook. Each
+            defaults to the one before it.
+        env, config: what it trains on, and how. An algorithm inside another gets neither.
+        optimizer: for the parameters that no ``add_optimizer`` claims.
+    """
+
+    #: How many rows at the end of a replayed batch only bootstrap: ``n`` for n-step returns, and 0 if
+    #: ``preprocess_experience`` has already computed the targets.
+    bootstrap_rows = 1
+
+    def __init__(
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        reward_spec: TensorSpec | None = None,
+        train_state_spec: Nest = (),
+        rollout_state_spec: Nest = None,
+        predict_state_spec: Nest = None,
+        env: Any = None,
+        config: TrainerConfig | None = None,
+        optimizer: Optimizer | None = None,
+        debug_summaries: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.observation_spec, self.action_spec = observation_spec, action_spec
+        self.reward_spec = reward_spec or (TensorSpec(()) if env is None else env.reward_spec())
+        self.train_state_spec = train_state_spec
+        self._rollout_state_spec, self._predict_state_spec = rollout_state_spec, predict_state_spec
+        self.env, self.config, self.default_optimizer = env, config, optimizer
+        self.debug_summaries, self.name = debug_summaries, name or type(self).__name__
+        self._run = None if env is None else run.for_algorithm(config, env)
+        self._claims: list[Claim] = []
+        raw_spec = observation_spec if env is None else env.observation_spec()
+        self.data_transformer = create_data_transformer(config and config.data_transformer_ctor, raw_spec)
+        self.register_buffer("_device_marker", torch.zeros(0), persistent=False)
+
+    # Hooks.
+
+    def is_on_policy(self) -> bool:
+        """True: one update through the rollout's own graph. False: ``train_step`` on stored steps."""
+        return True
+
+    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        """Choose actions while collecting."""
+        raise UserError(f"{self.name} must define rollout_step.")
+
+    def predict_step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float) -> AlgStep:
+        """Choose actions in play and evaluation: a sample with chance ``epsilon_greedy``, else the mode.
+
+        This default runs ``rollout_step``. It knows the mode if that step's ``info`` is the action's
+        distribution, or has it as ``action_distribution``; otherwise the action stands as it was chosen.
+        """
+        step = self.rollout_step(time_step, state)
+        policy = nest.get_field(step.info, "action_distribution", step.info)
+        shapes = [
+            each.batch_shape + each.event_shape if isinstance(each, Distribution) else None
+            for each in nest.flatten(policy)
+        ]
+        if shapes != [action.shape for action in nest.flatten(step.output)]:
+            return step
+        greedy = nest.pack_sequence_as(step.output, nest.flatten(distributions.mode(policy)))
+        return step._replace(
+            output=distributions.with_chance(epsilon_greedy, step.output, greedy) if epsilon_greedy else greedy
+        )
+
+    def train_step(self, experience: Experience, state: Nest) -> AlgStep:
+        """Compute ``train_info`` for one ``[B]`` slice of stored experience."""
+        return self.rollout_step(experience.time_step(), state)
+
+    def train_sequence(self, experience: Experience, state: Nest) -> Nest:
+        """Compute ``train_info`` for all of ``[T, B]``; override it for speed."""
+
+        def step(row: Experience, state: Nest) -> tuple[Nest, Nest]:
+            result = self.train_step(row, state)
+            return result.info, result.state
+
+        first = experience.is_first()
+        return scan(
+            step, experience._replace(batch_info=()), state, first, self.get_initial_train_state(first.shape[1])
+        )
+
+    def preprocess_experience(self, experience: Experience) -> Experience:
+        """Change a ``[T, B]`` batch once, before any minibatch is cut from it."""
+        return experience
+
+    def calc_loss(self, experience: Experience, train_info: Nest) -> LossInfo:
+        """The unreduced loss. ``train_info`` is the stacked ``AlgStep.info``."""
+        raise UserError(f"{self.name} must define calc_loss.")
+
+    def update(self, experience: Experience, train_info: Nest, loss_info: LossInfo) -> None:
+        """Step the optimizers, this algorithm's and those of the algorithms inside it."""
+        minimize(self._ownership.groups, reduce_losses(experience, loss_info, self.bootstrap_rows))
+
+    def after_update(self, experience: Experience, train_info: Nest) -> None:
+        """Called after each ``update``."""
+
+    def after_train_iter(self, experience: Experience, train_info: Nest = None) -> None:
+        """Called after each iteration, with its unroll; ``train_info`` is given on-policy only."""
+
+    # Given.
+
+    @property
+    def device(self) -> torch.device:
+        return self._buffers["_device_marker"].device  # type: ignore[union-attr]
+
+    @property
+    def rollout_state_spec(self) -> Nest:
+        return self.train_state_spec if self._rollout_state_spec is None else self._rollout_state_spec
+
+    @rollout_state_spec.setter
+    def rollout_state_spec(self, spec: Nest) -> None:
+        self._rollout_state_spec = spec
+
+    @property
+    def predict_state_spec(self) -> Nest:
+        return self.rollout_state_spec if self._predict_state_spec is None else self._predict_state_spec
+
+    @predict_state_spec.setter
+    def predict_state_spec(self, spec: Nest) -> None:
+        self._predict_state_spec = spec
+
+    def get_initial_train_state(self, batch_size: int) -> Nest:
+        return specs.zeros(self.train_state_spec, (batch_size,), self.device)
+
+    def get_initial_rollout_state(self, batch_size: int) -> Nest:
+        return specs.zeros(self.rollout_state_spec, (batch_size,), self.device)
+
+    def get_initial_predict_state(self, batch_size: int) -> Nest:
+        return specs.zeros(self.predict_state_spec, (batch_size,), self.device)
+
+    def get_initial_transform_state(self, batch_size: int) -> Nest:
+        return specs.zeros(self.data_transformer.state_spec, (batch_size,), self.device)
+
+    def transform_timestep(self, time_step: TimeStep, state: Nest) -> tuple[TimeStep, Nest]:
+        """Apply the data transformers; the result's ``untransformed`` is the raw step."""
+        transformed, state = self.data_transformer.transform_timestep(time_step, state)
+        return transformed._replace(untransformed=time_step), state
+
+    def add_optimizer(
+        self, optimizer: Optimizer | None, modules: Sequence[nn.Module | nn.Parameter], loss: str | None = None
+    ) -> None:
+        """Give modules or parameters an optimizer of their own; ``None`` means that ``update`` moves them by hand.
+
+        With ``loss``, only that entry of ``LossInfo.loss`` moves them, and it moves nothing else.
+        """
+        self._claims.append(Claim(optimizer, list(modules), loss))
+
+    def child_algorithms(self) -> dict[str, "Algorithm"]:
+        """The algorithms directly inside this one, by attribute name without leading underscores."""
+        return self._children
+
+    def unroll(self, unroll_length: int) -> Experience:
+        """Collect that many rows, transformed; on-policy, ``rollout_info`` keeps its graph."""
+        unroll = self._loop.unroll(unroll_length, self.is_on_policy() and torch.is_grad_enabled())
+        return (
+            unroll.experience
+            if unroll.train_info is None
+            else unroll.experience._replace(rollout_info=unroll.train_info)
+        )
+
+    def train_iter(self) -> int:
+        """Collect one unroll and train; returns the environment steps that it took."""
+        return self._loop.iterate(self)
+
+    def train_on(self, unroll: Unroll) -> None:
+        """The training half of ``train_iter``."""
+        self._learner.train_on(unroll)
+
+    def uses_replay(self) -> bool:
+        """Whether steps are kept beyond the iteration that collects them."""
+        return self._learner.replay is not None
+
+    def get_step_metrics(self) -> list[EpisodeMetric]:
+        """The average return, episode length and ``env_info`` values of recent training episodes."""
+        return list(self._loop.metrics.metrics.values())
+
+    def checkpoint_parts(self, part: str) -> dict[str, Any]:
+        """What ``Checkpointer`` keeps beside the weights, in its ``"optimizer"`` or ``"replay"`` part."""
+        if part == "optimizer":
+            return {
+                "moments": self._ownership,
+                **({"run": self._run, "metrics": self._loop.metrics} if self._run else {}),
+            }
+        return {"buffer": self._learner.replay} if self._run and self.config and self._learner.replay else {}
+
+    @functools.cached_property
+    def _children(self) -> dict[str, "Algorithm"]:
+        return nearest_children(self, Algorithm)
+
+    @functools.cached_property
+    def _ownership(self) -> Ownership:
+        return Ownership(
+            self, self._claims, self.default_optimizer, [child._ownership for child in self._children.values()]
+        )
+
+    @functools.cached_property
+    def _learner(self) -> Learner:
+        if self.env is None or self.config is None:
+            raise UserError(f"{self.name} cannot train without env= and config=; pass them on to Algorithm.__init__.")
+        self._ownership.check_complete()
+        return Learner(self, self.config, self.env)
+
+    @functools.cached_property
+    def _loop(self) -> TrainingLoop:
+        if self._run is None:
+            raise UserError(f"{self.name} has no environment; pass env= on to Algorithm.__init__.")
+        return TrainingLoop(self, self._run)

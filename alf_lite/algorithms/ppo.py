@@ -1,0 +1,136 @@
+"""Proximal policy optimisation (Schulman et al., 2017)."""
+
+from typing import Any, NamedTuple
+
+import gin
+import torch
+from torch import Tensor
+
+from alf_lite import nest, summary
+from alf_lite.algorithms.actor_critic import ActorCriticAlgorithm, ActorCriticInfo
+from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.errors import UserError
+from alf_lite.nest import Nest
+from alf_lite.ops import distributions, losses
+from alf_lite.ops.sequences import select_rows
+from alf_lite.optimizers import Optimizer
+from alf_lite.schedules import Schedule, value_of
+
+_LR_SCALE_RANGE = (0.01, 10.0)
+_KL_PENALTY_RANGE = (1e-4, 1e4)
+
+
+class PPOTargets(NamedTuple):
+    """What stays fixed through an iteration's epochs."""
+
+    action_distribution: Nest
+    log_prob: Tensor
+    advantage: Tensor
+    value_target: Tensor
+
+
+@gin.configurable
+class PPOAlgorithm(ActorCriticAlgorithm):
+    """Epochs of minibatches on the clipped objective. Other arguments are ``ActorCriticAlgorithm``'s.
+
+    Args:
+        importance_ratio_clipping: the clip range; ``None`` leaves the ratio unclipped.
+        kl_penalty: the starting weight of a penalty on ``KL(old || new)``; 0 is none.
+        kl_target: the mean KL that an iteration should end at. The penalty doubles above 1.5 times
+            this and halves below 1 / 1.5 of it; ``None`` keeps it fixed.
+        adaptive_lr: also divide or multiply the actor's learning rate by 1.2 when that KL is 30%
+            above or below ``kl_target``.
+        actor_optimizer: for the actor; by default it shares ``optimizer``.
+    """
+
+    bootstrap_rows = 0
+    lr_scale: Tensor
+    kl_scale: Tensor
+
+    def __init__(
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        importance_ratio_clipping: Schedule | None = 0.2,
+        kl_penalty: float = 0.0,
+        kl_target: Schedule | None = None,
+        adaptive_lr: bool = False,
+        actor_optimizer: Optimizer | None = None,
+        normalize_advantages: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(observation_spec, action_spec, normalize_advantages=normalize_advantages, **kwargs)
+        self._clip, self._kl_penalty, self._kl_target, self._adaptive_lr = (
+            importance_ratio_clipping,
+            kl_penalty,
+            kl_target,
+            adaptive_lr,
+        )
+        self.register_buffer("lr_scale", torch.ones(()))
+        self.register_buffer("kl_scale", torch.ones(()))
+        self._value_has_state = not nest.is_empty(self.train_state_spec.value)
+        if adaptive_lr:
+            actor_optimizer = actor_optimizer or self.default_optimizer
+            if kl_target is None or actor_optimizer is None:
+                raise UserError("PPOAlgorithm.adaptive_lr needs a kl_target and an optimizer.")
+            actor_optimizer = actor_optimizer.scaled(lambda: float(self.lr_scale))
+        if actor_optimizer:
+            self.add_optimizer(actor_optimizer, [self.actor])
+
+    def is_on_policy(self) -> bool:
+        return False
+
+    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        # Values are computed later, for the whole unroll at once, unless their network must keep its state.
+        info, state = self.evaluate(time_step.observation, state, value=self._value_has_state)
+        return AlgStep(distributions.sample(info.action_distribution), state, info)
+
+    @torch.no_grad()
+    def preprocess_experience(self, experience: Experience) -> Experience:
+        policy, value = experience.rollout_info
+        if not self._value_has_state:
+            value = self._evaluate_unroll(experience, policy=False).value
+        advantage, target = (torch.cat([rows, value[-1:]]) for rows in self.advantages_and_returns(experience, value))
+        log_prob = distributions.log_prob(policy, experience.action)
+        return experience._replace(rollout_info=PPOTargets(policy, log_prob, advantage, target))
+
+    def calc_loss(self, experience: Experience, train_info: ActorCriticInfo) -> LossInfo:
+        old, policy = experience.rollout_info, train_info.action_distribution
+        log_ratio = distributions.log_prob(policy, experience.action) - old.log_prob
+        ratio = log_ratio.clamp(max=20).exp()
+        if self._clip is None:
+            policy_loss = -ratio * old.advantage
+        else:
+            policy_loss = losses.clipped_surrogate_loss(ratio, old.advantage, value_of(self._clip))
+        if self._kl_penalty:
+            policy_loss = policy_loss + self._kl_penalty * self.kl_scale * distributions.kl_divergence(
+                old.action_distribution, policy
+            )
+        return self.total_loss(train_info, policy_loss, old.value_target)
+
+    @torch.no_grad()
+    def after_train_iter(self, experience: Experience, train_info: Nest = None) -> None:
+        if self._kl_target is None:
+            return
+        policy = self._evaluate_unroll(experience, value=False).action_distribution
+        divergence = distributions.kl_divergence(experience.rollout_info.action_distribution, policy)
+        kl, target = float(losses.masked_mean(divergence, experience.valid)), value_of(self._kl_target)
+        if self._kl_penalty:
+            self.kl_scale.mul_(2.0 if kl > 1.5 * target else 0.5 if kl < target / 1.5 else 1.0).clamp_(
+                *_KL_PENALTY_RANGE
+            )
+        if self._adaptive_lr:
+            self.lr_scale.mul_(1 / 1.2 if kl > 1.3 * target else 1.2 if kl < 0.7 * target else 1.0).clamp_(
+                *_LR_SCALE_RANGE
+            )
+        for name, number in (("kl", kl), ("kl_penalty", self._kl_penalty * self.kl_scale), ("lr_scale", self.lr_scale)):
+            summary.scalar(f"ppo/{name}", number)
+
+    def _evaluate_unroll(self, experience: Experience, **parts: bool) -> ActorCriticInfo:
+        state = select_rows(experience.state, 0)
+        return self.evaluate(
+            experience.observation,
+            state or self.get_initial_train_state(experience.valid.shape[1]),
+            experience.is_first(),
+            **parts,
+        )[0]

@@ -1,0 +1,1 @@
+"""The commands. Each parses its flags before importing torch, so that ``--help`` is quick."""

@@ -1,0 +1,109 @@
+"""What the commands share: common flags, finding a run, and reporting errors."""
+
+import argparse
+import logging
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from alf_lite.errors import UserError, WorkerError
+
+if TYPE_CHECKING:
+    from alf_lite.conf.conf import Conf
+
+RUNS = Path("runs")
+CONFIG_FILE = "config.gin"
+
+
+def parser_for(name: str, description: str | None, root_dir_help: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(f"python -m alf_lite.bin.{name}", description=description, allow_abbrev=False)
+    parser.add_argument("--root_dir", type=lambda text: Path(text).expanduser(), metavar="DIR", help=root_dir_help)
+    parser.add_argument(
+        "--conf_param",
+        action="append",
+        default=[],
+        metavar="'Name.arg=value'",
+        help="a binding that wins over the conf; may be repeated",
+    )
+    parser.add_argument("--env", metavar="ID", help="a Gymnasium id, or module:Id, in place of the conf's")
+    parser.add_argument("--seed", type=count, metavar="N", help="the random seed")
+    return parser
+
+
+def count(text: str) -> int:
+    """A whole number of at least 0; ``1e6`` is one."""
+    number = int(text) if text.isdigit() else float(text)
+    if not (0 <= number < float("inf") and number == int(number)):
+        raise ValueError(text)
+    return int(number)
+
+
+def checkpoint_step(text: str) -> int | str:
+    return text if text == "latest" else count(text)
+
+
+def read_conf(files: Sequence[str | Path], flags: argparse.Namespace) -> "Conf":
+    from alf_lite.conf.conf import Conf
+
+    conf = Conf(files, flags.conf_param)
+    if flags.env:
+        conf.bind("create_environment.env_name", flags.env)
+    return conf
+
+
+def find_run(root_dir: Path | None) -> Path:
+    """The given run folder, else the one under ``runs/`` that was last started or resumed."""
+    if root_dir is None:
+        found = list(RUNS.glob(f"*/{CONFIG_FILE}"))
+        if not found:
+            raise UserError(f"there is no run under {RUNS}/. Train one first, or name one with --root_dir.")
+        root_dir = max(found, key=lambda path: path.stat().st_mtime_ns).parent
+        print(f"Using the newest run, {root_dir}", flush=True)
+    if not (root_dir / CONFIG_FILE).is_file():
+        raise UserError(f"{root_dir} holds no run, and so no checkpoint: it has no {CONFIG_FILE}.")
+    return root_dir
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+
+
+def run_command(command: Callable[[argparse.Namespace], None], flags: argparse.Namespace) -> int:
+    """The exit status: 2 for the user's mistake, 1 for a dead worker, 130 for an interruption."""
+    handler, logger = logging.StreamHandler(), logging.getLogger("alf_lite")
+    handler.setFormatter(_Formatter())
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        command(flags)
+    except (UserError, WorkerError) as error:
+        print(f"error: {_message(error)}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except OSError as error:
+        if not _raised_here(error):
+            raise
+        print(f"error: {_message(error)}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt as interruption:
+        print(f"Stopped: {interruption}." if interruption.args else "Stopped.", file=sys.stderr)
+        return 130
+    finally:
+        logger.removeHandler(handler)
+    return 0
+
+
+def _message(error: Exception) -> str:
+    """The error without the calls that gin appends to it."""
+    return str(error).split("\n  In call to configurable")[0]
+
+
+def _raised_here(error: Exception) -> bool:
+    """Whether only this package and the standard library were running, and so none of the user's code."""
+    modules = {
+        frame.f_globals.get("__package__") or frame.f_globals["__name__"]
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+    }
+    return all(module.partition(".")[0] in {"alf_lite", *sys.stdlib_module_names} for module in modules)

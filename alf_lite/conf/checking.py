@@ -1,0 +1,86 @@
+"""Check a binding against the configurable that it names, before gin takes it.
+
+gin offers no public view of its registry, so this reads it; the dependency is pinned to 0.5.
+"""
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Collection
+from typing import Any
+
+from gin import config as gin_config
+
+from alf_lite.conf.reading import Binding, Reference, references_in
+from alf_lite.errors import UserError, did_you_mean
+
+_PLAIN_TYPES = {"int": int, "float": float, "bool": bool, "str": str, "None": type(None)}
+
+
+def checked(binding: Binding, macros: Collection[str]) -> Binding:
+    """The binding, with ``1e6`` made an integer where one is wanted."""
+    for reference in references_in(binding.value):
+        name = reference.text[1:].removesuffix("()")
+        if reference.text.startswith("@"):
+            configurable(name.rpartition("/")[2], binding.place)
+        elif name not in macros and not gin_config._CONSTANTS.matching_selectors(name):
+            raise UserError(f"{binding.place}: no macro is named {name!r}.{did_you_mean(name, macros)}")
+    if not binding.parameter:
+        return binding
+    target = configurable(binding.selector, binding.place).wrapped
+    parameters, open_ended = _parameters(target)
+    if binding.parameter not in parameters:
+        if open_ended:
+            return binding
+        hint = did_you_mean(binding.parameter, parameters)
+        raise UserError(f"{binding.place}: {binding.selector} has no parameter {binding.parameter!r}.{hint}")
+    is_ours = target.__module__.startswith("alf_lite.")
+    return dataclasses.replace(binding, value=_typed(binding, parameters[binding.parameter], is_ours))
+
+
+def configurable(selector: str, place: str) -> Any:
+    matches = gin_config._REGISTRY.matching_selectors(selector)
+    if len(matches) > 1:
+        raise UserError(f"{place}: {selector!r} could be any of {sorted(matches)}. Write more of its name.")
+    if not matches:
+        known = {name.rpartition(".")[2] for name, _ in gin_config._REGISTRY.items()}
+        hint = did_you_mean(selector, known) or " Does the conf import its module?"
+        raise UserError(f"{place}: nothing configurable is named {selector!r}.{hint}")
+    return gin_config._REGISTRY[matches[0]]
+
+
+def _parameters(target: Any) -> tuple[dict[str, Any], bool]:
+    """Annotations by name, following ``**kwargs`` up the base classes; and whether any name may do."""
+    functions = (
+        [vars(base)["__init__"] for base in target.__mro__[:-1] if "__init__" in vars(base)]
+        if inspect.isclass(target)
+        else [target]
+    )
+    found: dict[str, Any] = {}
+    for function in functions:
+        own = inspect.signature(function).parameters.values()
+        found = {
+            **{
+                each.name: each.annotation
+                for each in own
+                if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+            },
+            **found,
+        }
+        if not any(each.kind is each.VAR_KEYWORD for each in own):
+            return found, False
+    return found, bool(functions)
+
+
+def _typed(binding: Binding, annotation: Any, strict: bool) -> Any:
+    """The value to bind. If ``strict``, it is held to an annotation that is a union of plain types."""
+    names = re.split(r"\s*\|\s*", getattr(annotation, "__name__", None) or str(annotation))
+    value = binding.value
+    if "int" in names and "float" not in names and isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, Reference) or not set(names) <= _PLAIN_TYPES.keys() or not strict:
+        return value
+    allowed = {_PLAIN_TYPES[name] for name in names} | ({int} if {"float", "bool"} & set(names) else set())
+    if type(value) not in allowed:
+        raise UserError(f"{binding.place}: {binding.key} must be {' or '.join(names)}, not {value!r}.")
+    return value

@@ -1,0 +1,152 @@
+"""Read gin text into statements, without importing or binding anything."""
+
+import ast
+import dataclasses
+import math
+import tokenize
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from gin import config_parser
+
+from alf_lite.errors import UserError, did_you_mean
+
+PACKAGED = Path(__file__).parent.parent / "confs"
+
+_MOST_BYTES = 1_000_000
+#: A comment line that names a folder in which to look for the conf's modules.
+IMPORT_PATH = "# import path: "
+
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    """``@name``, ``@name()`` or ``%name``, as it was written."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+@dataclasses.dataclass(frozen=True)
+class Binding:
+    """``scope/selector.parameter = value``; a macro has no parameter."""
+
+    scope: str
+    selector: str
+    parameter: str
+    value: Any
+    place: str = dataclasses.field(compare=False)
+
+    @property
+    def target(self) -> str:
+        return f"{self.scope}/{self.selector}" if self.scope else self.selector
+
+    @property
+    def key(self) -> str:
+        return f"{self.target}.{self.parameter}" if self.parameter else self.target
+
+    def __str__(self) -> str:
+        return f"{self.key} = {_written(self.value)}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Import:
+    module: str
+    text: str
+    place: str
+
+
+Statement = Binding | Import | Path
+
+
+class _Delegate(config_parser.ParserDelegate):
+    def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> Reference:
+        return Reference(f"@{scoped_configurable_name}{'()' * evaluate}")
+
+    def macro(self, macro_name: str) -> Reference:
+        return Reference(f"%{macro_name}")
+
+
+def find_conf(name: str, folder: Path = Path()) -> Path:
+    """The file ``name`` in ``folder``, else the packaged conf of that name; ``.gin`` may be left out."""
+    path = Path(name).expanduser()
+    places = [folder / path, *([PACKAGED / path.name] if str(path.parent) in (".", "confs") else [])]
+    for place in places:
+        for candidate in (place, Path(f"{place}.gin")):
+            if candidate.is_file():
+                return candidate
+    hint = did_you_mean(path.stem, (each.stem for each in PACKAGED.glob("*.gin")))
+    raise UserError(f"no conf {name!r}: it is neither a file nor a packaged conf.{hint}")
+
+
+def read_file(path: Path, including: tuple[Path, ...] = ()) -> Iterator[Statement]:
+    """The statements of a file and its includes; a ``Path`` is a folder in which to look for modules."""
+    if path.resolve() in including:
+        raise UserError(f"{path} includes itself.")
+    if path.stat().st_size > _MOST_BYTES:
+        raise UserError(f"{path} is not a conf: it is larger than {_MOST_BYTES:,} bytes.")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise UserError(f"{path} line {line}: not UTF-8 text. Save the file as UTF-8.") from None
+    yield path.parent.resolve()
+    yield from read_text(text, str(path), path.parent, (*including, path.resolve()))
+
+
+def read_text(
+    text: str, source: str, folder: Path | None = None, including: tuple[Path, ...] = ()
+) -> Iterator[Statement]:
+    """With a ``folder`` the text is a file's, and places have line numbers."""
+
+    def place(line: int | None) -> str:
+        return f"{source} line {line}" if folder and line else source
+
+    lines = text.splitlines()
+    try:
+        yield from (
+            Path(ast.literal_eval(line.removeprefix(IMPORT_PATH))) for line in lines if line.startswith(IMPORT_PATH)
+        )
+        statements = list(config_parser.ConfigParser(text + "\n", _Delegate()))
+    except tokenize.TokenError as error:
+        raise UserError(f"{source}: a bracket or quote is never closed ({error.args[0]}).") from None
+    except (SyntaxError, ValueError, TypeError) as error:
+        reason = str(getattr(error, "msg", error)).splitlines()[0].rstrip(".")
+        if "Unable to parse value" in reason or "malformed node" in reason:
+            reason = "cannot read the value. Text needs 'quotes', a class needs @, and a switch is True or False"
+        raise UserError(f"{place(getattr(error, 'lineno', None))}: {reason}.") from None
+    for statement in statements:
+        where = place(statement.location.line_num)
+        if isinstance(statement, config_parser.IncludeStatement):
+            try:
+                included = find_conf(statement.filename, folder or Path())
+            except UserError as error:
+                raise UserError(f"{where}: {error}") from None
+            # A file named like the packaged conf that it builds on means that one, not itself.
+            if including and included.resolve() == including[-1] and (PACKAGED / included.name).is_file():
+                included = PACKAGED / included.name
+            yield from read_file(included, including)
+        elif isinstance(statement, config_parser.ImportStatement):
+            yield Import(statement.module, statement.format(), where)
+        elif isinstance(statement, config_parser.BindingStatement):
+            yield Binding(statement.scope, statement.selector, statement.arg_name, statement.value, where)
+
+
+def references_in(value: Any) -> Iterator[Reference]:
+    if isinstance(value, Reference):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from references_in(item)
+
+
+def _written(value: Any) -> str:
+    """``repr``, except that gin can read infinity only as an overflow."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_written(key)}: {_written(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        items = ", ".join(map(_written, value))
+        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+    return repr(value).replace("inf", "1e999") if isinstance(value, float) and math.isinf(value) else repr(value)

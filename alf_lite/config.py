@@ -1,0 +1,118 @@
+"""``TrainerConfig``: what to train, for how long, and in what batches."""
+
+import dataclasses
+import math
+import numbers
+import os
+from collections.abc import Callable
+from typing import Any
+
+import gin
+
+from alf_lite.errors import UserError, did_you_mean
+
+_AT_LEAST_ONE = {
+    "unroll_length",
+    "mini_batch_length",
+    "mini_batch_size",
+    "num_updates_per_train_iter",
+    "replay_buffer_length",
+    "eval_interval",
+    "num_eval_episodes",
+    "num_eval_envs",
+    "num_checkpoints",
+    "summary_interval",
+}
+_AT_MOST_ONE = {"epsilon_greedy", "demonstration_share"}
+
+
+@gin.configurable
+@dataclasses.dataclass
+class TrainerConfig:
+    """The settings of a run, checked whenever one is set. docs/confs.md describes each."""
+
+    root_dir: str
+    algorithm_ctor: Callable[..., Any] | None = None
+    data_transformer_ctor: Any = None
+    random_seed: int | None = None
+    device: str = "auto"
+    num_threads: int = 1
+    num_envs: int | None = None
+
+    num_iterations: int = 0
+    num_env_steps: int = 0
+    max_seconds: float = 0.0
+
+    unroll_length: int = 8
+    complete_episodes: bool = False
+    mini_batch_length: int | None = None
+    mini_batch_size: int | None = None
+    burn_in_length: int = 0
+    num_updates_per_train_iter: int = 4
+    whole_replay_buffer_training: bool = True
+    clear_replay_buffer: bool = True
+    use_rollout_state: bool = True
+
+    initial_collect_steps: int = 0
+    replay_buffer_length: int = 1024
+    replay_device: str | None = None
+    priority_replay: bool = False
+    priority_replay_alpha: float = 0.6
+    priority_replay_beta: Any = 0.4
+    hindsight: Any = None
+    demonstrations: str | None = None
+    demonstration_share: float = 0.25
+
+    evaluate: bool = False
+    eval_interval: int = 10
+    num_eval_episodes: int = 10
+    num_eval_envs: int = 1
+    epsilon_greedy: float = 0.0
+
+    num_checkpoints: int = 10
+    summary_interval: int = 50
+    debug_summaries: bool = False
+    summarize_grads_and_vars: bool = False
+    summarize_action_distributions: bool = False
+    save_trajectories: bool = False
+    save_trajectory_infos: bool = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        fields = self.__dataclass_fields__
+        if name not in fields:
+            raise UserError(f"TrainerConfig has no field {name!r}.{did_you_mean(name, fields)}")
+        super().__setattr__(name, _checked(name, fields[name].type, value))
+
+
+def _checked(name: str, kind: Any, value: Any) -> Any:
+    label = f"TrainerConfig.{name}"
+    if value is None and kind in (int | None, str | None):
+        return None
+    if kind in (int, int | None):
+        return whole_number(label, value, minimum=int(name in _AT_LEAST_ONE))
+    if kind is float:
+        top = 1 if name in _AT_MOST_ONE else math.inf
+        if not isinstance(value, numbers.Real) or not 0 <= float(value) <= top:
+            raise UserError(f"{label} must be a number from 0 to {top}, not {value!r}.")
+        return float(value)
+    if kind is bool and value not in (True, False):
+        raise UserError(f"{label} must be True or False, not {value!r}.")
+    if kind in (str, str | None):
+        if not isinstance(value, str | os.PathLike):
+            raise UserError(f"{label} must be a string, not {value!r}.")
+        return os.path.expanduser(value)
+    if name == "algorithm_ctor" and not (value is None or _is_constructor(value)):
+        raise UserError(f"{label} must be a constructor, such as @PPOAlgorithm without parentheses.")
+    return value
+
+
+def _is_constructor(value: Any) -> bool:
+    return callable(value) and (isinstance(value, type) or not hasattr(value, "rollout_step"))
+
+
+def whole_number(label: str, value: Any, minimum: int = 0) -> int:
+    """``value`` as an int; ``1e6`` counts as one."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and math.isfinite(value) and value == int(value) and value >= minimum):
+        raise UserError(f"{label} must be a whole number of at least {minimum}, not {value!r}.")
+    return int(value)

@@ -1,0 +1,78 @@
+"""Whole episodes of ``predict_step``, for evaluation and play."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from alf_lite.data_structures import StepType, TimeStep
+from alf_lite.engine.collector import Collector, Row
+from alf_lite.metrics import Episode
+from alf_lite.nest import Nest
+
+
+@torch.no_grad()
+def run_episodes(
+    env: Any,
+    algorithm: Any,
+    epsilon_greedy: float,
+    num_episodes: int,
+    max_episode_length: int = 0,
+    num_steps: int = 0,
+    observer: Callable[[Row, list[int]], None] | None = None,
+) -> list[Episode]:
+    """Play until ``num_episodes`` or ``num_steps`` is reached; 0 is no limit.
+
+    All environments start together and each counts once a round, so short episodes are not favoured.
+    ``observer`` gets every row, the LAST included, with the environments whose episodes count.
+    """
+    limited = _CutOff(env)
+    collector = Collector(limited, algorithm, epsilon_greedy)
+    episodes: list[Episode] = []
+    was_training = algorithm.training
+    algorithm.eval()
+    try:
+        steps_left = num_steps or math.inf
+        while steps_left > 0 and (wanted := num_episodes - len(episodes) if num_episodes else env.batch_size):
+            playing = list(range(min(wanted, env.batch_size)))
+            limited.length = min(max_episode_length or math.inf, steps_left / len(playing))
+            collector.restart()
+            while playing:
+                row = collector.decide()
+                if observer:
+                    observer(row, playing)
+                for episode in collector.episodes:
+                    if episode.env_id in playing:
+                        playing.remove(episode.env_id)
+                        episodes.append(episode)
+                        steps_left -= episode.length
+                collector.episodes.clear()
+                if playing:
+                    collector.execute(row)
+    finally:
+        algorithm.train(was_training)
+    return episodes
+
+
+class _CutOff:
+    """An environment whose episodes all end, as cut off, ``length`` steps after a reset."""
+
+    def __init__(self, env: Any) -> None:
+        self._env, self._steps, self.length = env, 0, math.inf
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+    def reset(self) -> TimeStep:
+        self._steps = 0
+        return self._env.reset()
+
+    def step(self, action: Nest) -> TimeStep:
+        step = self._env.step(action)
+        self._steps += 1
+        return (
+            step._replace(step_type=torch.full_like(step.step_type, StepType.LAST))
+            if self._steps >= self.length
+            else step
+        )

@@ -1,0 +1,112 @@
+"""``Learner``: from an unroll to optimizer steps."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from alf_lite import common, nest, summary
+from alf_lite.config import TrainerConfig
+from alf_lite.data_structures import Experience, LossInfo
+from alf_lite.engine import summaries
+from alf_lite.engine.collector import Unroll
+from alf_lite.engine.epochs import minibatches
+from alf_lite.engine.protocol import Trainable
+from alf_lite.engine.replay_source import ReplaySource
+from alf_lite.errors import UserError
+from alf_lite.nest import Nest
+
+
+class Learner:
+    """Trains in one of three ways.
+
+    On-policy: one update on the unroll, through its own graph if it has one. Otherwise, with
+    ``whole_replay_buffer_training``: epochs over the unroll, or over all of replay if it is not cleared.
+    Otherwise: updates on windows sampled from replay.
+    """
+
+    def __init__(self, algorithm: Trainable, config: TrainerConfig, env: Any) -> None:
+        self._algorithm, self._config, self._width = algorithm, config, env.batch_size
+        samples = not (algorithm.is_on_policy() or config.whole_replay_buffer_training)
+        for option in ("priority_replay", "hindsight", "demonstrations"):
+            if getattr(config, option) and not samples:
+                raise UserError(
+                    f"TrainerConfig.{option} needs an off-policy algorithm and whole_replay_buffer_training = False."
+                )
+        keeps_steps = samples or not (algorithm.is_on_policy() or config.clear_replay_buffer)
+        self.replay = ReplaySource(algorithm, config, env) if keeps_steps else None
+
+    def train_on(self, unroll: Unroll) -> None:
+        """One iteration's training."""
+        algorithm, config = self._algorithm, self._config
+        experience, train_info = unroll.experience, None
+        if self.replay:
+            self.replay.add(unroll.executed())
+            batches = self._replayed(self.replay)
+        else:
+            experience = algorithm.preprocess_experience(experience)
+            train_info = unroll.train_info if algorithm.is_on_policy() else None
+            batches = [experience] if algorithm.is_on_policy() else self._epochs(experience)
+        last = None
+        for batch in batches:
+            last = batch, self._update(batch, train_info)
+        if summary.should_record_summaries():
+            summaries.summarize_unroll(config, unroll.experience)
+            if last:
+                summaries.summarize_update(config, algorithm, *last)
+        _notify("after_train_iter", algorithm, experience, train_info)
+        # Statistics move only now, so that the whole iteration saw the same ones.
+        if algorithm.data_transformer.learns:
+            algorithm.data_transformer.observe(unroll.executed())
+
+    def _replayed(self, replay: ReplaySource) -> Iterable[Experience]:
+        preprocess = self._algorithm.preprocess_experience
+        if common.is_warming_up() or not replay.is_ready:
+            return []
+        if self._config.whole_replay_buffer_training:
+            return self._epochs(preprocess(replay.everything()))
+        return (preprocess(replay.sample()) for _ in range(self._config.num_updates_per_train_iter))
+
+    def _epochs(self, experience: Experience) -> Iterable[Experience]:
+        config = self._config
+        return minibatches(
+            experience,
+            config.num_updates_per_train_iter,
+            config.mini_batch_length or (len(experience.valid) if config.complete_episodes else config.unroll_length),
+            config.mini_batch_size or self._width,
+            config.burn_in_length,
+            self._algorithm.bootstrap_rows,
+        )
+
+    def _update(self, batch: Experience, train_info: Nest) -> LossInfo:
+        algorithm = self._algorithm
+        if train_info is None:
+            train_info = algorithm.train_sequence(batch, self._start_state(batch))
+        loss_info = algorithm.calc_loss(batch, train_info)
+        if not isinstance(loss_info, LossInfo):
+            raise UserError(
+                f"{type(algorithm).__name__}.calc_loss returned a {type(loss_info).__name__}, not a LossInfo."
+            )
+        algorithm.update(batch, train_info, loss_info)
+        if self.replay and not self._config.whole_replay_buffer_training:
+            self.replay.update_priorities(batch, loss_info)
+        _notify("after_update", algorithm, batch, train_info)
+        return loss_info
+
+    def _start_state(self, batch: Experience) -> Nest:
+        """The train state at row 0: the parts that the rollout's state has too, and the initial one for the rest."""
+        initial = self._algorithm.get_initial_train_state(batch.valid.shape[1])
+        if nest.is_empty(initial) or not (self._config.use_rollout_state or self._algorithm.is_on_policy()):
+            return initial
+        stored: dict[str, Tensor] = dict(nest.flatten_with_paths(batch.state))
+        return nest.map_structure_with_paths(lambda path, leaf: stored[path][0] if path in stored else leaf, initial)
+
+
+def _notify(hook: str, algorithm: Trainable, experience: Experience, train_info: Nest) -> None:
+    """Call a hook on an algorithm and on those inside it. A child gets the part of each info that bears its name."""
+    getattr(algorithm, hook)(experience, train_info)
+    for name, child in algorithm.child_algorithms().items():
+        info, state, own = (
+            nest.get_field(whole, name, whole) for whole in (experience.rollout_info, experience.state, train_info)
+        )
+        _notify(hook, child, experience._replace(rollout_info=info, state=state), own)

@@ -1,0 +1,70 @@
+"""Which optimizer moves which parameter, in a tree of algorithms."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from alf_lite.errors import UserError
+from alf_lite.optimizers import Optimizer
+from alf_lite.optimizers.groups import ParameterGroup, load_moments, moments_by_name
+
+
+class Claim(NamedTuple):
+    optimizer: Optimizer | None
+    modules: list[nn.Module | nn.Parameter]
+    loss: str | None
+
+
+class Ownership:
+    """A parameter goes to a child's optimizer, else to the first claim on it, else to the default."""
+
+    def __init__(
+        self, module: nn.Module, claims: Sequence[Claim], default: Optimizer | None, children: Sequence["Ownership"]
+    ) -> None:
+        self._module = module
+        self.groups: list[ParameterGroup] = list(dict.fromkeys(group for child in children for group in child.groups))
+        self._owned = {parameter for group in self.groups for parameter in group.parameters}
+        known = set(module.parameters())
+        for optimizer, modules, loss in [*claims, *([Claim(default, [module], None)] if default else [])]:
+            if not isinstance(optimizer, Optimizer | None):
+                raise UserError(
+                    f"{optimizer!r} is not an optimizer such as optimizers.Adam(); in a conf, write @Adam()."
+                )
+            found = (
+                each for part in modules for each in (part.parameters() if isinstance(part, nn.Module) else [part])
+            )
+            parameters = [each for each in dict.fromkeys(found) if each.requires_grad and each not in self._owned]
+            if not known.issuperset(parameters):
+                raise UserError(
+                    f"{type(module).__name__}.add_optimizer got a module that is not one of its attributes."
+                )
+            if parameters:
+                self.groups.append(ParameterGroup(optimizer, parameters, loss))
+                self._owned.update(parameters)
+
+    def check_complete(self) -> None:
+        orphans = [
+            name for name, each in self._module.named_parameters() if each.requires_grad and each not in self._owned
+        ]
+        if orphans:
+            raise UserError(
+                f"{type(self._module).__name__} has no optimizer for {', '.join(orphans[:4])}{', ...' * (len(orphans) > 4)}. "
+                "Pass optimizer=, or call add_optimizer."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return moments_by_name(self.groups, self._module)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        load_moments(self.groups, self._module, state)
+
+
+def nearest_children(module: nn.Module, kind: type) -> dict[str, Any]:
+    """The submodules of that kind which lie inside no other, by path without leading underscores."""
+    found: dict[str, Any] = {}
+    for name, child in module.named_children():
+        name = name.lstrip("_")
+        inner = {"": child} if isinstance(child, kind) else nearest_children(child, kind)
+        found.update({f"{name}.{path}".rstrip("."): each for path, each in inner.items()})
+    return found

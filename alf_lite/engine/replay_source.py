@@ -1,0 +1,124 @@
+"""``ReplaySource``: training batches from replay, with hindsight and demonstrations mixed in."""
+
+from typing import Any
+
+import torch
+
+from alf_lite import nest
+from alf_lite.config import TrainerConfig
+from alf_lite.data_structures import BatchInfo, Experience, LossInfo
+from alf_lite.engine.protocol import Trainable
+from alf_lite.errors import UserError
+from alf_lite.machine import resolve_device
+from alf_lite.ops import tensors
+from alf_lite.replay import ReplayBuffer, load_trajectories
+from alf_lite.replay.buffer import check_fits
+from alf_lite.schedules import value_of
+
+
+class ReplaySource:
+    """Stores raw steps, and transforms them with the present statistics when they are read."""
+
+    def __init__(self, algorithm: Trainable, config: TrainerConfig, env: Any) -> None:
+        self._config, self._env, self._device = config, env, algorithm.device
+        self._transformer = algorithm.data_transformer
+        length = config.mini_batch_length or config.unroll_length
+        burn_in, history = config.burn_in_length, self._transformer.history_length
+        window = burn_in + length + algorithm.bootstrap_rows
+        device = resolve_device(config.replay_device) if config.replay_device else self._device
+        exponent = config.priority_replay_alpha if config.priority_replay else None
+        step_specs = nest.flatten((env.observation_spec(), env.action_spec(), env.action_spec()))
+        step_bytes = sum(spec.numel * spec.dtype.itemsize for spec in step_specs)
+        check_fits(env.batch_size, config.replay_buffer_length, step_bytes, device)
+        self.buffer = ReplayBuffer(env.batch_size, config.replay_buffer_length, window, history, device, exponent)
+        rows = torch.arange(window, device=self._device)[:, None]
+        self._trained_rows = (rows >= burn_in) & (rows < burn_in + length)
+        self._continues = False
+
+        self._batch_size = config.mini_batch_size or env.batch_size
+        self._demonstration_count = round(config.demonstration_share * self._batch_size) if config.demonstrations else 0
+        self._demonstrations: ReplayBuffer | None = None
+        if config.demonstrations:
+            self._episodes = load_trajectories(config.demonstrations, env.observation_spec(), env.action_spec())
+        if config.hindsight:
+            config.hindsight.check(env.observation_spec(), env)
+
+    @property
+    def is_ready(self) -> bool:
+        return len(self.buffer.starts) > 0
+
+    def add(self, raw: Experience) -> None:
+        raw = raw if self._config.use_rollout_state else raw._replace(state=())
+        if not self._continues:
+            self.buffer.prepare(raw)
+            if self._demonstration_count:
+                self._demonstrations = self._store_demonstrations(raw)
+        if not self._continues or self._config.complete_episodes:
+            self.buffer.cut_off_episodes()
+        self._continues = True
+        self.buffer.add(raw)
+
+    def sample(self) -> Experience:
+        """One batch: windows of the run's own steps, then those of demonstrations, whose ``env_ids`` are -1."""
+        own_count = self._batch_size - self._demonstration_count
+        shares = (self.buffer, own_count), (self._demonstrations, self._demonstration_count)
+        parts = [self._windows(buffer, count) for buffer, count in shares if buffer and count]
+        if len(parts) > 1:
+            weights = torch.ones(self._demonstration_count, device=self.buffer.device)
+            own, shown = (part.batch_info for part in parts)
+            shown = BatchInfo(shown.env_ids - 1, shown.positions, weights if self.buffer.priorities else ())
+            batch = tensors.concat([part._replace(batch_info=()) for part in parts], 1)
+            parts = [batch._replace(batch_info=tensors.concat([own, shown], 0))]
+        batch = self._transformed(parts[0])
+        return batch._replace(valid=self._trained_rows & ~batch.is_last())
+
+    def everything(self) -> Experience:
+        """The whole buffer in order; its last row only bootstraps."""
+        batch = self._transformed(self.buffer.everything())
+        valid = ~batch.is_last()
+        valid[-1] = False
+        return batch._replace(valid=valid)
+
+    def update_priorities(self, batch: Experience, loss_info: LossInfo) -> None:
+        own = slice(self._batch_size - self._demonstration_count)
+        if self.buffer.priorities and own.stop:
+            if not isinstance(loss_info.priority, torch.Tensor) or loss_info.priority.shape != (self._batch_size,):
+                raise UserError("priority_replay needs calc_loss to return a priority of shape [B].")
+            where = batch.batch_info
+            self.buffer.update_priorities(BatchInfo(where.env_ids[own], where.positions[own]), loss_info.priority[own])
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.buffer.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.buffer.load_state_dict(state)
+        self._continues = False
+
+    def _windows(self, buffer: ReplayBuffer, count: int) -> Experience:
+        config = self._config
+        batch = buffer.sample(count, value_of(config.priority_replay_beta))
+        if config.hindsight:
+            batch = config.hindsight.relabel(batch, buffer, self._env, buffer.history + config.burn_in_length)
+        return batch
+
+    def _transformed(self, batch: Experience) -> Experience:
+        if self.buffer.device != self._device:
+            batch = tensors.map_tensors(lambda leaf: leaf.to(self._device), batch)
+        batch = self._transformer.transform_experience(batch)
+        if history := self.buffer.history:
+            rows = tensors.map_tensors(lambda leaf: leaf[history:], batch._replace(batch_info=()))
+            batch = rows._replace(batch_info=batch.batch_info)
+        return batch
+
+    def _store_demonstrations(self, like: Experience) -> ReplayBuffer:
+        """Demonstrations have no rollout info or state: they borrow one step's info, and zero state."""
+        episodes, own = self._episodes, self.buffer
+        length = len(episodes.reward)
+        info, state = tensors.map_tensors(
+            lambda leaf: leaf[:1, :1].expand(length, 1, *leaf.shape[2:]), (like.rollout_info, like.state)
+        )
+        if length < own.window + own.history:
+            raise UserError(f"the demonstrations hold {length} steps, but one sample spans {own.window + own.history}.")
+        buffer = ReplayBuffer(1, length, own.window, own.history, own.device)
+        buffer.add(episodes._replace(rollout_info=info, state=nest.map_structure(torch.zeros_like, state)))
+        return buffer

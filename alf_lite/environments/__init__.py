@@ -1,0 +1,12 @@
+"""Batched environments: the protocol, and ``create_environment`` for anything that Gymnasium knows."""
+
+from alf_lite._exports import lazy_exports
+
+_SOURCES = {
+    "Environment": "protocol",
+    "MirrorMap": "protocol",
+    "create_environment": "create",
+    "wrappers": "wrappers",
+}
+__all__ = sorted(_SOURCES)
+__getattr__ = lazy_exports(__name__, _SOURCES)

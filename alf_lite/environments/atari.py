@@ -1,0 +1,75 @@
+"""Atari games on ALE's native vector environment, with the usual preprocessing and true scores."""
+
+from typing import Any
+
+import gin
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from alf_lite.errors import import_extra
+
+
+def is_atari(spec: EnvSpec) -> bool:
+    return str(spec.entry_point).startswith("ale_py")
+
+
+@gin.configurable
+class AtariVectorEnv:
+    """One grey ``[1, size, size]`` frame a step, the brighter of the last two of ``frame_skip``.
+
+    Frames are not stacked and rewards not clipped: ``FrameStacker`` and ``RewardClipping`` do that,
+    so replay holds each frame once and metrics see game scores. An episode is a whole game.
+    Other keyword arguments go to ``ale_py.AtariVectorEnv``.
+    """
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        num_envs: int,
+        max_episode_steps: int | None,
+        render_mode: str | None,
+        frame_skip: int = 4,
+        size: int = 84,
+        noop_max: int = 30,
+        **ale_kwargs: Any,
+    ) -> None:
+        native = import_extra("ale_py.vector_env", "atari").AtariVectorEnv
+        settings = {
+            "game": spec.kwargs["game"],
+            "num_envs": num_envs,
+            "repeat_action_probability": spec.kwargs["repeat_action_probability"],
+            "max_num_frames_per_episode": spec.kwargs["max_num_frames_per_episode"],
+            "frameskip": frame_skip,
+            "noop_max": noop_max,
+            "stack_num": 1,
+            "reward_clipping": False,
+            "img_height": size,
+            "img_width": size,
+            **ale_kwargs,
+        }
+        if max_episode_steps:
+            settings["max_num_frames_per_episode"] = max_episode_steps * frame_skip
+        self._games = [native(**settings)]
+        if render_mode:
+            # The native environment cannot render, so a twin plays along at full size and in colour.
+            self._games.append(native(**{**settings, "img_height": 210, "img_width": 160, "grayscale": False}))
+        self.single_observation_space = self._games[0].single_observation_space
+        self.single_action_space = self._games[0].single_action_space
+        self.render_mode, self.metadata, self.unwrapped = render_mode, {"render_fps": 60 / frame_skip}, self
+
+    def reset(self, seed: list[int] | None) -> Any:
+        return self._keep([game.reset(seed=seed and np.array(seed)) for game in self._games])
+
+    def step(self, actions: np.ndarray) -> Any:
+        return self._keep([game.step(actions) for game in self._games])
+
+    def render(self) -> np.ndarray:
+        return self._screens[:, 0].repeat(2, axis=1).repeat(2, axis=2)
+
+    def close(self) -> None:
+        for game in self._games:
+            game.close()
+
+    def _keep(self, results: list[Any]) -> Any:
+        self._screens = results[-1][0]
+        return results[0]

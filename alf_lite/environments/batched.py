@@ -1,0 +1,128 @@
+"""``BatchedEnvironment``: shards, here or in workers, behind the ``Environment`` protocol."""
+
+import contextlib
+import mmap
+import os
+import tempfile
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from alf_lite import nest
+from alf_lite.data_structures import StepType, TimeStep
+from alf_lite.environments.shards import Shard, StepArrays, common_description
+from alf_lite.environments.spaces import Leaf, leaves_of
+from alf_lite.environments.worker import Worker
+from alf_lite.errors import UserError
+from alf_lite.nest import Nest
+from alf_lite.specs import BoundedTensorSpec, TensorSpec
+
+
+class BatchedEnvironment:
+    """Each shard is ``(rows, constructor)``. With ``step_in_caller``, the first stays in this process."""
+
+    shares_no_tensors = True
+
+    def __init__(self, shards: Sequence[tuple[range, Callable[[], Shard]]], step_in_caller: bool) -> None:
+        self.batch_size = shards[-1][0].stop
+        self._workers: list[Worker] = []
+        self._time_step: TimeStep | None = None
+        with contextlib.ExitStack() as resources:
+            memory = resources.enter_context(
+                tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
+            )
+            remote = shards[step_in_caller:]
+            for index, (rows, make) in enumerate(remote):
+                name = f"worker {index} (environments {rows[0]} to {rows[-1]})"
+                self._workers.append(resources.enter_context(contextlib.closing(Worker(name, make, memory.fileno()))))
+            self._local = resources.enter_context(contextlib.closing(shards[0][1]())) if step_in_caller else None
+            descriptions = [self._local.description] if self._local else []
+            description = common_description(descriptions + [worker.receive() for worker in self._workers])
+
+            dtype, views = StepArrays.layout(description, self.batch_size)
+            memory.truncate(dtype.itemsize)
+            self._arrays = views(mmap.mmap(memory.fileno(), dtype.itemsize))
+            if self._local:
+                self._local.attach(self._arrays, shards[0][0])
+            for worker, (rows, _) in zip(self._workers, remote, strict=True):
+                worker.send("attach", description, self.batch_size, rows)
+                worker.receive()
+            self._finalizer = weakref.finalize(self, resources.pop_all().close)
+
+        self.mirror_map, self.render_fps = description.mirror_map, description.render_fps
+        self._observation_spec = nest.map_structure(_spec, leaves_of(description.observation_space, "observation"))
+        self._action_spec = nest.map_structure(_spec, leaves_of(description.action_space, "action"))
+        self._reward_spec = TensorSpec(description.reward_shape)
+        self._actions = nest.flatten_with_paths(self._arrays.action, "action")
+        arrays = self._arrays
+        shared = TimeStep(*arrays[:5], np.arange(self.batch_size, dtype=np.int32), (), arrays.info or ())
+        self._step_arrays, self._step_layout = nest.flatten(shared), nest.structure(shared)
+
+    def observation_spec(self) -> Nest:
+        return self._observation_spec
+
+    def action_spec(self) -> Nest:
+        return self._action_spec
+
+    def reward_spec(self) -> TensorSpec:
+        return self._reward_spec
+
+    def reset(self) -> TimeStep:
+        return self._advance("reset")
+
+    def step(self, action: Nest) -> TimeStep:
+        self.current_time_step()
+        for (name, array), leaf in zip(self._actions, nest.flatten(action), strict=True):
+            values = leaf.numpy(force=True) if isinstance(leaf, Tensor) else np.asarray(leaf)
+            if values.shape != array.shape:
+                raise UserError(f"the environment got {name} of shape {values.shape}; its spec says {array.shape}.")
+            array[:] = values
+        return self._advance("step")
+
+    def current_time_step(self) -> TimeStep:
+        return self.reset() if self._time_step is None else self._time_step
+
+    def render(self) -> Any:
+        """The first environment's picture, or ``None`` if it was made without a ``render_mode``."""
+        return self._ask_first_shard("render")
+
+    def judge_goals(self, achieved: Tensor, desired: Tensor) -> tuple[Tensor, Tensor]:
+        """For a goal task: the reward of each ``[N, ...]`` pair, and whether it ends the episode."""
+        reward, ended = self._ask_first_shard("judge_goals", achieved.numpy(force=True), desired.numpy(force=True))
+        return torch.tensor(reward).to(achieved.device, torch.float32), torch.tensor(ended).to(
+            achieved.device, torch.bool
+        )
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def _advance(self, method: str) -> TimeStep:
+        for worker in self._workers:
+            worker.send(method)
+        if self._local:
+            getattr(self._local, method)()
+        for worker in self._workers:
+            worker.receive()
+        first = self._arrays.step_type == StepType.FIRST
+        for _, array in self._actions:
+            array[first] = 0
+        step: Any = self._step_layout.unflatten([torch.from_numpy(array.copy()) for array in self._step_arrays])
+        self._time_step = step
+        return step
+
+    def _ask_first_shard(self, method: str, *arguments: Any) -> Any:
+        if self._local:
+            return getattr(self._local, method)(*arguments)
+        self._workers[0].send(method, *arguments)
+        return self._workers[0].receive()
+
+
+def _spec(leaf: Leaf) -> BoundedTensorSpec:
+    low, high = (
+        bound.flat[0] if bound.size and bound.min() == bound.max() else bound for bound in (leaf.low, leaf.high)
+    )
+    return BoundedTensorSpec(leaf.shape, leaf.dtype.name, low, high)

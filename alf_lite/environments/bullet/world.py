@@ -1,0 +1,125 @@
+"""``World``: one robot on a floor in a Bullet simulation of its own, driven with array calls."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pybullet_data
+
+from alf_lite.environments.bullet.robots import Robot
+
+STEP_SECONDS = 0.0165
+
+
+@contextlib.contextmanager
+def _muted_stderr() -> Iterator[None]:
+    saved = os.dup(2)
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+
+
+with _muted_stderr():  # pybullet prints its build time when it is imported.
+    import pybullet
+
+
+class World:
+    """``read`` returns a row of: the torso's position (3), roll, pitch and yaw (3) and velocity (3),
+    the mean x and y of all parts (2), then the joints' positions, and then their speeds.
+    """
+
+    def __init__(self, robot: Robot) -> None:
+        self.model_path = os.path.join(pybullet_data.getDataPath(), "mjcf", robot.model)
+        self.client = client = pybullet.connect(pybullet.DIRECT)
+        pybullet.resetSimulation(physicsClientId=client)
+        pybullet.setGravity(0, 0, -9.8, client)
+        pybullet.setDefaultContactERP(0.9, client)
+        pybullet.setPhysicsEngineParameter(
+            fixedTimeStep=STEP_SECONDS,
+            numSolverIterations=5,
+            numSubSteps=4,
+            deterministicOverlappingPairs=1,
+            physicsClientId=client,
+        )
+        floor_path = os.path.join(pybullet_data.getDataPath(), "plane_stadium.sdf")
+        (self._floor,) = pybullet.loadSDF(floor_path, physicsClientId=client)
+        pybullet.changeDynamics(self._floor, -1, lateralFriction=0.8, restitution=0.5, physicsClientId=client)
+        flags = pybullet.URDF_USE_SELF_COLLISION | pybullet.URDF_USE_SELF_COLLISION_EXCLUDE_ALL_PARENTS
+        (self.body,) = pybullet.loadMJCF(self.model_path, flags=flags, physicsClientId=client)
+
+        self._all_links = list(range(pybullet.getNumJoints(self.body, client)))
+        infos = [pybullet.getJointInfo(self.body, link, client) for link in self._all_links]
+        self.links = {info[12].decode(): info[0] for info in infos}
+        self._torso = self.links.setdefault("torso", -1)
+        self._feet = [self.links[name] for name in robot.feet]
+        driven = [info for info in infos if not info[1].startswith((b"ignore", b"jointfix"))]
+        self._joints = [info[0] for info in driven]
+        self.joint_limits = np.array([info[8:10] for info in driven]).T
+        for link in self._all_links:
+            # Bullet gives every joint a braking motor; a force of 0 frees it.
+            pybullet.setJointMotorControl2(self.body, link, pybullet.POSITION_CONTROL, force=0, physicsClientId=client)
+        for name, link in self.links.items():
+            # The loader adds a shapeless link for each joint. It touches nothing, yet costs a tenth of a step.
+            if name.startswith("link"):
+                pybullet.setCollisionFilterGroupMask(self.body, link, 0, 0, client)
+        self._start = pybullet.saveState(client)
+
+    def reset(self, joint_positions: Sequence[float]) -> None:
+        pybullet.restoreState(self._start, physicsClientId=self.client)
+        for joint, position in zip(self._joints, joint_positions, strict=True):
+            pybullet.resetJointState(self.body, joint, position, 0.0, self.client)
+
+    def step(self, torques: Sequence[float]) -> list[bool]:
+        """Simulate one step; return whether each foot then touches the floor."""
+        body, client = self.body, self.client
+        pybullet.setJointMotorControlArray(
+            body, self._joints, pybullet.TORQUE_CONTROL, forces=torques, physicsClientId=client
+        )
+        pybullet.stepSimulation(client)
+        touching = [point[3] for point in pybullet.getContactPoints(body, self._floor, -2, -2, client)]
+        return [foot in touching for foot in self._feet]
+
+    def read(self) -> list[float]:
+        body, client, floats = self.body, self.client, self._torso < 0
+        links = pybullet.getLinkStates(body, self._all_links, not floats, 0, client)
+        if floats:
+            position, orientation = pybullet.getBasePositionAndOrientation(body, client)
+            velocity = pybullet.getBaseVelocity(body, client)[0]
+            x, y = position[:2]
+        else:
+            position, orientation, *_, velocity, _ = links[self._torso]
+            x = y = 0.0
+        for link in links:
+            center = link[0]
+            x += center[0]
+            y += center[1]
+        # The original tasks count the floor, at the origin, as a part.
+        parts = len(links) + floats + 1
+        angles, speeds, *_ = zip(*pybullet.getJointStates(body, self._joints, client), strict=True)
+        return [
+            *position,
+            *pybullet.getEulerFromQuaternion(orientation),
+            *velocity,
+            x / parts,
+            y / parts,
+            *angles,
+            *speeds,
+        ]
+
+    def link_frame(self, link: int) -> tuple[np.ndarray, np.ndarray]:
+        """The origin and rotation matrix of the frame in which the model gives a link's shapes."""
+        if link >= 0:
+            origin, orientation = pybullet.getLinkState(self.body, link, physicsClientId=self.client)[4:6]
+        else:
+            inertial = pybullet.invertTransform(*pybullet.getDynamicsInfo(self.body, -1, self.client)[3:5])
+            center = pybullet.getBasePositionAndOrientation(self.body, self.client)
+            origin, orientation = pybullet.multiplyTransforms(*center, *inertial)
+        return np.array(origin), np.reshape(pybullet.getMatrixFromQuaternion(orientation), (3, 3))
+
+    def close(self) -> None:
+        pybullet.disconnect(self.client)

@@ -1,0 +1,74 @@
+"""``create_environment``: from an id to a batch of environments, shared among processes."""
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import gin
+import numpy as np
+
+from alf_lite.config import whole_number
+from alf_lite.environments.batched import BatchedEnvironment
+from alf_lite.environments.recipe import Recipe
+from alf_lite.environments.registry import find_spec
+from alf_lite.errors import UserError
+from alf_lite.machine import available_cores
+
+_MOST_ENVIRONMENTS = 65_536
+_MOST_WORKERS = 512
+
+
+@gin.configurable
+def create_environment(
+    env_name: str = "CartPole-v1",
+    num_parallel_environments: int = 1,
+    num_workers: int | None = 0,
+    env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    max_episode_steps: int | None = None,
+    gym_env_wrappers: Sequence[Callable[..., Any]] = (),
+    info_keys: Sequence[str] = (),
+    seed: int | None = None,
+    render_mode: str | None = None,
+    batch_size: int | None = None,
+) -> BatchedEnvironment:
+    """A batch of Gymnasium environments.
+
+    Args:
+        env_name: any Gymnasium id, or ``module:Id`` to import ``module`` first.
+        num_parallel_environments: the size of the batch.
+        num_workers: processes that share the environments. 0 keeps them in the caller's;
+            ``None`` uses one process a core, the caller's among them.
+        env_kwargs: the constructor's arguments: one dict, or one for each environment.
+        max_episode_steps: the time limit. ``None`` keeps the registered one and 0 removes it.
+        gym_env_wrappers: applied to each environment, innermost first.
+        info_keys: numbers of ``info`` to put in ``env_info``; NaN on a step that lacks one.
+        seed: fixes every environment's random stream, and Python's, NumPy's and torch's own.
+        render_mode: ``"rgb_array"`` makes ``render()`` return the first environment's picture.
+        batch_size: for evaluation and play: make this many, in the caller's process, cycling
+            through ``env_kwargs``.
+    """
+    count = whole_number("num_parallel_environments", num_parallel_environments, minimum=1)
+    kwargs = [env_kwargs or {}] if isinstance(env_kwargs, Mapping | None) else list(env_kwargs)
+    if not isinstance(env_kwargs, Mapping | None) and len(kwargs) != count:
+        raise UserError(f"env_kwargs lists {len(kwargs)} dicts for {count} environments.")
+    if batch_size:
+        count, num_workers = batch_size, 0
+    processes = available_cores() if num_workers is None else whole_number("num_workers", num_workers)
+    processes = min(max(processes, 1), count)
+    if count > _MOST_ENVIRONMENTS or processes > _MOST_WORKERS:
+        raise UserError(f"the limits are {_MOST_ENVIRONMENTS} environments and {_MOST_WORKERS} workers.")
+    if max_episode_steps is not None:
+        max_episode_steps = whole_number("max_episode_steps", max_episode_steps)
+    if isinstance(info_keys, str) or callable(gym_env_wrappers):
+        raise UserError("info_keys and gym_env_wrappers are lists: put the value in brackets.")
+
+    recipe = Recipe(find_spec(env_name), max_episode_steps, gym_env_wrappers, info_keys, render_mode)
+    # Seeds 0 and 1 must share no stream, as they would with Gymnasium's seed + i.
+    seeds = (np.random.SeedSequence(seed).generate_state(count) >> 2).tolist()
+    edges = [count * index // processes for index in range(processes + 1)]
+    shards = [
+        (rows, functools.partial(recipe.make_shard, [kwargs[i % len(kwargs)] for i in rows], [seeds[i] for i in rows]))
+        for rows in itertools.starmap(range, itertools.pairwise(edges))
+    ]
+    return BatchedEnvironment(shards, step_in_caller=not num_workers)

@@ -1,0 +1,58 @@
+"""``Recipe``: how to build a shard of one task, in whichever process it is sent to."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from alf_lite.environments import atari, bullet, registry
+from alf_lite.environments.shards import ListShard, Shard, VectorShard
+
+Kwargs = Mapping[str, Any]
+
+# Vector entry points that are the same task as the single environment, and whether each takes a seed
+# per environment.
+_NATIVE = {"gymnasium.envs.classic_control.cartpole:CartPoleVectorEnv": False, bullet.VECTOR_ENTRY_POINT: True}
+_NO_LIMIT = 2**31 - 1
+
+
+@dataclasses.dataclass
+class Recipe:
+    spec: EnvSpec
+    max_episode_steps: int | None
+    wrappers: Sequence[Callable[..., Any]]
+    info_keys: Sequence[str]
+    render_mode: str | None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        registry.import_entry_point(self.spec)
+
+    def make_shard(self, kwargs: Sequence[Kwargs], seeds: Sequence[int]) -> Shard:
+        """A native vector environment where that changes nothing but the speed, else a list."""
+        alike = not self.wrappers and all(each is kwargs[0] for each in kwargs)
+        if atari.is_atari(self.spec) and alike:
+            make = functools.partial(atari.AtariVectorEnv, self.spec, len(seeds), self._limit, self.render_mode)
+            return VectorShard(functools.partial(make, **kwargs[0]), seeds, self.info_keys, seed_each=True)
+        if self.spec.vector_entry_point in _NATIVE and alike and not (kwargs[0] or self.render_mode):
+            entry_point = str(self.spec.vector_entry_point)
+            arguments = {"num_envs": len(seeds), "max_episode_steps": self._limit or _NO_LIMIT, **self.spec.kwargs}
+            make = functools.partial(load_env_creator(entry_point), **arguments)
+            return VectorShard(make, seeds, self.info_keys, _NATIVE[entry_point])
+        return ListShard([functools.partial(self._make_one, each) for each in kwargs], seeds, self.info_keys)
+
+    @property
+    def _limit(self) -> int | None:
+        return self.spec.max_episode_steps if self.max_episode_steps is None else self.max_episode_steps
+
+    def _make_one(self, kwargs: Kwargs) -> gym.Env[Any, Any]:
+        rendering = {"render_mode": self.render_mode} if self.render_mode else {}
+        env = registry.make(self.spec, **{"max_episode_steps": self._limit or -1, **kwargs, **rendering})
+        if self.spec.id in bullet.ROBOTS and not env.has_wrapper_attr("mirror_map"):
+            env.set_wrapper_attr("mirror_map", bullet.ROBOTS[self.spec.id].mirror_map)
+        for wrap in self.wrappers:
+            env = wrap(env)
+        return env

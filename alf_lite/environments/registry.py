@@ -1,0 +1,69 @@
+"""From an environment id to its Gymnasium spec."""
+
+import contextlib
+import importlib
+import re
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from alf_lite.environments import bullet
+from alf_lite.errors import UserError, import_extra, install_hint
+
+# Ids that an optional package registers when it is imported: pattern, module, extra.
+_FAMILIES = (
+    (r"ALE/.*|.*NoFrameskip-v\d", "ale_py", "atari"),
+    (r"Panda.*", "panda_gym", "goals"),
+    (r"Fetch.*", "gymnasium_robotics", "fetch"),
+    (r".*BulletEnv-v0", "pybullet_envs_gymnasium", "bullet-reference"),
+)
+
+
+def find_spec(env_name: str) -> EnvSpec:
+    """The spec of ``Id`` or ``module:Id``. A bare Bullet locomotion id means our batched task."""
+    if env_name in bullet.SPECS:
+        return bullet.SPECS[env_name]
+    module, _, env_id = env_name.rpartition(":")
+    if module:
+        _import_named(module, env_name)
+    elif env_id not in gym.registry:
+        for pattern, package, extra in _FAMILIES:
+            if re.fullmatch(pattern, env_id):
+                import_extra(package, extra)
+    versions = [spec for spec in gym.registry.values() if spec.id.rpartition("-v")[0] == env_id]
+    if versions and env_id not in gym.registry:
+        return max(versions, key=lambda spec: spec.version or 0)
+    try:
+        return gym.spec(env_id)
+    except gym.error.Error as error:
+        raise UserError(f"unknown environment {env_name!r}: {error}") from None
+
+
+def make(spec: EnvSpec, **kwargs: object) -> gym.Env:  # type: ignore[type-arg]
+    """``gym.make``, with a missing dependency or a wrong argument reported as the user's to mend."""
+    try:
+        return gym.make(spec, disable_env_checker=True, **kwargs)  # type: ignore[arg-type]
+    except gym.error.DependencyNotInstalled as error:
+        hint = install_hint("mujoco") if "mujoco" in str(error).lower() else str(error)
+        raise UserError(f"{spec.id} needs a package that is not installed. {hint}") from None
+    except TypeError as error:
+        if match := re.search(r"unexpected keyword argument ('\w+')", str(error)):
+            if match[1].strip("'") in kwargs:
+                raise UserError(f"{spec.id} takes no argument {match[1]}; check env_kwargs.") from None
+        raise
+
+
+def import_entry_point(spec: EnvSpec) -> None:
+    """Import the module that defines the environment, so that its gin bindings can be read."""
+    if isinstance(spec.entry_point, str):
+        with contextlib.suppress(gym.error.DependencyNotInstalled):
+            importlib.import_module(spec.entry_point.partition(":")[0])
+
+
+def _import_named(module: str, env_name: str) -> None:
+    try:
+        importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise
+        raise UserError(f"environment {env_name!r} needs the module {module!r}, which cannot be found.") from None

@@ -1,0 +1,96 @@
+"""Gymnasium spaces as nests of fixed-size arrays."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from alf_lite import nest
+from alf_lite.errors import UserError
+from alf_lite.nest import Nest
+
+_LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+class Leaf:
+    """One array of a space: where it lies, its bounds, and the dtype in which we hold it."""
+
+    def __init__(self, space: Any, keys: tuple[Any, ...], name: str) -> None:
+        self.space, self.keys, self.name = space, keys, name
+        self.shape: tuple[int, ...] = space.shape
+        if isinstance(space, spaces.Box):
+            low, high = space.low, space.high
+        elif isinstance(space, spaces.MultiBinary):
+            low, high = np.array(0), np.array(1)
+        else:
+            low = np.array(space.start, np.int64)
+            high = low + (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1
+        is_bytes = isinstance(space, spaces.Box) and space.dtype == np.uint8
+        self.dtype = np.dtype(np.float32 if space.dtype.kind == "f" else np.uint8 if is_bytes else np.int64)
+        self._own_bounds = low, high
+        if space.dtype == np.uint64:
+            high = np.minimum(high, np.iinfo(np.int64).max)
+        with np.errstate(over="ignore"):
+            self.low, self.high = low.astype(self.dtype), high.astype(self.dtype)
+
+    def read(self, value: Any) -> Any:
+        """This leaf's part of a value of the whole space."""
+        for key in self.keys:
+            value = value[key]
+        return value
+
+    def members(self, batch: np.ndarray) -> np.ndarray:
+        """A new array of the space's own dtype, clipped to its bounds."""
+        low, high = self._own_bounds
+        return np.minimum(np.maximum(batch, low), high).astype(self.space.dtype, copy=False)
+
+
+def leaves_of(space: spaces.Space[Any], name: str, keys: tuple[Any, ...] = ()) -> Nest:
+    """A nest of ``Leaf`` with the structure of ``space``."""
+    if isinstance(space, spaces.Dict):
+        return {key: leaves_of(part, f"{name}.{key}", (*keys, key)) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(leaves_of(part, f"{name}[{index}]", (*keys, index)) for index, part in enumerate(space))
+    if isinstance(space, spaces.OneOf):
+        # A member is (index, value): the index, and one slot for each alternative.
+        index = Leaf(spaces.Discrete(len(space.spaces)), (*keys, 0), f"{name}[0]")
+        return index, tuple(_alternative(space, choice, name, keys) for choice in range(len(space.spaces)))
+    if not isinstance(space, _LEAVES):
+        raise UserError(
+            f"{name} is a {type(space).__name__} space, which has no fixed size. "
+            "Wrap the environment so that it uses Box, Discrete, MultiDiscrete or MultiBinary."
+        )
+    return Leaf(space, keys, name)
+
+
+def assembler(space: spaces.Space[Any]) -> Callable[[Nest, Any], Any]:
+    """A function from ``(nest of batches, index)`` to that member of ``space``."""
+    if isinstance(space, spaces.Dict):
+        named = {key: assembler(part) for key, part in space.items()}
+        return lambda batch, index: {key: pick(batch[key], index) for key, pick in named.items()}
+    if isinstance(space, spaces.Tuple | spaces.OneOf):
+        picks = [assembler(part) for part in space.spaces]
+        if isinstance(space, spaces.Tuple):
+            return lambda batch, index: tuple(pick(part, index) for pick, part in zip(picks, batch, strict=True))
+        return lambda batch, index: (chosen := batch[0][index], picks[chosen](batch[1][chosen], index))
+    if isinstance(space, spaces.Discrete):
+        return lambda batch, index: batch[index]
+    return lambda batch, index: batch[index, ...]
+
+
+class _AlternativeLeaf(Leaf):
+    """A leaf under ``OneOf``: it holds a neutral value while another alternative is chosen."""
+
+    def __init__(self, leaf: Leaf, keys: tuple[Any, ...], choice: int) -> None:
+        super().__init__(leaf.space, keys, leaf.name)
+        self._leaf, self._choice = leaf, choice
+
+    def read(self, value: Any) -> Any:
+        chosen, member = super().read(value)
+        return self._leaf.read(member) if chosen == self._choice else self.members(np.zeros(self.shape))
+
+
+def _alternative(space: spaces.OneOf, choice: int, name: str, keys: tuple[Any, ...]) -> Nest:
+    inner = leaves_of(space.spaces[choice], f"{name}[1][{choice}]")
+    return nest.map_structure(lambda leaf: _AlternativeLeaf(leaf, keys, choice), inner)

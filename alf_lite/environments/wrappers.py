@@ -1,0 +1,87 @@
+"""Wrappers for ``create_environment.gym_env_wrappers``; a conf sets their arguments by name."""
+
+from typing import Any
+
+import gin
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from PIL import Image
+
+from alf_lite.data_structures import ACTION_MASK
+from alf_lite.errors import UserError
+
+Env = gym.Env[Any, Any]
+
+
+@gin.configurable
+def TimeLimit(env: Env, max_episode_steps: int) -> Env:
+    """Cut episodes off at this point of the wrapper stack."""
+    return gym.wrappers.TimeLimit(env, max_episode_steps)
+
+
+@gin.configurable
+def FlattenObservation(env: Env) -> Env:
+    """One vector in place of a dict or tuple observation."""
+    return gym.wrappers.FlattenObservation(env)
+
+
+@gin.configurable
+def RescaleAction(env: Env, min_action: float = -1.0, max_action: float = 1.0) -> Env:
+    """Present a ``Box`` action in another range."""
+    return gym.wrappers.RescaleAction(env, np.float32(min_action), np.float32(max_action))
+
+
+@gin.configurable
+def DiscretizeAction(env: Env, bins: int = 5, multidiscrete: bool = False) -> Env:
+    """Choose among ``bins`` levels of each ``Box`` dimension: one joint choice, or one a dimension."""
+    return gym.wrappers.DiscretizeAction(env, bins, multidiscrete)
+
+
+@gin.configurable
+def RenderObservation(env: Env) -> Env:
+    """Observe the rendered ``[H, W, 3]`` picture and nothing else."""
+    if env.render_mode != "rgb_array":
+        raise UserError("RenderObservation needs create_environment.render_mode = 'rgb_array'.")
+    return gym.wrappers.AddRenderObservation(env, render_only=True)
+
+
+@gin.configurable
+def ResizeImage(env: Env, height: int = 84, width: int = 84, grayscale: bool = True) -> Env:
+    """Turn an ``[H, W, 3]`` byte picture into ``[channels, height, width]``, as convolutions take it."""
+
+    def resize(picture: np.ndarray) -> np.ndarray:
+        image = Image.fromarray(picture).resize((width, height), Image.Resampling.BOX)
+        return np.asarray(image.convert("L"))[None] if grayscale else np.asarray(image).transpose(2, 0, 1)
+
+    return gym.wrappers.TransformObservation(
+        env, resize, spaces.Box(0, 255, (1 if grayscale else 3, height, width), np.uint8)
+    )
+
+
+@gin.configurable
+def SelectObservation(env: Env, indices: list[int]) -> Env:
+    """Keep only these entries of a vector observation."""
+    box: Any = env.observation_space
+    space = spaces.Box(box.low[list(indices)], box.high[list(indices)], dtype=box.dtype)
+    return gym.wrappers.TransformObservation(env, lambda observation: observation[list(indices)], space)
+
+
+@gin.configurable
+class ActionMaskFromInfo(gym.Wrapper[Any, Any, Any, Any]):
+    """Move ``info["action_mask"]``, where Taxi has it, into the observation, where networks look."""
+
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        if not isinstance(env.action_space, spaces.Discrete):
+            raise UserError(f"ActionMaskFromInfo needs a Discrete action, not {env.action_space}.")
+        mask = spaces.MultiBinary(int(env.action_space.n))
+        self.observation_space = spaces.Dict({"observation": env.observation_space, ACTION_MASK: mask})
+
+    def reset(self, **kwargs: Any) -> Any:
+        observation, info = self.env.reset(**kwargs)
+        return {"observation": observation, ACTION_MASK: info[ACTION_MASK]}, info
+
+    def step(self, action: Any) -> Any:
+        observation, *outcome, info = self.env.step(action)
+        return {"observation": observation, ACTION_MASK: info[ACTION_MASK]}, *outcome, info

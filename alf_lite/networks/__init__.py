@@ -1,0 +1,25 @@
+"""Networks, each called as ``net(inputs, state=())`` and returning ``(output, state)``."""
+
+from alf_lite.networks.actors import ActorDistributionNetwork, ActorNetwork
+from alf_lite.networks.critics import CriticNetwork, QNetwork, ValueNetwork
+from alf_lite.networks.encoding import EncodingNetwork
+from alf_lite.networks.network import Ensemble, TargetNetwork, run_rows, run_sequence, state_spec_of
+from alf_lite.networks.projections import CategoricalProjectionNetwork, NormalProjectionNetwork
+from alf_lite.networks.symmetry import MirrorSymmetric
+
+__all__ = [
+    "ActorDistributionNetwork",
+    "ActorNetwork",
+    "CategoricalProjectionNetwork",
+    "CriticNetwork",
+    "EncodingNetwork",
+    "Ensemble",
+    "MirrorSymmetric",
+    "NormalProjectionNetwork",
+    "QNetwork",
+    "TargetNetwork",
+    "ValueNetwork",
+    "run_rows",
+    "run_sequence",
+    "state_spec_of",
+]

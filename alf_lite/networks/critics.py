@@ -1,0 +1,115 @@
+"""Networks that estimate values. Arguments that they do not name are ``EncodingNetwork``'s."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gin
+import torch
+from torch import Tensor, nn
+
+from alf_lite import nest
+from alf_lite.nest import Nest
+from alf_lite.networks.encoding import EncodingNetwork
+from alf_lite.networks.layers import NoisyLinear
+from alf_lite.networks.projections import center_and_radius, choices_of
+from alf_lite.specs import TensorSpec
+
+
+@gin.configurable
+class ValueNetwork(EncodingNetwork):
+    """``V(s)``, predicted in units of ``output_scale`` so that large returns need no large weights."""
+
+    def __init__(self, input_tensor_spec: Nest, output_scale: float = 1.0, **kwargs: Any) -> None:
+        super().__init__(input_tensor_spec, **kwargs)
+        self.value, self._output_scale = self.output_layer(1, 1.0), output_scale
+
+    def head(self, features: Tensor, inputs: Nest) -> Tensor:
+        value = self.value(features).squeeze(-1)
+        return value if self._output_scale == 1 else value * self._output_scale
+
+
+@gin.configurable
+class CriticNetwork(nn.Module):
+    """``Q(s, a)`` of inputs ``(observation, action)``, for a continuous action.
+
+    The observation is encoded first, with any convolutions, ``observation_fc_layer_params`` and memory.
+    The action, scaled to ±1, joins it before ``joint_fc_layer_params``, so memory never depends on it.
+    With ``num_outputs``, there is one value for each choice of a further, discrete action.
+    """
+
+    center: Tensor
+    radius: Tensor
+
+    def __init__(
+        self,
+        input_tensor_spec: tuple[Nest, Nest],
+        joint_fc_layer_params: Sequence[int] = (256, 256),
+        observation_fc_layer_params: Sequence[int] = (),
+        conv_layer_params: Sequence[Sequence[int]] | None = None,
+        activation: Any = "relu",
+        lstm_hidden_size: int | Sequence[int] | None = None,
+        rnn_cell: str = "lstm",
+        num_outputs: int | None = None,
+    ) -> None:
+        super().__init__()
+        observation_spec, action_spec = input_tensor_spec
+        self.encoder = EncodingNetwork(
+            observation_spec,
+            conv_layer_params,
+            observation_fc_layer_params,
+            activation,
+            lstm_hidden_size,
+            rnn_cell,
+            False,
+        )
+        self.state_spec, self._squeezes = self.encoder.state_spec, num_outputs is None
+        ranges = [center_and_radius(spec) for spec in nest.flatten(action_spec)]
+        for index, name in enumerate(("center", "radius")):
+            self.register_buffer(
+                name, torch.cat([torch.zeros(0), *(each[index].flatten() for each in ranges)]), persistent=False
+            )
+        joint_spec = TensorSpec((self.encoder.feature_size + len(self.center),))
+        self.joint = EncodingNetwork(joint_spec, None, joint_fc_layer_params, activation, None, rnn_cell, False)
+        self.value = self.joint.output_layer(num_outputs or 1, 1.0)
+
+    def forward(
+        self, inputs: tuple[Nest, Nest], state: Nest = (), is_first: Tensor | None = None
+    ) -> tuple[Tensor, Nest]:
+        features, state = self.encoder(inputs[0], state, is_first)
+        actions = [leaf.reshape(*features.shape[:-1], -1) for leaf in nest.flatten(inputs[1])]
+        if actions:
+            features = torch.cat([features, (torch.cat(actions, -1) - self.center) / self.radius], -1)
+        values = self.value(self.joint(features)[0])
+        return values.squeeze(-1) if self._squeezes else values, state
+
+
+@gin.configurable
+class QNetwork(EncodingNetwork):
+    """``[..., actions]`` values of a discrete action, or ``[..., actions, num_atoms]`` logits for C51.
+
+    ``dueling`` adds a state value to centred advantages. ``noisy`` puts noise in the dense layers.
+    """
+
+    def __init__(
+        self,
+        input_tensor_spec: Nest,
+        action_spec: TensorSpec,
+        dueling: bool = False,
+        noisy: bool = False,
+        num_atoms: int = 1,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(input_tensor_spec, **kwargs)
+        self._dueling, self._num_atoms = dueling, num_atoms
+        size = (choices_of(action_spec)[1] + dueling) * num_atoms
+        self.values = NoisyLinear(self.feature_size, size) if noisy else self.output_layer(size, 0.01)
+        if noisy and self.layers:
+            last: Any = self.layers[-1]
+            self.layers[-1] = NoisyLinear(last.in_features, last.out_features)
+
+    def head(self, features: Tensor, inputs: Nest) -> Tensor:
+        values = self.values(features).unflatten(-1, (-1, self._num_atoms))
+        if self._dueling:
+            advantages = values[..., 1:, :]
+            values = values[..., :1, :] + advantages - advantages.mean(-2, keepdim=True)
+        return values.squeeze(-1) if self._num_atoms == 1 else values

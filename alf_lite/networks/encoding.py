@@ -1,0 +1,167 @@
+"""``EncodingNetwork``: from any nest of inputs to one vector of features."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import gin
+import torch
+from torch import Tensor, nn
+
+from alf_lite import nest
+from alf_lite.errors import UserError
+from alf_lite.nest import Nest
+from alf_lite.networks.layers import Activation, Recurrent, activation_named, initialized
+from alf_lite.specs import BoundedTensorSpec, TensorSpec
+
+ConvParams = Sequence[Sequence[int]]
+
+_DEFAULT_CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
+_SMALLEST_DEFAULT_IMAGE = 36
+_MOST_ONE_HOT = 10_000
+_MOST_WEIGHTS = 2**31
+
+
+@gin.configurable
+class EncodingNetwork(nn.Module):
+    """Each input is made a vector; these are joined and pass through dense layers, then any memory.
+
+    Bounded integers are one-hot encoded, bytes are divided by 255, and 3-dimensional inputs are images.
+
+    Args:
+        input_tensor_spec: a nest of specs.
+        conv_layer_params: ``(filters, kernel, stride[, padding])`` for each convolution over an image.
+            By default an image at least 36 wide and high gets DQN's three, and a smaller one none.
+        fc_layer_params: the widths of the dense layers.
+        activation: ``relu``, ``tanh``, ``elu``, ``silu``, ``gelu`` or a function.
+        lstm_hidden_size: the width of a recurrent layer, or of each of several.
+        rnn_cell: ``lstm`` or ``gru``.
+        orthogonal_init: orthogonal weights and zero biases, in place of torch's initialisation.
+    """
+
+    def __init__(
+        self,
+        input_tensor_spec: Nest,
+        conv_layer_params: ConvParams | None = None,
+        fc_layer_params: Sequence[int] | None = (64, 64),
+        activation: str | Activation = "relu",
+        lstm_hidden_size: int | Sequence[int] | None = None,
+        rnn_cell: str = "lstm",
+        orthogonal_init: bool = True,
+    ) -> None:
+        super().__init__()
+        self.input_tensor_spec, self.activation = input_tensor_spec, activation_named(activation)
+        self._orthogonal_init = orthogonal_init
+        gain = math.sqrt(2) if orthogonal_init else None
+        parts = [_encoder(spec, conv_layer_params, self.activation, gain) for spec in nest.flatten(input_tensor_spec)]
+        self.parts = nn.ModuleList(parts)
+        widths = _widths(sum(part.size for part in parts), "fc_layer_params", fc_layer_params)
+        self.layers = nn.ModuleList(initialized(nn.Linear(*pair), gain) for pair in itertools.pairwise(widths))
+        widths = _widths(widths[-1], "lstm_hidden_size", lstm_hidden_size)
+        self.memory = nn.ModuleList(Recurrent(before, after, rnn_cell) for before, after in itertools.pairwise(widths))
+        self.feature_size = widths[-1]
+        self.output_spec: Nest = TensorSpec((self.feature_size,))
+        self.state_spec = tuple(layer.state_spec for layer in self.memory)
+
+    def forward(self, inputs: Nest, state: Nest = (), is_first: Tensor | None = None) -> tuple[Nest, Nest]:
+        # Calling forward directly skips nn.Module's hook machinery, a third of a small layer's time.
+        vectors = [part.forward(leaf) for part, leaf in zip(self.parts, nest.flatten(inputs), strict=True)]
+        features = vectors[0] if len(vectors) == 1 else torch.cat(vectors, -1)
+        outer = features.shape[:-1]
+        if len(outer) > 1:
+            features = features.reshape(-1, features.shape[-1])
+        for layer in self.layers:
+            features = self.activation(layer(features))
+        if len(outer) > 1:
+            features = features.view(*outer, -1)
+        new_state = []
+        for layer, own in zip(self.memory, state or [()] * len(self.memory), strict=False):
+            features, own = layer(features, own, is_first)
+            new_state.append(own)
+        return self.head(features, inputs), tuple(new_state) if new_state else state
+
+    def head(self, features: Tensor, inputs: Nest) -> Nest:
+        """The output for these features; subclasses override it."""
+        return features
+
+    def output_layer(self, size: int, gain: float) -> nn.Module:
+        return initialized(nn.Linear(self.feature_size, size), gain if self._orthogonal_init else None)
+
+
+class _Flat(nn.Module):
+    def __init__(self, spec: TensorSpec) -> None:
+        super().__init__()
+        self.size, self._ndim = spec.numel, spec.ndim
+
+    def forward(self, values: Tensor) -> Tensor:
+        values = _floats(values)
+        return values if self._ndim == 1 else values.flatten(-self._ndim) if self._ndim else values.unsqueeze(-1)
+
+
+class _OneHot(nn.Module):
+    levels: Tensor
+
+    def __init__(self, spec: TensorSpec, lowest: int, highest: int) -> None:
+        super().__init__()
+        self.register_buffer("levels", torch.arange(lowest, highest + 1), persistent=False)
+        self.size, self._ndim = spec.numel * len(self.levels), spec.ndim
+
+    def forward(self, values: Tensor) -> Tensor:
+        return (values.unsqueeze(-1) == self.levels).flatten(-1 - self._ndim).float()
+
+
+class _Image(nn.Module):
+    def __init__(self, spec: TensorSpec, params: ConvParams, activation: Activation, gain: float | None) -> None:
+        super().__init__()
+        self._activation, self._channels_last = activation, _has_channels_last(spec)
+        channels, *sides = (spec.shape[2], *spec.shape[:2]) if self._channels_last else spec.shape
+        self.layers = nn.ModuleList()
+        for filters, kernel, stride, *rest in params:
+            padding = rest[0] if rest else 0
+            self.layers.append(initialized(nn.Conv2d(channels, filters, kernel, stride, padding), gain))
+            channels, sides = filters, [(side + 2 * padding - kernel) // stride + 1 for side in sides]
+            if min(sides) < 1:
+                raise UserError(f"an image of shape {spec.shape} is too small for conv_layer_params {params}.")
+        self.size = channels * math.prod(sides)
+
+    def forward(self, images: Tensor) -> Tensor:
+        batch = images.reshape(-1, *images.shape[-3:])
+        batch = batch.permute(0, 3, 1, 2) if self._channels_last else batch
+        features = _floats(batch.contiguous(memory_format=torch.channels_last))
+        for layer in self.layers:
+            features = self._activation(layer(features))
+        return features.permute(0, 2, 3, 1).reshape(*images.shape[:-3], self.size)
+
+
+def _encoder(
+    spec: TensorSpec, convolutions: ConvParams | None, activation: Activation, gain: float | None
+) -> _Flat | _OneHot | _Image:
+    if spec.ndim == 3:
+        sides = spec.shape[:2] if _has_channels_last(spec) else spec.shape[1:]
+        if convolutions is None and min(sides) >= _SMALLEST_DEFAULT_IMAGE:
+            convolutions = _DEFAULT_CONVOLUTIONS
+        if convolutions:
+            return _Image(spec, convolutions, activation, gain)
+    if isinstance(spec, BoundedTensorSpec) and spec.is_discrete and spec.dtype != torch.uint8:
+        lowest, highest = int(spec.minimum.min()), int(spec.maximum.max())
+        is_bits = spec.ndim > 0 and (lowest, highest) == (0, 1)
+        if not is_bits and (highest - lowest + 1) * spec.numel <= _MOST_ONE_HOT:
+            return _OneHot(spec, lowest, highest)
+    return _Flat(spec)
+
+
+def _has_channels_last(spec: TensorSpec) -> bool:
+    return spec.shape[2] <= 4 and spec.shape[2] < spec.shape[0]
+
+
+def _floats(values: Tensor) -> Tensor:
+    return values.float().div_(255) if values.dtype == torch.uint8 else values.float()
+
+
+def _widths(input_size: int, name: str, sizes: int | Sequence[int] | None) -> list[int]:
+    widths = [input_size, *([sizes] if isinstance(sizes, int) else sizes or ())]
+    if not all(isinstance(width, int) and width > 0 for width in widths[1:]):
+        raise UserError(f"{name} must be whole numbers above 0, such as (64, 64), not {sizes!r}.")
+    if any(before * after > _MOST_WEIGHTS for before, after in itertools.pairwise(widths)):
+        raise UserError(f"{name} {sizes!r} asks for a layer of more than {_MOST_WEIGHTS} weights.")
+    return widths

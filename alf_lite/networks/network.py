@@ -1,0 +1,94 @@
+"""What works on any network: sequences, ensembles and target copies.
+
+A network is an ``nn.Module`` called as ``net(inputs, state)``. One with memory has a ``state_spec``.
+One whose ``forward`` also takes ``is_first`` is handed whole ``[T, B]`` sequences in one call.
+"""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from alf_lite import nest
+from alf_lite.nest import Nest
+from alf_lite.ops.sequences import scan, select_rows
+
+
+def state_spec_of(network: nn.Module | None) -> Nest:
+    return getattr(network, "state_spec", ())
+
+
+def run_sequence(network: nn.Module, inputs: Nest, state: Nest, is_first: Tensor) -> Nest:
+    """The outputs for ``[T, B]`` inputs, from ``state`` at row 0 and from zeros after each FIRST."""
+    if _takes_sequences(type(network)):  # type: ignore[arg-type]
+        return network(inputs, state, is_first=is_first)[0]
+    return scan(network, inputs, state, is_first)
+
+
+def run_rows(network: nn.Module, inputs: Nest, state: Nest, is_first: Tensor, rows: Tensor | slice) -> Nest:
+    """``run_sequence``, then ``select_rows``; without memory, only those rows are computed."""
+    if nest.is_empty(state):
+        inputs, is_first = select_rows((inputs, is_first), rows)
+        return run_sequence(network, inputs, state, is_first)
+    return select_rows(run_sequence(network, inputs, state, is_first), rows)
+
+
+def call(network: nn.Module, inputs: Nest, state: Nest, is_first: Tensor | None) -> tuple[Nest, Nest]:
+    """One step, or with ``is_first`` a sequence, which returns no state."""
+    return network(inputs, state) if is_first is None else (run_sequence(network, inputs, state, is_first), ())
+
+
+@functools.cache
+def _takes_sequences(kind: Any) -> bool:
+    return "is_first" in inspect.signature(kind.forward).parameters
+
+
+class Ensemble(nn.Module):
+    """Separately initialised networks whose outputs are stacked along a new last dimension."""
+
+    def __init__(self, make_network: Callable[[], nn.Module], size: int) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(make_network() for _ in range(size))
+        self.state_spec = tuple(map(state_spec_of, self.members))
+
+    def forward(self, inputs: Nest, state: Nest = (), is_first: Tensor | None = None) -> tuple[Tensor, Nest]:
+        states = state or [()] * len(self.members)
+        steps = [call(member, inputs, own, is_first) for member, own in zip(self.members, states, strict=True)]
+        outputs, new_state = zip(*steps, strict=True)
+        return torch.stack(outputs, -1), new_state
+
+
+class TargetNetwork(nn.Module):
+    """A frozen copy that moves ``tau`` of the way to its source on every ``period``-th ``follow``."""
+
+    calls: int
+
+    def __init__(self, source: nn.Module, tau: float, period: int = 1) -> None:
+        super().__init__()
+        self.network = copy.deepcopy(source).requires_grad_(False)
+        self.state_spec = state_spec_of(source)
+        self._tau, self._period, self.calls = tau, period, 0
+        self._parameter_lists = list(self.network.parameters()), list(source.parameters())
+        self._source = [source] if any(name in source.state_dict() for name, _ in source.named_buffers()) else []
+
+    def forward(self, inputs: Nest, state: Nest = (), is_first: Tensor | None = None) -> tuple[Nest, Nest]:
+        return call(self.network, inputs, state, is_first)
+
+    @torch.no_grad()
+    def follow(self) -> None:
+        self.calls += 1
+        if self.calls % self._period == 0:
+            torch._foreach_lerp_(*self._parameter_lists, self._tau)  # type: ignore[arg-type]
+            for source in self._source:
+                for own, theirs in zip(self.network.buffers(), source.buffers(), strict=True):
+                    own.copy_(theirs)
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.calls)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.calls = int(state)

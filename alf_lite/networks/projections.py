@@ -1,0 +1,124 @@
+"""Heads that turn features into the distribution of one action tensor."""
+
+import math
+from typing import Any
+
+import gin
+import torch
+import torch.distributions as td
+from torch import Tensor, nn
+
+from alf_lite.errors import UserError
+from alf_lite.nest import Nest
+from alf_lite.networks.layers import initialized
+from alf_lite.ops.distributions import MASKED_LOGIT, Categorical, DiagonalNormal, SquashedNormal
+from alf_lite.specs import BoundedTensorSpec, TensorSpec, finite_bounds, has_bounds
+
+_MOST_CHOICES = 100_000
+_LOG_STD_RANGE = (-20.0, 2.0)
+
+
+@gin.configurable
+class CategoricalProjectionNetwork(nn.Module):
+    """An independent choice for each entry of a discrete action, each within its own bounds."""
+
+    out_of_range: Tensor | None
+
+    def __init__(self, input_size: int, action_spec: TensorSpec, output_gain: float = 0.01) -> None:
+        super().__init__()
+        self._lowest, count = choices_of(action_spec)
+        self._shape = (*action_spec.shape, count)
+        self.logits = initialized(nn.Linear(input_size, math.prod(self._shape)), output_gain)
+        assert isinstance(action_spec, BoundedTensorSpec)
+        low, high = action_spec.bounds(torch.int64)
+        values = torch.arange(count) + self._lowest
+        outside = (values < low[..., None]) | (values > high[..., None])
+        self.register_buffer("out_of_range", outside if outside.any() else None, persistent=False)
+
+    def forward(self, inputs: Tensor, state: Nest = (), mask: Tensor | None = None) -> tuple[td.Distribution, Nest]:
+        """``mask`` is shaped like the logits, and 0 for an action that must not be taken."""
+        logits = self.logits(inputs)
+        if len(self._shape) > 1:
+            logits = logits.unflatten(-1, self._shape)
+        if mask is not None:
+            logits = logits.masked_fill(mask == 0, MASKED_LOGIT)
+        if self.out_of_range is not None:
+            logits = logits.masked_fill(self.out_of_range, 2 * MASKED_LOGIT)
+        choice = Categorical(logits, self._lowest)
+        return (td.Independent(choice, len(self._shape) - 1, validate_args=False) if self._shape[1:] else choice), state
+
+
+@gin.configurable
+class NormalProjectionNetwork(nn.Module):
+    """A diagonal Gaussian over a continuous action, in the action's own units.
+
+    Args:
+        init_std: the starting deviation, as a share of half the action's range where that is finite.
+        state_dependent_std: compute the deviation from the features.
+        squash: pass the Gaussian through tanh into the bounds, as SAC does. Otherwise the
+            environment clips a sample that lies outside.
+        output_gain: the scale of the starting weights; small ones start the policy near the centre.
+    """
+
+    center: Tensor
+    radius: Tensor
+
+    def __init__(
+        self,
+        input_size: int,
+        action_spec: TensorSpec,
+        init_std: float = 0.5,
+        state_dependent_std: bool = False,
+        squash: bool = False,
+        output_gain: float = 0.01,
+    ) -> None:
+        super().__init__()
+        self._shape, self._squash = action_spec.shape, squash
+        self.mean = initialized(nn.Linear(input_size, action_spec.numel), output_gain)
+        self._log_init_std = math.log(init_std)
+        self.log_std: Any = (
+            initialized(nn.Linear(input_size, action_spec.numel), output_gain)
+            if state_dependent_std
+            else nn.Parameter(torch.full(self._shape, self._log_init_std))
+        )
+        center, radius = center_and_radius(action_spec, "a squashed Gaussian" if squash else None)
+        self._rescales = not squash and bool((center != 0).any() or (radius != 1).any())
+        self.register_buffer("center", center, persistent=False)
+        self.register_buffer("radius", radius, persistent=False)
+
+    def forward(self, inputs: Tensor, state: Nest = ()) -> tuple[td.Distribution, Nest]:
+        loc, log_std = self._shaped(self.mean(inputs)), self.log_std
+        if isinstance(log_std, nn.Module):
+            log_std = (self._shaped(log_std(inputs)) + self._log_init_std).clamp(*_LOG_STD_RANGE)
+        scale = log_std.exp()
+        if self._squash:
+            return SquashedNormal(loc, scale, self.center, self.radius), state
+        if self._rescales:
+            loc, scale = torch.addcmul(self.center, self.radius, loc), self.radius * scale
+        return DiagonalNormal(loc, scale, len(self._shape)), state
+
+    def _shaped(self, flat: Tensor) -> Tensor:
+        return flat if len(self._shape) == 1 else flat.reshape(*flat.shape[:-1], *self._shape)
+
+
+def choices_of(spec: TensorSpec) -> tuple[int, int]:
+    """The lowest value of a discrete action, and the number of values from there to the highest."""
+    if isinstance(spec, BoundedTensorSpec) and spec.is_discrete:
+        lowest = int(spec.minimum.min())
+        count = int(spec.maximum.max()) - lowest + 1
+        if count <= _MOST_CHOICES:
+            return lowest, count
+    raise UserError(f"a discrete action needs integer bounds at most {_MOST_CHOICES} apart, not {spec}.")
+
+
+def center_and_radius(spec: TensorSpec, bounds_needed_by: str | None = None) -> tuple[Tensor, Tensor]:
+    """The middle and half the width of an action's range; 0 and 1 in a dimension without one."""
+    if bounds_needed_by:
+        low, high = finite_bounds(spec, bounds_needed_by)
+    elif isinstance(spec, BoundedTensorSpec):
+        low, high = spec.bounds(torch.float32)
+    else:
+        return torch.zeros(spec.shape), torch.ones(spec.shape)
+    bounded = has_bounds(low, high)
+    center = torch.where(bounded, (low + high) / 2, torch.zeros_like(low).clamp(low, high))
+    return center, torch.where(bounded, (high - low) / 2, 1.0).clamp(min=1e-6)

@@ -1,0 +1,30 @@
+"""Per-step losses, and the masked statistics that reduce them."""
+
+import torch
+from torch import Tensor
+
+
+def clipped_surrogate_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    """PPO's ``-min(ratio * A, clamp(ratio, 1 - clip, 1 + clip) * A)``."""
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+
+
+def project_onto_support(values: Tensor, probabilities: Tensor, support: Tensor) -> Tensor:
+    """C51's projection: share each ``[..., N]`` atom between its two neighbours on an even ``support``."""
+    position = ((values - support[0]) / (support[1] - support[0])).clamp(0, len(support) - 1)
+    below = position.floor().clamp(max=len(support) - 2)
+    upper_share = position - below
+    projected = torch.zeros_like(probabilities).scatter_add(-1, below.long(), probabilities * (1 - upper_share))
+    return projected.scatter_add(-1, below.long() + 1, probabilities * upper_share)
+
+
+def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
+    """The mean of ``values``, which may lack trailing rows, where ``valid``; 0 if nothing is."""
+    valid = valid[: len(values)]
+    return torch.where(valid, values, 0).sum() / valid.sum().clamp(min=1)
+
+
+def standardize(values: Tensor, valid: Tensor) -> Tensor:
+    """Shift and scale ``values`` to mean 0 and deviation 1 over the valid entries."""
+    centered = values - masked_mean(values, valid)
+    return centered / (masked_mean(centered.square(), valid).sqrt() + 1e-8)

@@ -1,0 +1,75 @@
+"""Parameter groups: a rule, the parameters that it moves, and the loss that it follows."""
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from alf_lite.errors import UserError
+from alf_lite.optimizers.rules import Optimizer
+
+Moments = dict[str, Tensor]
+
+
+class ParameterGroup:
+    """``loss`` names the one loss that moves these parameters. With no ``rule``, nothing does."""
+
+    def __init__(self, rule: Optimizer | None, parameters: Sequence[nn.Parameter], loss: str | None) -> None:
+        self.rule, self.parameters, self.loss = rule, list(parameters), loss
+        self.moments: dict[Tensor, Moments] = {}
+
+    def moments_of(self, parameter: Tensor) -> Moments:
+        if parameter not in self.moments:
+            zeros = {name: torch.zeros_like(parameter) for name in (self.rule.moment_names if self.rule else ())}
+            self.moments[parameter] = {"step": torch.zeros((), device=parameter.device), **zeros}
+        return self.moments[parameter]
+
+    @torch.no_grad()
+    def step(self) -> None:
+        moved: list[Tensor] = [parameter for parameter in self.parameters if parameter.grad is not None]
+        if moved and self.rule:
+            gradients: list[Tensor] = [parameter.grad for parameter in moved]  # type: ignore[misc]
+            moments = [self.moments_of(parameter) for parameter in moved]
+            self.rule.clip(gradients)
+            self.rule.apply(moved, gradients, {name: [each[name] for each in moments] for name in moments[0]})
+
+
+def minimize(groups: Sequence[ParameterGroup], losses: Mapping[str, Tensor]) -> None:
+    """One step of every group. A tied group follows its own loss; the others follow all that are left.
+
+    Every gradient is taken before any parameter moves.
+    """
+    followers: dict[str | None, list[Tensor]] = {}
+    for group in groups:
+        if group.rule:
+            followers.setdefault(group.loss, []).extend(each for each in group.parameters if each.requires_grad)
+            for parameter in group.parameters:
+                parameter.grad = None
+    for number, (name, parameters) in enumerate(followers.items(), 1):
+        terms = [loss for own, loss in losses.items() if (own == name if name else own not in followers)]
+        if parameters and not terms:
+            wanted = f"the loss {name!r}" if name else "a loss that is not tied to other modules"
+            raise UserError(f"an optimizer follows {wanted}, but calc_loss returned only {list(losses)}.")
+        if parameters and (total := functools.reduce(operator.add, terms)).requires_grad:
+            total.backward(inputs=parameters, retain_graph=number < len(followers))
+    for group in groups:
+        group.step()
+
+
+def moments_by_name(groups: Sequence[ParameterGroup], module: nn.Module) -> dict[str, Moments]:
+    """The optimizers' state for a checkpoint. Hyperparameters are not in it: they come from the conf."""
+    names: dict[Tensor, str] = {parameter: name for name, parameter in module.named_parameters()}
+    return {names[parameter]: moments for group in groups for parameter, moments in group.moments.items()}
+
+
+def load_moments(groups: Sequence[ParameterGroup], module: nn.Module, saved: Mapping[str, Moments]) -> None:
+    """Restore ``moments_by_name``. A parameter that it lacks, or had under another rule, starts afresh."""
+    names: dict[Tensor, str] = {parameter: name for name, parameter in module.named_parameters()}
+    for group in groups:
+        group.moments.clear()
+        for parameter in group.parameters:
+            if names[parameter] in saved and saved[names[parameter]].keys() == group.moments_of(parameter).keys():
+                for name, moment in group.moments_of(parameter).items():
+                    moment.copy_(saved[names[parameter]][name])

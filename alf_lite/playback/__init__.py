@@ -1,0 +1,1 @@
+"""Playing a trained policy: in a window, to video, or to trajectory files."""

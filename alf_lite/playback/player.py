@@ -1,0 +1,77 @@
+"""``play``: load a checkpoint and run episodes with it."""
+
+import contextlib
+import os
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from alf_lite.algorithms.algorithm import Algorithm
+from alf_lite.config import whole_number
+from alf_lite.engine.collector import Row
+from alf_lite.engine.evaluation import run_episodes
+from alf_lite.errors import UserError
+from alf_lite.machine import torch_threads
+from alf_lite.playback.recorder import VideoRecorder, WindowViewer
+from alf_lite.replay import TrajectoryWriter
+from alf_lite.trainers.checkpointer import Checkpointer
+from alf_lite.trainers.run_folder import checkpoint_dir
+
+
+def play(
+    root_dir: str | os.PathLike[str],
+    env: Any,
+    algorithm: Algorithm,
+    checkpoint_step: int | str = "latest",
+    epsilon_greedy: float = 0.0,
+    num_episodes: int = 10,
+    max_episode_length: int = 0,
+    sleep_time_per_step: float = 0.01,
+    record_file: str | os.PathLike[str] | None = None,
+    future_steps: int = 0,
+    append_blank_frames: int = 0,
+    render: bool = True,
+    render_prediction: bool = False,
+    ignored_parameter_prefixes: Sequence[str] = (),
+    num_steps: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    save_infos: bool = False,
+) -> dict[str, Any]:
+    """Returns ``returns``, ``lengths`` and each ``env_info`` value by episode, and the ``checkpoint_step``.
+
+    ``record_file`` wins over ``render``. Pictures are of the first environment. Play ends at
+    ``num_episodes`` or ``num_steps``, where 0 is no limit; ``out`` is a folder for trajectories.
+    """
+    limits = {"num_episodes": num_episodes, "max_episode_length": max_episode_length, "num_steps": num_steps}
+    limits = {name: whole_number(name, value) for name, value in limits.items()}
+    if not (num_episodes or num_steps) or not 0 <= epsilon_greedy <= 1 or sleep_time_per_step < 0:
+        raise UserError(
+            "play needs num_episodes or num_steps above 0, epsilon_greedy from 0 to 1, and no negative sleep time."
+        )
+    step = Checkpointer(checkpoint_dir(root_dir), algorithm=algorithm).load(
+        checkpoint_step, ignored_parameter_prefixes, including_optimizer=False, including_replay_buffer=False
+    )
+    writer = TrajectoryWriter(out, save_infos) if out else None
+    viewer: Any = None
+    if record_file:
+        viewer = VideoRecorder(env, record_file, future_steps, append_blank_frames, render_prediction)
+    elif render and hasattr(env, "render"):
+        viewer = WindowViewer(env, future_steps, append_blank_frames, render_prediction)
+
+    def observe(row: Row, playing: list[int]) -> None:
+        if writer:
+            writer.add(row.raw, row.policy_step, playing)
+        if viewer and 0 in playing:
+            viewer.capture_frame(row.raw, row.policy_step, bool(row.raw.is_last()[0]))
+            if not record_file:
+                time.sleep(sleep_time_per_step)
+
+    with contextlib.closing(viewer) if viewer else contextlib.nullcontext(), torch_threads(1):
+        episodes = run_episodes(env, algorithm, epsilon_greedy, observer=observe, **limits)
+    infos = {
+        key: [None if np.isnan(each.info[key]) else each.info[key] for each in episodes] for key in episodes[0].info
+    }
+    returns, lengths = [each.total_reward.tolist() for each in episodes], [each.length for each in episodes]
+    return {**infos, "returns": returns, "lengths": lengths, "checkpoint_step": step}

@@ -1,0 +1,171 @@
+"""From an environment's pictures to a video file or a window, a frame at a time."""
+
+import collections
+import inspect
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import imageio_ffmpeg
+import numpy as np
+
+from alf_lite.config import whole_number
+from alf_lite.data_structures import AlgStep, TimeStep
+from alf_lite.errors import UserError
+from alf_lite.playback.overlays import Moment, Overlay
+
+_VIDEO_SUFFIXES = (".mp4", ".mkv", ".mov", ".avi")
+_MOST_FUTURE_STEPS = 1000
+
+
+class _Viewer:
+    """Holds back only the ``future_steps`` frames whose plots still wait for their future."""
+
+    def __init__(self, env: Any, future_steps: int, append_blank_frames: int, render_prediction: bool) -> None:
+        self._env, self._future_steps = env, whole_number("future_steps", future_steps)
+        if future_steps > _MOST_FUTURE_STEPS:
+            raise UserError(f"future_steps is at most {_MOST_FUTURE_STEPS}, since that many frames are held in memory.")
+        self._blank_frames = whole_number("append_blank_frames", append_blank_frames)
+        self._overlay = Overlay(render_prediction, future_steps) if render_prediction or future_steps else None
+        self._waiting: collections.deque[Moment] = collections.deque()
+        self._frame_shape: tuple[int, ...] = ()
+
+    def capture_frame(
+        self, time_step: TimeStep | None = None, policy_step: AlgStep | None = None, is_last_step: bool = False
+    ) -> None:
+        """Take the environment's picture, with the step that it shows and the policy's answer to it."""
+        picture = self._picture()
+        if picture is None:
+            return
+        self._waiting.append(Moment.of(picture, *((time_step, policy_step) if self._overlay else (None, None))))
+        self._release(0 if is_last_step else self._future_steps)
+        if is_last_step:
+            if self._overlay:
+                self._overlay.end_episode()
+            for _ in range(self._blank_frames):
+                self._show(np.zeros(self._frame_shape, np.uint8))
+
+    def close(self) -> None:
+        self._release(0)
+
+    def _picture(self) -> np.ndarray | None:
+        render = getattr(self._env, "render", lambda: None)
+        picture = render(mode="rgb_array") if "mode" in inspect.signature(render).parameters else render()
+        if picture is None:
+            return None
+        picture = np.array(picture)
+        if picture.dtype != np.uint8 or picture.ndim not in (2, 3):
+            raise UserError(f"render() must return [H, W, 3] bytes, not {picture.dtype} of shape {picture.shape}.")
+        return np.atleast_3d(picture).repeat(3, 2) if np.atleast_3d(picture).shape[2] == 1 else picture[..., :3]
+
+    def _release(self, keep: int) -> None:
+        while len(self._waiting) > keep:
+            moment = self._waiting.popleft()
+            frame = self._overlay.draw(moment, self._waiting) if self._overlay else moment.picture
+            # H.264 needs even sides, and every frame must have the size of the first.
+            height, width, _ = self._frame_shape = self._frame_shape or (
+                *(side + side % 2 for side in frame.shape[:2]),
+                3,
+            )
+            frame = frame[:height, :width]
+            if frame.shape != self._frame_shape:
+                frame = np.pad(frame, [(0, height - frame.shape[0]), (0, width - frame.shape[1]), (0, 0)], "edge")
+            self._show(np.ascontiguousarray(frame))
+
+    def _show(self, frame: np.ndarray) -> None:
+        raise NotImplementedError
+
+
+class VideoRecorder(_Viewer):
+    """Streams frames to an H.264 file, which replaces any old one only once it is whole."""
+
+    def __init__(
+        self,
+        env: Any,
+        path: str | os.PathLike[str],
+        future_steps: int = 0,
+        append_blank_frames: int = 0,
+        render_prediction: bool = False,
+    ) -> None:
+        super().__init__(env, future_steps, append_blank_frames, render_prediction)
+        self._path = Path(path).expanduser().absolute()
+        if self._path.suffix.lower() not in _VIDEO_SUFFIXES or self._path.is_dir():
+            raise UserError(
+                f"cannot record to {path}: it must be a file that ends in one of {', '.join(_VIDEO_SUFFIXES)}."
+            )
+        self._partial = self._path.with_name(f".{os.getpid()}.partial{self._path.suffix}")
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._partial.touch()
+        except OSError as error:
+            raise UserError(f"cannot record to {path}: {error.strerror}.") from None
+        self._encoder: Any = None
+
+    def close(self) -> None:
+        try:
+            super().close()
+            encoder, self._encoder = self._encoder, None
+            if encoder:
+                encoder.close()
+                # A failed encode can end without an exception.
+                if self._partial.stat().st_size == 0:
+                    raise OSError(f"ffmpeg could not write {self._path}.")
+                self._partial.replace(self._path)
+        finally:
+            self._partial.unlink(missing_ok=True)
+
+    def _picture(self) -> np.ndarray:
+        picture = super()._picture()
+        if picture is None:
+            raise UserError(
+                "there is nothing to record: the environment's render() gave no picture. It needs render_mode='rgb_array'."
+            )
+        return picture
+
+    def _show(self, frame: np.ndarray) -> None:
+        if self._encoder is None:
+            self._encoder = imageio_ffmpeg.write_frames(
+                str(self._partial),
+                frame.shape[1::-1],
+                fps=getattr(self._env, "render_fps", None) or 30,
+                quality=None,
+                macro_block_size=1,
+                ffmpeg_log_level="error",
+                output_params=["-preset", "veryfast", "-crf", "20"],
+            )
+            self._encoder.send(None)
+        self._encoder.send(frame)
+
+
+class WindowViewer(_Viewer):
+    """Shows frames in a window; closing it interrupts play."""
+
+    _window: Any = None
+
+    def close(self) -> None:
+        if self._window:
+            self._window.destroy()
+
+    def _show(self, frame: np.ndarray) -> None:
+        os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+        import pygame
+
+        size = frame.shape[1::-1]
+        if self._window is None:
+            check_display()
+            pygame.display.init()
+            self._window = pygame.Window("alf_lite", size)
+        self._window.get_surface().blit(pygame.image.frombuffer(frame.tobytes(), size, "RGB"), (0, 0))
+        self._window.flip()
+        if any(event.type in (pygame.QUIT, pygame.WINDOWCLOSE) for event in pygame.event.get()):
+            raise KeyboardInterrupt("the window was closed")
+
+
+def has_display() -> bool:
+    return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY")))
+
+
+def check_display() -> None:
+    if not (has_display() or os.environ.get("SDL_VIDEODRIVER")):
+        raise UserError("there is no display for a window. Use --record_file=out.mp4, or --norender.")

@@ -1,0 +1,8 @@
+"""Replay: one buffer for any nest, and the parts that combine with it."""
+
+from alf_lite.replay.buffer import ReplayBuffer
+from alf_lite.replay.hindsight import Hindsight
+from alf_lite.replay.priorities import Priorities
+from alf_lite.replay.trajectories import TrajectoryWriter, load_trajectories
+
+__all__ = ["Hindsight", "Priorities", "ReplayBuffer", "TrajectoryWriter", "load_trajectories"]

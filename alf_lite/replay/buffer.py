@@ -1,0 +1,180 @@
+"""``ReplayBuffer``: a ring of raw steps for each environment, sampled as ``[T, B]`` windows."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from alf_lite.data_structures import BatchInfo, Experience, StepType
+from alf_lite.errors import UserError
+from alf_lite.machine import memory_bytes
+from alf_lite.ops import tensors
+from alf_lite.replay.priorities import Priorities
+
+
+class ReplayBuffer:
+    """A *position* counts the rows ever added; row ``position % capacity`` of the storage holds it.
+
+    Each step is stored once: its successor is the next row, and a frame stack is rebuilt from the
+    ``history`` rows that come in front of a sampled window. The first rows decide the layout.
+
+    Args:
+        num_envs: the width of what is added.
+        capacity: rows kept for each environment.
+        window: rows in a sampled window.
+        history: further rows in front of it.
+        priority_exponent: sample windows in proportion to this power of their priority, not uniformly.
+    """
+
+    def __init__(
+        self,
+        num_envs: int,
+        capacity: int,
+        window: int,
+        history: int = 0,
+        device: torch.device | str = "cpu",
+        priority_exponent: float | None = None,
+    ) -> None:
+        if capacity < window + history:
+            raise UserError(f"replay_buffer_length is {capacity}, but one sample spans {window + history} steps.")
+        self.num_envs, self.capacity, self.window, self.history = num_envs, capacity, window, history
+        self.device = torch.device(device)
+        self.position = 0
+        self.priorities = (
+            None if priority_exponent is None else Priorities(capacity * num_envs, priority_exponent, self.device)
+        )
+        self._offsets = torch.arange(-history, window, device=self.device)[:, None]
+        self._storage: list[Tensor] = []
+        self._saved: list[Tensor] = []
+
+    @property
+    def oldest(self) -> int:
+        return max(0, self.position - self.capacity)
+
+    @property
+    def starts(self) -> range:
+        """The positions at which a whole window, with its history, can be read."""
+        return range(self.oldest and self.oldest + self.history, self.position - self.window + 1)
+
+    @property
+    def stored(self) -> Experience:
+        """The storage itself, with leaves of ``[capacity * num_envs, ...]``, addressed by ``slots``."""
+        return self._stored
+
+    def slots(self, positions: Tensor, env_ids: Tensor) -> Tensor:
+        return positions % self.capacity * self.num_envs + env_ids
+
+    def add(self, experience: Experience) -> None:
+        """Append ``[T, num_envs]`` rows."""
+        self.prepare(experience)
+        leaves, _ = tensors.take_apart(experience._replace(valid=(), batch_info=()))
+        before, length = self.starts, len(leaves[0])
+        done = max(0, length - self.capacity)
+        while done < length:
+            row = (self.position + done) % self.capacity
+            count = min(length - done, self.capacity - row)
+            for rows, leaf in zip(self._rows, leaves, strict=True):
+                rows[row : row + count] = leaf if count == length else leaf[done : done + count]
+            done += count
+        self.position += length
+        if self.priorities:
+            now = self.starts
+            self.priorities.remove(self._slots_in(range(before.start, min(now.start, before.stop))))
+            self.priorities.insert(self._slots_in(range(max(before.stop, now.start), now.stop)))
+
+    def cut_off_episodes(self) -> None:
+        """End the open episodes at the newest row, because what is added next will not follow it."""
+        if self._storage and self.position:
+            self._rows[0][(self.position - 1) % self.capacity] = StepType.LAST
+
+    def sample(self, batch_size: int, importance_exponent: float = 1.0) -> Experience:
+        """``[history + window, batch_size]`` rows; importance weights are relative to the batch's largest."""
+        starts = self.starts
+        if self.priorities is None:
+            picks = torch.randint(
+                starts.start * self.num_envs, starts.stop * self.num_envs, (batch_size,), device=self.device
+            )
+            return self.windows(BatchInfo(picks % self.num_envs, picks // self.num_envs))
+        slots, weights = self.priorities.sample(batch_size)
+        positions = starts.start + (slots // self.num_envs - starts.start) % self.capacity
+        # A window that starts on LAST has little to train, and its tiny priority must not set the scale.
+        least = torch.where(self.stored.step_type[slots] == StepType.LAST, weights.max(), weights).min()
+        importance = (least / weights).clamp(max=1) ** importance_exponent
+        return self.windows(BatchInfo(slots % self.num_envs, positions, importance.float()))
+
+    def windows(self, where: BatchInfo) -> Experience:
+        """The windows that start at these positions, with their history."""
+        positions = where.positions + self._offsets
+        return self._read(positions.clamp_(min=0) if self.history else positions, where.env_ids)._replace(
+            batch_info=where
+        )
+
+    def everything(self) -> Experience:
+        """All rows in order, with ``history`` rows in front."""
+        positions = torch.arange(self.starts.start - self.history, self.position, device=self.device).clamp(min=0)
+        return self._read(positions[:, None], torch.arange(self.num_envs, device=self.device))
+
+    def update_priorities(self, where: BatchInfo, priorities: Tensor) -> None:
+        if self.priorities:
+            self.priorities.update(
+                self.slots(where.positions, where.env_ids).to(self.device), priorities.to(self.device)
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        filled = min(self.position, self.capacity) * self.num_envs
+        # Saving a slice would write all the storage behind it.
+        leaves = self._saved or [leaf if filled == len(leaf) else leaf[:filled].clone() for leaf in self._storage]
+        state = {"num_envs": self.num_envs, "capacity": self.capacity, "position": self.position, "leaves": leaves}
+        return {**state, "priorities": self.priorities.state_dict()} if self.priorities else state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if (state["num_envs"], state["capacity"]) != (self.num_envs, self.capacity):
+            raise UserError(
+                f"the saved replay buffer has {state['num_envs']} environments of {state['capacity']} steps, not "
+                f"{self.num_envs} of {self.capacity}. Restore those settings, or start a new run."
+            )
+        self.position, self._saved = state["position"], state["leaves"]
+        if self._storage:
+            self._take_saved()
+        if self.priorities:
+            self.priorities.restore(state.get("priorities"), self._slots_in(self.starts))
+
+    def prepare(self, example: Experience) -> None:
+        """Allocate for rows like these, and take in what was loaded."""
+        if not self._storage:
+            self._allocate(*tensors.take_apart(example._replace(valid=(), batch_info=())))
+
+    def _allocate(self, leaves: list[Tensor], build: Any) -> None:
+        check_fits(self.num_envs, self.capacity, sum(leaf[0, 0].nbytes for leaf in leaves), self.device)
+        size = self.capacity * self.num_envs
+        self._storage = [torch.empty((size, *leaf.shape[2:]), dtype=leaf.dtype, device=self.device) for leaf in leaves]
+        self._rows = [leaf.unflatten(0, (self.capacity, self.num_envs)) for leaf in self._storage]
+        self._build, self._stored = build, build(self._storage)
+        self._take_saved()
+
+    def _take_saved(self) -> None:
+        saved, self._saved = self._saved, []
+        if saved and [leaf.shape[1:] for leaf in saved] != [leaf.shape[1:] for leaf in self._storage]:
+            raise UserError("the saved replay buffer holds other fields than this algorithm stores. Start a new run.")
+        for leaf, rows in zip(self._storage, saved, strict=False):
+            leaf[: len(rows)] = rows
+
+    def _read(self, positions: Tensor, env_ids: Tensor) -> Experience:
+        slots = self.slots(positions, env_ids)
+        flat = slots.flatten()
+        return self._build([leaf.index_select(0, flat).view(*slots.shape, *leaf.shape[1:]) for leaf in self._storage])
+
+    def _slots_in(self, positions: range) -> Tensor:
+        rows = torch.arange(positions.start, max(positions.start, positions.stop), device=self.device)
+        return self.slots(rows[:, None], torch.arange(self.num_envs, device=self.device)).flatten()
+
+
+def check_fits(num_envs: int, capacity: int, step_bytes: int, device: torch.device) -> None:
+    """Refuse a buffer that is larger than the device's memory."""
+    needed, available = step_bytes * capacity * num_envs, memory_bytes(device)
+    if needed > available:
+        raise UserError(
+            f"the replay buffer needs {needed / 1e9:,.1f} GB ({num_envs} environments x {capacity:,} steps x "
+            f"{step_bytes:,} bytes), but {device} has {available / 1e9:,.1f} GB. Lower "
+            "TrainerConfig.replay_buffer_length, or on a GPU set TrainerConfig.replay_device = 'cpu'."
+        )

@@ -1,0 +1,134 @@
+"""Episodes on disk, one ``.npz`` file each, with no pickle. docs/trajectories.md gives the format."""
+
+import itertools
+import os
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from alf_lite import nest, specs
+from alf_lite.data_structures import AlgStep, Experience, StepType, TimeStep
+from alf_lite.errors import UserError, import_extra
+from alf_lite.nest import Nest
+from alf_lite.ops import tensors
+
+FORMAT_VERSION = 1
+
+Arrays = Mapping[str, np.ndarray]
+
+
+class TrajectoryWriter:
+    """Takes raw batched steps and writes each episode when it ends, after those already in ``folder``."""
+
+    def __init__(self, folder: str | os.PathLike[str], save_infos: bool = False) -> None:
+        self._folder, self._save_infos = Path(folder), save_infos
+        self._folder.mkdir(parents=True, exist_ok=True)
+        numbers = (path.stem.removeprefix("episode-") for path in self._folder.glob("episode-*.npz"))
+        self._numbers = itertools.count(1 + max((int(number) for number in numbers if number.isdigit()), default=-1))
+        self._open: dict[int, list[dict[str, np.ndarray]]] = {}
+
+    def add(self, time_step: TimeStep, policy_step: AlgStep, env_ids: list[int] | None = None) -> None:
+        """Take one step of every environment, or of those listed."""
+        fields = {"observation": time_step.observation, "action": policy_step.output, "reward": time_step.reward}
+        if self._save_infos:
+            fields["env_info"] = time_step.env_info
+            fields["policy_info"] = nest.map_structure(_parameters, policy_step.info)
+        arrays = {path: leaf.numpy(force=True) for path, leaf in nest.flatten_with_paths(fields)}
+        step_types = time_step.step_type.tolist()
+        for index in range(len(step_types)) if env_ids is None else env_ids:
+            if step_types[index] == StepType.FIRST:
+                self._open[index] = []
+            self._open.setdefault(index, []).append({path: np.array(array[index]) for path, array in arrays.items()})
+            if step_types[index] == StepType.LAST:
+                self._write(self._open.pop(index), terminated=bool(time_step.discount[index] == 0))
+
+    def _write(self, rows: list[dict[str, np.ndarray]], terminated: bool) -> None:
+        episode: dict[str, Any] = {"format_version": FORMAT_VERSION, "terminated": terminated}
+        for path in rows[0]:
+            values = np.stack([row[path] for row in rows])
+            episode[path] = (
+                values[1:]
+                if path == "reward"
+                else values[:-1]
+                if path.startswith(("action", "policy_info"))
+                else values
+            )
+        target = self._folder / f"episode-{next(self._numbers):06d}.npz"
+        partial = target.with_suffix(".partial")
+        with partial.open("wb") as file:
+            np.savez_compressed(file, allow_pickle=False, **episode)
+        partial.replace(target)
+
+
+def load_trajectories(path: str | os.PathLike[str], observation_spec: Nest, action_spec: Nest) -> Experience:
+    """The episodes of a folder, one file or a local Minari dataset, end to end as ``[N, 1]`` rows."""
+    source = Path(path)
+    if (source / "data" / "metadata.json").is_file():
+        named = _minari_episodes(source)
+    else:
+        files = [source] if source.is_file() else sorted(source.glob("episode-*.npz"))
+        named = ((str(file), _read(file)) for file in files)
+    episodes = [_experience(name, arrays, observation_spec, action_spec) for name, arrays in named]
+    if not episodes:
+        raise UserError(f"{source} holds no episodes. Record some with: play --out {source}")
+    return tensors.map_tensors(lambda leaf: leaf[:, None], tensors.concat(episodes, 0))
+
+
+def _parameters(leaf: Any) -> Any:
+    return leaf if isinstance(leaf, torch.Tensor) else tensors.take_apart(leaf)[0]
+
+
+def _read(file: Path) -> Arrays:
+    try:
+        with np.load(file, allow_pickle=False) as archive:
+            arrays = dict(archive)
+        version = int(arrays["format_version"])
+    except (OSError, ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile) as error:
+        raise UserError(f"{file} is not a whole trajectory file: {error}") from None
+    if version > FORMAT_VERSION:
+        raise UserError(f"{file} has format version {version}; this alf_lite reads up to {FORMAT_VERSION}. Upgrade it.")
+    return arrays
+
+
+def _minari_episodes(folder: Path) -> Iterator[tuple[str, Arrays]]:
+    for episode in import_extra("minari", "minari").MinariDataset(folder / "data").iterate_episodes():
+        fields = {"observation": episode.observations, "action": episode.actions, "reward": episode.rewards}
+        yield (
+            f"{folder} episode {episode.id}",
+            {**dict(nest.flatten_with_paths(fields)), "terminated": episode.terminations[-1]},
+        )
+
+
+def _experience(name: str, arrays: Arrays, observation_spec: Nest, action_spec: Nest) -> Experience:
+    if not {"reward", "terminated"} <= arrays.keys():
+        raise UserError(f"{name} lacks 'reward' or 'terminated'.")
+    length = len(arrays["reward"])
+
+    def read(root: str, spec: Nest, rows: int) -> Nest:
+        leaves = []
+        for path, leaf in nest.flatten_with_paths(spec, root):
+            shape = arrays[path].shape if path in arrays else "missing"
+            if shape != (rows, *leaf.shape):
+                raise UserError(f"{name} does not fit this environment: {path} is {shape}, not {(rows, *leaf.shape)}.")
+            if not np.isfinite(arrays[path]).all():
+                raise UserError(f"{name}: {path} holds NaN or infinity.")
+            leaves.append(torch.tensor(arrays[path]).to(leaf.dtype))
+        return nest.pack_sequence_as(spec, leaves)
+
+    action, no_action = read("action", action_spec, length), specs.zeros(action_spec, (1,))
+    reward = read("reward", specs.TensorSpec(arrays["reward"].shape[1:]), length)
+    step_type, discount = torch.full((length + 1,), StepType.MID, dtype=torch.int32), torch.ones(length + 1)
+    step_type[0], step_type[-1], discount[-1] = StepType.FIRST, StepType.LAST, float(not arrays["terminated"])
+    return Experience(
+        step_type,
+        torch.cat([reward.new_zeros(1, *reward.shape[1:]), reward]),
+        discount,
+        read("observation", observation_spec, length + 1),
+        tensors.concat([no_action, action], 0),
+        torch.zeros(length + 1, dtype=torch.int32),
+        tensors.concat([action, no_action], 0),
+    )

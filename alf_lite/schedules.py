@@ -1,0 +1,78 @@
+"""Schedules: values that follow the current run, and so resume with it.
+
+``progress_type`` is what a schedule follows: ``"percent"`` (the run's progress, 0 to 1),
+``"env_steps"`` or ``"iterations"``. Any function of no arguments is a schedule too.
+"""
+
+import bisect
+from collections.abc import Callable, Sequence
+
+import gin
+import numpy as np
+
+from alf_lite import run
+from alf_lite.errors import UserError
+
+__all__ = ["ExponentialScheduler", "LinearScheduler", "Schedule", "StepScheduler", "value_of"]
+
+Schedule = float | Callable[[], float]
+
+_CLOCKS = {"percent": "progress", "env_steps": "env_steps", "iterations": "iteration"}
+
+
+def value_of(schedule: Schedule) -> float:
+    """The present value of a number or schedule."""
+    return float(schedule() if callable(schedule) else schedule)
+
+
+class _Scheduler:
+    def __init__(self, progress_type: str) -> None:
+        if progress_type not in _CLOCKS:
+            raise UserError(f"progress_type must be one of {', '.join(_CLOCKS)}, not {progress_type!r}.")
+        self._clock = _CLOCKS[progress_type]
+
+    def _now(self) -> float:
+        return getattr(run.current(), self._clock)
+
+
+def _split(schedule: Sequence[tuple[float, float]]) -> tuple[list[float], list[float]]:
+    points = np.asarray(schedule, dtype=object)
+    if points.ndim != 2 or points.shape[1] != 2 or (np.diff(points[:, 0]) <= 0).any():
+        raise UserError(f"a schedule is a list of (time, value) pairs with rising times, not {schedule!r}.")
+    return list(points[:, 0]), list(points[:, 1])
+
+
+@gin.configurable
+class LinearScheduler(_Scheduler):
+    """Straight lines through ``(time, value)`` points, level beyond both ends."""
+
+    def __init__(self, progress_type: str, schedule: Sequence[tuple[float, float]]) -> None:
+        super().__init__(progress_type)
+        self._times, self._values = _split(schedule)
+
+    def __call__(self) -> float:
+        return float(np.interp(self._now(), self._times, self._values))
+
+
+@gin.configurable
+class StepScheduler(_Scheduler):
+    """Each ``(time, value)`` holds until its time; the last holds from then on."""
+
+    def __init__(self, progress_type: str, schedule: Sequence[tuple[float, float]]) -> None:
+        super().__init__(progress_type)
+        self._times, self._values = _split(schedule)
+
+    def __call__(self) -> float:
+        return self._values[bisect.bisect_right(self._times[:-1], self._now())]
+
+
+@gin.configurable
+class ExponentialScheduler(_Scheduler):
+    """``initial_value * decay_rate ** (time / decay_time)``."""
+
+    def __init__(self, progress_type: str, initial_value: float, decay_rate: float, decay_time: float) -> None:
+        super().__init__(progress_type)
+        self._initial_value, self._decay_rate, self._decay_time = initial_value, decay_rate, decay_time
+
+    def __call__(self) -> float:
+        return self._initial_value * self._decay_rate ** (self._now() / self._decay_time)

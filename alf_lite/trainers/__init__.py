@@ -1,0 +1,1 @@
+"""Training a run to its budget: evaluation, the run folder and checkpoints."""

@@ -1,0 +1,48 @@
+"""Build the algorithm that a config names, and seed a run."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+from alf_lite.algorithms.algorithm import Algorithm
+from alf_lite.config import TrainerConfig
+from alf_lite.errors import UserError
+from alf_lite.machine import resolve_device, torch_threads
+from alf_lite.run import Run
+from alf_lite.transformers import create_data_transformer
+
+
+def build_algorithm(config: TrainerConfig, env: Any) -> Algorithm:
+    """The algorithm on its device, with a new run that is current while it is built."""
+    if config.algorithm_ctor is None:
+        raise UserError("TrainerConfig.algorithm_ctor is not set. Bind it, for example to @PPOAlgorithm.")
+    device = resolve_device(config.device)
+    with Run(config, env).active(), torch_threads(1):
+        spec = create_data_transformer(
+            config.data_transformer_ctor, env.observation_spec()
+        ).transformed_observation_spec
+        algorithm = config.algorithm_ctor(
+            observation_spec=spec,
+            action_spec=env.action_spec(),
+            env=env,
+            config=config,
+            debug_summaries=config.debug_summaries,
+        )
+    if not isinstance(algorithm, Algorithm):
+        raise UserError(f"TrainerConfig.algorithm_ctor made a {type(algorithm).__name__}, not an Algorithm.")
+    if algorithm.env is not env or algorithm.config is None:
+        raise UserError(f"{algorithm.name}.__init__ must pass env= and config= on to Algorithm.__init__.")
+    return algorithm.to(device)
+
+
+def derive_seeds(seed: int | None, count: int, *purpose: int) -> list[int]:
+    """Unrelated seeds, which also differ for each ``purpose``."""
+    return np.random.SeedSequence(seed, spawn_key=purpose).generate_state(count).tolist()
+
+
+def seed_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)

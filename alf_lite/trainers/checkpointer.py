@@ -1,0 +1,186 @@
+"""``Checkpointer``: atomic, versioned checkpoints that load without running any pickled code."""
+
+import collections
+import logging
+import os
+import pickle
+import re
+import shutil
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from alf_lite.errors import UserError
+
+FORMAT_VERSION = 1
+
+_log = logging.getLogger(__name__)
+
+
+class _DamagedError(UserError):
+    pass
+
+
+class Checkpointer:
+    """Saves objects that have ``state_dict`` and ``load_state_dict`` in folders named ``ckpt-<step>``.
+
+    A folder holds ``model.pt``, ``optimizer.pt`` and, where there is replay, ``replay.pt``.
+    """
+
+    def __init__(self, ckpt_dir: str | os.PathLike[str], **modules: Any) -> None:
+        self._folder, self._modules = Path(ckpt_dir), modules
+
+    def steps(self) -> list[int]:
+        """The steps that have a checkpoint, oldest first."""
+        matches = (re.fullmatch(r"ckpt-(-?\d+)", path.name) for path in self._folder.glob("ckpt-*"))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def has_checkpoint(self, global_step: int | str = "latest") -> bool:
+        return bool(self.steps()) if global_step == "latest" else int(global_step) in self.steps()
+
+    def save(self, global_step: int) -> None:
+        """The checkpoint appears whole or not at all."""
+        target, partial, replaced = self._path(global_step), self._folder / ".partial", self._folder / ".replaced"
+        states = {
+            part: {name: _plain(name, each.state_dict()) for name, each in self._members(part).items()}
+            for part in ("model", "optimizer", "replay")
+        }
+        for leftover in (partial, replaced):
+            shutil.rmtree(leftover, ignore_errors=True)
+        try:
+            partial.mkdir(parents=True)
+            for part, state in states.items():
+                if state or part != "replay":
+                    with (partial / f"{part}.pt").open("wb") as file:
+                        torch.save({"format_version": FORMAT_VERSION, "state": state}, file)
+                        file.flush()
+                        os.fsync(file.fileno())
+            if target.exists():
+                target.rename(replaced)
+            partial.rename(target)
+        except (OSError, RuntimeError) as error:
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            raise OSError(f"could not write {target}: {cause}. Earlier checkpoints are whole.") from error
+        finally:
+            for leftover in (partial, replaced):
+                shutil.rmtree(leftover, ignore_errors=True)
+
+    def load(
+        self,
+        global_step: int | str = "latest",
+        ignored_parameter_prefixes: Sequence[str] = (),
+        including_optimizer: bool = True,
+        including_replay_buffer: bool = True,
+    ) -> int:
+        """Restore a checkpoint and return its step. ``"latest"`` is the newest one that is whole.
+
+        Weights whose names start with an ignored prefix, with or without their module's, stay as they are.
+        """
+        steps = self.steps()
+        if not steps or not self.has_checkpoint(global_step):
+            there = f"; there are {', '.join(map(str, steps))}" if steps else ". Train first, or check the folder"
+            raise UserError(
+                f"no checkpoint{'' if global_step == 'latest' else f' {global_step}'} in {self._folder}{there}."
+            )
+        parts = ["model", *["optimizer"] * including_optimizer, *["replay"] * including_replay_buffer]
+        candidates = steps[::-1] if global_step == "latest" else [int(global_step)]
+        for step in candidates:
+            try:
+                saved = {part: self._read(step, part) for part in parts}
+                break
+            except _DamagedError as error:
+                if step == candidates[-1]:
+                    raise
+                _log.warning("%s Trying the checkpoint before it.", error)
+        prefixes = (
+            (ignored_parameter_prefixes,)
+            if isinstance(ignored_parameter_prefixes, str)
+            else tuple(ignored_parameter_prefixes)
+        )
+        for name, module in self._members("model").items():
+            if name not in saved["model"]:
+                raise UserError(f"{self._path(step)} holds {list(saved['model'])}, but no {name!r}.")
+            if isinstance(module, nn.Module):
+                saved["model"][name] = _fitted(self._path(step), name, module, saved["model"][name], prefixes)
+        for part in parts:
+            for name, member in self._members(part).items():
+                if name in saved[part]:
+                    member.load_state_dict(saved[part][name])
+                else:
+                    _log.warning("%s holds no %s, which starts afresh.", self._path(step), name)
+        return step
+
+    def remove(self, global_step: int, only_replay: bool = False) -> None:
+        if only_replay:
+            (self._path(global_step) / "replay.pt").unlink(missing_ok=True)
+        else:
+            shutil.rmtree(self._path(global_step).rename(self._folder / ".replaced"))
+
+    def _path(self, step: int) -> Path:
+        return self._folder / f"ckpt-{int(step)}"
+
+    def _members(self, part: str) -> dict[str, Any]:
+        members = {}
+        for name, module in self._modules.items():
+            if part == ("optimizer" if isinstance(module, torch.optim.Optimizer) else "model"):
+                members[name] = module
+            elif part != "model" and hasattr(module, "checkpoint_parts"):
+                members.update({f"{name}/{key}": each for key, each in module.checkpoint_parts(part).items()})
+        return members
+
+    def _read(self, step: int, part: str) -> dict[str, Any]:
+        path = self._path(step) / f"{part}.pt"
+        if part == "replay" and not path.exists():
+            return {}
+        try:
+            # torch does not verify the archive's checksums.
+            with zipfile.ZipFile(path) as archive:
+                if entry := archive.testzip():
+                    raise zipfile.BadZipFile(f"bad checksum in {entry}")
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=part == "replay")
+            version, state = content["format_version"], content["state"]
+        except (OSError, RuntimeError, KeyError, zipfile.BadZipFile, pickle.UnpicklingError) as error:
+            raise _DamagedError(f"{path} is damaged ({str(error).splitlines()[0]}).") from None
+        if version > FORMAT_VERSION:
+            raise UserError(
+                f"{path} has format version {version}; this alf_lite reads up to {FORMAT_VERSION}. Upgrade it."
+            )
+        return state
+
+
+def _fitted(
+    path: Path, name: str, module: nn.Module, saved: Mapping[str, Any], prefixes: tuple[str, ...]
+) -> dict[str, Any]:
+    """The state to load into ``module``, after checking that all of it fits."""
+
+    def wanted(key: str) -> bool:
+        return not (key.startswith(prefixes) or f"{name}.{key}".startswith(prefixes))
+
+    own = module.state_dict()
+    for key in filter(wanted, {**own, **saved}):
+        there, here = (tuple(getattr(state[key], "shape", ())) if key in state else "absent" for state in (saved, own))
+        if there != here:
+            raise UserError(
+                f"{path} does not fit this conf and environment: {key} is {there} in the checkpoint and {here} here."
+            )
+    return {key: saved[key] if wanted(key) else value for key, value in own.items()}
+
+
+def _plain(name: str, state: Any) -> Any:
+    """``state`` in the types that a weights-only load accepts."""
+    if isinstance(state, Mapping):
+        return {_plain(name, key): _plain(f"{name}.{key}", value) for key, value in state.items()}
+    if isinstance(state, list | tuple | collections.deque):
+        return (tuple if isinstance(state, tuple) else list)(_plain(name, item) for item in state)
+    if isinstance(state, np.ndarray | np.generic):
+        return torch.tensor(state) if isinstance(state, np.ndarray) else state.item()
+    if not isinstance(state, torch.Tensor | int | float | str | bytes | None):
+        raise UserError(
+            f"{name} is a {type(state).__name__}; a checkpoint holds tensors, numbers, strings, lists and dicts."
+        )
+    return state

@@ -1,0 +1,48 @@
+"""Training progress: a live bar on a terminal, and plain lines anywhere else."""
+
+import datetime
+import math
+import sys
+import time
+
+import numpy as np
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from alf_lite.metrics import EpisodeMetric
+from alf_lite.run import Run
+
+_SECONDS_BETWEEN_LINES = 10.0
+_SECONDS_BETWEEN_REDRAWS = 0.25
+
+
+class ProgressDisplay:
+    def __init__(self, run: Run, returns: EpisodeMetric) -> None:
+        self._run, self._returns = run, returns
+        self._start = run.seconds, run.env_steps, run.progress
+        self._shown_at, self._bar = -math.inf, None
+        if sys.stdout.isatty():
+            self._bar = Progress(
+                BarColumn(20), TaskProgressColumn(), TextColumn("{task.description}"), auto_refresh=False
+            )
+            self._task = self._bar.add_task("starting", total=1.0, completed=run.progress)
+            self._bar.start()
+
+    def update(self) -> None:
+        if time.monotonic() - self._shown_at >= (_SECONDS_BETWEEN_REDRAWS if self._bar else _SECONDS_BETWEEN_LINES):
+            self._show()
+
+    def close(self) -> None:
+        self._show()
+        if self._bar:
+            self._bar.stop()
+
+    def _show(self) -> None:
+        run, self._shown_at = self._run, time.monotonic()
+        seconds, steps, progress = np.subtract((run.seconds, run.env_steps, run.progress), self._start)
+        left = datetime.timedelta(seconds=round(min((1 - run.progress) * seconds / progress, 1e9))) if progress else "?"
+        mean = f"{self._returns.result().sum():,.1f}" if len(self._returns) else "-"
+        text = f"{run.env_steps:,} steps  {steps / (seconds or math.inf):,.0f} steps/s  return {mean}  {left} left"
+        if self._bar:
+            self._bar.update(self._task, completed=run.progress, description=text, refresh=True)
+        else:
+            print(f"{run.progress:4.0%}  {text}", flush=True)

@@ -1,0 +1,25 @@
+"""Data transformers: what happens to a step between the environment, or replay, and the algorithm."""
+
+from alf_lite.transformers.base import DataTransformer, SequentialDataTransformer, create_data_transformer
+from alf_lite.transformers.observations import (
+    FrameStacker,
+    ImageScaleTransformer,
+    ObservationNormalizer,
+    PreviousStepInputs,
+)
+from alf_lite.transformers.rewards import RewardClipping, RewardNormalizer, RewardScaling
+from alf_lite.transformers.statistics import RunningMoments
+
+__all__ = [
+    "DataTransformer",
+    "FrameStacker",
+    "ImageScaleTransformer",
+    "ObservationNormalizer",
+    "PreviousStepInputs",
+    "RewardClipping",
+    "RewardNormalizer",
+    "RewardScaling",
+    "RunningMoments",
+    "SequentialDataTransformer",
+    "create_data_transformer",
+]

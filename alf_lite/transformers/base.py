@@ -1,0 +1,78 @@
+"""The transformer interface, and chains of transformers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from alf_lite.data_structures import Experience, TimeStep
+from alf_lite.nest import Nest
+
+
+class DataTransformer(nn.Module):
+    """Built from the spec of the observation that it gets. One without state overrides ``transform``.
+
+    One with state overrides ``transform_timestep`` for live steps and ``transform_experience`` for
+    replayed ones, which come with ``history_length`` earlier rows in front to rebuild that state from.
+    """
+
+    history_length = 0
+    learns = False
+
+    def __init__(self, observation_spec: Nest = ()) -> None:
+        super().__init__()
+        self.transformed_observation_spec = observation_spec
+        self.state_spec: Nest = ()
+
+    def transform(self, steps: Any) -> Any:
+        """Transform a ``TimeStep`` or an ``Experience``."""
+        return steps
+
+    def transform_timestep(self, time_step: TimeStep, state: Nest) -> tuple[TimeStep, Nest]:
+        return self.transform(time_step), state
+
+    def transform_experience(self, experience: Experience) -> Experience:
+        return self.transform(experience)
+
+    def observe(self, experience: Experience) -> None:
+        """With ``learns`` set: take in each collected step once, after the iteration has trained on it."""
+
+
+class SequentialDataTransformer(DataTransformer):
+    """Transformers applied in order."""
+
+    def __init__(self, ctors: Sequence[Any], observation_spec: Nest) -> None:
+        stages = []
+        for ctor in ctors:
+            stages.append(ctor(observation_spec))
+            observation_spec = stages[-1].transformed_observation_spec
+        super().__init__(observation_spec)
+        self.stages = nn.ModuleList(stages)
+        self._stages: list[DataTransformer] = stages
+        self.state_spec = tuple(stage.state_spec for stage in stages)
+        self.history_length = sum(stage.history_length for stage in stages)
+        self.learns = any(stage.learns for stage in stages)
+
+    def transform_timestep(self, time_step: TimeStep, state: Nest) -> tuple[TimeStep, Nest]:
+        new_state = []
+        for stage, own in zip(self._stages, state, strict=True):
+            time_step, own = stage.transform_timestep(time_step, own)
+            new_state.append(own)
+        return time_step, tuple(new_state)
+
+    def transform_experience(self, experience: Experience) -> Experience:
+        for stage in self._stages:
+            experience = stage.transform_experience(experience)
+        return experience
+
+    def observe(self, experience: Experience) -> None:
+        for index, stage in enumerate(self._stages):
+            if stage.learns:
+                stage.observe(experience)
+            if any(later.learns for later in self._stages[index + 1 :]):
+                experience = stage.transform_experience(experience)
+
+
+def create_data_transformer(ctor: Any, observation_spec: Nest) -> SequentialDataTransformer:
+    """The chain that ``TrainerConfig.data_transformer_ctor`` names: nothing, one constructor or a list."""
+    return SequentialDataTransformer([ctor] if callable(ctor) else ctor or [], observation_spec)

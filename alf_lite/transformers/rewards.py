@@ -1,0 +1,69 @@
+"""Transformers of rewards. Metrics keep the raw ones."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gin
+import torch
+from torch import Tensor
+
+from alf_lite.data_structures import Experience
+from alf_lite.nest import Nest
+from alf_lite.ops.returns import discounted_sums, total_reward
+from alf_lite.transformers.base import DataTransformer
+from alf_lite.transformers.statistics import RunningMoments
+
+
+@gin.configurable
+class RewardScaling(DataTransformer):
+    """Multiply rewards by ``scale``: a number, or a weight for each component of a vector reward."""
+
+    scale: Tensor
+
+    def __init__(self, observation_spec: Nest = (), scale: float | Sequence[float] = 1.0) -> None:
+        super().__init__(observation_spec)
+        self.register_buffer("scale", torch.tensor(scale, dtype=torch.float32), persistent=False)
+
+    def transform(self, steps: Any) -> Any:
+        return steps._replace(reward=steps.reward * self.scale)
+
+
+@gin.configurable
+class RewardClipping(DataTransformer):
+    """Clip rewards to ``minmax``."""
+
+    def __init__(self, observation_spec: Nest = (), minmax: tuple[float, float] = (-1.0, 1.0)) -> None:
+        super().__init__(observation_spec)
+        self._minmax = minmax
+
+    def transform(self, steps: Any) -> Any:
+        return steps._replace(reward=steps.reward.clamp(*self._minmax))
+
+
+@gin.configurable
+class RewardNormalizer(DataTransformer):
+    """Divide rewards by the deviation of their discounted sum so far in the episode, then clip.
+
+    Nothing is subtracted, since that would change whether ending an episode pays.
+    """
+
+    learns = True
+
+    def __init__(self, observation_spec: Nest = (), gamma: float = 0.99, clip_value: float = 10.0) -> None:
+        super().__init__(observation_spec)
+        self.moments = RunningMoments(())
+        self._gamma, self._limit = gamma, clip_value
+        self._running: Tensor | float = 0.0
+
+    def transform(self, steps: Any) -> Any:
+        # Until a reward has been seen the deviation is 0, and says nothing about their size.
+        deviation = torch.where(self.moments.variance > 0, self.moments.deviation(), 1.0)
+        return steps._replace(reward=(steps.reward / deviation).clamp_(-self._limit, self._limit))
+
+    def observe(self, experience: Experience) -> None:
+        decay = self._gamma * ~experience.is_first()
+        rewards = total_reward(experience.reward).clone()
+        rewards[0] += decay[0] * self._running
+        sums = discounted_sums(rewards.flip(0), decay.flip(0))
+        self._running = sums[0]
+        self.moments.update(sums.flatten())

@@ -1,0 +1,47 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+EXTRAS = {
+    "mujoco": ["mujoco>=3.2"],
+    "atari": ["ale-py>=0.12"],
+    "goals": ["panda-gym>=3.0.7"],
+    # gymnasium-robotics 1.4 fails on later MuJoCo releases.
+    "fetch": ["gymnasium-robotics>=1.4", "mujoco<3.12"],
+    "minari": ["minari[hdf5]>=0.5"],
+    "multiagent": ["pettingzoo>=1.25", "mpe2"],
+    "onnx": ["onnx", "onnxscript", "onnxruntime"],
+    "bullet-reference": ["pybullet_envs_gymnasium>=0.6"],
+}
+TOOLS = ["pytest", "hypothesis", "ruff~=0.17.8", "mypy~=2.5.0", "import-linter", "stable-baselines3", "psutil", "wheel"]
+EXTRAS["dev"] = TOOLS + [package for name, packages in EXTRAS.items() if name != "fetch" for package in packages]
+
+setup(
+    name="alf_lite",
+    version="0.1.0",
+    description="Reinforcement learning in PyTorch: subclass one Algorithm, and the rest is given.",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    # alf_lite/confs is a link to confs/.
+    packages=[*find_packages(include=["alf_lite*"]), "alf_lite.confs"],
+    package_dir={"alf_lite.confs": "confs"},
+    package_data={"alf_lite": ["py.typed"], "alf_lite.confs": ["*.gin"]},
+    install_requires=[
+        "torch>=2.11",
+        "gymnasium>=1.2.1",
+        "numpy>=2.2",
+        "pybullet>=3.2.7",
+        "gin-config==0.5.*",
+        "cloudpickle",
+        "tensorboard",
+        "imageio",
+        "imageio-ffmpeg",
+        "optree>=0.13",
+        "rich",
+        "pillow>=10.1",
+        "pygame-ce>=2.5.2",
+    ],
+    extras_require=EXTRAS,
+    entry_points={"console_scripts": [f"alf-lite-{name} = alf_lite.bin.{name}:main" for name in ("train", "play")]},
+)
