@@ -43,5 +43,7 @@ setup(
         "pygame-ce>=2.5.2",
     ],
     extras_require=EXTRAS,
-    entry_points={"console_scripts": [f"alf-lite-{name} = alf_lite.bin.{name}:main" for name in ("train", "play")]},
+    entry_points={
+        "console_scripts": [f"alf-lite-{name} = alf_lite.bin.{name}:main" for name in ("train", "play", "export")]
+    },
 )

@@ -2,7 +2,20 @@
 
 from alf_lite._exports import lazy_exports
 
-_MODULES = ["algorithms", "common", "environments", "metrics", "nest", "networks", "ops", "optimizers", "schedules", "summary", "transformers"]
+_MODULES = [
+    "algorithms",
+    "common",
+    "environments",
+    "metrics",
+    "nest",
+    "networks",
+    "ops",
+    "optimizers",
+    "replay",
+    "schedules",
+    "summary",
+    "transformers",
+]
 _SOURCES = {
     **{name: name for name in _MODULES},
     **dict.fromkeys(["AlgStep", "Experience", "LossInfo", "StepType", "TimeStep"], "data_structures"),
@@ -14,6 +27,7 @@ _SOURCES = {
     "TrainerConfig": "config",
     "UserError": "errors",
     "VideoRecorder": "playback.recorder",
+    "check_algorithm": "algorithms.checking",
     "play": "playback.player",
 }
 __all__ = sorted(_SOURCES)

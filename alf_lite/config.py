@@ -38,6 +38,7 @@ class TrainerConfig:
     device: str = "auto"
     num_threads: int = 1
     num_envs: int | None = None
+    debug: bool = False
 
     num_iterations: int = 0
     num_env_steps: int = 0

@@ -24,6 +24,7 @@ class Run:
         self.seconds = 0.0
         self.summaries_enabled = False
         self.summary_due = True
+        self.summary_prefix = ""
         self.writer: Any = None
         _latest = self
 

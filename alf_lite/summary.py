@@ -1,13 +1,15 @@
 """TensorBoard summaries of the current run. They cost nothing between summary iterations."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from alf_lite import run
 
-__all__ = ["enable_summary", "get_global_counter", "histogram", "scalar", "should_record_summaries"]
+__all__ = ["enable_summary", "get_global_counter", "histogram", "scalar", "scope", "should_record_summaries"]
 
 
 def enable_summary(flag: bool = True) -> None:
@@ -30,7 +32,9 @@ def scalar(name: str, data: Any, step: int | None = None) -> None:
     """Record a number, by default against the run's environment steps."""
     if should_record_summaries():
         value = data.detach() if isinstance(data, torch.Tensor) else data
-        _writer().add_scalar(name, float(value), run.current().env_steps if step is None else step)
+        _writer().add_scalar(
+            run.current().summary_prefix + name, float(value), run.current().env_steps if step is None else step
+        )
 
 
 def histogram(name: str, data: Any, step: int | None = None) -> None:
@@ -39,7 +43,20 @@ def histogram(name: str, data: Any, step: int | None = None) -> None:
         values = torch.as_tensor(data).detach().float().flatten()
         values = values[values.isfinite()]
         if len(values):
-            _writer().add_histogram(name, values, run.current().env_steps if step is None else step, bins=30)
+            _writer().add_histogram(
+                run.current().summary_prefix + name, values, run.current().env_steps if step is None else step, bins=30
+            )
+
+
+@contextlib.contextmanager
+def scope(name: str) -> Iterator[None]:
+    """Put ``name/`` in front of the summaries recorded in the block."""
+    current = run.current()
+    outer, current.summary_prefix = current.summary_prefix, f"{current.summary_prefix}{name}/"
+    try:
+        yield
+    finally:
+        current.summary_prefix = outer
 
 
 def open_writer(folder: str, env_steps: int) -> Any:

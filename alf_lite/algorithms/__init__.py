@@ -1,7 +1,38 @@
 """The built-in algorithms. Each uses only the hooks that a user's own has."""
 
 from alf_lite.algorithms.actor_critic import ActorCriticAlgorithm
+from alf_lite.algorithms.agent import Agent
 from alf_lite.algorithms.algorithm import Algorithm
+from alf_lite.algorithms.ars import ArsAlgorithm
+from alf_lite.algorithms.checking import check_algorithm
+from alf_lite.algorithms.curiosity import ICMAlgorithm, RNDAlgorithm
+from alf_lite.algorithms.ddpg import DdpgAlgorithm, Td3Algorithm
+from alf_lite.algorithms.dqn import DqnAlgorithm
+from alf_lite.algorithms.multi_agent import MultiAgentAlgorithm
+from alf_lite.algorithms.policy_only import BehaviorCloningAlgorithm, PolicyGradientAlgorithm
 from alf_lite.algorithms.ppo import PPOAlgorithm
+from alf_lite.algorithms.sac import SacAlgorithm
+from alf_lite.algorithms.trac import TracAlgorithm
+from alf_lite.algorithms.trpo import TrpoAlgorithm
+from alf_lite.algorithms.wrapper import AlgorithmWrapper
 
-__all__ = ["ActorCriticAlgorithm", "Algorithm", "PPOAlgorithm"]
+__all__ = [
+    "ActorCriticAlgorithm",
+    "Agent",
+    "Algorithm",
+    "AlgorithmWrapper",
+    "ArsAlgorithm",
+    "BehaviorCloningAlgorithm",
+    "DdpgAlgorithm",
+    "DqnAlgorithm",
+    "ICMAlgorithm",
+    "MultiAgentAlgorithm",
+    "PPOAlgorithm",
+    "PolicyGradientAlgorithm",
+    "RNDAlgorithm",
+    "SacAlgorithm",
+    "Td3Algorithm",
+    "TracAlgorithm",
+    "TrpoAlgorithm",
+    "check_algorithm",
+]

@@ -79,6 +79,11 @@ class ActorCriticAlgorithm(Algorithm):
         critic = call(self.value, features, state.value, is_first) if value else skipped
         return ActorCriticInfo(actor[0], critic[0]), ActorCriticState(encoder_state, actor[1], critic[1])
 
+    def evaluate_unroll(self, experience: Experience, policy: bool = True, value: bool = True) -> ActorCriticInfo:
+        """``evaluate`` over ``[T, B]`` experience, from its stored state."""
+        state = self.get_stored_train_state(experience)
+        return self.evaluate(experience.observation, state, experience.is_first(), policy, value)[0]
+
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         info, state = self.evaluate(time_step.observation, state)
         return AlgStep(distributions.sample(info.action_distribution), state, info)

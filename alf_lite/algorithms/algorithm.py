@@ -17,7 +17,7 @@ from alf_lite.engine.loop import TrainingLoop
 from alf_lite.engine.ownership import Claim, Ownership, nearest_children
 from alf_lite.engine.reduction import reduce_losses
 from alf_lite.errors import UserError
-from alf_lite.metrics import EpisodeMetric
+from alf_lite.metrics import Episode, EpisodeMetric
 from alf_lite.nest import Nest
 from alf_lite.ops import distributions
 from alf_lite.ops.sequences import scan
@@ -133,6 +133,10 @@ class Algorithm(nn.Module):
     def after_train_iter(self, experience: Experience, train_info: Nest = None) -> None:
         """Called after each iteration, with its unroll; ``train_info`` is given on-policy only."""
 
+    def describe_episode(self, episode: Episode) -> dict[str, float]:
+        """Further numbers about a finished episode, to log beside its ``env_info`` values."""
+        return {}
+
     # Given.
 
     @property
@@ -166,6 +170,14 @@ class Algorithm(nn.Module):
 
     def get_initial_transform_state(self, batch_size: int) -> Nest:
         return specs.zeros(self.data_transformer.state_spec, (batch_size,), self.device)
+
+    def get_stored_train_state(self, experience: Experience) -> Nest:
+        """The train state at row 0: the parts that ``experience.state`` has too, and the initial one for the rest."""
+        initial = self.get_initial_train_state(experience.valid.shape[1])
+        if nest.is_empty(initial):
+            return initial
+        stored = dict(nest.flatten_with_paths(experience.state))
+        return nest.map_structure_with_paths(lambda path, leaf: stored[path][0] if path in stored else leaf, initial)
 
     def transform_timestep(self, time_step: TimeStep, state: Nest) -> tuple[TimeStep, Nest]:
         """Apply the data transformers; the result's ``untransformed`` is the raw step."""

@@ -12,7 +12,6 @@ from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.ops import distributions, losses
-from alf_lite.ops.sequences import select_rows
 from alf_lite.optimizers import Optimizer
 from alf_lite.schedules import Schedule, value_of
 
@@ -89,7 +88,7 @@ class PPOAlgorithm(ActorCriticAlgorithm):
     def preprocess_experience(self, experience: Experience) -> Experience:
         policy, value = experience.rollout_info
         if not self._value_has_state:
-            value = self._evaluate_unroll(experience, policy=False).value
+            value = self.evaluate_unroll(experience, policy=False).value
         advantage, target = (torch.cat([rows, value[-1:]]) for rows in self.advantages_and_returns(experience, value))
         log_prob = distributions.log_prob(policy, experience.action)
         return experience._replace(rollout_info=PPOTargets(policy, log_prob, advantage, target))
@@ -112,7 +111,7 @@ class PPOAlgorithm(ActorCriticAlgorithm):
     def after_train_iter(self, experience: Experience, train_info: Nest = None) -> None:
         if self._kl_target is None:
             return
-        policy = self._evaluate_unroll(experience, value=False).action_distribution
+        policy = self.evaluate_unroll(experience, value=False).action_distribution
         divergence = distributions.kl_divergence(experience.rollout_info.action_distribution, policy)
         kl, target = float(losses.masked_mean(divergence, experience.valid)), value_of(self._kl_target)
         if self._kl_penalty:
@@ -125,12 +124,3 @@ class PPOAlgorithm(ActorCriticAlgorithm):
             )
         for name, number in (("kl", kl), ("kl_penalty", self._kl_penalty * self.kl_scale), ("lr_scale", self.lr_scale)):
             summary.scalar(f"ppo/{name}", number)
-
-    def _evaluate_unroll(self, experience: Experience, **parts: bool) -> ActorCriticInfo:
-        state = select_rows(experience.state, 0)
-        return self.evaluate(
-            experience.observation,
-            state or self.get_initial_train_state(experience.valid.shape[1]),
-            experience.is_first(),
-            **parts,
-        )[0]

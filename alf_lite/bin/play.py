@@ -86,9 +86,8 @@ def play_run(flags: argparse.Namespace) -> None:
     with opened_run(root_dir, conf, flags.seed, renders=bool(flags.render or flags.record_file)) as (env, algorithm):
         result = play(root_dir, env, algorithm, **options)
     totals = np.reshape(result["returns"], (len(result["returns"]), -1)).sum(axis=1)
-    print(
-        f"{len(totals)} episodes of checkpoint {result['checkpoint_step']}: return {totals.mean():.1f} ± {totals.std():.1f}, length {np.mean(result['lengths']):.1f}"
-    )
+    scores = f"return {totals.mean():.1f} ± {totals.std():.1f}, length {np.mean(result['lengths']):.1f}"
+    print(f"{len(totals)} episodes of checkpoint {result['checkpoint_step']}: {scores}")
     if flags.result_file:
         flags.result_file.write_text(json.dumps(result) + "\n")
     for written in filter(None, (flags.record_file, flags.result_file, flags.out)):

@@ -26,6 +26,9 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="FILE_OR_NAME",
         help="a gin file, or a packaged conf such as ppo; later ones win",
     )
+    parser.add_argument(
+        "--debug", action="store_true", help="use one process, stop at the first NaN and name its source"
+    )
     return parser
 
 
@@ -54,7 +57,9 @@ def train(flags: argparse.Namespace) -> None:
     for change in conf.changes_from(before) if before else ():
         _log.info("changed since this run's last start: %s", change)
     with conf.applied():
-        trainer = RLTrainer(TrainerConfig(root_dir=str(root_dir)))
+        config = TrainerConfig(root_dir=str(root_dir))
+        config.debug |= flags.debug
+        trainer = RLTrainer(config)
         for binding in conf.unused():
             if not (binding.endswith("TrainerConfig.root_dir") or binding.startswith(f"{saved} line")):
                 _log.warning("%s has not been used. Check its scope, and that what it names is built.", binding)

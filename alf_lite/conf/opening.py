@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from alf_lite.algorithms import Algorithm
+from alf_lite.algorithms.building import build_algorithm
 from alf_lite.conf.conf import Conf
 from alf_lite.config import TrainerConfig
 from alf_lite.environments.create import create_environment
 from alf_lite.playback.recorder import has_display
-from alf_lite.trainers.building import build_algorithm, derive_seeds, seed_generators
+from alf_lite.trainers.seeds import derive_seeds, seed_generators
 
 
 @contextlib.contextmanager

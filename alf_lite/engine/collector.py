@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from alf_lite import nest, specs
 from alf_lite.common import reset_state_if_necessary
@@ -82,7 +83,9 @@ class Collector:
             self.restart()
         policy_step = self._act(self._time_step, self._state)
         if not self._checked:
-            self._check_answer(policy_step)
+            if problems := self.problems_with(policy_step):
+                raise UserError(problems[0])
+            self._checked = True
         return Row(self._raw, self._time_step, self._state, policy_step)
 
     def execute(self, row: Row) -> None:
@@ -118,9 +121,25 @@ class Collector:
             self._state = tensors.detach(self._state)
         return _stacked(rows, length, complete_episodes)
 
+    def problems_with(self, step: AlgStep, strict: bool = False) -> list[str]:
+        """How the policy's answer departs from the specs; ``strict`` also wants the action's kind of dtype."""
+        source, outer = f"{type(self._policy).__name__}.{self._hook} returned", (self._env.batch_size,)
+        if not isinstance(step, AlgStep):
+            return [f"{source} a {type(step).__name__}, not an AlgStep."]
+        state_spec = nest.map_structure(lambda leaf: specs.TensorSpec(leaf.shape[1:], leaf.dtype), self._initial_state)
+        problems = specs.mismatches(step.output, self._env.action_spec(), outer, "output", dtypes=strict)
+        problems += specs.mismatches(step.state, state_spec, outer, "state")
+        for path, leaf in nest.flatten_with_paths(step.info, "info") if self._hook == "rollout_step" else ():
+            if not isinstance(leaf, Tensor | Distribution):
+                problems.append(f"{path} as a {type(leaf).__name__}; it must be a tensor or a distribution")
+            elif any(not part.ndim or len(part) % outer[0] for part in tensors.take_apart(leaf)[0]):
+                problems.append(f"{path} without the batch, of size {outer[0]}, as its first dimension")
+        return [f"{source} {problem}." for problem in problems]
+
     def _arrive(self, raw: TimeStep) -> None:
         self._check_finite(raw)
-        self.episodes += self.tracker.add(raw)
+        for episode in self.tracker.add(raw):
+            self.episodes.append(episode._replace(info={**episode.info, **self._policy.describe_episode(episode)}))
         self._env_device = raw.step_type.device
         if self._copies:
             copies = nest.map_structure(lambda leaf: leaf.detach().to(self._device, copy=True), raw[:6])
@@ -144,18 +163,6 @@ class Collector:
                 value = "NaN" if leaf[tuple(index)].isnan() else "infinity"
                 verb = "was given" if path.startswith("action") else "returned"
                 raise UserError(f"environment {index[0]} {verb} {value} in {path} at step {self._steps_taken}.")
-
-    def _check_answer(self, step: AlgStep) -> None:
-        source = f"{type(self._policy).__name__}.{self._hook} returned"
-        if not isinstance(step, AlgStep):
-            raise UserError(f"{source} a {type(step).__name__}, not an AlgStep.")
-        outer = (self._env.batch_size,)
-        state_spec = nest.map_structure(lambda leaf: specs.TensorSpec(leaf.shape[1:], leaf.dtype), self._initial_state)
-        for problem in specs.mismatches(
-            step.output, self._env.action_spec(), outer, "output", dtypes=False
-        ) + specs.mismatches(step.state, state_spec, outer, "state"):
-            raise UserError(f"{source} {problem}.")
-        self._checked = True
 
 
 def _stacked(rows: list[Row], length: int, complete_episodes: bool) -> Unroll:

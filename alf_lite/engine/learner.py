@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor
-
 from alf_lite import common, nest, summary
 from alf_lite.config import TrainerConfig
 from alf_lite.data_structures import Experience, LossInfo
@@ -81,7 +79,8 @@ class Learner:
     def _update(self, batch: Experience, train_info: Nest) -> LossInfo:
         algorithm = self._algorithm
         if train_info is None:
-            train_info = algorithm.train_sequence(batch, self._start_state(batch))
+            stored = batch if self._config.use_rollout_state or algorithm.is_on_policy() else batch._replace(state=())
+            train_info = algorithm.train_sequence(batch, algorithm.get_stored_train_state(stored))
         loss_info = algorithm.calc_loss(batch, train_info)
         if not isinstance(loss_info, LossInfo):
             raise UserError(
@@ -92,14 +91,6 @@ class Learner:
             self.replay.update_priorities(batch, loss_info)
         _notify("after_update", algorithm, batch, train_info)
         return loss_info
-
-    def _start_state(self, batch: Experience) -> Nest:
-        """The train state at row 0: the parts that the rollout's state has too, and the initial one for the rest."""
-        initial = self._algorithm.get_initial_train_state(batch.valid.shape[1])
-        if nest.is_empty(initial) or not (self._config.use_rollout_state or self._algorithm.is_on_policy()):
-            return initial
-        stored: dict[str, Tensor] = dict(nest.flatten_with_paths(batch.state))
-        return nest.map_structure_with_paths(lambda path, leaf: stored[path][0] if path in stored else leaf, initial)
 
 
 def _notify(hook: str, algorithm: Trainable, experience: Experience, train_info: Nest) -> None:

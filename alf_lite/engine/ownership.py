@@ -49,7 +49,8 @@ class Ownership:
         ]
         if orphans:
             raise UserError(
-                f"{type(self._module).__name__} has no optimizer for {', '.join(orphans[:4])}{', ...' * (len(orphans) > 4)}. "
+                f"{type(self._module).__name__} has no optimizer for {', '.join(orphans[:4])}"
+                f"{', ...' * (len(orphans) > 4)}. "
                 "Pass optimizer=, or call add_optimizer."
             )
 

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 import torch
 
 from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.metrics import Episode
 from alf_lite.nest import Nest
 from alf_lite.transformers import DataTransformer
 
@@ -27,6 +28,8 @@ class Policy(Protocol):
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep: ...
 
+    def describe_episode(self, episode: Episode) -> dict[str, float]: ...
+
 
 class Trainable(Protocol):
     """What learning needs."""
@@ -42,7 +45,7 @@ class Trainable(Protocol):
 
     def is_on_policy(self) -> bool: ...
 
-    def get_initial_train_state(self, batch_size: int) -> Nest: ...
+    def get_stored_train_state(self, experience: Experience) -> Nest: ...
 
     def preprocess_experience(self, experience: Experience) -> Experience: ...
 

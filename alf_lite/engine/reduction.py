@@ -7,22 +7,24 @@ from alf_lite.errors import UserError
 from alf_lite.ops.losses import masked_mean
 
 
-def reduce_losses(experience: Experience, loss_info: LossInfo, bootstrap_rows: int = 1) -> dict[str, Tensor]:
+def reduce_losses(experience: Experience, loss_info: LossInfo, bootstrap_rows: int = 1) -> dict[str, Tensor | None]:
     """Each loss, weighted by any importance weights and averaged over the valid rows.
 
-    A loss with no name is ``loss``, and ``scalar_loss`` keeps that name.
+    A loss with no name is ``loss``, and ``scalar_loss`` keeps that name. One given as ``()`` is ``None``.
     """
     length, width = experience.valid.shape
     shapes = {(length - rows, width) for rows in (0, 1, bootstrap_rows)}
     weights = getattr(experience.batch_info, "importance_weights", ())
-    losses = {}
+    losses: dict[str, Tensor | None] = {}
     for name, loss in (loss_info.loss if isinstance(loss_info.loss, dict) else {"loss": loss_info.loss}).items():
         if isinstance(loss, tuple) and not loss:
+            losses[name] = None
             continue
         if not isinstance(loss, Tensor) or loss.shape not in shapes:
             found = f"of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"as a {type(loss).__name__}"
             raise UserError(
-                f"calc_loss returned {name!r} {found}; it must be unreduced, {(length, width)} or {(length - 1, width)}. "
+                f"calc_loss returned {name!r} {found}; it must be unreduced, {(length, width)} or "
+                f"{(length - 1, width)}. "
                 "A single number goes in scalar_loss."
             )
         losses[name] = masked_mean(loss * weights if isinstance(weights, Tensor) else loss, experience.valid)

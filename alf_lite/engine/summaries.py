@@ -23,7 +23,8 @@ def summarize_unroll(config: TrainerConfig, experience: Experience) -> None:
 def summarize_update(config: TrainerConfig, algorithm: Trainable, batch: Experience, loss_info: LossInfo) -> None:
     """The losses, ``extra`` and gradients of an iteration's last update."""
     for name, loss in reduce_losses(batch, loss_info, algorithm.bootstrap_rows).items():
-        summary.scalar(f"loss/{name}", loss)
+        if loss is not None:
+            summary.scalar(f"loss/{name}", loss)
     for path, value in nest.flatten_with_paths(loss_info.extra):
         value = torch.as_tensor(value).float()
         per_step = value.ndim == 2 and value.shape[1] == batch.valid.shape[1] and len(value) <= len(batch.valid)

@@ -1,15 +1,19 @@
 """From an environment id to its Gymnasium spec."""
 
 import contextlib
+import functools
 import importlib
 import re
+from types import ModuleType
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from alf_lite.environments import bullet
+from alf_lite.environments import bullet, tasks
+from alf_lite.environments.multi_agent import ParallelEnvAdapter
 from alf_lite.errors import UserError, import_extra, install_hint
 
+_OWN = bullet.SPECS | tasks.SPECS
 # Ids that an optional package registers when it is imported: pattern, module, extra.
 _FAMILIES = (
     (r"ALE/.*|.*NoFrameskip-v\d", "ale_py", "atari"),
@@ -17,15 +21,23 @@ _FAMILIES = (
     (r"Fetch.*", "gymnasium_robotics", "fetch"),
     (r".*BulletEnv-v0", "pybullet_envs_gymnasium", "bullet-reference"),
 )
+_EXTRAS = {"pettingzoo": "multiagent", "mpe2": "multiagent"} | {module: extra for _, module, extra in _FAMILIES}
 
 
 def find_spec(env_name: str) -> EnvSpec:
-    """The spec of ``Id`` or ``module:Id``. A bare Bullet locomotion id means our batched task."""
-    if env_name in bullet.SPECS:
-        return bullet.SPECS[env_name]
+    """The spec of ``Id``, ``module:Id``, ``module:GymnasiumClass`` or PettingZoo's ``module:parallel_env``.
+
+    A bare Bullet locomotion id means our batched task.
+    """
+    if env_name in _OWN:
+        return _OWN[env_name]
     module, _, env_id = env_name.rpartition(":")
     if module:
-        _import_named(module, env_name)
+        constructor = getattr(_import_named(module, env_name), env_id, None)
+        if env_id not in gym.registry and callable(constructor):
+            if isinstance(constructor, type) and issubclass(constructor, gym.Env):
+                return EnvSpec(env_id, env_name)
+            return EnvSpec(env_id, functools.partial(ParallelEnvAdapter, constructor))
     elif env_id not in gym.registry:
         for pattern, package, extra in _FAMILIES:
             if re.fullmatch(pattern, env_id):
@@ -47,10 +59,11 @@ def make(spec: EnvSpec, **kwargs: object) -> gym.Env:  # type: ignore[type-arg]
         hint = install_hint("mujoco") if "mujoco" in str(error).lower() else str(error)
         raise UserError(f"{spec.id} needs a package that is not installed. {hint}") from None
     except TypeError as error:
-        if match := re.search(r"unexpected keyword argument ('\w+')", str(error)):
-            if match[1].strip("'") in kwargs:
-                raise UserError(f"{spec.id} takes no argument {match[1]}; check env_kwargs.") from None
-        raise
+        match = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+        if not (match and match[1] in kwargs):
+            raise
+        fix = "it cannot be shown or recorded; use --norender" if match[1] == "render_mode" else "check env_kwargs"
+        raise UserError(f"{spec.id} takes no argument {match[1]!r}: {fix}.") from None
 
 
 def import_entry_point(spec: EnvSpec) -> None:
@@ -60,10 +73,11 @@ def import_entry_point(spec: EnvSpec) -> None:
             importlib.import_module(spec.entry_point.partition(":")[0])
 
 
-def _import_named(module: str, env_name: str) -> None:
+def _import_named(module: str, env_name: str) -> ModuleType:
     try:
-        importlib.import_module(module)
+        return importlib.import_module(module)
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
             raise
-        raise UserError(f"environment {env_name!r} needs the module {module!r}, which cannot be found.") from None
+        hint = f" {install_hint(_EXTRAS[error.name])}" if error.name in _EXTRAS else ""
+        raise UserError(f"environment {env_name!r} needs the module {module!r}, which cannot be found.{hint}") from None

@@ -103,7 +103,7 @@ class ListShard(Shard):
 
     def __init__(
         self, makers: Sequence[Callable[[], gym.Env[Any, Any]]], seeds: Sequence[int], info_keys: Sequence[str]
-    ):
+    ) -> None:
         _seed_global_generators(seeds[0])
         self._envs = [make() for make in makers]
         for env, seed in zip(self._envs, seeds, strict=True):

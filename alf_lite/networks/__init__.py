@@ -3,7 +3,7 @@
 from alf_lite.networks.actors import ActorDistributionNetwork, ActorNetwork
 from alf_lite.networks.critics import CriticNetwork, QNetwork, ValueNetwork
 from alf_lite.networks.encoding import EncodingNetwork
-from alf_lite.networks.network import Ensemble, TargetNetwork, run_rows, run_sequence, state_spec_of
+from alf_lite.networks.network import Ensemble, TargetNetwork, run_sequence, state_spec_of
 from alf_lite.networks.projections import CategoricalProjectionNetwork, NormalProjectionNetwork
 from alf_lite.networks.symmetry import MirrorSymmetric
 
@@ -19,7 +19,6 @@ __all__ = [
     "QNetwork",
     "TargetNetwork",
     "ValueNetwork",
-    "run_rows",
     "run_sequence",
     "state_spec_of",
 ]

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import gin
-import torch
 from torch import Tensor, nn
 
 from alf_lite import nest
 from alf_lite.data_structures import ACTION_MASK
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
+from alf_lite.networks.action_range import ActionRange
 from alf_lite.networks.encoding import EncodingNetwork
-from alf_lite.networks.projections import CategoricalProjectionNetwork, NormalProjectionNetwork, center_and_radius
+from alf_lite.networks.projections import CategoricalProjectionNetwork, NormalProjectionNetwork
 from alf_lite.specs import TensorSpec
 
 
@@ -68,18 +68,12 @@ class ActorNetwork(EncodingNetwork):
 
 
 class _Squashed(nn.Module):
-    center: Tensor
-    radius: Tensor
-
     def __init__(self, layer: nn.Module, spec: TensorSpec) -> None:
         super().__init__()
-        self.layer = layer
-        for name, value in zip(("center", "radius"), center_and_radius(spec, "a deterministic actor"), strict=True):
-            self.register_buffer(name, value, persistent=False)
+        self.layer, self.range, self._shape = layer, ActionRange(spec, "a deterministic actor"), spec.shape
 
     def forward(self, features: Tensor) -> Tensor:
-        unit = self.layer(features).tanh().reshape(*features.shape[:-1], *self.center.shape)
-        return torch.addcmul(self.center, self.radius, unit)
+        return self.range.from_unit(self.layer(features).tanh().reshape(*features.shape[:-1], *self._shape))
 
 
 def _masked_actions(mask_spec: Nest, action_spec: Nest) -> list[int]:

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from alf_lite import nest
 from alf_lite.nest import Nest
+from alf_lite.networks.action_range import ActionRange
 from alf_lite.networks.encoding import EncodingNetwork
 from alf_lite.networks.layers import NoisyLinear
-from alf_lite.networks.projections import center_and_radius, choices_of
+from alf_lite.networks.projections import choices_of
 from alf_lite.specs import TensorSpec
 
 
@@ -37,9 +38,6 @@ class CriticNetwork(nn.Module):
     With ``num_outputs``, there is one value for each choice of a further, discrete action.
     """
 
-    center: Tensor
-    radius: Tensor
-
     def __init__(
         self,
         input_tensor_spec: tuple[Nest, Nest],
@@ -63,12 +61,8 @@ class CriticNetwork(nn.Module):
             False,
         )
         self.state_spec, self._squeezes = self.encoder.state_spec, num_outputs is None
-        ranges = [center_and_radius(spec) for spec in nest.flatten(action_spec)]
-        for index, name in enumerate(("center", "radius")):
-            self.register_buffer(
-                name, torch.cat([torch.zeros(0), *(each[index].flatten() for each in ranges)]), persistent=False
-            )
-        joint_spec = TensorSpec((self.encoder.feature_size + len(self.center),))
+        self.ranges: Any = nn.ModuleList(ActionRange(spec) for spec in nest.flatten(action_spec))
+        joint_spec = TensorSpec((self.encoder.feature_size + sum(spec.numel for spec in nest.flatten(action_spec)),))
         self.joint = EncodingNetwork(joint_spec, None, joint_fc_layer_params, activation, None, rnn_cell, False)
         self.value = self.joint.output_layer(num_outputs or 1, 1.0)
 
@@ -76,10 +70,9 @@ class CriticNetwork(nn.Module):
         self, inputs: tuple[Nest, Nest], state: Nest = (), is_first: Tensor | None = None
     ) -> tuple[Tensor, Nest]:
         features, state = self.encoder(inputs[0], state, is_first)
-        actions = [leaf.reshape(*features.shape[:-1], -1) for leaf in nest.flatten(inputs[1])]
-        if actions:
-            features = torch.cat([features, (torch.cat(actions, -1) - self.center) / self.radius], -1)
-        values = self.value(self.joint(features)[0])
+        pairs = zip(self.ranges, nest.flatten(inputs[1]), strict=True)
+        actions = [bounds.to_unit(leaf).reshape(*features.shape[:-1], -1) for bounds, leaf in pairs]
+        values = self.value(self.joint(torch.cat([features, *actions], -1))[0])
         return values.squeeze(-1) if self._squeezes else values, state
 
 

@@ -13,9 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from alf_lite import nest
 from alf_lite.nest import Nest
-from alf_lite.ops.sequences import scan, select_rows
+from alf_lite.ops.sequences import scan
 
 
 def state_spec_of(network: nn.Module | None) -> Nest:
@@ -27,14 +26,6 @@ def run_sequence(network: nn.Module, inputs: Nest, state: Nest, is_first: Tensor
     if _takes_sequences(type(network)):  # type: ignore[arg-type]
         return network(inputs, state, is_first=is_first)[0]
     return scan(network, inputs, state, is_first)
-
-
-def run_rows(network: nn.Module, inputs: Nest, state: Nest, is_first: Tensor, rows: Tensor | slice) -> Nest:
-    """``run_sequence``, then ``select_rows``; without memory, only those rows are computed."""
-    if nest.is_empty(state):
-        inputs, is_first = select_rows((inputs, is_first), rows)
-        return run_sequence(network, inputs, state, is_first)
-    return select_rows(run_sequence(network, inputs, state, is_first), rows)
 
 
 def call(network: nn.Module, inputs: Nest, state: Nest, is_first: Tensor | None) -> tuple[Nest, Nest]:

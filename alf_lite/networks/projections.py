@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
+from alf_lite.networks.action_range import ActionRange
 from alf_lite.networks.layers import initialized
 from alf_lite.ops.distributions import MASKED_LOGIT, Categorical, DiagonalNormal, SquashedNormal
-from alf_lite.specs import BoundedTensorSpec, TensorSpec, finite_bounds, has_bounds
+from alf_lite.specs import BoundedTensorSpec, TensorSpec
 
 _MOST_CHOICES = 100_000
 _LOG_STD_RANGE = (-20.0, 2.0)
@@ -60,9 +61,6 @@ class NormalProjectionNetwork(nn.Module):
         output_gain: the scale of the starting weights; small ones start the policy near the centre.
     """
 
-    center: Tensor
-    radius: Tensor
-
     def __init__(
         self,
         input_size: int,
@@ -81,10 +79,7 @@ class NormalProjectionNetwork(nn.Module):
             if state_dependent_std
             else nn.Parameter(torch.full(self._shape, self._log_init_std))
         )
-        center, radius = center_and_radius(action_spec, "a squashed Gaussian" if squash else None)
-        self._rescales = not squash and bool((center != 0).any() or (radius != 1).any())
-        self.register_buffer("center", center, persistent=False)
-        self.register_buffer("radius", radius, persistent=False)
+        self.range = ActionRange(action_spec, "a squashed Gaussian" if squash else None)
 
     def forward(self, inputs: Tensor, state: Nest = ()) -> tuple[td.Distribution, Nest]:
         loc, log_std = self._shaped(self.mean(inputs)), self.log_std
@@ -92,9 +87,9 @@ class NormalProjectionNetwork(nn.Module):
             log_std = (self._shaped(log_std(inputs)) + self._log_init_std).clamp(*_LOG_STD_RANGE)
         scale = log_std.exp()
         if self._squash:
-            return SquashedNormal(loc, scale, self.center, self.radius), state
-        if self._rescales:
-            loc, scale = torch.addcmul(self.center, self.radius, loc), self.radius * scale
+            return SquashedNormal(loc, scale, self.range.center, self.range.radius), state
+        if not self.range.is_unit:
+            loc, scale = self.range.from_unit(loc), self.range.radius * scale
         return DiagonalNormal(loc, scale, len(self._shape)), state
 
     def _shaped(self, flat: Tensor) -> Tensor:
@@ -109,16 +104,3 @@ def choices_of(spec: TensorSpec) -> tuple[int, int]:
         if count <= _MOST_CHOICES:
             return lowest, count
     raise UserError(f"a discrete action needs integer bounds at most {_MOST_CHOICES} apart, not {spec}.")
-
-
-def center_and_radius(spec: TensorSpec, bounds_needed_by: str | None = None) -> tuple[Tensor, Tensor]:
-    """The middle and half the width of an action's range; 0 and 1 in a dimension without one."""
-    if bounds_needed_by:
-        low, high = finite_bounds(spec, bounds_needed_by)
-    elif isinstance(spec, BoundedTensorSpec):
-        low, high = spec.bounds(torch.float32)
-    else:
-        return torch.zeros(spec.shape), torch.ones(spec.shape)
-    bounded = has_bounds(low, high)
-    center = torch.where(bounded, (low + high) / 2, torch.zeros_like(low).clamp(low, high))
-    return center, torch.where(bounded, (high - low) / 2, 1.0).clamp(min=1e-6)

@@ -36,10 +36,10 @@ class ParameterGroup:
             self.rule.apply(moved, gradients, {name: [each[name] for each in moments] for name in moments[0]})
 
 
-def minimize(groups: Sequence[ParameterGroup], losses: Mapping[str, Tensor]) -> None:
+def minimize(groups: Sequence[ParameterGroup], losses: Mapping[str, Tensor | None]) -> None:
     """One step of every group. A tied group follows its own loss; the others follow all that are left.
 
-    Every gradient is taken before any parameter moves.
+    Every gradient is taken before any parameter moves. A loss of ``None`` sits this step out.
     """
     followers: dict[str | None, list[Tensor]] = {}
     for group in groups:
@@ -48,12 +48,12 @@ def minimize(groups: Sequence[ParameterGroup], losses: Mapping[str, Tensor]) -> 
             for parameter in group.parameters:
                 parameter.grad = None
     for number, (name, parameters) in enumerate(followers.items(), 1):
-        terms = [loss for own, loss in losses.items() if (own == name if name else own not in followers)]
-        if parameters and not terms:
+        followed = [loss for own, loss in losses.items() if (own == name if name else own not in followers)]
+        if parameters and not followed:
             wanted = f"the loss {name!r}" if name else "a loss that is not tied to other modules"
             raise UserError(f"an optimizer follows {wanted}, but calc_loss returned only {list(losses)}.")
-        if parameters and (total := functools.reduce(operator.add, terms)).requires_grad:
-            total.backward(inputs=parameters, retain_graph=number < len(followers))
+        if parameters and (terms := [loss for loss in followed if loss is not None and loss.requires_grad]):
+            functools.reduce(operator.add, terms).backward(inputs=parameters, retain_graph=number < len(followers))
     for group in groups:
         group.step()
 

@@ -50,9 +50,7 @@ def play(
         raise UserError(
             "play needs num_episodes or num_steps above 0, epsilon_greedy from 0 to 1, and no negative sleep time."
         )
-    step = Checkpointer(checkpoint_dir(root_dir), algorithm=algorithm).load(
-        checkpoint_step, ignored_parameter_prefixes, including_optimizer=False, including_replay_buffer=False
-    )
+    step = load_weights(root_dir, algorithm, checkpoint_step, ignored_parameter_prefixes)
     writer = TrajectoryWriter(out, save_infos) if out else None
     viewer: Any = None
     if record_file:
@@ -75,3 +73,14 @@ def play(
     }
     returns, lengths = [each.total_reward.tolist() for each in episodes], [each.length for each in episodes]
     return {**infos, "returns": returns, "lengths": lengths, "checkpoint_step": step}
+
+
+def load_weights(
+    root_dir: str | os.PathLike[str],
+    algorithm: Algorithm,
+    step: int | str = "latest",
+    ignored_prefixes: Sequence[str] = (),
+) -> int:
+    """Load a run's weights and statistics, and nothing that only training needs; returns their step."""
+    checkpointer = Checkpointer(checkpoint_dir(root_dir), algorithm=algorithm)
+    return checkpointer.load(step, ignored_prefixes, including_optimizer=False, including_replay_buffer=False)

@@ -119,7 +119,7 @@ class VideoRecorder(_Viewer):
         picture = super()._picture()
         if picture is None:
             raise UserError(
-                "there is nothing to record: the environment's render() gave no picture. It needs render_mode='rgb_array'."
+                "nothing to record: render() gave no picture. The environment needs render_mode='rgb_array'."
             )
         return picture
 

@@ -12,7 +12,9 @@ from typing import Any
 import torch
 
 from alf_lite import run
+from alf_lite.algorithms.building import build_algorithm
 from alf_lite.config import TrainerConfig
+from alf_lite.engine.debugging import watching_for_nan
 from alf_lite.engine.evaluation import run_episodes
 from alf_lite.environments.create import create_environment
 from alf_lite.errors import UserError
@@ -20,9 +22,9 @@ from alf_lite.machine import torch_threads
 from alf_lite.metrics import MetricSet
 from alf_lite.replay import TrajectoryWriter
 from alf_lite.trainers import run_folder
-from alf_lite.trainers.building import build_algorithm, derive_seeds, seed_generators
 from alf_lite.trainers.checkpointer import Checkpointer
 from alf_lite.trainers.progress import ProgressDisplay
+from alf_lite.trainers.seeds import derive_seeds, seed_generators
 
 _CHECKPOINTS_WITH_REPLAY = 2
 
@@ -75,6 +77,8 @@ class RLTrainer:
                     "this run has reached its limit. To go on, raise num_env_steps, num_iterations or max_seconds."
                 )
                 return
+            if self._config.debug:
+                stack.enter_context(watching_for_nan(self._algorithm))
             logs = stack.enter_context(contextlib.closing(run_folder.RunLogs(self._run)))
             self._observe_collection(logs, stack)
             returns = self._algorithm.get_step_metrics()[0]
@@ -133,9 +137,7 @@ class RLTrainer:
     def _save_checkpoint(self) -> None:
         for name, parameter in self._algorithm.named_parameters():
             if not parameter.isfinite().all():
-                raise UserError(
-                    f"training diverged: {name} is not finite, and was not saved. Try a lower learning rate, or --debug."
-                )
+                raise UserError(f"training diverged: {name} is not finite. Try a lower learning rate, or --debug.")
         self._checkpointer.save(self._run.iteration)
         earlier = [step for step in self._checkpointer.steps() if step <= self._run.iteration]
         for step in earlier[:-_CHECKPOINTS_WITH_REPLAY]:
@@ -151,9 +153,8 @@ class RLTrainer:
         self, nonparallel: bool = False, random_seed: int | None = None, register: bool = True
     ) -> Any:
         """The training environment or, if ``nonparallel``, the one for evaluation."""
-        env = create_environment(
-            seed=random_seed, **({"batch_size": self._config.num_eval_envs} if nonparallel else {})
-        )
+        options: dict[str, Any] = {"batch_size": self._config.num_eval_envs} if nonparallel else {}
+        env = create_environment(seed=random_seed, **options, **({"num_workers": 0} if self._config.debug else {}))
         if register:
             self._register_env(env)
         return env

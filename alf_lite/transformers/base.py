@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from alf_lite.data_structures import Experience, TimeStep
 from alf_lite.nest import Nest
@@ -71,6 +71,11 @@ class SequentialDataTransformer(DataTransformer):
                 stage.observe(experience)
             if any(later.learns for later in self._stages[index + 1 :]):
                 experience = stage.transform_experience(experience)
+
+
+def present_rows(values: Tensor, experience: Experience) -> Tensor:
+    """``[T, B, ...]`` as ``[N, ...]``, without the rows of absent agents."""
+    return values[experience.env_id >= 0] if isinstance(experience.env_id, Tensor) else values.flatten(0, 1)
 
 
 def create_data_transformer(ctor: Any, observation_spec: Nest) -> SequentialDataTransformer:

@@ -14,7 +14,7 @@ from alf_lite.mirror import declared_by
 from alf_lite.nest import Nest
 from alf_lite.ops.sequences import episode_start_rows
 from alf_lite.specs import BoundedTensorSpec, TensorSpec
-from alf_lite.transformers.base import DataTransformer
+from alf_lite.transformers.base import DataTransformer, present_rows
 from alf_lite.transformers.statistics import RunningMoments
 
 
@@ -32,9 +32,7 @@ class _LeafTransformer(DataTransformer):
         named = nest.flatten_with_paths(observation_spec)
         for field in fields or ():
             if not any(_lies_under(path, field) for path, _ in named):
-                raise UserError(
-                    f"{type(self).__name__}: the observation has no field {field!r}, only {[path for path, _ in named]}."
-                )
+                raise UserError(f"the observation has no field {field!r}, only {[path for path, _ in named]}.")
         self.specs: dict[int, TensorSpec] = {
             index: spec
             for index, (path, spec) in enumerate(named)
@@ -97,7 +95,7 @@ class ObservationNormalizer(_LeafTransformer):
 
     def observe(self, experience: Experience) -> None:
         for moments, leaf in zip(self.moments, self.chosen(experience.observation), strict=True):
-            values = leaf.flatten(0, 1)
+            values = present_rows(leaf, experience)
             moments.update(values if self.mirror is None else torch.cat([values, values @ self.mirror]))
 
 

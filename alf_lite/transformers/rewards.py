@@ -10,7 +10,7 @@ from torch import Tensor
 from alf_lite.data_structures import Experience
 from alf_lite.nest import Nest
 from alf_lite.ops.returns import discounted_sums, total_reward
-from alf_lite.transformers.base import DataTransformer
+from alf_lite.transformers.base import DataTransformer, present_rows
 from alf_lite.transformers.statistics import RunningMoments
 
 
@@ -66,4 +66,4 @@ class RewardNormalizer(DataTransformer):
         rewards[0] += decay[0] * self._running
         sums = discounted_sums(rewards.flip(0), decay.flip(0))
         self._running = sums[0]
-        self.moments.update(sums.flatten())
+        self.moments.update(present_rows(sums.flip(0), experience))

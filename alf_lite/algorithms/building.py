@@ -1,10 +1,6 @@
-"""Build the algorithm that a config names, and seed a run."""
+"""Build the algorithm that a config names."""
 
-import random
 from typing import Any
-
-import numpy as np
-import torch
 
 from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.config import TrainerConfig
@@ -35,14 +31,3 @@ def build_algorithm(config: TrainerConfig, env: Any) -> Algorithm:
     if algorithm.env is not env or algorithm.config is None:
         raise UserError(f"{algorithm.name}.__init__ must pass env= and config= on to Algorithm.__init__.")
     return algorithm.to(device)
-
-
-def derive_seeds(seed: int | None, count: int, *purpose: int) -> list[int]:
-    """Unrelated seeds, which also differ for each ``purpose``."""
-    return np.random.SeedSequence(seed, spawn_key=purpose).generate_state(count).tolist()
-
-
-def seed_generators(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)

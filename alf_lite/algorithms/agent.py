@@ -1,0 +1,78 @@
+"""``Agent``: a reinforcement learner with an intrinsic reward."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import gin
+
+from alf_lite import summary
+from alf_lite.algorithms.actor_critic import ActorCriticAlgorithm
+from alf_lite.algorithms.algorithm import Algorithm
+from alf_lite.algorithms.wrapper import AlgorithmWrapper
+from alf_lite.data_structures import Experience, LossInfo
+from alf_lite.nest import Nest
+from alf_lite.ops.returns import total_reward
+from alf_lite.schedules import Schedule, value_of
+
+_LOSS = "intrinsic_reward_module"
+
+
+class AgentInfo(NamedTuple):
+    """Each child's preprocessed ``rollout_info``, under the child's name."""
+
+    inner: Nest
+    intrinsic_reward_module: Nest
+
+
+@gin.configurable
+class Agent(AlgorithmWrapper):
+    """Trains ``rl_algorithm_cls`` on a weighted sum of the environment's reward and a module's.
+
+    The module is an ``Algorithm``, or its constructor, whose ``preprocess_experience`` replaces the
+    reward with its own. It trains on the same batches, through ``train_sequence`` and ``calc_loss``.
+    """
+
+    def __init__(
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        rl_algorithm_cls: Callable[..., Algorithm] = ActorCriticAlgorithm,
+        intrinsic_reward_module: Algorithm | Callable[..., Algorithm] | None = None,
+        intrinsic_reward_coef: Schedule = 1.0,
+        extrinsic_reward_coef: Schedule = 1.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(observation_spec, action_spec, rl_algorithm_cls, **kwargs)
+        self.intrinsic_reward_module = self.adopt(intrinsic_reward_module) if intrinsic_reward_module else None
+        self._intrinsic_weight, self._extrinsic_weight = intrinsic_reward_coef, extrinsic_reward_coef
+
+    def preprocess_experience(self, experience: Experience) -> Experience:
+        reward, own_info = value_of(self._extrinsic_weight) * total_reward(experience.reward), ()
+        if self.intrinsic_reward_module:
+            intrinsic = self.intrinsic_reward_module.preprocess_experience(experience._replace(rollout_info=()))
+            reward, own_info = reward + value_of(self._intrinsic_weight) * intrinsic.reward, intrinsic.rollout_info
+            summary.histogram("agent/intrinsic_reward", intrinsic.reward)
+        experience = super().preprocess_experience(experience._replace(reward=reward))
+        return experience._replace(rollout_info=AgentInfo(experience.rollout_info, own_info))
+
+    def train_sequence(self, experience: Experience, state: Nest) -> Nest:
+        return super().train_sequence(_views(experience)[0], state)
+
+    def calc_loss(self, experience: Experience, train_info: Nest) -> LossInfo:
+        for_inner, for_module = _views(experience)
+        result = super().calc_loss(for_inner, train_info)
+        losses = dict(result.loss) if isinstance(result.loss, dict) else {"loss": result.loss}
+        if module := self.intrinsic_reward_module:
+            info = module.train_sequence(for_module, module.get_initial_train_state(experience.valid.shape[1]))
+            losses[_LOSS] = module.calc_loss(for_module, info).loss
+        return result._replace(loss=losses)
+
+    def update(self, experience: Experience, train_info: Nest, loss_info: LossInfo) -> None:
+        (for_inner, for_module), losses = _views(experience), dict(loss_info.loss)
+        if self.intrinsic_reward_module:
+            self.intrinsic_reward_module.update(for_module, (), LossInfo(losses.pop(_LOSS)))
+        super().update(for_inner, train_info, loss_info._replace(loss=losses))
+
+
+def _views(experience: Experience) -> list[Experience]:
+    return [experience._replace(rollout_info=info) for info in experience.rollout_info]

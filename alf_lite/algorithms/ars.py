@@ -1,0 +1,74 @@
+"""Augmented random search (Mania et al., 2018)."""
+
+from typing import Any
+
+import gin
+import torch
+from torch import Tensor, nn
+
+from alf_lite import nest
+from alf_lite.algorithms.algorithm import Algorithm
+from alf_lite.data_structures import ACTION_MASK, AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.errors import UserError
+from alf_lite.nest import Nest
+from alf_lite.networks import EncodingNetwork
+from alf_lite.networks.action_range import ActionRange
+from alf_lite.networks.projections import choices_of
+from alf_lite.ops.returns import total_reward
+from alf_lite.schedules import Schedule, value_of
+from alf_lite.specs import TensorSpec
+
+
+@gin.configurable
+class ArsAlgorithm(Algorithm):
+    """A linear policy. Each pair of environments plays one episode with ``W + noise * d`` and ``W - noise * d``.
+
+    The gradient is ``-mean((r+ - r-) d) / std(r)`` over the ``top_share`` of directions with the best
+    returns; with ``SGD`` that is the paper's step. It needs ``TrainerConfig.complete_episodes``.
+    """
+
+    def __init__(
+        self, observation_spec: Nest, action_spec: Nest, noise: Schedule = 0.03, top_share: float = 0.5, **kwargs: Any
+    ) -> None:
+        super().__init__(observation_spec, action_spec, **kwargs)
+        if not isinstance(action_spec, TensorSpec) or (action_spec.is_discrete and action_spec.shape):
+            raise UserError(f"{self.name} needs one continuous action or one discrete choice, not {action_spec}.")
+        if self.config and not self.config.complete_episodes:
+            raise UserError(f"{self.name} compares whole episodes: set TrainerConfig.complete_episodes = True.")
+        self.encoder = EncodingNetwork(observation_spec, (), (), lstm_hidden_size=None)
+        self.range = ActionRange(action_spec) if action_spec.is_continuous else None
+        self._lowest, outputs = (0, action_spec.numel) if self.range else choices_of(action_spec)
+        self.weights = nn.Parameter(torch.zeros(self.encoder.feature_size, outputs))
+        self._noise, self._top_share = noise, top_share
+        self._directions: Tensor | None = None
+
+    def predict_step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float) -> AlgStep:
+        return AlgStep(self._action(self.encoder(time_step.observation)[0] @ self.weights, time_step), state)
+
+    @torch.no_grad()
+    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        features, _ = self.encoder(time_step.observation)
+        if self._directions is None:
+            if len(features) % 2:
+                raise UserError(f"{self.name} needs an even number of environments, not {len(features)}.")
+            self._directions = torch.randn(len(features) // 2, *self.weights.shape, device=self.device)
+            self._perturbed = self.weights + value_of(self._noise) * torch.cat([self._directions, -self._directions])
+        return AlgStep(self._action(torch.bmm(features[:, None], self._perturbed)[:, 0], time_step), state)
+
+    def calc_loss(self, experience: Experience, train_info: Nest) -> LossInfo:
+        assert self._directions is not None
+        in_first_episode = experience.is_first().cumsum(0) == 1
+        returns = (total_reward(experience.reward) * in_first_episode).sum(0).view(2, -1)
+        best = returns.amax(0).topk(max(1, round(self._top_share * returns.shape[1]))).indices
+        plus, minus = returns = returns[:, best]
+        ascent = ((plus - minus)[:, None, None] * self._directions[best]).mean(0) / (returns.std(correction=0) + 1e-8)
+        return LossInfo(scalar_loss=-(ascent * self.weights).sum())
+
+    def after_train_iter(self, experience: Experience, train_info: Nest = None) -> None:
+        self._directions = None
+
+    def _action(self, outputs: Tensor, time_step: TimeStep) -> Tensor:
+        if self.range:
+            return self.range.from_unit(outputs.reshape(-1, *self.action_spec.shape))
+        mask = nest.get_field(time_step.observation, ACTION_MASK)
+        return (outputs if mask is None else outputs.masked_fill(mask == 0, -torch.inf)).argmax(-1) + self._lowest

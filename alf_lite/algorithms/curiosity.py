@@ -1,0 +1,119 @@
+"""Intrinsic rewards for ``Agent``: ICM (Pathak et al., 2017) and RND (Burda et al., 2019).
+
+Each pays the error of a prediction, divided by the running mean of that error.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import gin
+import torch
+from torch import Tensor, nn
+
+from alf_lite.algorithms.algorithm import Algorithm
+from alf_lite.data_structures import Experience, LossInfo
+from alf_lite.nest import Nest
+from alf_lite.networks import ActorDistributionNetwork, EncodingNetwork, run_sequence
+from alf_lite.ops import distributions, tensors
+from alf_lite.ops.losses import masked_mean
+from alf_lite.specs import TensorSpec
+
+
+class _Curiosity(Algorithm):
+    """``train_sequence`` gives a ``surprise`` about the observation that follows each row."""
+
+    mean_surprise: Tensor
+
+    def __init__(self, observation_spec: Nest, action_spec: Nest, averaging_rate: float = 0.05, **kwargs: Any) -> None:
+        super().__init__(observation_spec, action_spec, **kwargs)
+        self._averaging_rate = averaging_rate
+        self.register_buffer("mean_surprise", torch.zeros(()))
+
+    @torch.no_grad()
+    def preprocess_experience(self, experience: Experience) -> Experience:
+        # Kept with each row, because a minibatch need not hold the row after it.
+        following = tensors.map_tensors(lambda leaf: torch.cat([leaf[1:], leaf[-1:]]), experience.observation)
+        experience = experience._replace(rollout_info=following)
+        surprise = self.train_sequence(experience, ()).surprise[:-1]
+        mean = masked_mean(surprise, experience.valid)
+        self.mean_surprise.lerp_(mean, torch.where(self.mean_surprise > 0, self._averaging_rate, 1.0))
+        earned = surprise * ~experience.is_last()[:-1] / (self.mean_surprise + 1e-12)
+        return experience._replace(reward=torch.cat([torch.zeros_like(earned[:1]), earned]))
+
+
+class CuriosityInfo(NamedTuple):
+    surprise: Tensor
+    inverse_loss: Any = ()
+
+
+class _Features(nn.Module):
+    """An encoder with a linear output."""
+
+    def __init__(self, encoder: Any, size: int) -> None:
+        super().__init__()
+        self.encoder, self.output = encoder, nn.Linear(encoder.output_spec.numel, size)
+
+    def forward(self, inputs: Nest, is_first: Tensor) -> Tensor:
+        return self.output(run_sequence(self.encoder, inputs, (), is_first))
+
+
+@gin.configurable
+class RNDAlgorithm(_Curiosity):
+    """Random network distillation: a predictor learns a fixed random network's features."""
+
+    def __init__(
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        encoder_ctor: Callable[..., nn.Module] = EncodingNetwork,
+        feature_size: int = 32,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(observation_spec, action_spec, **kwargs)
+        self.predictor = _Features(encoder_ctor(observation_spec), feature_size)
+        self.target = _Features(encoder_ctor(observation_spec), feature_size).requires_grad_(False)
+
+    def train_sequence(self, experience: Experience, state: Nest) -> CuriosityInfo:
+        inputs = experience.rollout_info, experience.is_first()
+        return CuriosityInfo((self.predictor(*inputs) - self.target(*inputs)).square().mean(-1))
+
+    def calc_loss(self, experience: Experience, train_info: CuriosityInfo) -> LossInfo:
+        return LossInfo(train_info.surprise)
+
+
+@gin.configurable
+class ICMAlgorithm(_Curiosity):
+    """Intrinsic curiosity: a forward model predicts the next features, which an inverse model shapes
+    so that they reveal the action. ``forward_weight`` is the forward model's share of the loss.
+    """
+
+    def __init__(
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        encoder_ctor: Callable[..., nn.Module] = EncodingNetwork,
+        feature_size: int = 32,
+        hidden_size: int = 64,
+        forward_weight: float = 0.2,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(observation_spec, action_spec, **kwargs)
+        features, sizes = TensorSpec((feature_size,)), {"fc_layer_params": (hidden_size,), "lstm_hidden_size": None}
+        self.features = _Features(encoder_ctor(observation_spec), feature_size)
+        self.forward_model = _Features(EncodingNetwork((features, action_spec), **sizes), feature_size)  # type: ignore[arg-type]
+        self.inverse_model = ActorDistributionNetwork((features, features), action_spec, **sizes)  # type: ignore[arg-type]
+        self._forward_weight = forward_weight
+
+    def train_sequence(self, experience: Experience, state: Nest) -> CuriosityInfo:
+        first = experience.is_first()
+        now, following = self.features(experience.observation, first), self.features(experience.rollout_info, first)
+        change = self.forward_model((now.detach(), experience.action), first)
+        guess = run_sequence(self.inverse_model, (now, following - now), (), first)
+        return CuriosityInfo(
+            (change - (following - now).detach()).square().mean(-1), -distributions.log_prob(guess, experience.action)
+        )
+
+    def calc_loss(self, experience: Experience, train_info: CuriosityInfo) -> LossInfo:
+        return LossInfo(
+            self._forward_weight * train_info.surprise + (1 - self._forward_weight) * train_info.inverse_loss
+        )

@@ -1,0 +1,149 @@
+"""DDPG (Lillicrap et al., 2016), and TD3 (Fujimoto et al., 2018), which is DDPG with three changes."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import gin
+import torch
+from torch import Tensor, nn
+
+from alf_lite import common, nest
+from alf_lite.algorithms.temporal_difference import TemporalDifferenceAlgorithm
+from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.errors import UserError
+from alf_lite.nest import Nest
+from alf_lite.networks import ActorNetwork, CriticNetwork, Ensemble, TargetNetwork, state_spec_of
+from alf_lite.networks.action_range import ActionRange
+from alf_lite.ops.distributions import with_chance
+from alf_lite.optimizers import Optimizer
+from alf_lite.schedules import Schedule, value_of
+
+
+class ActorAndCriticsState(NamedTuple):
+    actor: Nest
+    critics: Nest
+
+
+class DdpgInfo(NamedTuple):
+    q: Tensor
+    target: Tensor
+    #: The first critic's value of the actor's own action; ``()`` on updates that leave the actor alone.
+    policy_q: Any
+
+
+@gin.configurable
+class DdpgAlgorithm(TemporalDifferenceAlgorithm):
+    """Critics learn ``r + gamma * min Q'(s', mu'(s'))``, and the actor climbs ``Q(s, mu(s))``.
+
+    Noises are deviations of a Gaussian, as shares of half the action's range.
+
+    Args:
+        exploration_noise: added while collecting.
+        target_noise, target_noise_clip: added to the target's action, and that noise's limit.
+        policy_delay: the actor and the targets move on every so many updates.
+        target_update_tau: the share of the way that the targets move.
+    """
+
+    def __init__(
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        actor_network_ctor: Callable[..., nn.Module] = ActorNetwork,
+        critic_network_ctor: Callable[..., nn.Module] = CriticNetwork,
+        num_critic_replicas: int = 1,
+        exploration_noise: Schedule = 0.1,
+        target_noise: float = 0.0,
+        target_noise_clip: float = 0.5,
+        policy_delay: int = 1,
+        target_update_tau: float = 0.005,
+        actor_optimizer: Optimizer | None = None,
+        critic_optimizer: Optimizer | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(observation_spec, action_spec, **kwargs)
+        if any(spec.is_discrete for spec in nest.flatten(action_spec)):
+            raise UserError(f"{self.name} needs continuous actions, not {action_spec}. Use DQN, SAC or PPO.")
+        self.ranges = nn.ModuleList(ActionRange(spec, self.name) for spec in nest.flatten(action_spec))
+        self.actor = actor_network_ctor(observation_spec, action_spec)
+        self.critics = Ensemble(lambda: critic_network_ctor((observation_spec, action_spec)), num_critic_replicas)
+        self.target_actor = TargetNetwork(self.actor, target_update_tau, policy_delay)
+        self.target_critics = TargetNetwork(self.critics, target_update_tau, policy_delay)
+        self.train_state_spec = ActorAndCriticsState(state_spec_of(self.actor), self.critics.state_spec)
+        self._exploration_noise, self._policy_delay = exploration_noise, policy_delay
+        self._target_noise = target_noise, target_noise_clip
+        self.tie("actor", actor_optimizer, self.actor)
+        self.tie("critic", critic_optimizer, self.critics)
+
+    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        action, actor_state = self.actor(time_step.observation, state.actor)
+        if common.is_warming_up():
+            action = self._per_tensor(action, lambda bounds, leaf: bounds.uniform_like(leaf))
+        else:
+            action = self._with_noise(action, value_of(self._exploration_noise))
+        # A critic with memory runs along, so that replay can store its state.
+        critics_state = (
+            state.critics
+            if nest.is_empty(state.critics)
+            else self.critics((time_step.observation, action), state.critics)[1]
+        )
+        return AlgStep(action, ActorAndCriticsState(actor_state, critics_state))
+
+    def predict_step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float) -> AlgStep:
+        action, actor_state = self.actor(time_step.observation, state.actor)
+        if epsilon_greedy:
+            action = with_chance(epsilon_greedy, self._with_noise(action, value_of(self._exploration_noise)), action)
+        q, critics_state = self.critics((time_step.observation, action), state.critics)
+        return AlgStep(action, ActorAndCriticsState(actor_state, critics_state), {"value": q.amin(-1)})
+
+    def train_sequence(self, experience: Experience, state: Nest) -> DdpgInfo:
+        now, action, n_step, later = self.split(experience, state)
+        with torch.no_grad():
+            next_action = self._with_noise(later.run(self.target_actor, state.actor), *self._target_noise)
+            next_q = later.select(later.run(self.target_critics, state.critics, next_action)).amin(-1)
+        policy_q = ()
+        if (self.target_actor.calls + 1) % self._policy_delay == 0:
+            policy_q = now.run(self.critics.members[0], state.critics[0], now.run(self.actor, state.actor))
+        return DdpgInfo(now.run(self.critics, state.critics, action), n_step.reward + n_step.factor * next_q, policy_q)
+
+    def calc_loss(self, experience: Experience, train_info: DdpgInfo) -> LossInfo:
+        q, target, policy_q = train_info
+        errors = q - target[..., None]
+        losses = {"critic": errors.square().sum(-1), "actor": -policy_q if isinstance(policy_q, Tensor) else ()}
+        return LossInfo(losses, extra={"target": target}, priority=self.priority(experience, errors[..., 0]))
+
+    def after_update(self, experience: Experience, train_info: DdpgInfo) -> None:
+        self.target_actor.follow()
+        self.target_critics.follow()
+
+    def _with_noise(self, action: Nest, deviation: float, limit: float = torch.inf) -> Nest:
+        if not deviation:
+            return action
+        return self._per_tensor(
+            action, lambda bounds, leaf: bounds.shifted(leaf, (deviation * torch.randn_like(leaf)).clamp(-limit, limit))
+        )
+
+    def _per_tensor(self, action: Nest, function: Callable[[Any, Tensor], Tensor]) -> Nest:
+        return nest.pack_sequence_as(action, map(function, self.ranges, nest.flatten(action)))
+
+
+@gin.configurable
+class Td3Algorithm(DdpgAlgorithm):
+    """Twin critics, a smoothed target action and a delayed actor. Other arguments are ``DdpgAlgorithm``'s."""
+
+    def __init__(
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        num_critic_replicas: int = 2,
+        target_noise: float = 0.2,
+        policy_delay: int = 2,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            observation_spec,
+            action_spec,
+            num_critic_replicas=num_critic_replicas,
+            target_noise=target_noise,
+            policy_delay=policy_delay,
+            **kwargs,
+        )

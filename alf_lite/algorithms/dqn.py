@@ -1,0 +1,129 @@
+"""Deep Q-learning (Mnih et al., 2015), with the switches that make up Rainbow (Hessel et al., 2018)."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import gin
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import smooth_l1_loss
+
+from alf_lite import common, nest
+from alf_lite.algorithms.temporal_difference import TemporalDifferenceAlgorithm
+from alf_lite.data_structures import ACTION_MASK, AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.errors import UserError
+from alf_lite.nest import Nest
+from alf_lite.networks import QNetwork, TargetNetwork, state_spec_of
+from alf_lite.networks.projections import choices_of
+from alf_lite.ops import distributions
+from alf_lite.ops.losses import project_onto_support
+from alf_lite.schedules import Schedule, value_of
+from alf_lite.specs import TensorSpec
+
+
+class DqnInfo(NamedTuple):
+    """For the actions taken: a value and its target or, with C51, logits and target probabilities."""
+
+    prediction: Tensor
+    target: Tensor
+
+
+@gin.configurable
+class DqnAlgorithm(TemporalDifferenceAlgorithm):
+    """Moves ``Q(s, a)`` towards ``r + gamma * Q'(s', argmax Q(s', .))``.
+
+    Args:
+        epsilon: the chance of a random action while collecting.
+        double: choose the next action with the online network, not the target one.
+        dueling, noisy: passed to ``q_network_ctor`` when set.
+        num_atoms, value_range: above 1 atom, learn a distribution of returns over that range (C51).
+        target_update_period, target_update_tau: every so many updates, the target network moves
+            that share of the way.
+    """
+
+    support: Tensor
+
+    def __init__(
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        q_network_ctor: Callable[..., nn.Module] = QNetwork,
+        epsilon: Schedule = 0.1,
+        double: bool = True,
+        dueling: bool = False,
+        noisy: bool = False,
+        num_atoms: int = 1,
+        value_range: tuple[float, float] = (-10.0, 10.0),
+        target_update_period: int = 100,
+        target_update_tau: float = 1.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(observation_spec, action_spec, **kwargs)
+        if not (isinstance(action_spec, TensorSpec) and action_spec.is_discrete and action_spec.shape == ()):
+            raise UserError(
+                f"{self.name} needs one discrete action, not {action_spec}. Use PPO, or the DiscretizeAction wrapper."
+            )
+        self._lowest, _ = choices_of(action_spec)
+        self._epsilon, self._double, self._is_distributional = epsilon, double, num_atoms > 1
+        switches = {"dueling": dueling, "noisy": noisy, "num_atoms": self._is_distributional and num_atoms}
+        self.q = q_network_ctor(
+            observation_spec, action_spec, **{name: value for name, value in switches.items() if value}
+        )
+        self.target_q = TargetNetwork(self.q, target_update_tau, target_update_period)
+        self.train_state_spec = state_spec_of(self.q)
+        self.register_buffer("support", torch.linspace(*value_range, num_atoms), persistent=False)
+
+    def predict_step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float) -> AlgStep:
+        output, state = self.q(time_step.observation, state)
+        values = self._values(output)
+        action = _best(values, time_step.observation)
+        if epsilon_greedy:
+            action = distributions.with_chance(
+                epsilon_greedy, _best(torch.rand_like(values), time_step.observation), action
+            )
+        return AlgStep(action + self._lowest, state, {"q_values": values, "value": _at(values, action)})
+
+    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        epsilon = 1.0 if common.is_warming_up() else value_of(self._epsilon)
+        return self.predict_step(time_step, state, epsilon)._replace(info=())
+
+    def train_sequence(self, experience: Experience, state: Nest) -> DqnInfo:
+        now, action, n_step, later = self.split(experience, state)
+        with torch.no_grad():
+            ahead = later.run(self.target_q, state)
+            best = _best(self._values(later.run(self.q, state) if self._double else ahead), later.observation)
+            ahead = later.select(_at(ahead, best))
+            if self._is_distributional:
+                atoms = n_step.reward[..., None] + n_step.factor[..., None] * self.support
+                target = project_onto_support(atoms, ahead.softmax(-1), self.support)
+            else:
+                target = n_step.reward + n_step.factor * ahead
+        # The placeholder action on a demonstration's LAST row may lie below the range.
+        return DqnInfo(_at(now.run(self.q, state), (action.long() - self._lowest).clamp(min=0)), target)
+
+    def calc_loss(self, experience: Experience, train_info: DqnInfo) -> LossInfo:
+        prediction, target = train_info
+        if self._is_distributional:
+            loss = error = (torch.xlogy(target, target) - target * prediction.log_softmax(-1)).sum(-1)
+        else:
+            loss, error = smooth_l1_loss(prediction, target, reduction="none"), prediction - target
+        return LossInfo(loss, extra={"td_error": error}, priority=self.priority(experience, error))
+
+    def after_update(self, experience: Experience, train_info: DqnInfo) -> None:
+        self.target_q.follow()
+
+    def _values(self, output: Tensor) -> Tensor:
+        return output.softmax(-1) @ self.support if self._is_distributional else output
+
+
+def _best(values: Tensor, observation: Nest) -> Tensor:
+    mask = nest.get_field(observation, ACTION_MASK)
+    return (values if mask is None else values.masked_fill(mask == 0, -torch.inf)).argmax(-1)
+
+
+def _at(output: Tensor, action: Tensor) -> Tensor:
+    """Each row's entry for its action."""
+    index = action.reshape(*action.shape, *[1] * (output.ndim - action.ndim))
+    return output.gather(action.ndim, index.expand(*action.shape, 1, *output.shape[action.ndim + 1 :])).squeeze(
+        action.ndim
+    )

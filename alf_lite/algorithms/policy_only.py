@@ -1,0 +1,87 @@
+"""Algorithms with a policy and no critic: vanilla policy gradient and behaviour cloning."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gin
+import torch
+from torch import nn
+
+from alf_lite.algorithms.actor_critic import ActorCriticInfo
+from alf_lite.algorithms.algorithm import Algorithm
+from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.errors import UserError
+from alf_lite.nest import Nest
+from alf_lite.networks import ActorDistributionNetwork, run_sequence, state_spec_of
+from alf_lite.ops import distributions, losses, returns
+from alf_lite.schedules import Schedule, value_of
+
+
+class _PolicyAlgorithm(Algorithm):
+    def __init__(
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        actor_network_ctor: Callable[..., nn.Module] = ActorDistributionNetwork,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(observation_spec, action_spec, **kwargs)
+        self.actor = actor_network_ctor(observation_spec, action_spec)
+        self.train_state_spec = state_spec_of(self.actor)
+
+    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        policy, state = self.actor(time_step.observation, state)
+        return AlgStep(distributions.sample(policy), state, ActorCriticInfo(policy))
+
+    def train_sequence(self, experience: Experience, state: Nest) -> ActorCriticInfo:
+        return ActorCriticInfo(run_sequence(self.actor, experience.observation, state, experience.is_first()))
+
+
+@gin.configurable
+class PolicyGradientAlgorithm(_PolicyAlgorithm):
+    """REINFORCE (Williams, 1992): minimises ``-G log pi(a)``, with the returns ``G`` standardised.
+
+    With no value to bootstrap from, a return stops where the unroll does, so set
+    ``TrainerConfig.complete_episodes``.
+    """
+
+    def __init__(
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        gamma: float = 0.99,
+        entropy_regularization: Schedule = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(observation_spec, action_spec, **kwargs)
+        self._gamma, self._entropy_regularization = gamma, entropy_regularization
+
+    def calc_loss(self, experience: Experience, train_info: ActorCriticInfo) -> LossInfo:
+        reward, policy = returns.total_reward(experience.reward), train_info.action_distribution
+        to_go = returns.generalized_advantages(
+            reward, experience.discount, experience.is_last(), torch.zeros_like(reward), self._gamma, 1.0
+        )
+        loss = -losses.standardize(to_go, experience.valid) * distributions.log_prob(policy, experience.action)[:-1]
+        entropy = distributions.entropy(policy)[:-1]
+        return LossInfo(loss - value_of(self._entropy_regularization) * entropy, extra={"entropy": entropy})
+
+
+@gin.configurable
+class BehaviorCloningAlgorithm(_PolicyAlgorithm):
+    """Minimises ``-log pi(a)`` on ``TrainerConfig.demonstrations``. Its own episodes only measure it."""
+
+    bootstrap_rows = 0
+
+    def __init__(self, observation_spec: Nest, action_spec: Nest, **kwargs: Any) -> None:
+        super().__init__(observation_spec, action_spec, **kwargs)
+        if self.config and not (self.config.demonstrations and self.config.demonstration_share == 1):
+            raise UserError(
+                "behaviour cloning needs TrainerConfig.demonstrations, a folder that play --out wrote or a Minari "
+                "dataset, and TrainerConfig.demonstration_share = 1."
+            )
+
+    def is_on_policy(self) -> bool:
+        return False
+
+    def calc_loss(self, experience: Experience, train_info: ActorCriticInfo) -> LossInfo:
+        return LossInfo(-distributions.log_prob(train_info.action_distribution, experience.action))

@@ -1,0 +1,191 @@
+"""Soft actor-critic (Haarnoja et al., 2018), for continuous actions, a discrete one, or both."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import gin
+import torch
+from torch import Tensor, nn
+
+from alf_lite import common, nest
+from alf_lite.algorithms.ddpg import ActorAndCriticsState
+from alf_lite.algorithms.temporal_difference import Rows, TemporalDifferenceAlgorithm
+from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.errors import UserError
+from alf_lite.nest import Nest
+from alf_lite.networks import (
+    ActorDistributionNetwork,
+    CriticNetwork,
+    Ensemble,
+    NormalProjectionNetwork,
+    TargetNetwork,
+    state_spec_of,
+)
+from alf_lite.networks.action_range import ActionRange
+from alf_lite.networks.projections import choices_of
+from alf_lite.ops import distributions
+from alf_lite.optimizers import Optimizer
+
+
+class SacInfo(NamedTuple):
+    q: Tensor
+    target: Tensor
+    #: ``Q`` of the policy's own actions, and ``[..., 2]`` entropies and their targets: continuous, discrete.
+    policy_q: Tensor
+    entropy: Tensor
+    target_entropy: Tensor
+
+
+@gin.configurable
+class SacAlgorithm(TemporalDifferenceAlgorithm):
+    """Learns ``V(s) = E[min Q(s, a)] + alpha * H(pi)``, with each temperature tuned to a target entropy.
+
+    Continuous actions are sampled, squashed into their bounds, and fed to the critics. A discrete action
+    is summed over: the critics have an output for each choice.
+
+    Args:
+        target_entropy: of the continuous part, were its range ±1; by default minus its size.
+        target_entropy_share: of the discrete part, as a share of the most that it can have.
+        use_entropy_reward: count entropy in the critics' targets, not only in the actor's loss.
+        target_update_tau: the share of the way that the target critics move at each update.
+    """
+
+    def __init__(
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        actor_network_ctor: Callable[..., nn.Module] = ActorDistributionNetwork,
+        critic_network_ctor: Callable[..., nn.Module] = CriticNetwork,
+        num_critic_replicas: int = 2,
+        initial_log_alpha: float = 0.0,
+        target_entropy: float | None = None,
+        target_entropy_share: float = 0.3,
+        use_entropy_reward: bool = True,
+        target_update_tau: float = 0.005,
+        actor_optimizer: Optimizer | None = None,
+        critic_optimizer: Optimizer | None = None,
+        alpha_optimizer: Optimizer | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(observation_spec, action_spec, **kwargs)
+        continuous, discrete = _by_kind(action_spec, action_spec)
+        if len(discrete) > 1 or any(spec.shape for spec in discrete):
+            raise UserError(
+                f"{self.name} takes at most one discrete action, of one choice, not {action_spec}. Use PPO."
+            )
+        self.ranges: Any = nn.ModuleList(ActionRange(spec, self.name) for spec in continuous)
+        self._lowest, choices = choices_of(discrete[0]) if discrete else (0, 0)
+        if isinstance(actor_network_ctor, type) and issubclass(actor_network_ctor, ActorDistributionNetwork):
+            squashed = functools.partial(NormalProjectionNetwork, squash=True, state_dependent_std=True)
+            actor_network_ctor = functools.partial(actor_network_ctor, continuous_projection_net_ctor=squashed)
+        self.actor = actor_network_ctor(observation_spec, action_spec)
+        critic_inputs, outputs = (
+            (observation_spec, self._continuous(action_spec)),
+            {"num_outputs": choices} if discrete else {},
+        )
+        self.critics = Ensemble(lambda: critic_network_ctor(critic_inputs, **outputs), num_critic_replicas)
+        self.target_critics = TargetNetwork(self.critics, target_update_tau)
+        self.log_alpha = nn.Parameter(torch.full((2,), float(initial_log_alpha)))
+        self.train_state_spec = ActorAndCriticsState(state_spec_of(self.actor), self.critics.state_spec)
+        unit_entropy = (
+            -sum(spec.numel for spec in continuous) if target_entropy is None or not continuous else target_entropy
+        )
+        self._target_entropy = unit_entropy + sum(float(each.radius.log().sum()) for each in self.ranges)
+        self._target_entropy_share, self._use_entropy_reward = target_entropy_share, use_entropy_reward
+        self.tie("actor", actor_optimizer, self.actor)
+        self.tie("critic", critic_optimizer, self.critics)
+        self.tie("alpha", alpha_optimizer, self.log_alpha)
+
+    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        policy, actor_state = self.actor(time_step.observation, state.actor)
+        action = self._uniform(policy) if common.is_warming_up() else distributions.sample(policy)
+        critics_state = state.critics
+        if not nest.is_empty(critics_state):  # They run along, so that replay can store their state.
+            _, critics_state = self.critics((time_step.observation, self._continuous(action)), critics_state)
+        return AlgStep(action, ActorAndCriticsState(actor_state, critics_state))
+
+    def predict_step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float) -> AlgStep:
+        policy, actor_state = self.actor(time_step.observation, state.actor)
+        action = distributions.epsilon_greedy(policy, epsilon_greedy)
+        q, critics_state = self.critics((time_step.observation, self._continuous(action)), state.critics)
+        info = {"action_distribution": policy, "value": self._taken(q, action).amin(-1)}
+        return AlgStep(action, ActorAndCriticsState(actor_state, critics_state), info)
+
+    def train_sequence(self, experience: Experience, state: Nest) -> SacInfo:
+        now, action, n_step, later = self.split(experience, state)
+        with torch.no_grad():
+            next_q, next_entropy, _ = self._policy_value(later, self.target_critics, state)
+            next_value = later.select(
+                next_q + next_entropy @ self.log_alpha.exp() if self._use_entropy_reward else next_q
+            )
+        q = now.run(self.critics, state.critics, self._continuous(action))
+        policy_value = self._policy_value(now, self.critics, state, None if self.ranges else q.detach())
+        return SacInfo(self._taken(q, action), n_step.reward + n_step.factor * next_value, *policy_value)
+
+    def calc_loss(self, experience: Experience, train_info: SacInfo) -> LossInfo:
+        q, target, policy_q, entropy, target_entropy = train_info
+        errors, alpha = q - target[..., None], self.log_alpha.detach().exp()
+        losses = {
+            "critic": 0.5 * errors.square().sum(-1),
+            "actor": -policy_q - entropy @ alpha,
+            "alpha": (entropy.detach() - target_entropy) @ self.log_alpha,
+        }
+        extra = {"target": target, "alpha": tuple(alpha), "entropy": entropy.detach().unbind(-1)}
+        return LossInfo(losses, extra=extra, priority=self.priority(experience, errors[..., 0]))
+
+    def after_update(self, experience: Experience, train_info: SacInfo) -> None:
+        self.target_critics.follow()
+
+    def _policy_value(
+        self, rows: Rows, critics: nn.Module, state: Nest, q: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """``E[min Q]`` under the policy, its entropies and their targets; ``q`` if it depends on no sample."""
+        continuous, discrete = _by_kind(rows.run(self.actor, state.actor), self.action_spec)
+        samples = [distributions.rsample_with_log_prob(part) for part in continuous]
+        if q is None:
+            q = rows.run(critics, state.critics, _packed([action for action, _ in samples]))
+        value = q.amin(-1)
+        discrete_entropy = discrete_target = value.new_zeros(value.shape[:2])
+        for choice in discrete:
+            value, discrete_entropy = (choice.probs * value).sum(-1), choice.entropy()
+            discrete_target = self._target_entropy_share * _is_allowed(choice).sum(-1).log()
+        entropy = -sum((log_prob for _, log_prob in samples), torch.zeros_like(value))
+        targets = torch.full_like(value, self._target_entropy), discrete_target
+        return value, torch.stack([entropy, discrete_entropy], -1), torch.stack(targets, -1)
+
+    def _continuous(self, action: Nest) -> Nest:
+        return _packed(_by_kind(action, self.action_spec)[0])
+
+    def _taken(self, q: Tensor, action: Nest) -> Tensor:
+        """``[..., critics]`` values of the discrete choice that was made, if there is one."""
+        for choice in _by_kind(action, self.action_spec)[1]:
+            index = (choice.long() - self._lowest).clamp(min=0)[..., None, None]
+            q = q.gather(-2, index.expand(*choice.shape, 1, q.shape[-1])).squeeze(-2)
+        return q
+
+    def _uniform(self, policy: Nest) -> Nest:
+        ranges = iter(self.ranges)
+        return nest.pack_sequence_as(
+            policy,
+            [
+                (torch.rand_like(part.logits) + _is_allowed(part)).argmax(-1) + self._lowest
+                if spec.is_discrete
+                else next(ranges).uniform_like(part.sample())
+                for part, spec in zip(nest.flatten(policy), nest.flatten(self.action_spec), strict=True)
+            ],
+        )
+
+
+def _by_kind(parts: Nest, action_spec: Nest) -> tuple[list[Any], list[Any]]:
+    """The continuous and the discrete leaves of something shaped like the action."""
+    pairs = list(zip(nest.flatten(parts), nest.flatten(action_spec), strict=True))
+    return [part for part, spec in pairs if spec.is_continuous], [part for part, spec in pairs if spec.is_discrete]
+
+
+def _packed(parts: list[Any]) -> Nest:
+    return parts[0] if len(parts) == 1 else tuple(parts)
+
+
+def _is_allowed(choice: Any) -> Tensor:
+    return choice.logits > distributions.MASKED_LOGIT / 2

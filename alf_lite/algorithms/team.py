@@ -1,0 +1,82 @@
+"""``Team``: some agents of a multi-agent environment, seen as a batch of single-agent ones."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from alf_lite import common, nest
+from alf_lite.data_structures import StepType, TimeStep
+from alf_lite.errors import UserError
+from alf_lite.nest import Nest
+from alf_lite.specs import TensorSpec
+
+
+class Team:
+    """Column ``b * len(agents) + i`` is agent ``i`` of environment ``b``. It has an environment's specs."""
+
+    def __init__(self, env: Any, agents: Sequence[str]) -> None:
+        self.agents, self.indices = agents, [self.agents_of(env).index(agent) for agent in agents]
+        self.batch_size = env.batch_size * len(agents)
+        specs = [(env.observation_spec()[agent]["observation"], env.action_spec()[agent]) for agent in agents]
+        for agent, own in zip(agents, specs, strict=True):
+            if own != specs[0]:
+                raise UserError(
+                    f"{agents[0]} and {agent} have different spaces, so they can share neither weights nor samples."
+                )
+        self._observation_spec, self._action_spec = specs[0]
+
+    @staticmethod
+    def agents_of(env: Any) -> list[str]:
+        spec = env.observation_spec()
+        if not (isinstance(spec, dict) and all(nest.get_field(entry, "present") for entry in spec.values())):
+            raise UserError(
+                "multi-agent training needs a PettingZoo environment, such as 'mpe2.simple_spread_v4:parallel_env'."
+            )
+        return sorted(spec)
+
+    def observation_spec(self) -> Nest:
+        return self._observation_spec
+
+    def action_spec(self) -> Nest:
+        return self._action_spec
+
+    def reward_spec(self) -> TensorSpec:
+        return TensorSpec(())
+
+    def view(self, steps: TimeStep) -> TimeStep:
+        """The team's own ``[..., B * agents]`` steps. An absent agent's ``env_id`` is -1."""
+        axis = steps.step_type.ndim - 1
+
+        def joined(*leaves: Tensor) -> Tensor:
+            return torch.stack(leaves, axis + 1).flatten(axis, axis + 1)
+
+        own, prev_action = nest.map_structure(
+            joined, *((steps.observation[agent], steps.prev_action[agent]) for agent in self.agents)
+        )
+        # A time limit around the whole environment ends every agent's episode.
+        step_type = torch.where(
+            steps.is_last().repeat_interleave(len(self.agents), axis), StepType.LAST, own["step_type"]
+        ).int()
+        first = step_type == StepType.FIRST
+        reward, prev_action = common.where(
+            first,
+            nest.map_structure(torch.zeros_like, pair := (steps.reward[..., self.indices].flatten(axis), prev_action)),
+            pair,
+        )
+        env_id = torch.where(own["present"] == 1, torch.arange(step_type.shape[-1], device=first.device), -1).int()
+        return TimeStep(step_type, reward, own["discount"], own["observation"], prev_action, env_id)
+
+    def split(self, action: Nest) -> dict[str, Nest]:
+        """Each agent's ``[B]`` actions."""
+        size = len(self.agents)
+        return {
+            agent: nest.map_structure(lambda leaf, i=i: leaf[i::size], action) for i, agent in enumerate(self.agents)
+        }
+
+    def by_environment(self, state: Nest) -> Nest:
+        return nest.map_structure(lambda leaf: leaf.unflatten(0, (-1, len(self.agents))), state)
+
+    def by_agent(self, state: Nest) -> Nest:
+        return nest.map_structure(lambda leaf: leaf.flatten(0, 1), state)

@@ -1,0 +1,70 @@
+"""What DQN, DDPG and SAC share: n-step targets from replay, target networks and priorities."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from alf_lite import nest
+from alf_lite.algorithms.algorithm import Algorithm
+from alf_lite.config import whole_number
+from alf_lite.data_structures import Experience
+from alf_lite.errors import UserError
+from alf_lite.nest import Nest
+from alf_lite.networks import run_sequence
+from alf_lite.ops import returns
+from alf_lite.ops.sequences import select_rows
+from alf_lite.optimizers import Optimizer
+
+
+class Rows:
+    """Some rows of a batch. Networks with memory must run over all rows; the others run on these alone."""
+
+    def __init__(self, experience: Experience, rows: Tensor | slice, has_memory: bool) -> None:
+        self._rows = rows if has_memory else None
+        whole = experience.observation, experience.is_first()
+        self.observation, self._is_first = whole if has_memory else select_rows(whole, rows)
+
+    def run(self, network: nn.Module, state: Nest, action: Nest = None) -> Nest:
+        """A network's output on the observation or, for a critic, on it and ``action``."""
+        inputs = self.observation if action is None else (self.observation, action)
+        return run_sequence(network, inputs, state, self._is_first)
+
+    def select(self, outputs: Nest) -> Nest:
+        """The wanted rows of what was computed from ``run``."""
+        return outputs if self._rows is None else select_rows(outputs, self._rows)
+
+
+class TemporalDifferenceAlgorithm(Algorithm):
+    """An off-policy algorithm whose targets are ``n_step`` discounted rewards plus a later value."""
+
+    def __init__(
+        self, observation_spec: Nest, action_spec: Nest, gamma: float = 0.99, n_step: int = 1, **kwargs: Any
+    ) -> None:
+        super().__init__(observation_spec, action_spec, **kwargs)
+        self.gamma, self.bootstrap_rows = gamma, whole_number("n_step", n_step, minimum=1)
+
+    def is_on_policy(self) -> bool:
+        return False
+
+    def split(self, experience: Experience, state: Nest) -> tuple[Rows, Nest, returns.NStepReturn, Rows]:
+        """The rows to train, their actions, their n-step returns, and the rows that those bootstrap from."""
+        reward, trained = returns.total_reward(experience.reward), slice(-self.bootstrap_rows)
+        n_step = returns.n_step_returns(
+            reward, experience.discount, experience.is_last(), self.gamma, self.bootstrap_rows
+        )
+        later = Rows(experience, slice(1, None) if self.bootstrap_rows == 1 else n_step.row, not nest.is_empty(state))
+        return Rows(experience, trained, False), select_rows(experience.action, trained), n_step, later
+
+    def tie(self, loss: str, optimizer: Optimizer | None, module: nn.Module | nn.Parameter) -> None:
+        """Have ``module`` follow only the named loss, with its own optimizer or else ``optimizer=``."""
+        if not (optimizer or self.default_optimizer):
+            raise UserError(f"{self.name} has no optimizer for its {loss}. Pass {loss}_optimizer= or optimizer=.")
+        self.add_optimizer(optimizer or self.default_optimizer, [module], loss)
+
+    def priority(self, experience: Experience, errors: Tensor) -> Any:
+        """Each window's mean absolute error over its valid rows, if replay is prioritised."""
+        if not isinstance(getattr(experience.batch_info, "importance_weights", ()), Tensor):
+            return ()
+        valid = experience.valid[: len(errors)]
+        return torch.where(valid, errors.detach().abs(), 0).sum(0) / valid.sum(0).clamp(min=1)

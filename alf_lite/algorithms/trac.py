@@ -1,0 +1,67 @@
+"""Trust region actor-critic: any actor-critic, with each update pulled back into a trust region."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import gin
+import torch
+
+from alf_lite import nest, summary
+from alf_lite.algorithms.actor_critic import ActorCriticAlgorithm
+from alf_lite.algorithms.algorithm import Algorithm
+from alf_lite.algorithms.wrapper import AlgorithmWrapper
+from alf_lite.data_structures import Experience, LossInfo
+from alf_lite.errors import UserError
+from alf_lite.nest import Nest
+from alf_lite.ops import distributions, tensors
+from alf_lite.ops.losses import masked_mean
+from alf_lite.schedules import Schedule, value_of
+
+_MOST_PULLS = 8
+
+
+@gin.configurable
+class TracAlgorithm(AlgorithmWrapper):
+    """After each update, moves the parameters back towards where they were until the mean KL divergence
+    of the batch's action distributions is at most ``max_kl``.
+
+    ``ac_algorithm_cls`` must have an ``action_distribution`` in its train info.
+    """
+
+    def __init__(
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        ac_algorithm_cls: Callable[..., Algorithm] = ActorCriticAlgorithm,
+        max_kl: Schedule = 0.01,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(observation_spec, action_spec, ac_algorithm_cls, **kwargs)
+        self._max_kl = max_kl
+
+    def update(self, experience: Experience, train_info: Nest, loss_info: LossInfo) -> None:
+        old_policy, max_kl = (
+            tensors.map_tensors(lambda leaf: leaf.detach().clone(), self._policy(train_info)),
+            value_of(self._max_kl),
+        )
+        parameters = list(self.inner.parameters())
+        before = [parameter.detach().clone() for parameter in parameters]
+        super().update(experience, train_info, loss_info)
+        with torch.no_grad():
+            for pulls in range(1, _MOST_PULLS + 1):
+                policy = self._policy(self.train_sequence(experience, self.get_stored_train_state(experience)))
+                kl = float(masked_mean(distributions.kl_divergence(old_policy, policy), experience.valid))
+                if kl <= max_kl:
+                    break
+                # KL grows with the square of a short step. The last pull gives the update up.
+                kept = 0.95 * math.sqrt(max_kl / kl) if pulls < _MOST_PULLS and math.isfinite(kl) else 0.0
+                for parameter, start in zip(parameters, before, strict=True):
+                    parameter.copy_(start.lerp(parameter, kept) if kept else start)
+        summary.scalar("trac/pulls", pulls - 1)
+
+    def _policy(self, train_info: Nest) -> Nest:
+        policy = nest.get_field(train_info, "action_distribution", train_info)
+        if not all(isinstance(part, torch.distributions.Distribution) for part in nest.flatten(policy)):
+            raise UserError(f"TRAC needs an action_distribution in the train info of {self.inner.name}.")
+        return policy

@@ -1,0 +1,108 @@
+"""Trust region policy optimisation (Schulman et al., 2015)."""
+
+from typing import Any
+
+import gin
+import torch
+from torch import Tensor
+
+from alf_lite import summary
+from alf_lite.algorithms.actor_critic import ActorCriticAlgorithm, ActorCriticInfo
+from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.errors import UserError
+from alf_lite.nest import Nest
+from alf_lite.ops import distributions
+from alf_lite.ops.linear import conjugate_gradient
+from alf_lite.ops.losses import masked_mean
+from alf_lite.schedules import Schedule, value_of
+
+
+@gin.configurable
+class TrpoAlgorithm(ActorCriticAlgorithm):
+    """A natural-gradient step on the actor, shortened until it gains and keeps ``KL <= max_kl``.
+
+    ``optimizer`` fits the value network alone. Other arguments are ``ActorCriticAlgorithm``'s.
+
+    Args:
+        cg_iterations, cg_damping: of the conjugate gradient solve of ``(F + damping) x = g``.
+        line_search_steps: how often the step may be cut to 0.8 of its length before it is dropped.
+        value_steps: optimizer steps on the value network, for each of the actor's.
+    """
+
+    def __init__(
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        max_kl: Schedule = 0.01,
+        cg_iterations: int = 10,
+        cg_damping: float = 0.1,
+        line_search_steps: int = 10,
+        value_steps: int = 10,
+        normalize_advantages: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(observation_spec, action_spec, normalize_advantages=normalize_advantages, **kwargs)
+        if self.encoder:
+            raise UserError(
+                "TRPO takes no encoder_ctor: fitting the value would move the policy out of its trust region."
+            )
+        self._max_kl, self._cg_iterations, self._cg_damping = max_kl, cg_iterations, cg_damping
+        self._line_search_steps, self._value_steps = line_search_steps, value_steps
+        self.add_optimizer(None, [self.actor])
+
+    @torch.no_grad()
+    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        """Keeps no graph, since ``update`` evaluates the networks many times."""
+        return super().rollout_step(time_step, state)
+
+    def calc_loss(self, experience: Experience, train_info: ActorCriticInfo) -> LossInfo:
+        _, target = self.advantages_and_returns(experience, train_info.value)
+        return LossInfo((self.evaluate_unroll(experience, policy=False).value[:-1] - target).square())
+
+    def update(self, experience: Experience, train_info: ActorCriticInfo, loss_info: LossInfo) -> None:
+        # cuDNN's recurrent layers have no second derivative.
+        with torch.backends.cudnn.flags(enabled=False):
+            self._improve_policy(experience, train_info)
+        for step in range(self._value_steps):
+            super().update(experience, train_info, self.calc_loss(experience, train_info) if step else loss_info)
+
+    def _improve_policy(self, experience: Experience, rollout: ActorCriticInfo) -> None:
+        advantage, _ = self.advantages_and_returns(experience, rollout.value)
+        old_log_prob = distributions.log_prob(rollout.action_distribution, experience.action)
+        parameters = [each for each in self.actor.parameters() if each.requires_grad]
+
+        def gain_and_kl() -> tuple[Tensor, Tensor]:
+            policy = self.evaluate_unroll(experience, value=False).action_distribution
+            gain = (distributions.log_prob(policy, experience.action) - old_log_prob).exp()[:-1] * advantage
+            if weight := value_of(self.entropy_regularization):
+                gain = gain + weight * distributions.entropy(policy)[:-1]
+            kl = distributions.kl_divergence(rollout.action_distribution, policy)
+            return masked_mean(gain, experience.valid), masked_mean(kl, experience.valid)
+
+        def gradient(output: Tensor, create_graph: bool = False) -> Tensor:
+            parts = torch.autograd.grad(
+                output, parameters, retain_graph=True, create_graph=create_graph, materialize_grads=True
+            )
+            return torch.cat([part.flatten() for part in parts])
+
+        gain, kl = gain_and_kl()
+        kl_gradient, max_kl = gradient(kl, create_graph=True), value_of(self._max_kl)
+
+        def curvature(vector: Tensor) -> Tensor:
+            return gradient(kl_gradient @ vector) + self._cg_damping * vector
+
+        direction = conjugate_gradient(curvature, gradient(gain), self._cg_iterations)
+        full_step = direction * (2 * max_kl / (direction @ curvature(direction)).clamp(min=1e-12)).sqrt()
+        with torch.no_grad():
+            start = torch.cat([each.flatten() for each in parameters])
+            for share in [*(0.8**cuts for cuts in range(self._line_search_steps)), 0.0]:
+                moved = start + share * full_step if share else start
+                for parameter, values in zip(
+                    parameters, moved.split([each.numel() for each in parameters]), strict=True
+                ):
+                    parameter.copy_(values.view_as(parameter))
+                new_gain, kl = gain_and_kl()
+                if new_gain > gain and kl <= max_kl:
+                    break
+        summary.scalar("trpo/kl", kl)
+        summary.scalar("trpo/step_share", share)

@@ -1,0 +1,64 @@
+"""``AlgorithmWrapper``: the base of an algorithm that changes one thing about another."""
+
+from collections.abc import Callable
+from typing import Any
+
+from alf_lite.algorithms.algorithm import Algorithm
+from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.nest import Nest
+
+
+class AlgorithmWrapper(Algorithm):
+    """Hands every hook to ``inner``, which gets ``optimizer=`` if it has none of its own.
+
+    The ``after_*`` hooks are not handed on, because the engine finds a child's by itself.
+    """
+
+    def __init__(
+        self, observation_spec: Nest, action_spec: Nest, inner_ctor: Callable[..., Algorithm], **kwargs: Any
+    ) -> None:
+        super().__init__(observation_spec, action_spec, **kwargs)
+        self.inner = inner = self.adopt(inner_ctor)
+        self.bootstrap_rows, self.train_state_spec = inner.bootstrap_rows, inner.train_state_spec
+        self.rollout_state_spec, self.predict_state_spec = inner.rollout_state_spec, inner.predict_state_spec
+
+    def adopt(self, child: Algorithm | Callable[..., Algorithm]) -> Algorithm:
+        """A child for this algorithm's specs, built if it is a constructor."""
+        if not isinstance(child, Algorithm):
+            child = child(
+                observation_spec=self.observation_spec,
+                action_spec=self.action_spec,
+                debug_summaries=self.debug_summaries,
+            )
+        child.default_optimizer = child.default_optimizer or self.default_optimizer
+        return child
+
+    def is_on_policy(self) -> bool:
+        return self.inner.is_on_policy()
+
+    def get_initial_train_state(self, batch_size: int) -> Nest:
+        return self.inner.get_initial_train_state(batch_size)
+
+    def get_initial_rollout_state(self, batch_size: int) -> Nest:
+        return self.inner.get_initial_rollout_state(batch_size)
+
+    def get_initial_predict_state(self, batch_size: int) -> Nest:
+        return self.inner.get_initial_predict_state(batch_size)
+
+    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        return self.inner.rollout_step(time_step, state)
+
+    def predict_step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float) -> AlgStep:
+        return self.inner.predict_step(time_step, state, epsilon_greedy)
+
+    def train_sequence(self, experience: Experience, state: Nest) -> Nest:
+        return self.inner.train_sequence(experience, state)
+
+    def preprocess_experience(self, experience: Experience) -> Experience:
+        return self.inner.preprocess_experience(experience)
+
+    def calc_loss(self, experience: Experience, train_info: Nest) -> LossInfo:
+        return self.inner.calc_loss(experience, train_info)
+
+    def update(self, experience: Experience, train_info: Nest, loss_info: LossInfo) -> None:
+        self.inner.update(experience, train_info, loss_info)
