@@ -25,6 +25,8 @@ class ReplaySource:
         length = config.mini_batch_length or config.unroll_length
         burn_in, history = config.burn_in_length, self._transformer.history_length
         window = burn_in + length + algorithm.bootstrap_rows
+        if config.whole_replay_buffer_training:
+            window = 2  # Nothing is sampled, and one transition is enough to train on.
         device = resolve_device(config.replay_device) if config.replay_device else self._device
         exponent = config.priority_replay_alpha if config.priority_replay else None
         step_specs = nest.flatten((env.observation_spec(), env.action_spec(), env.action_spec()))

@@ -1,0 +1,187 @@
+"""What holds for every built-in algorithm. A new one is covered by a row in ``ALGORITHMS``."""
+
+import functools
+from typing import NamedTuple
+
+import pytest
+import torch
+from gymnasium import spaces
+from torch.testing import assert_close
+
+from alf_lite import (
+    Checkpointer,
+    TrainerConfig,
+    UserError,
+    algorithms,
+    check_algorithm,
+    networks,
+    optimizers,
+    schedules,
+)
+from alf_lite.transformers import ObservationNormalizer
+from tests.building import REPLAY, build, first_prediction, mean_return, trained, world
+
+OFF_POLICY = {**REPLAY, "initial_collect_steps": 50, "unroll_length": 2, "num_updates_per_train_iter": 2}
+SMALL_CRITIC = functools.partial(networks.CriticNetwork, joint_fc_layer_params=(32, 32))
+
+
+class Case(NamedTuple):
+    ctor: object
+    actions: str
+    config: dict
+    learns_values: bool = True
+
+    def made(self, lr=1e-2, **kwargs):
+        falling = schedules.LinearScheduler("percent", [(0.5, lr), (1, lr / 20)])
+        return functools.partial(self.ctor, optimizer=optimizers.Adam(lr=falling), **kwargs)
+
+
+def case(algorithm_class, actions, config=None, learns_values=True, **kwargs):
+    return Case(functools.partial(algorithm_class, **kwargs), actions, config or {}, learns_values)
+
+
+ANY, TD = "discrete continuous mixed", {"gamma": 0.9, "target_update_tau": 0.5}
+A2C = functools.partial(algorithms.ActorCriticAlgorithm, gamma=0.9, entropy_regularization=0.01)
+PPO = functools.partial(algorithms.PPOAlgorithm, gamma=0.9)
+DQN = functools.partial(algorithms.DqnAlgorithm, target_update_period=1, epsilon=0.3, **TD)
+ALGORITHMS = {
+    "a2c": case(A2C, ANY),
+    "ppo": case(PPO, ANY, {"num_updates_per_train_iter": 2}),
+    "pg": case(algorithms.PolicyGradientAlgorithm, ANY, {"complete_episodes": True}, False),
+    "trpo": case(algorithms.TrpoAlgorithm, ANY, gamma=0.9, value_steps=2, cg_iterations=2),
+    "trac": case(algorithms.TracAlgorithm, ANY, ac_algorithm_cls=A2C),
+    "ars": case(
+        algorithms.ArsAlgorithm,
+        "discrete continuous",
+        {"complete_episodes": True, "unroll_length": 1},
+        False,
+        noise=0.1,
+    ),
+    "icm": case(
+        algorithms.Agent,
+        ANY,
+        rl_algorithm_cls=A2C,
+        intrinsic_reward_module=algorithms.ICMAlgorithm,
+        intrinsic_reward_coef=0.001,
+    ),
+    "rnd": case(
+        algorithms.Agent,
+        "discrete",
+        OFF_POLICY,
+        rl_algorithm_cls=DQN,
+        intrinsic_reward_module=algorithms.RNDAlgorithm,
+        intrinsic_reward_coef=0.001,
+    ),
+    "dqn": case(DQN, "discrete", OFF_POLICY),
+    "rainbow": case(
+        DQN,
+        "discrete",
+        {**OFF_POLICY, "priority_replay": True},
+        dueling=True,
+        noisy=True,
+        num_atoms=31,
+        value_range=(0, 15),
+        n_step=3,
+    ),
+    "ddpg": case(
+        algorithms.DdpgAlgorithm,
+        "continuous",
+        OFF_POLICY,
+        critic_network_ctor=SMALL_CRITIC,
+        exploration_noise=0.3,
+        **TD,
+    ),
+    "td3": case(
+        algorithms.Td3Algorithm,
+        "continuous",
+        OFF_POLICY,
+        critic_network_ctor=SMALL_CRITIC,
+        exploration_noise=0.3,
+        n_step=2,
+        **TD,
+    ),
+    "sac": case(
+        algorithms.SacAlgorithm,
+        ANY,
+        OFF_POLICY,
+        critic_network_ctor=SMALL_CRITIC,
+        use_entropy_reward=False,
+        initial_log_alpha=-1.0,
+        **TD,
+    ),
+}
+# An environment for each kind of action, and a return that only a good policy gets.
+TASKS = {"discrete": ("Bandit", 0.99), "continuous": ("Aim", -0.15), "mixed": ("Mixed", 1.8)}
+
+
+def those(condition=lambda each: True):
+    return pytest.mark.parametrize(
+        "each", [pytest.param(each, id=name) for name, each in ALGORITHMS.items() if condition(each)]
+    )
+
+
+def counter_for(each, count=4, **kwargs):
+    return world(
+        "Counter", count, {"action_space": None if "discrete" in each.actions else spaces.Box(-1, 1, (1,)), **kwargs}
+    )
+
+
+@those(lambda each: each.learns_values)
+@pytest.mark.parametrize(("terminates", "length", "value"), [(False, 5, 10), (True, 1, 1)])
+def test_values_bootstrap_at_a_cut_off_and_not_at_a_termination(each, terminates, length, value):
+    env = counter_for(each, length=length, terminates=terminates, step=0.0)
+    algorithm = trained(each.made(0.02), env, 60 if terminates else 150, **{"unroll_length": 4, **each.config})
+    info = first_prediction(algorithm).info
+    assert (info["value"] if isinstance(info, dict) else info.value)[0].item() == pytest.approx(value, abs=0.3)
+
+
+@those()
+@pytest.mark.parametrize("kind", TASKS)
+def test_it_learns_each_kind_of_action_that_it_takes_and_refuses_the_rest(each, kind):
+    name, good_return = TASKS[kind]
+    if kind not in each.actions:
+        with pytest.raises(UserError, match="needs"):
+            build(each.made(), world(name, 2), **each.config)
+        return
+    lr = 0.03 if each is ALGORITHMS["ars"] else 0.005
+    assert (
+        mean_return(trained(each.made(lr), world(name, 32), 70, **{"unroll_length": 4, **each.config})) >= good_return
+    )
+
+
+@those(lambda each: "discrete" in each.actions)
+def test_a_masked_action_is_never_taken_in_training_or_play(each):
+    algorithm = trained(each.made(), world("Masked", 4), 12, data_transformer_ctor=ObservationNormalizer, **each.config)
+    assert mean_return(algorithm, epsilon=0.0) > 0 and mean_return(algorithm, epsilon=1.0) > 0
+    assert all(parameter.isfinite().all() for parameter in algorithm.parameters())
+
+
+@those()
+def test_equal_seeds_give_equal_weights_and_a_checkpoint_restores_them(each):
+    def run(iterations):
+        env = counter_for(each, rewards=(1.0, -2.0))
+        return trained(each.made(), env, iterations, data_transformer_ctor=ObservationNormalizer, **each.config)
+
+    first, again, restored = run(12), run(12), run(0)
+    assert_close(first.state_dict(), again.state_dict(), atol=0, rtol=0)
+    Checkpointer("saved", algorithm=first).save(12)
+    Checkpointer("saved", algorithm=restored).load()
+    assert_close(restored.state_dict(), first.state_dict(), atol=0, rtol=0)
+    assert_close(restored._ownership.state_dict(), first._ownership.state_dict(), atol=0, rtol=0)
+    assert_close(first_prediction(restored.eval()).output, first_prediction(first.eval()).output)
+
+
+@those()
+def test_it_passes_its_own_check(each):
+    env = world("Aim" if "continuous" in each.actions else "Bandit", 4)
+    assert check_algorithm(each.made(), env, TrainerConfig("run", **each.config)) == []
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@those()
+def test_it_trains_and_plays_on_cuda(each):
+    algorithm = trained(
+        each.made(), counter_for(each), 12, device="cuda", data_transformer_ctor=ObservationNormalizer, **each.config
+    )
+    assert mean_return(algorithm) == 3
+    assert all(parameter.is_cuda and parameter.isfinite().all() for parameter in algorithm.parameters())

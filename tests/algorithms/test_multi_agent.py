@@ -1,0 +1,99 @@
+import functools
+
+import pytest
+from torch.testing import assert_close
+
+from alf_lite import Checkpointer, UserError, algorithms, play
+from alf_lite.algorithms import MultiAgentAlgorithm
+from alf_lite.transformers import ObservationNormalizer
+from tests.building import (
+    REPLAY,
+    OffPolicySpy,
+    Spy,
+    build,
+    metrics_of,
+    trained,
+    trainer_for,
+    with_adam,
+    world,
+)
+
+
+def multi(policies, **kwargs):
+    return functools.partial(MultiAgentAlgorithm, policies=policies, **kwargs)
+
+
+def stay(start, end):
+    return [(time, time + 1, float(time + 1 < end)) for time in range(start, end)]
+
+
+def test_an_agent_that_leaves_gives_no_more_samples_and_keeps_its_own_return():
+    trainer = trainer_for(lambda: world("Party"), multi(Spy), num_iterations=3, unroll_length=4)
+    trainer.train()
+    early, late = trainer._algorithm.policies.values()
+    assert (early.transitions(), late.transitions()) == (stay(0, 2) * 2, stay(0, 5) * 2)
+    assert (metrics_of()[-1]["return/early"], metrics_of()[-1]["return/late"]) == (2, 5)
+    result = play(
+        "run", world("Party"), trainer._algorithm, num_episodes=1, record_file="party.mp4", render_prediction=True
+    )
+    assert (result["returns"], result["return/early"]) == ([[2, 5]], [2])
+
+
+def test_agents_that_join_share_a_policy_and_absent_ones_stay_out_of_its_statistics():
+    env = world("Party", 1, {"spans": {"a": (0, 3), "b": (2, 5)}})
+    ctor = multi(Spy, agent_to_policy={"*": "all"})
+    assert sorted(trained(ctor, env, 1, unroll_length=6).policies["all"].transitions()) == sorted(
+        stay(0, 3) + stay(2, 5)
+    )
+    policy = trained(ctor, env, 1, unroll_length=6, data_transformer_ctor=ObservationNormalizer).policies["all"]
+    (moments,) = policy.data_transformer.stages[0].moments
+    assert (moments.count.item(), moments.mean.item()) == (8, 2.5)
+
+
+def test_a_time_limit_cuts_every_agent_off():
+    late = trained(multi(Spy), world("Party", max_episode_steps=3), 1, unroll_length=4).policies["late"]
+    assert late.transitions() == [(0, 1, 1), (1, 2, 1), (2, 3, 1)]
+
+
+def test_policies_of_different_kinds_learn_side_by_side_and_a_frozen_one_does_not():
+    env = world("Party", 8, {"spans": dict.fromkeys(["a2c", "dqn", "ppo", "still"], (0, 2)), "choices": 3})
+    kinds = {
+        "a2c": algorithms.ActorCriticAlgorithm,
+        "dqn": algorithms.DqnAlgorithm,
+        "ppo": algorithms.PPOAlgorithm,
+        "still": algorithms.PPOAlgorithm,
+    }
+    ctor = multi(
+        {name: with_adam(kind, 3e-3, gamma=0.1) for name, kind in kinds.items()},
+        frozen=["still"],
+        policy_configs={"dqn": REPLAY},
+    )
+    algorithm, restored = build(ctor, env), build(ctor, env)
+    frozen = {name: value.clone() for name, value in algorithm.policies["still"].state_dict().items()}
+    for _ in range(40):
+        algorithm.train_iter()
+    assert_close(algorithm.policies["still"].state_dict(), frozen)
+    Checkpointer("run/train/algorithm", algorithm=algorithm).save(40)
+    assert play("run", env, restored, num_episodes=1, render=False)["returns"][0][:3] == [6, 6, 6]
+    Checkpointer("run/train/algorithm", algorithm=restored).load()
+    assert restored.policies["dqn"]._learner.replay.buffer.position == 320
+
+
+@pytest.mark.parametrize(("shared", "end"), [([], 2), (["early", "late"], 5)])
+def test_peers_that_share_samples_replay_each_others_steps(shared, end):
+    early = trained(multi(OffPolicySpy, share_samples=shared), world("Party"), 2, **REPLAY).policies["early"]
+    assert set(early.transitions()) == {*stay(0, 2), *stay(0, end)}
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("Counter", {}, "needs a PettingZoo"),
+        ("Party", {"frozen": ["nobody"]}, "no agent uses"),
+        ("Party", {"agent_to_policy": {"early": "x"}}, "the agent 'late'"),
+        ("Party", {"share_samples": ["early", "late"]}, "off-policy"),
+    ],
+)
+def test_a_mistake_is_named(name, options, message):
+    with pytest.raises(UserError, match=message):
+        build(multi(Spy, **options), world(name))

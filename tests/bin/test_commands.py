@@ -1,0 +1,158 @@
+import json
+import os
+import pty
+import re
+import shutil
+import signal
+import statistics
+import sys
+from pathlib import Path
+
+import imageio_ffmpeg
+import psutil
+import pytest
+
+from alf_lite.bin import play, train
+from tests.building import ROOT, metrics_of, run_python, start_python
+
+SHORT = ["--conf_param=TrainerConfig.num_iterations=2", "--conf_param=TrainerConfig.unroll_length=16"]
+PRETRAINED = ROOT / "pretrained/ppo_humanoid"
+
+
+def mean_of_play(*flags):
+    assert play.main(["--norender", "--result_file=r.json", *flags]) == 0
+    return statistics.mean(json.loads(Path("r.json").read_text())["returns"])
+
+
+@pytest.mark.parametrize("name", ["train", "play", "export"])
+def test_help_does_not_import_torch(name):
+    output = run_python("-X", "importtime", "-m", f"alf_lite.bin.{name}", "--help")
+    assert "--root_dir" in output and not re.search(r"\| +torch\b", output)
+
+
+def test_the_main_job_runs_from_an_installed_wheel_outside_the_checkout(tmp_path):
+    ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__", "*.mp4")
+    source, site = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=ignored), tmp_path / "site"
+    run_python(
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--no-deps",
+        "--no-index",
+        "--no-build-isolation",
+        f"--target={site}",
+        source,
+        path="",
+    )
+    shutil.rmtree(source)
+    assert str(site) in run_python("-c", "import alf_lite; print(alf_lite.__file__)", path=site)
+    output = run_python(site / "bin/alf-lite-train", "--conf", "confs/ppo_humanoid.gin", *SHORT, path=site)
+    assert "Run folder: runs/ppo_humanoid-" in output and "steps/s" in output and "warning" not in output
+    assert "Using the newest run" in run_python(
+        "-m", "alf_lite.bin.play", "--record_file=out.mp4", "--num_episodes=1", path=site
+    )
+    assert next(imageio_ffmpeg.read_frames("out.mp4"))["size"] == (640, 480)
+
+
+@pytest.mark.parametrize("env", ["HumanoidBulletEnv-v0", "pybullet_envs_gymnasium:HumanoidBulletEnv-v0"])
+def test_the_pretrained_humanoid_runs_in_our_task_and_in_the_reference(env):
+    assert mean_of_play(f"--root_dir={PRETRAINED}", f"--env={env}", "--num_episodes=3") > 3000
+    assert sum(file.stat().st_size for file in PRETRAINED.rglob("*")) < 2_000_000
+
+
+def test_ppo_solves_cartpole_from_its_conf():
+    assert train.main(["--conf=ppo_cartpole", "--seed=0"]) == 0
+    assert mean_of_play("--num_episodes=20") >= 475
+
+
+@pytest.mark.parametrize(
+    "more",
+    ["", "TrainerConfig.algorithm_ctor = @ReplayedGreedy\nTrainerConfig.whole_replay_buffer_training = False"],
+    ids=["on-policy", "replay"],
+)
+def test_a_users_class_trains_resumes_and_plays_from_elsewhere(more, tmp_path):
+    mine = shutil.copytree(ROOT / "examples", tmp_path / "mine")
+    (mine / "more.gin").write_text(more)
+    flags = ["--env=tests.worlds:Bandit", "--root_dir=run", "--conf_param=TrainerConfig.num_iterations=10"]
+    run_python("-m", "alf_lite.bin.train", "--conf", mine / "greedy.gin", "--conf", mine / "more.gin", *flags)
+    output = run_python("-m", "alf_lite.bin.train", "--root_dir=run", "--conf_param=TrainerConfig.num_iterations=30")
+    assert "resuming from iteration 10" in output and "TrainerConfig.num_iterations: 10 -> 30" in output
+    assert "checkpoint 30: return 1.0 ± 0.0" in run_python(
+        "-m", "alf_lite.bin.play", "--root_dir", tmp_path / "run", "--norender", cwd="/"
+    )
+
+
+def test_a_run_repeats_from_its_own_config_and_evaluates():
+    assert train.main(["--conf=ppo", "--root_dir=first", "--conf_param=TrainerConfig.evaluate=True", *SHORT]) == 0
+    assert train.main(["--conf=first/config.gin", "--root_dir=second"]) == 0
+    assert Path("first/episodes.csv").read_text() == Path("second/episodes.csv").read_text()
+    assert metrics_of("first")[-1]["eval_return"] == metrics_of("second")[-1]["eval_return"] > 0
+
+
+def test_a_misspelt_scope_is_reported(capsys):
+    assert train.main(["--conf=ppo", "--conf_param=actr/Adam.lr=0.1", *SHORT]) == 0
+    assert re.findall(r"warning: .*: (\S+) has not been used", capsys.readouterr().err) == ["actr/Adam.lr"]
+
+
+@pytest.mark.parametrize(
+    ("main", "flags", "message"),
+    [
+        (train.main, [], "give a conf"),
+        (train.main, ["--conf=ppo_cartpol"], "Did you mean 'ppo_cartpole'?"),
+        (train.main, ["--conf=ppo", "--env=Nothing-v0"], "unknown environment"),
+        (train.main, ["--conf=dqn", "--env=Pendulum-v1"], "needs one discrete action"),
+        (train.main, ["--conf=bc"], "needs TrainerConfig.demonstrations"),
+        (train.main, ["--conf=ppo", "--conf_param=TrainerConfig.device='gpu'"], "device 'gpu'"),
+        (train.main, ["--conf=ppo", "--root_dir=/dev/null/run"], "cannot use"),
+        (play.main, [], "no run under runs/"),
+        (play.main, ["--root_dir=empty"], "holds no run"),
+        (play.main, [f"--root_dir={PRETRAINED}"], "no display"),
+        (play.main, [f"--root_dir={PRETRAINED}", "--record_file=out.txt"], "cannot record"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_status_two_and_writes_nothing(main, flags, message, capsys, monkeypatch):
+    for name in ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"):
+        monkeypatch.delenv(name, raising=False)
+    assert main(flags) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: ") and message in line
+    assert os.listdir() == []
+
+
+def test_an_error_in_the_users_code_keeps_its_traceback():
+    with pytest.raises(RuntimeError, match="gearbox"):
+        train.main(
+            [
+                "--conf=ppo",
+                "--env=tests.worlds:Counter",
+                "--conf_param=create_environment.env_kwargs={'fault': ('raise', 2)}",
+            ]
+        )
+
+
+def test_a_conf_that_does_not_fit_the_run_leaves_its_folder_untouched(capsys):
+    assert train.main(["--conf=ppo", "--root_dir=run", *SHORT]) == 0
+    before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+    assert train.main(["--root_dir=run", "--conf_param=EncodingNetwork.fc_layer_params=(8,)"]) == 2
+    assert "does not fit" in capsys.readouterr().err
+    assert before == {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+
+
+def test_a_terminal_gets_a_live_bar():
+    ours, theirs = pty.openpty()
+    process = start_python("-m", "alf_lite.bin.train", "--conf=ppo", *SHORT, stdout=theirs)
+    assert process.wait() == 0
+    output = os.read(ours, 100_000).decode()
+    assert "━" in output and "steps/s" in output and "left" in output
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /dev/shm")
+def test_a_killed_trainer_leaves_no_worker_and_no_shared_memory():
+    shared = set(os.listdir("/dev/shm"))
+    process = start_python("-m", "alf_lite.bin.train", "--conf=ppo", "--conf_param=create_environment.num_workers=2")
+    assert "Run folder" in process.stdout.readline()
+    workers = psutil.Process(process.pid).children()
+    process.send_signal(signal.SIGKILL)
+    process.communicate(timeout=60)  # The workers hold the pipe open for as long as they live.
+    assert len(workers) == 2 and set(os.listdir("/dev/shm")) <= shared

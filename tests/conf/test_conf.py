@@ -1,0 +1,92 @@
+import math
+from pathlib import Path
+
+import gin
+import pytest
+
+from alf_lite import Conf, RLTrainer, TrainerConfig, UserError
+from tests.building import ROOT
+
+PLAIN = "include 'ppo.gin'\nTrainerConfig.num_env_steps = 1000000\nTrainerConfig.unroll_length = 16\n"
+MIXINS = {"replay", "catch", "pong", "recall", "bc"}
+
+
+def config_of(*files, params=()):
+    with Conf(files, params).applied():
+        return TrainerConfig("run")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        PLAIN.encode("utf-8-sig"),
+        PLAIN.replace("\n", "\r\n").encode(),
+        f"# Réglages d'été\n{PLAIN}".encode(),
+        PLAIN.replace("1000000", "1e6").encode(),
+        PLAIN.rstrip().encode(),
+    ],
+)
+def test_a_conf_as_people_save_it_is_the_plain_one(data):
+    Path("plain.gin").write_text(PLAIN)
+    Path("saved.gin").write_bytes(data)
+    assert repr(config_of("saved.gin")) == repr(config_of("plain.gin"))
+
+
+def test_an_include_is_the_sibling_not_the_working_folders_file():
+    Path("sub").mkdir()
+    Path("sub/main.gin").write_text("include 'base.gin'")
+    Path("sub/base.gin").write_text("TrainerConfig.unroll_length = 2")
+    Path("base.gin").write_text("TrainerConfig.unroll_length = 3")
+    assert config_of("sub/main.gin").unroll_length == 2
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (
+            "PPOAlgorithm.entropy_reg = 1",
+            "mine.gin line 2: PPOAlgorithm has no parameter 'entropy_reg'. Did you mean 'entropy_regularization'?",
+        ),
+        ("PPOAlgoritm.gamma = 1", "line 2: nothing configurable is named 'PPOAlgoritm'. Did you mean 'PPOAlgorithm'?"),
+        ("PPOAlgorithm.optimizer = @Adan()", "Did you mean 'Adam'?"),
+        ("PPOAlgorithm.gamma = %GAMMA", "no macro is named 'GAMMA'"),
+        ("PPOAlgorithm.gamma = '0.9'", "line 2: PPOAlgorithm.gamma must be float"),
+        ("create_environment.env_name = CartPole-v1", "line 2: cannot read the value"),
+        ("EncodingNetwork.fc_layer_params = (64,", "mine.gin"),
+        ("include 'mine.gin'", "includes itself"),
+        ("include 'missing.gin'", "line 2: no conf 'missing.gin'"),
+        ("import missing_module", "line 2: no module 'missing_module'"),
+    ],
+)
+def test_a_mistake_is_named_with_its_place(line, message):
+    Path("mine.gin").write_text(f"# A comment.\n{line}\n")
+    with pytest.raises(UserError) as raised:
+        config_of("mine.gin")
+    assert message in str(raised.value)
+
+
+def test_the_written_conf_reads_back_with_macros_references_and_infinity():
+    conf = Conf(
+        ["ppo"], ["SIZES = (8,)", "EncodingNetwork.fc_layer_params = %SIZES", "TrainerConfig.max_seconds = 1e999"]
+    )
+    Path("whole.gin").write_text(conf.text())
+    assert Conf("whole.gin").changes_from(conf) == []
+    assert config_of("whole.gin").max_seconds == math.inf
+
+
+def test_confs_nest_without_leaking():
+    gin.bind_parameter("TrainerConfig.eval_interval", 77)
+    with Conf(params=["TrainerConfig.unroll_length = 2"]).applied():
+        assert config_of(params=["TrainerConfig.num_iterations = 5"]).unroll_length == 8
+        assert (TrainerConfig("run").unroll_length, TrainerConfig("run").eval_interval) == (2, 10)
+    assert (TrainerConfig("run").unroll_length, TrainerConfig("run").eval_interval) == (8, 77)
+
+
+@pytest.mark.parametrize("name", sorted({path.stem for path in (ROOT / "confs").glob("*.gin")} - MIXINS))
+def test_each_shipped_conf_builds_and_uses_all_its_bindings(name):
+    conf = Conf(name)
+    with conf.applied():
+        trainer = RLTrainer(TrainerConfig("run"))
+        trainer._envs.close()
+        assert conf.unused() == []
+    assert trainer._config.num_env_steps > 0

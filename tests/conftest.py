@@ -1,0 +1,17 @@
+import gin
+import hypothesis
+import pytest
+import torch
+
+hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+hypothesis.settings.load_profile("quick")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state(tmp_path, monkeypatch):
+    """Each test starts seeded, with no gin bindings, in an empty folder."""
+    torch.manual_seed(0)
+    monkeypatch.chdir(tmp_path)
+    yield
+    gin.clear_config()

@@ -1,0 +1,142 @@
+import functools
+import gc
+import tracemalloc
+from pathlib import Path
+
+import imageio_ffmpeg
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from alf_lite import AlgStep, Checkpointer, UserError, VideoRecorder, algorithms, networks, play, transformers
+from alf_lite.playback import panels
+from alf_lite.playback.overlays import Moment, Overlay
+from tests.building import Spy, build, trained, with_adam, world
+from tests.worlds import colour
+
+
+def saved(algorithm):
+    Checkpointer("run/train/algorithm", algorithm=algorithm).save(0)
+    return algorithm
+
+
+def frames_of(path):
+    reader = imageio_ffmpeg.read_frames(str(path))
+    width, height = next(reader)["size"]
+    return np.array([np.frombuffer(frame, np.uint8).reshape(height, width, 3) for frame in reader]).astype(int)
+
+
+def filmed(**kwargs):
+    return world("Counter", 1, kwargs, render_mode="rgb_array")
+
+
+class Painter(Spy):
+    """Its info holds a picture in the colour that the environment shows on the same step."""
+
+    steps = 0
+
+    def predict_step(self, time_step, state, epsilon_greedy):
+        self.steps += 1
+        picture = torch.tensor(colour(self.steps - 1), dtype=torch.uint8).expand(1, 8, 8, 3)
+        return self.rollout_step(time_step, state)._replace(info={"picture": picture, "scalar": time_step.reward})
+
+
+@pytest.mark.parametrize("future_steps", [0, 2])
+def test_each_frame_has_its_colour_and_its_own_overlay(future_steps):
+    env = filmed()
+    options = {"render_prediction": True, "future_steps": future_steps, "append_blank_frames": 2}
+    play("run", env, saved(build(Painter, env)), num_episodes=3, record_file="-a video's name.mp4", **options)
+    frames = frames_of(Path("-a video's name.mp4").absolute())
+    expected = [
+        each
+        for episode in range(3)
+        for each in [*(colour(4 * episode + step) for step in range(4)), (0, 0, 0), (0, 0, 0)]
+    ]
+    assert len(frames) == 18
+    np.testing.assert_allclose(frames[:, 24, 32], expected, atol=12)
+    np.testing.assert_allclose(frames[:, panels.HEIGHT + 70, 64 + 50], expected, atol=12)
+
+
+def test_future_plots_show_the_rewards_that_follow_the_frame(monkeypatch):
+    plotted, draw = [], panels.curves
+    monkeypatch.setattr(
+        panels,
+        "curves",
+        lambda title, values, length: (plotted.append((title, values.flatten().tolist())), draw(title, values, length))[
+            1
+        ],
+    )
+    env = filmed(rewards=(1.0, 2.0, 3.0))
+    play("run", env, saved(build(Spy, env)), num_episodes=2, record_file="out.mp4", future_steps=2)
+    assert [values for title, values in plotted if title == "coming rewards"] == [[1, 2], [2, 3], [3], []] * 2
+
+
+@pytest.mark.parametrize("name", ["Bandit", "Aim", "Mixed"])
+def test_the_distribution_and_the_value_get_a_panel_each(name):
+    env = world(name)
+    ppo, step = build(with_adam(algorithms.PPOAlgorithm), env), env.reset()
+    moment = Moment.of(
+        np.zeros((120, 10, 3), np.uint8), step, ppo.predict_step(step, ppo.get_initial_predict_state(1), 1.0)
+    )
+    frame = Overlay(True, 0).draw(moment, [])
+    assert frame.shape == (240, 10 + panels.WIDTH * (2 if name == "Mixed" else 1), 3)
+    assert (frame[: panels.HEIGHT] == panels._CHOSEN).all(-1).any()
+
+
+def test_recording_holds_memory_flat_over_many_episodes_and_a_long_one():
+    env = filmed()
+    recorder, step, answer = VideoRecorder(env, "out.mp4"), env.reset(), AlgStep(torch.zeros(1))
+    recorder.capture_frame(step, answer, False)
+    gc.collect()
+    tracemalloc.start()
+    for index in range(200 * 3 + 5000):
+        recorder.capture_frame(step, answer, index < 600 and index % 3 == 2)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    recorder.close()
+    assert peak < 100 * env.render().nbytes
+    assert imageio_ffmpeg.count_frames_and_secs("out.mp4")[0] == 5601
+
+
+def test_an_lstm_policy_repeats_its_actions_in_a_second_episode():
+    env = world("Counter", 1, {"length": 5, "action_space": spaces.Box(-1, 1, (1,))})
+    actor = functools.partial(networks.ActorDistributionNetwork, lstm_hidden_size=8)
+    ppo = trained(
+        with_adam(algorithms.PPOAlgorithm, actor_network_ctor=actor),
+        env,
+        1,
+        data_transformer_ctor=transformers.FrameStacker,
+    )
+    play("run", env, saved(ppo), num_episodes=2, render=False, out="out")
+    first, second = (np.load(file)["action"] for file in sorted(Path("out").iterdir()))
+    assert np.array_equal(first, second) and len(np.unique(first)) == 5
+
+
+def test_play_without_a_checkpoint_is_an_error():
+    with pytest.raises(UserError, match="no checkpoint"):
+        play("run", filmed(), build(Spy, filmed()))
+
+
+def test_a_failed_recording_keeps_the_old_file():
+    Path("out.mp4").write_text("precious")
+    env = world("Counter")
+    with pytest.raises(UserError, match="nothing to record"):
+        play("run", env, saved(build(Spy, env)), record_file="out.mp4")
+    assert Path("out.mp4").read_text() == "precious" and not list(Path().glob(".*"))
+
+
+def test_a_window_shows_every_frame(monkeypatch):
+    import pygame
+
+    shown = []
+
+    class Window(pygame.Window):
+        def flip(self):
+            shown.append(tuple(self.get_surface().get_at((5, 5)))[:3])
+
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    monkeypatch.setattr(pygame, "Window", Window)
+    env = filmed()
+    play("run", env, saved(build(Spy, env)), num_episodes=1, sleep_time_per_step=0)
+    assert shown == [colour(step) for step in range(4)]
