@@ -23,9 +23,10 @@ class TensorSpec:
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype | str = torch.float32) -> None:
         self.shape = tuple(int(size) for size in shape)
-        self.dtype: torch.dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype  # type: ignore[assignment]
-        if not isinstance(self.dtype, torch.dtype):
+        resolved = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+        if not isinstance(resolved, torch.dtype):
             raise UserError(f"{dtype!r} is not a torch dtype.")
+        self.dtype = resolved
 
     @property
     def numel(self) -> int:
@@ -61,12 +62,9 @@ class TensorSpec:
         return (*(outer_dims or ()), *self.shape)
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and all(
-            np.array_equal(*np.broadcast_arrays(value, vars(other)[name]))
-            if isinstance(value, np.ndarray)
-            else value == vars(other)[name]
-            for name, value in vars(self).items()
-        )
+        if not isinstance(other, TensorSpec) or type(other) is not type(self):
+            return False
+        return (self.shape, self.dtype) == (other.shape, other.dtype)
 
     def __hash__(self) -> int:
         return hash((self.shape, self.dtype))
@@ -89,7 +87,7 @@ class BoundedTensorSpec(TensorSpec):
         numpy_dtype = torch.empty(0, dtype=self.dtype).numpy().dtype
         self.minimum, self.maximum = np.array(minimum, numpy_dtype), np.array(maximum, numpy_dtype)
         if (np.broadcast_to(self.minimum, self.shape) > np.broadcast_to(self.maximum, self.shape)).any():
-            raise UserError(f"a spec's minimum {minimum} is above its maximum {maximum}.")
+            raise UserError(f"a spec's minimum {self.minimum} is above its maximum {self.maximum}.")
 
     def bounds(self, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
         """Both bounds as tensors of the spec's shape."""
@@ -104,6 +102,13 @@ class BoundedTensorSpec(TensorSpec):
             return (low + share * (high - low + 1)).floor().clamp(low, high).to(self.dtype)
         values = torch.where(has_bounds(low, high), low + share * (high - low), torch.randn_like(share))
         return values.clamp(low, high).to(self.dtype)
+
+    def __eq__(self, other: Any) -> bool:
+        return super().__eq__(other) and bool(
+            np.all(self.minimum == other.minimum) and np.all(self.maximum == other.maximum)
+        )
+
+    __hash__ = TensorSpec.__hash__
 
     def with_shape(self, shape: Sequence[int]) -> "BoundedTensorSpec":
         low, high = (np.resize(np.broadcast_to(bound, self.shape), shape) for bound in (self.minimum, self.maximum))

@@ -49,6 +49,8 @@ class MultiAgentAlgorithm(Algorithm):
             in which it differs.
     """
 
+    policies: Any
+
     def __init__(
         self,
         observation_spec: Nest,
@@ -76,7 +78,7 @@ class MultiAgentAlgorithm(Algorithm):
         self._peers = {
             name: list(share_samples) if name in share_samples else [name] for name in members if name not in frozen
         }
-        self.policies: Any = nn.ModuleDict()
+        self.policies = nn.ModuleDict()
         for name in members:
             if isinstance(policies, Mapping) and name not in policies:
                 raise UserError(f"policies has no constructor for {name!r}.{did_you_mean(name, policies)}")
@@ -167,7 +169,10 @@ class MultiAgentAlgorithm(Algorithm):
         team, turns = self._teams[name], unroll.experience.rollout_info[name]
         steps = team.view(unroll.raw.time_step())
         valid = unroll.raw.valid.repeat_interleave(len(team.agents), 1) & ~steps.is_last()
-        raw, seen = (Experience(*fields, *turns[1:], valid) for fields in (steps[:6], turns.time_step))
+        raw, seen = (
+            Experience(*fields)._replace(action=turns.action, rollout_info=turns.info, state=turns.state, valid=valid)
+            for fields in (steps[:6], turns.time_step)
+        )
         graph = unroll.train_info[name].info if self.policies[name].is_on_policy() else None
         return Unroll(raw, seen, unroll.length, graph)
 

@@ -51,6 +51,8 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         target_update_tau: the share of the way that the target critics move at each update.
     """
 
+    ranges: Any
+
     def __init__(
         self,
         observation_spec: Nest,
@@ -74,11 +76,9 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
             raise UserError(
                 f"{self.name} takes at most one discrete action, of one choice, not {action_spec}. Use PPO."
             )
-        self.ranges: Any = nn.ModuleList(ActionRange(spec, self.name) for spec in continuous)
+        self.ranges = nn.ModuleList(ActionRange(spec, self.name) for spec in continuous)
         self._lowest, choices = choices_of(discrete[0]) if discrete else (0, 0)
-        if isinstance(actor_network_ctor, type) and issubclass(actor_network_ctor, ActorDistributionNetwork):
-            squashed = functools.partial(NormalProjectionNetwork, squash=True, state_dependent_std=True)
-            actor_network_ctor = functools.partial(actor_network_ctor, continuous_projection_net_ctor=squashed)
+        actor_network_ctor = _squashing(actor_network_ctor)
         self.actor = actor_network_ctor(observation_spec, action_spec)
         critic_inputs, outputs = (
             (observation_spec, self._continuous(action_spec)),
@@ -175,6 +175,16 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
                 for part, spec in zip(nest.flatten(policy), nest.flatten(self.action_spec), strict=True)
             ],
         )
+
+
+def _squashing(actor_ctor: Any) -> Callable[..., nn.Module]:
+    """An ``ActorDistributionNetwork`` gets SAC's head, unless one was chosen; another actor is left alone."""
+    inner = getattr(actor_ctor, "func", actor_ctor)
+    chosen = "continuous_projection_net_ctor" in getattr(actor_ctor, "keywords", ())
+    if chosen or not (isinstance(inner, type) and issubclass(inner, ActorDistributionNetwork)):
+        return actor_ctor
+    head = functools.partial(NormalProjectionNetwork, squash=True, state_dependent_std=True)
+    return functools.partial(actor_ctor, continuous_projection_net_ctor=head)
 
 
 def _by_kind(parts: Nest, action_spec: Nest) -> tuple[list[Any], list[Any]]:

@@ -18,7 +18,7 @@ from alf_lite.ops import distributions, tensors
 from alf_lite.ops.losses import masked_mean
 from alf_lite.schedules import Schedule, value_of
 
-_MOST_PULLS = 8
+_MOST_TRIES = 8
 
 
 @gin.configurable
@@ -48,17 +48,27 @@ class TracAlgorithm(AlgorithmWrapper):
         parameters = list(self.inner.parameters())
         before = [parameter.detach().clone() for parameter in parameters]
         super().update(experience, train_info, loss_info)
+        after = [parameter.detach().clone() for parameter in parameters]
+
+        def keep(share: float) -> None:
+            for parameter, start, end in zip(parameters, before, after, strict=True):
+                parameter.copy_(start.lerp(end, share) if share else start)
+
         with torch.no_grad():
-            for pulls in range(1, _MOST_PULLS + 1):
+            share, safe, unsafe = 1.0, 0.0, 1.0
+            for _ in range(_MOST_TRIES):
                 policy = self._policy(self.train_sequence(experience, self.get_stored_train_state(experience)))
                 kl = float(masked_mean(distributions.kl_divergence(old_policy, policy), experience.valid))
-                if kl <= max_kl:
+                safe, unsafe = (share, unsafe) if kl <= max_kl else (safe, share)
+                if safe == 1 or max_kl / 2 <= kl <= max_kl:
                     break
-                # KL grows with the square of a short step. The last pull gives the update up.
-                kept = 0.95 * math.sqrt(max_kl / kl) if pulls < _MOST_PULLS and math.isfinite(kl) else 0.0
-                for parameter, start in zip(parameters, before, strict=True):
-                    parameter.copy_(start.lerp(parameter, kept) if kept else start)
-        summary.scalar("trac/pulls", pulls - 1)
+                # KL grows with the square of a short step; where that guess is off, bisect.
+                guess = 0.9 * share * math.sqrt(max_kl / max(kl, 1e-12))
+                share = guess if safe < guess < unsafe else (safe + unsafe) / 2
+                keep(share)
+            else:
+                keep(safe)
+        summary.scalar("trac/kept_share", safe)
 
     def _policy(self, train_info: Nest) -> Nest:
         policy = nest.get_field(train_info, "action_distribution", train_info)

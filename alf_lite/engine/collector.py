@@ -108,7 +108,7 @@ class Collector:
         if complete_episodes or not self._started:
             self.restart()
         unfinished = np.full(self._env.batch_size, complete_episodes)
-        rows = []
+        rows: list[Row] = []
         while len(rows) < length or (complete_episodes and unfinished.any()):
             rows.append(self.decide())
             self.execute(rows[-1])
@@ -143,7 +143,7 @@ class Collector:
         self._env_device = raw.step_type.device
         if self._copies:
             copies = nest.map_structure(lambda leaf: leaf.detach().to(self._device, copy=True), raw[:6])
-            raw = TimeStep(*copies, env_info=raw.env_info)
+            raw = TimeStep(*copies)._replace(env_info=raw.env_info)
         if self._has_state and (first := raw.is_first()).any():
             self._state = reset_state_if_necessary(self._state, self._initial_state, first)
             self._transform_state = reset_state_if_necessary(

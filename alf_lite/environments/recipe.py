@@ -40,8 +40,12 @@ class Recipe:
         if self.spec.vector_entry_point in _NATIVE and alike and not (kwargs[0] or self.render_mode):
             entry_point = str(self.spec.vector_entry_point)
             arguments = {"num_envs": len(seeds), "max_episode_steps": self._limit or _NO_LIMIT, **self.spec.kwargs}
-            make = functools.partial(load_env_creator(entry_point), **arguments)
-            return VectorShard(make, seeds, self.info_keys, _NATIVE[entry_point])
+            return VectorShard(
+                functools.partial(load_env_creator(entry_point), **arguments),
+                seeds,
+                self.info_keys,
+                _NATIVE[entry_point],
+            )
         return ListShard([functools.partial(self._make_one, each) for each in kwargs], seeds, self.info_keys)
 
     @property

@@ -5,6 +5,7 @@ import functools
 import importlib
 import re
 from types import ModuleType
+from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
@@ -51,10 +52,10 @@ def find_spec(env_name: str) -> EnvSpec:
         raise UserError(f"unknown environment {env_name!r}: {error}") from None
 
 
-def make(spec: EnvSpec, **kwargs: object) -> gym.Env:  # type: ignore[type-arg]
+def make(spec: EnvSpec, **kwargs: Any) -> gym.Env[Any, Any]:
     """``gym.make``, with a missing dependency or a wrong argument reported as the user's to mend."""
     try:
-        return gym.make(spec, disable_env_checker=True, **kwargs)  # type: ignore[arg-type]
+        return gym.make(spec, disable_env_checker=True, **kwargs)
     except gym.error.DependencyNotInstalled as error:
         hint = install_hint("mujoco") if "mujoco" in str(error).lower() else str(error)
         raise UserError(f"{spec.id} needs a package that is not installed. {hint}") from None

@@ -101,7 +101,7 @@ def _answer(connection: Connection, shard: Shard, memory_fd: int) -> None:
         dtype, views = StepArrays.layout(description, batch_size)
         shard.attach(views(mmap.mmap(memory_fd, dtype.itemsize)), rows)
 
-    result = shard.description
+    result: Any = shard.description
     while True:
         connection.send_bytes(pickle.dumps((None, result)))
         method, arguments = _receive(connection)

@@ -36,7 +36,7 @@ class EncodingNetwork(nn.Module):
         activation: ``relu``, ``tanh``, ``elu``, ``silu``, ``gelu`` or a function.
         lstm_hidden_size: the width of a recurrent layer, or of each of several.
         rnn_cell: ``lstm`` or ``gru``.
-        orthogonal_init: orthogonal weights and zero biases, in place of torch's initialisation.
+        orthogonal_init: orthogonal weights, in place of torch's initialisation.
     """
 
     def __init__(
@@ -53,10 +53,12 @@ class EncodingNetwork(nn.Module):
         self.input_tensor_spec, self.activation = input_tensor_spec, activation_named(activation)
         self._orthogonal_init = orthogonal_init
         gain = math.sqrt(2) if orthogonal_init else None
+        # With no bias, an observation of zeros would leave every ReLU without a gradient.
+        bias = 0.01 if activation in ("relu", torch.relu) else 0.0
         parts = [_encoder(spec, conv_layer_params, self.activation, gain) for spec in nest.flatten(input_tensor_spec)]
         self.parts = nn.ModuleList(parts)
         widths = _widths(sum(part.size for part in parts), "fc_layer_params", fc_layer_params)
-        self.layers = nn.ModuleList(initialized(nn.Linear(*pair), gain) for pair in itertools.pairwise(widths))
+        self.layers = nn.ModuleList(initialized(nn.Linear(*pair), gain, bias) for pair in itertools.pairwise(widths))
         widths = _widths(widths[-1], "lstm_hidden_size", lstm_hidden_size)
         self.memory = nn.ModuleList(Recurrent(before, after, rnn_cell) for before, after in itertools.pairwise(widths))
         self.feature_size = widths[-1]

@@ -32,11 +32,11 @@ def activation_named(activation: str | Activation) -> Activation:
     return _ACTIVATIONS[activation]
 
 
-def initialized(layer: nn.Linear | nn.Conv2d, gain: float | None) -> nn.Module:
-    """``layer`` with orthogonal weights of that gain and no bias; ``None`` keeps torch's initialisation."""
+def initialized(layer: nn.Linear | nn.Conv2d, gain: float | None, bias: float = 0.0) -> nn.Module:
+    """``layer`` with orthogonal weights of that gain, and that bias; ``None`` keeps torch's initialisation."""
     if gain is not None and layer.bias is not None:
         nn.init.orthogonal_(layer.weight, gain)
-        nn.init.zeros_(layer.bias)
+        nn.init.constant_(layer.bias, bias)
     return layer
 
 

@@ -50,7 +50,7 @@ class _Viewer:
         self._release(0)
 
     def _picture(self) -> np.ndarray | None:
-        render = getattr(self._env, "render", lambda: None)
+        render: Any = getattr(self._env, "render", lambda: None)
         picture = render(mode="rgb_array") if "mode" in inspect.signature(render).parameters else render()
         if picture is None:
             return None

@@ -24,7 +24,7 @@ class ProgressDisplay:
             self._bar = Progress(
                 BarColumn(20), TaskProgressColumn(), TextColumn("{task.description}"), auto_refresh=False
             )
-            self._task = self._bar.add_task("starting", total=1.0, completed=run.progress)
+            self._task = self._bar.add_task("starting", total=1.0)
             self._bar.start()
 
     def update(self) -> None:

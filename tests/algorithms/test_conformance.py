@@ -98,6 +98,7 @@ ALGORITHMS = {
         critic_network_ctor=SMALL_CRITIC,
         exploration_noise=0.3,
         n_step=2,
+        actor_optimizer=optimizers.Adam(1e-3),
         **TD,
     ),
     "sac": case(

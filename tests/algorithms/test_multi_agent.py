@@ -34,7 +34,12 @@ def test_an_agent_that_leaves_gives_no_more_samples_and_keeps_its_own_return():
     assert (early.transitions(), late.transitions()) == (stay(0, 2) * 2, stay(0, 5) * 2)
     assert (metrics_of()[-1]["return/early"], metrics_of()[-1]["return/late"]) == (2, 5)
     result = play(
-        "run", world("Party"), trainer._algorithm, num_episodes=1, record_file="party.mp4", render_prediction=True
+        "run",
+        world("Party", render_mode="rgb_array"),
+        trainer._algorithm,
+        num_episodes=1,
+        record_file="party.mp4",
+        render_prediction=True,
     )
     assert (result["returns"], result["return/early"]) == ([[2, 5]], [2])
 

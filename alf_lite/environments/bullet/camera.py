@@ -86,7 +86,8 @@ class Camera:
         width = float(self._focal * radius / depths.mean())
         corners = np.array([points.min(axis=0) - width - 1, points.max(axis=0) + width + 2])
         (left, top), (right, bottom) = corners.clip(0, self._size).astype(int).tolist()
-        start_x, start_y, run_x, run_y = *points[0].tolist(), *((points[1] - points[0]) / [1, flatten]).tolist()
+        start_x, start_y = points[0].tolist()
+        run_x, run_y = ((points[1] - points[0]) / [1, flatten]).tolist()
         x = np.arange(left, right, dtype=np.float32) - start_x
         y = (np.arange(top, bottom, dtype=np.float32)[:, None] - start_y) / flatten
         along = ((x * run_x + y * run_y) / (run_x**2 + run_y**2 + 1e-6)).clip(0, 1)
