@@ -29,7 +29,7 @@ setup(
     package_data={"alf_lite": ["py.typed"], "alf_lite.confs": ["*.gin"]},
     install_requires=[
         "torch>=2.11",
-        "gymnasium>=1.2.1",
+        "gymnasium>=1.4",
         "numpy>=2.2",
         "pybullet>=3.2.7",
         "gin-config==0.5.*",

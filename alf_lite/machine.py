@@ -1,4 +1,4 @@
-"""What the machine offers: cores, memory and a device."""
+"""What the machine offers: cores, memory, a device and its random generators."""
 
 import contextlib
 import os
@@ -42,3 +42,8 @@ def torch_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def generators_kept() -> contextlib.AbstractContextManager[None]:
+    """Whatever the block draws from torch, what is drawn after it stays the same."""
+    return torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else [])

@@ -45,7 +45,8 @@ class EpisodeTracker:
         return [self._episode(step, index) for index in (step_type == StepType.LAST).nonzero()[0].tolist()]
 
     def _episode(self, step: TimeStep, index: int) -> Episode:
-        info = {path: float(leaf[index]) for path, leaf in nest.flatten_with_paths(step.env_info) if leaf.ndim == 1}
+        named = nest.flatten_with_paths(step.env_info)
+        info = {path: float(leaf[index]) for path, leaf in named if isinstance(leaf, Tensor) and leaf.ndim == 1}
         return Episode(self.env_steps, index, np.array(self._returns[index]), int(self._lengths[index]), info)
 
 

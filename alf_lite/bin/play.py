@@ -79,10 +79,10 @@ def play_run(flags: argparse.Namespace) -> None:
 
     from alf_lite.conf.opening import opened_run
     from alf_lite.playback.player import play
-    from alf_lite.playback.recorder import check_display
+    from alf_lite.playback.recorder import NO_DISPLAY, can_open_window
 
-    if flags.render and not flags.record_file:
-        check_display()
+    if flags.render and not flags.record_file and not can_open_window():
+        raise UserError(NO_DISPLAY)
     with opened_run(root_dir, conf, flags.seed, renders=bool(flags.render or flags.record_file)) as (env, algorithm):
         result = play(root_dir, env, algorithm, **options)
     totals = np.reshape(result["returns"], (len(result["returns"]), -1)).sum(axis=1)

@@ -2,7 +2,6 @@
 
 import argparse
 import datetime
-import itertools
 import logging
 import secrets
 import sys
@@ -67,9 +66,8 @@ def train(flags: argparse.Namespace) -> None:
 
 
 def _new_folder(name: str) -> Path:
-    stem = f"{name}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
-    candidates = (command.RUNS / f"{stem}{f'-{number}' if number else ''}" for number in itertools.count())
-    return next(folder for folder in candidates if not folder.exists())
+    """The random part keeps runs apart that start in the same second."""
+    return command.RUNS / f"{name}-{datetime.datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
 
 
 def main(argv: Sequence[str] | None = None) -> int:

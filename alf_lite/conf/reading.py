@@ -87,11 +87,10 @@ def read_file(path: Path, including: tuple[Path, ...] = ()) -> Iterator[Statemen
         raise UserError(f"{path} includes itself.")
     if path.stat().st_size > _MOST_BYTES:
         raise UserError(f"{path} is not a conf: it is larger than {_MOST_BYTES:,} bytes.")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise UserError(f"{path} line {line}: not UTF-8 text. Save the file as UTF-8.") from None
+    # Bytes of another encoding do no harm in a comment; read_text refuses them in a value.
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    if "\0" in text:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.")
     yield path.parent.resolve()
     yield from read_text(text, str(path), path.parent, (*including, path.resolve()))
 
@@ -131,6 +130,8 @@ def read_text(
         elif isinstance(statement, config_parser.ImportStatement):
             yield Import(statement.module, statement.format(), where)
         elif isinstance(statement, config_parser.BindingStatement):
+            if "\N{REPLACEMENT CHARACTER}" in repr(statement.value):
+                raise UserError(f"{where}: this value is not UTF-8 text. Save the file as UTF-8.")
             yield Binding(statement.scope, statement.selector, statement.arg_name, statement.value, where)
 
 

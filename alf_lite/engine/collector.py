@@ -129,10 +129,11 @@ class Collector:
         state_spec = nest.map_structure(lambda leaf: specs.TensorSpec(leaf.shape[1:], leaf.dtype), self._initial_state)
         problems = specs.mismatches(step.output, self._env.action_spec(), outer, "output", dtypes=strict)
         problems += specs.mismatches(step.state, state_spec, outer, "state")
+        stored = not torch.is_grad_enabled()  # On-policy, info is only stacked, which any shape allows.
         for path, leaf in nest.flatten_with_paths(step.info, "info") if self._hook == "rollout_step" else ():
             if not isinstance(leaf, Tensor | Distribution):
                 problems.append(f"{path} as a {type(leaf).__name__}; it must be a tensor or a distribution")
-            elif any(not part.ndim or len(part) % outer[0] for part in tensors.take_apart(leaf)[0]):
+            elif stored and any(not part.ndim or len(part) % outer[0] for part in tensors.take_apart(leaf)[0]):
                 problems.append(f"{path} without the batch, of size {outer[0]}, as its first dimension")
         return [f"{source} {problem}." for problem in problems]
 

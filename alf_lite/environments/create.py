@@ -7,6 +7,7 @@ from typing import Any
 
 import gin
 import numpy as np
+import torch
 
 from alf_lite.config import whole_number
 from alf_lite.environments.batched import BatchedEnvironment
@@ -44,6 +45,7 @@ def create_environment(
         gym_env_wrappers: applied to each environment, innermost first.
         info_keys: numbers of ``info`` to put in ``env_info``; NaN on a step that lacks one.
         seed: fixes every environment's random stream, and Python's, NumPy's and torch's own.
+            By default it is drawn from torch's.
         render_mode: ``"rgb_array"`` makes ``render()`` return the first environment's picture.
         batch_size: for evaluation and play: make this many, in the caller's process, cycling
             through ``env_kwargs``.
@@ -64,6 +66,7 @@ def create_environment(
         raise UserError("info_keys and gym_env_wrappers are lists: put the value in brackets.")
 
     recipe = Recipe(find_spec(env_name), max_episode_steps, gym_env_wrappers, info_keys, render_mode)
+    seed = int(torch.randint(2**31, ())) if seed is None else seed
     # Seeds 0 and 1 must share no stream, as they would with Gymnasium's seed + i.
     seeds = (np.random.SeedSequence(seed).generate_state(count) >> 2).tolist()
     edges = [count * index // processes for index in range(processes + 1)]

@@ -37,6 +37,10 @@ class DiagonalNormal(td.Distribution):
         super().__init__(loc.shape[:split], loc.shape[split:], validate_args=False)
 
     @property
+    def support(self) -> Any:
+        return td.constraints.independent(td.constraints.real, self.event_ndim)
+
+    @property
     def mean(self) -> Tensor:
         return self.loc
 

@@ -12,6 +12,7 @@ from PIL import Image
 
 from alf_lite import nest
 from alf_lite.data_structures import AlgStep, TimeStep
+from alf_lite.machine import generators_kept
 from alf_lite.ops import distributions, tensors
 from alf_lite.playback import panels
 
@@ -31,11 +32,11 @@ class Moment(NamedTuple):
     @classmethod
     def of(cls, picture: np.ndarray, time_step: TimeStep | None, policy_step: AlgStep | None) -> "Moment":
         def first(leaf: torch.Tensor) -> torch.Tensor:
-            return (leaf[:1] if leaf.ndim else leaf[None]).detach().cpu().clone()
+            return (leaf[:1] if leaf.ndim else leaf[None]).detach().clone()
 
         output, info = tensors.map_tensors(first, (policy_step.output, policy_step.info) if policy_step else ((), ()))
-        actions = [(path, leaf[0].numpy()) for path, leaf in nest.flatten_with_paths(output, "action")]
-        reward = first(time_step.reward)[0].numpy() if time_step else np.zeros(())
+        actions = [(path, leaf[0].numpy(force=True)) for path, leaf in nest.flatten_with_paths(output, "action")]
+        reward = first(time_step.reward)[0].numpy(force=True) if time_step else np.zeros(())
         return cls(picture, reward, actions, [(path or "info", leaf) for path, leaf in nest.flatten_with_paths(info)])
 
 
@@ -77,7 +78,7 @@ class Overlay:
                 self._value(path, action) for path, action in moment.actions
             ]
         return drawn + [
-            self._value(path, leaf[0].numpy()) for path, leaf in moment.info if isinstance(leaf, torch.Tensor)
+            self._value(path, leaf[0].numpy(force=True)) for path, leaf in moment.info if isinstance(leaf, torch.Tensor)
         ]
 
     def _value(self, name: str, value: np.ndarray) -> Image.Image:
@@ -107,11 +108,13 @@ def _distribution(name: str, distribution: td.Distribution, action: np.ndarray |
     if isinstance(distribution, td.Categorical) and len(distribution.batch_shape) == 1:
         chosen = None if action is None else int(action) - getattr(distribution, "lowest", 0)
         return panels.bars(
-            name if action is None else f"{name}, chose {int(action)}", distribution.probs[0].numpy(), chosen
+            name if action is None else f"{name}, chose {int(action)}", distribution.probs[0].numpy(force=True), chosen
         )
     # Drawing must not change what the policy samples next.
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(0)
+    with generators_kept():
+        torch.manual_seed(0)
         samples, mode = distribution.sample((_SPREAD_SAMPLES,)), distributions.mode(distribution)
-    low, high = np.quantile(samples.flatten(1).float().numpy(), [0.16, 0.84], axis=0)
-    return panels.spreads(name, low, high, (mode.numpy() if action is None else action).flatten().astype(float))
+    low, high = np.quantile(samples.flatten(1).float().numpy(force=True), [0.16, 0.84], axis=0)
+    return panels.spreads(
+        name, low, high, (mode.numpy(force=True) if action is None else action).flatten().astype(float)
+    )

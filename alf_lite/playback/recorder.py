@@ -4,6 +4,7 @@ import collections
 import inspect
 import os
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from alf_lite.config import whole_number
 from alf_lite.data_structures import AlgStep, TimeStep
 from alf_lite.errors import UserError
 from alf_lite.playback.overlays import Moment, Overlay
+
+NO_DISPLAY = "there is no display for a window. Use --record_file=out.mp4, or --norender."
 
 _VIDEO_SUFFIXES = (".mp4", ".mkv", ".mov", ".avi")
 _MOST_FUTURE_STEPS = 1000
@@ -49,9 +52,9 @@ class _Viewer:
     def close(self) -> None:
         self._release(0)
 
-    def _picture(self) -> np.ndarray | None:
+    def _picture(self, mode: str = "rgb_array") -> np.ndarray | None:
         render: Any = getattr(self._env, "render", lambda: None)
-        picture = render(mode="rgb_array") if "mode" in inspect.signature(render).parameters else render()
+        picture = render(mode=mode) if "mode" in inspect.signature(render).parameters else render()
         if picture is None:
             return None
         picture = np.array(picture)
@@ -115,8 +118,8 @@ class VideoRecorder(_Viewer):
         finally:
             self._partial.unlink(missing_ok=True)
 
-    def _picture(self) -> np.ndarray:
-        picture = super()._picture()
+    def _picture(self, mode: str = "rgb_array") -> np.ndarray:
+        picture = super()._picture(mode)
         if picture is None:
             raise UserError(
                 "nothing to record: render() gave no picture. The environment needs render_mode='rgb_array'."
@@ -147,13 +150,20 @@ class WindowViewer(_Viewer):
         if self._window:
             self._window.destroy()
 
+    def _picture(self, mode: str = "human") -> np.ndarray | None:
+        # An environment whose render takes a mode draws its own window, unless there is more to draw.
+        picture = super()._picture("rgb_array" if self._overlay else mode)
+        if picture is not None and not can_open_window():
+            warnings.warn(NO_DISPLAY, stacklevel=1)
+            return None
+        return picture
+
     def _show(self, frame: np.ndarray) -> None:
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
         import pygame
 
         size = frame.shape[1::-1]
         if self._window is None:
-            check_display()
             pygame.display.init()
             self._window = pygame.Window("alf_lite", size)
         self._window.get_surface().blit(pygame.image.frombuffer(frame.tobytes(), size, "RGB"), (0, 0))
@@ -166,6 +176,5 @@ def has_display() -> bool:
     return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY")))
 
 
-def check_display() -> None:
-    if not (has_display() or os.environ.get("SDL_VIDEODRIVER")):
-        raise UserError("there is no display for a window. Use --record_file=out.mp4, or --norender.")
+def can_open_window() -> bool:
+    return has_display() or "SDL_VIDEODRIVER" in os.environ

@@ -115,11 +115,9 @@ class Checkpointer:
                     _log.warning("%s holds no %s, which starts afresh.", self._path(step), name)
         return step
 
-    def remove(self, global_step: int, only_replay: bool = False) -> None:
-        if only_replay:
-            (self._path(global_step) / "replay.pt").unlink(missing_ok=True)
-        else:
-            shutil.rmtree(self._path(global_step).rename(self._folder / ".replaced"))
+    def remove_replay(self, global_step: int) -> None:
+        """Free the space of a checkpoint's replay; the rest of it stays usable."""
+        (self._path(global_step) / "replay.pt").unlink(missing_ok=True)
 
     def _path(self, step: int) -> Path:
         return self._folder / f"ckpt-{int(step)}"

@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from alf_lite import run
 from alf_lite.algorithms.building import build_algorithm
 from alf_lite.config import TrainerConfig
@@ -18,7 +16,7 @@ from alf_lite.engine.debugging import watching_for_nan
 from alf_lite.engine.evaluation import run_episodes
 from alf_lite.environments.create import create_environment
 from alf_lite.errors import UserError
-from alf_lite.machine import torch_threads
+from alf_lite.machine import generators_kept, torch_threads
 from alf_lite.metrics import MetricSet
 from alf_lite.replay import TrajectoryWriter
 from alf_lite.trainers import run_folder
@@ -77,6 +75,7 @@ class RLTrainer:
                     "this run has reached its limit. To go on, raise num_env_steps, num_iterations or max_seconds."
                 )
                 return
+            stack.enter_context(torch_threads(1))
             if self._config.debug:
                 stack.enter_context(watching_for_nan(self._algorithm))
             logs = stack.enter_context(contextlib.closing(run_folder.RunLogs(self._run)))
@@ -123,11 +122,7 @@ class RLTrainer:
     def _evaluate(self) -> dict[str, Any]:
         config = self._config
         metrics = MetricSet(config.num_eval_episodes, self._algorithm.reward_spec.shape)
-        # Evaluating must not change what training draws next.
-        with (
-            torch.random.fork_rng(range(torch.cuda.device_count()) if self._algorithm.device.type == "cuda" else []),
-            torch_threads(1),
-        ):
+        with generators_kept():
             for episode in run_episodes(
                 self._eval_env, self._algorithm, config.epsilon_greedy, config.num_eval_episodes
             ):
@@ -141,7 +136,7 @@ class RLTrainer:
         self._checkpointer.save(self._run.iteration)
         earlier = [step for step in self._checkpointer.steps() if step <= self._run.iteration]
         for step in earlier[:-_CHECKPOINTS_WITH_REPLAY]:
-            self._checkpointer.remove(step, only_replay=True)
+            self._checkpointer.remove_replay(step)
 
     def _restore_checkpoint(self) -> None:
         self._restored = True

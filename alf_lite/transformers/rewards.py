@@ -57,7 +57,7 @@ class RewardNormalizer(DataTransformer):
 
     def transform(self, steps: Any) -> Any:
         # Until a reward has been seen the deviation is 0, and says nothing about their size.
-        deviation = torch.where(self.moments.variance > 0, self.moments.deviation(), 1.0)
+        deviation = torch.where(self.moments.variance > 0, self.moments.deviation, 1.0)
         return steps._replace(reward=(steps.reward / deviation).clamp_(-self._limit, self._limit))
 
     def observe(self, experience: Experience) -> None:

@@ -1,6 +1,7 @@
 """Running means and variances."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +13,17 @@ class RunningMoments(nn.Module):
     count: Tensor
     mean: Tensor
     variance: Tensor
+    center: Tensor
+    deviation: Tensor
 
     def __init__(self, shape: Sequence[int]) -> None:
         super().__init__()
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(tuple(shape), dtype=torch.float64))
         self.register_buffer("variance", torch.ones(tuple(shape), dtype=torch.float64))
+        self.register_buffer("center", self.mean.float(), persistent=False)
+        self.register_buffer("deviation", self.variance.float(), persistent=False)
+        self.register_load_state_dict_post_hook(RunningMoments._refresh)
 
     @torch.no_grad()
     def update(self, values: Tensor) -> None:
@@ -28,9 +34,11 @@ class RunningMoments(nn.Module):
             share, shift = len(values) / self.count, mean - self.mean
             self.variance.lerp_(variance + (1 - share) * shift.square(), share)
             self.mean += share * shift
-
-    def deviation(self) -> Tensor:
-        return (self.variance + 1e-8).sqrt().float()
+            self._refresh()
 
     def normalize(self, values: Tensor) -> Tensor:
-        return (values - self.mean.float()).float() / self.deviation()
+        return (values - self.center).float().div_(self.deviation)
+
+    def _refresh(self, *hook_arguments: Any) -> None:
+        """Keep float32 copies for the step loop."""
+        self.center, self.deviation = self.mean.float(), (self.variance + 1e-8).sqrt().float()

@@ -22,6 +22,7 @@ def config_of(*files, params=()):
         PLAIN.encode("utf-8-sig"),
         PLAIN.replace("\n", "\r\n").encode(),
         f"# Réglages d'été\n{PLAIN}".encode(),
+        f"# Réglages d'été\n{PLAIN}".encode("cp1252"),
         PLAIN.replace("1000000", "1e6").encode(),
         PLAIN.rstrip().encode(),
     ],

@@ -1,6 +1,7 @@
 import csv
 import functools
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -82,7 +83,7 @@ def test_three_episodes_a_resume_and_three_more_are_all_logged():
 def test_what_a_crash_logged_after_its_checkpoint_is_dropped():
     options = {"num_iterations": 4, "unroll_length": 4, "summary_interval": 1, "num_checkpoints": 2}
     trainer_for(counter(), Spy, **options).train()
-    Checkpointer("run/train/algorithm").remove(4)
+    shutil.rmtree("run/train/algorithm/ckpt-4")
     with open("run/metrics.jsonl", "a") as log:
         log.write('{"iteration": 5, "env_st')
     trainer_for(counter(), Spy, **options).train()
