@@ -15,7 +15,7 @@ $(VENV)/.installed: setup.py
 	touch $@
 
 test: setup
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses=2
 
 lint: setup
 	$(BIN)/ruff check .

@@ -13,7 +13,17 @@ EXTRAS = {
     "onnx": ["onnx", "onnxscript", "onnxruntime"],
     "bullet-reference": ["pybullet_envs_gymnasium>=0.6"],
 }
-TOOLS = ["pytest", "hypothesis", "ruff~=0.17.8", "mypy~=2.5.0", "import-linter", "stable-baselines3", "psutil", "wheel"]
+TOOLS = [
+    "pytest",
+    "pytest-xdist",
+    "hypothesis",
+    "ruff~=0.17.8",
+    "mypy~=2.5.0",
+    "import-linter",
+    "stable-baselines3",
+    "psutil",
+    "wheel",
+]
 EXTRAS["dev"] = TOOLS + [package for name, packages in EXTRAS.items() if name != "fetch" for package in packages]
 
 setup(

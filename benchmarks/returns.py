@@ -7,8 +7,12 @@ import json
 import statistics
 import tempfile
 from pathlib import Path
+from typing import Any
 
+from alf_lite import Algorithm, AlgStep, Conf, TimeStep, nest
 from alf_lite.bin import play, train
+from alf_lite.engine.evaluation import run_episodes
+from alf_lite.environments import create_environment
 
 
 def measure(conf: str, seed: int, params: list[str], root_dir: Path) -> str:
@@ -29,18 +33,31 @@ def measure(conf: str, seed: int, params: list[str], root_dir: Path) -> str:
     return f"{' '.join([conf, *params])} seed {seed}: {', '.join(means)}; {budget}"
 
 
+class _RandomPolicy(Algorithm):
+    def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
+        return AlgStep(nest.map_structure(lambda spec: spec.sample(time_step.step_type.shape), self.action_spec))
+
+
+def measure_random(conf: str, seed: int, params: list[str]) -> str:
+    with Conf(conf, params).applied(), contextlib.closing(create_environment(seed=seed, batch_size=1)) as env:
+        episodes = run_episodes(env, _RandomPolicy(env.observation_spec(), env.action_spec()), 1.0, 20)
+    return f"{conf} seed {seed}, at random: return {statistics.mean(each.total_reward.sum() for each in episodes):.2f}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("confs", nargs="+")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--conf_param", action="append", default=[])
     parser.add_argument("--keep", type=Path, help="keep the run folders under this one")
+    parser.add_argument("--random", action="store_true", help="do not train: play uniformly random actions")
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         for conf in flags.confs:
             for seed in flags.seeds:
                 root_dir = Path(flags.keep or scratch, f"{Path(conf).stem}-{seed}")
-                print(measure(conf, seed, flags.conf_param, root_dir), flush=True)
+                arguments = conf, seed, flags.conf_param
+                print(measure_random(*arguments) if flags.random else measure(*arguments, root_dir), flush=True)
 
 
 if __name__ == "__main__":

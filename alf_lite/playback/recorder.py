@@ -32,6 +32,8 @@ class _Viewer:
         self._blank_frames = whole_number("append_blank_frames", append_blank_frames)
         self._overlay = Overlay(render_prediction, future_steps) if render_prediction or future_steps else None
         self._waiting: collections.deque[Moment] = collections.deque()
+        self._render: Any = getattr(env, "render", lambda: None)
+        self._takes_mode = "mode" in inspect.signature(self._render).parameters
         self._frame_shape: tuple[int, ...] = ()
 
     def capture_frame(
@@ -53,8 +55,7 @@ class _Viewer:
         self._release(0)
 
     def _picture(self, mode: str = "rgb_array") -> np.ndarray | None:
-        render: Any = getattr(self._env, "render", lambda: None)
-        picture = render(mode=mode) if "mode" in inspect.signature(render).parameters else render()
+        picture = self._render(mode=mode) if self._takes_mode else self._render()
         if picture is None:
             return None
         picture = np.array(picture)

@@ -8,12 +8,14 @@ import statistics
 import sys
 from pathlib import Path
 
+import gin
 import imageio_ffmpeg
 import psutil
 import pytest
 
+from alf_lite import Conf, RLTrainer, TrainerConfig
 from alf_lite.bin import play, train
-from tests.building import ROOT, metrics_of, run_python, start_python
+from tests.building import ROOT, mean_return, metrics_of, run_python, start_python
 
 SHORT = ["--conf_param=TrainerConfig.num_iterations=2", "--conf_param=TrainerConfig.unroll_length=16"]
 PRETRAINED = ROOT / "pretrained/ppo_humanoid"
@@ -156,3 +158,14 @@ def test_a_killed_trainer_leaves_no_worker_and_no_shared_memory():
     process.send_signal(signal.SIGKILL)
     process.communicate(timeout=60)  # The workers hold the pipe open for as long as they live.
     assert len(workers) == 2 and set(os.listdir("/dev/shm")) <= shared
+
+
+def test_a_new_process_plays_with_the_statistics_that_training_ended_with():
+    with Conf(
+        "ppo", ["create_environment.env_name = 'tests.worlds:Aim'", "TrainerConfig.num_iterations = 2"]
+    ).applied():
+        trainer = RLTrainer(TrainerConfig("run", unroll_length=8))
+        trainer.train()
+        Path("run/config.gin").write_text(gin.config_str())
+    run_python("-m", "alf_lite.bin.play", "--root_dir=run", "--norender", "--result_file=r.json")
+    assert json.loads(Path("r.json").read_text())["returns"] == pytest.approx([mean_return(trainer._algorithm)] * 10)
