@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
 
 import torch
@@ -32,8 +33,8 @@ def resolve_device(name: str) -> torch.device:
 
 @contextlib.contextmanager
 def torch_threads(count: int) -> Iterator[None]:
-    """Run torch on ``count`` threads; 0 means one a core."""
-    before, count = torch.get_num_threads(), count or available_cores()
+    """Run torch on ``count`` threads, but at most one a core; 0 means one a core."""
+    before, count = torch.get_num_threads(), 1 if count == 1 else min(count or sys.maxsize, available_cores())
     if count == before:
         yield
         return
