@@ -145,9 +145,9 @@ def test_it_learns_each_kind_of_action_that_it_takes_and_refuses_the_rest(each, 
             build(each.made(), world(name, 2), **each.config)
         return
     lr = 0.03 if each is ALGORITHMS["ars"] else 0.005
-    assert (
-        mean_return(trained(each.made(lr), world(name, 32), 70, **{"unroll_length": 4, **each.config})) >= good_return
-    )
+    iterations = 250 if each is ALGORITHMS["td3"] else 70  # Its actor moves half as often, and slowly.
+    algorithm = trained(each.made(lr), world(name, 32), iterations, **{"unroll_length": 4, **each.config})
+    assert mean_return(algorithm) >= good_return
 
 
 @those(lambda each: "discrete" in each.actions)
