@@ -57,12 +57,18 @@ class MirrorSymmetric(nn.Module):
         is_first = None if is_first is None else is_first.repeat(1, 2)
         output, inner = call(self.network, both, tensors.concat(state, 0) if self.state_spec else (), is_first)
         if self.state_spec and is_first is None:
-            state = tuple(nest.map_structure(lambda leaf, half=half: leaf.chunk(2)[half], inner) for half in (0, 1))
+            state = tuple(nest.map_structure(lambda leaf, half=half: _halves(leaf, 0)[half], inner) for half in (0, 1))
         leaves, build = tensors.take_apart(output)
         # The first tensor is the action, the mean or the logits; what follows is a spread, with no sign.
         matrices: list[Any] = [self.action_mirror, *[self.action_order] * (len(leaves) - 1)]
         averages = []
         for leaf, matrix in zip(leaves, matrices, strict=True):
-            plain, mirrored = leaf.chunk(2, axis)
+            plain, mirrored = _halves(leaf, axis)
             averages.append(plain.lerp(mirrored @ matrix if self._is_actor else mirrored, 0.5))
         return build(averages), state
+
+
+def _halves(values: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """``chunk(2)``, in a form that exports to ONNX with any batch size."""
+    pair = values.unflatten(axis, (2, -1))
+    return pair.select(axis, 0), pair.select(axis, 1)

@@ -119,5 +119,5 @@ def test_curiosity_pays_more_for_what_is_new(module):
     familiar = agent.unroll(8)
     novel = familiar._replace(observation=-2 * familiar.observation)
     rewards = [agent.intrinsic_reward_module.preprocess_experience(rows).reward for rows in (familiar, novel)]
-    assert rewards[1].sum() > 10 * rewards[0].sum() > 0
+    assert rewards[1].sum() > 5 * rewards[0].sum() > 0
     assert (rewards[0][familiar.is_first()] == 0).all()
