@@ -11,8 +11,13 @@ EXTRAS = {
     "minari": ["minari[hdf5]>=0.5"],
     "multiagent": ["pettingzoo>=1.25", "mpe2"],
     "onnx": ["onnx", "onnxscript", "onnxruntime"],
+    "ray": ["ray~=2.61.0"],
+    "tune": ["ray[tune]~=2.61.0", "optuna"],
+    "remote": ["grpcio>=1.60"],
+    "digits": ["scikit-learn"],
     "bullet-reference": ["pybullet_envs_gymnasium>=0.6"],
 }
+COMMANDS = ("train", "play", "export", "serve_env", "tune", "plot")
 TOOLS = [
     "pytest",
     "pytest-xdist",
@@ -50,10 +55,11 @@ setup(
         "optree>=0.13",
         "rich",
         "pillow>=10.1",
+        "matplotlib",
         "pygame-ce>=2.5.2",
     ],
     extras_require=EXTRAS,
     entry_points={
-        "console_scripts": [f"alf-lite-{name} = alf_lite.bin.{name}:main" for name in ("train", "play", "export")]
+        "console_scripts": [f"alf-lite-{name.replace('_', '-')} = alf_lite.bin.{name}:main" for name in COMMANDS]
     },
 )

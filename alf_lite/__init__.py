@@ -22,6 +22,7 @@ _SOURCES = {
     **dict.fromkeys(["BoundedTensorSpec", "TensorSpec"], "specs"),
     "Algorithm": "algorithms.algorithm",
     "Checkpointer": "trainers.checkpointer",
+    "Collectors": "distributed.collectors",
     "Conf": "conf.conf",
     "RLTrainer": "trainers.rl_trainer",
     "TrainerConfig": "config",

@@ -10,7 +10,7 @@ from alf_lite.data_structures import TimeStep
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 
-__all__ = ["get_env", "get_initial_time_step", "is_warming_up", "reset_state_if_necessary", "where"]
+__all__ = ["batch_mean", "get_env", "get_initial_time_step", "is_warming_up", "reset_state_if_necessary", "where"]
 
 
 def get_env() -> Any:
@@ -29,6 +29,19 @@ def get_initial_time_step(env: Any) -> TimeStep:
 def is_warming_up() -> bool:
     """Whether the current run is still collecting its ``initial_collect_steps``."""
     return run.current().warming_up
+
+
+def batch_mean(values: Tensor, valid: Tensor) -> Tensor:
+    """The mean of ``values``, which may lack trailing rows, over the valid rows of all learners' batches.
+
+    Each learner gets the same number, and a gradient whose average over learners is that mean's.
+    """
+    learners, valid = run.current().learners, valid[: len(values)]
+    own, count = torch.where(valid, values, 0).sum(), valid.sum()
+    if learners.size > 1:
+        total, count = learners.total(torch.stack([own, count]))
+        own = total + (own - own.detach()) * learners.size
+    return own / count.clamp(min=1)
 
 
 def where(condition: Tensor, chosen: Nest, otherwise: Nest) -> Nest:

@@ -31,7 +31,7 @@ _AT_MOST_ONE = {"epsilon_greedy", "demonstration_share"}
 class TrainerConfig:
     """The settings of a run, checked whenever one is set. docs/confs.md describes each."""
 
-    root_dir: str
+    root_dir: str | None
     algorithm_ctor: Callable[..., Any] | None = None
     data_transformer_ctor: Any = None
     random_seed: int | None = None
@@ -39,6 +39,8 @@ class TrainerConfig:
     num_threads: int = 1
     num_envs: int | None = None
     debug: bool = False
+    collectors: Any = None
+    data_parallel: bool = False
 
     num_iterations: int = 0
     num_env_steps: int = 0
@@ -56,6 +58,7 @@ class TrainerConfig:
 
     initial_collect_steps: int = 0
     replay_buffer_length: int = 1024
+    max_replay_ratio: float = 0.0
     replay_device: str | None = None
     priority_replay: bool = False
     priority_replay_alpha: float = 0.6
@@ -71,6 +74,8 @@ class TrainerConfig:
     epsilon_greedy: float = 0.0
 
     num_checkpoints: int = 10
+    keep_checkpoints: int = 0
+    checkpoint_seconds: float = 180.0
     summary_interval: int = 50
     debug_summaries: bool = False
     summarize_grads_and_vars: bool = False
@@ -104,6 +109,8 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
         return os.path.expanduser(value)
     if name == "algorithm_ctor" and not (value is None or _is_constructor(value)):
         raise UserError(f"{label} must be a constructor, such as @PPOAlgorithm without parentheses.")
+    if name == "collectors" and isinstance(value, type | int | str):
+        raise UserError(f"{label} must be made by @Collectors(), with the parentheses, not {value!r}.")
     return value
 
 

@@ -14,6 +14,10 @@ class WorkerError(RuntimeError):
     """A worker process raised or died. The message names it and holds its traceback."""
 
 
+class WorkerLostError(WorkerError):
+    """A worker died without saying why."""
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """`` Did you mean 'x'?`` for the closest known word, or nothing."""
     known = sorted(known)

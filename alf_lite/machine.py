@@ -2,9 +2,12 @@
 
 import contextlib
 import os
+import random
 import sys
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import torch
 
 from alf_lite.errors import UserError
@@ -45,6 +48,23 @@ def torch_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def generators_kept() -> contextlib.AbstractContextManager[None]:
-    """Whatever the block draws from torch, what is drawn after it stays the same."""
-    return torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else [])
+class Generators:
+    """Within ``with``, Python, NumPy and torch draw from a stream of this object's own, which starts as a copy."""
+
+    def __init__(self) -> None:
+        self._state: tuple[Any, ...] | None = None
+
+    def __enter__(self) -> None:
+        self._swap()
+
+    def __exit__(self, *error: object) -> None:
+        self._swap()
+
+    def _swap(self) -> None:
+        cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        state, self._state = self._state, (random.getstate(), np.random.get_state(), torch.get_rng_state(), cuda)
+        if state:
+            random.setstate(state[0])
+            np.random.set_state(state[1])
+            torch.set_rng_state(state[2])
+            torch.cuda.set_rng_state_all(state[3])

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from alf_lite.config import TrainerConfig
+from alf_lite.learners import Learners, Share
 
 _DEFAULT_ITERATIONS = 1000
 
@@ -19,9 +20,13 @@ class Run:
         global _latest
         self.config = config or TrainerConfig.__new__(TrainerConfig)
         self.env = env
+        self.learners = Learners(self.config.data_parallel)
+        self.share = Share(self.learners.rank, self.learners.size)
         self.iteration = 0
         self.env_steps = 0
         self.seconds = 0.0
+        #: Whether all collectors have stopped, which ends the run.
+        self.exhausted = False
         self.summaries_enabled = False
         self.summary_due = True
         self.summary_prefix = ""
@@ -38,7 +43,7 @@ class Run:
             (self.seconds, config.max_seconds),
         )
         shares = [used / limit for used, limit in limits if limit]
-        return min(1.0, max(shares, default=self.iteration / _DEFAULT_ITERATIONS))
+        return 1.0 if self.exhausted else min(1.0, max(shares, default=self.iteration / _DEFAULT_ITERATIONS))
 
     @property
     def warming_up(self) -> bool:

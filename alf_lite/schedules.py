@@ -13,7 +13,7 @@ import numpy as np
 from alf_lite import run
 from alf_lite.errors import UserError
 
-__all__ = ["ExponentialScheduler", "LinearScheduler", "Schedule", "StepScheduler", "value_of"]
+__all__ = ["CollectorScheduler", "ExponentialScheduler", "LinearScheduler", "Schedule", "StepScheduler", "value_of"]
 
 Schedule = float | Callable[[], float]
 
@@ -76,3 +76,15 @@ class ExponentialScheduler(_Scheduler):
 
     def __call__(self) -> float:
         return self._initial_value * self._decay_rate ** (self._now() / self._decay_time)
+
+
+@gin.configurable
+class CollectorScheduler:
+    """Ape-X's exploration: collector ``i`` of ``N`` keeps ``epsilon ** (1 + alpha * i / (N - 1))``."""
+
+    def __init__(self, epsilon: float = 0.4, alpha: float = 7.0) -> None:
+        self._epsilon, self._alpha = epsilon, alpha
+
+    def __call__(self) -> float:
+        rank, size = run.current().share
+        return self._epsilon ** (1 + self._alpha * rank / max(size - 1, 1))

@@ -20,7 +20,7 @@ def enable_summary(flag: bool = True) -> None:
 def should_record_summaries() -> bool:
     """Whether summaries are written in this iteration; use it to skip costly ones."""
     current = run.current()
-    return current.summaries_enabled and current.summary_due and hasattr(current.config, "root_dir")
+    return current.summaries_enabled and current.summary_due and bool(getattr(current.config, "root_dir", None))
 
 
 def get_global_counter() -> int:
@@ -69,5 +69,5 @@ def open_writer(folder: str, env_steps: int) -> Any:
 def _writer() -> Any:
     current = run.current()
     if current.writer is None:
-        current.writer = open_writer(os.path.join(current.config.root_dir, "train"), current.env_steps)
+        current.writer = open_writer(os.path.join(str(current.config.root_dir), "train"), current.env_steps)
     return current.writer

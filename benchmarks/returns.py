@@ -1,4 +1,4 @@
-"""Train shipped confs on several seeds, and print the mean return of 20 episodes of play for each."""
+"""Train shipped confs on several seeds, and print the mean return of play for each."""
 
 import argparse
 import contextlib
@@ -15,13 +15,13 @@ from alf_lite.engine.evaluation import run_episodes
 from alf_lite.environments import create_environment
 
 
-def measure(conf: str, seed: int, params: list[str], root_dir: Path) -> str:
+def measure(conf: str, seed: int, params: list[str], episodes: int, root_dir: Path) -> str:
     result_file = root_dir / "result.json"
     bindings = [f"--conf_param={param}" for param in params]
     with contextlib.redirect_stdout(io.StringIO()):
         status = train.main([f"--conf={conf}", f"--seed={seed}", f"--root_dir={root_dir}", *bindings])
         status = status or play.main(
-            [f"--root_dir={root_dir}", "--norender", "--num_episodes=20", f"--result_file={result_file}"]
+            [f"--root_dir={root_dir}", "--norender", f"--num_episodes={episodes}", f"--result_file={result_file}"]
         )
     if status:
         raise SystemExit(status)
@@ -38,10 +38,10 @@ class _RandomPolicy(Algorithm):
         return AlgStep(nest.map_structure(lambda spec: spec.sample(time_step.step_type.shape), self.action_spec))
 
 
-def measure_random(conf: str, seed: int, params: list[str]) -> str:
+def measure_random(conf: str, seed: int, params: list[str], episodes: int) -> str:
     with Conf(conf, params).applied(), contextlib.closing(create_environment(seed=seed, batch_size=1)) as env:
-        episodes = run_episodes(env, _RandomPolicy(env.observation_spec(), env.action_spec()), 1.0, 20)
-    return f"{conf} seed {seed}, at random: return {statistics.mean(each.total_reward.sum() for each in episodes):.2f}"
+        played = run_episodes(env, _RandomPolicy(env.observation_spec(), env.action_spec()), 1.0, episodes)
+    return f"{conf} seed {seed}, at random: return {statistics.mean(each.total_reward.sum() for each in played):.2f}"
 
 
 def main() -> None:
@@ -49,6 +49,7 @@ def main() -> None:
     parser.add_argument("confs", nargs="+")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--conf_param", action="append", default=[])
+    parser.add_argument("--episodes", type=int, default=20)
     parser.add_argument("--keep", type=Path, help="keep the run folders under this one")
     parser.add_argument("--random", action="store_true", help="do not train: play uniformly random actions")
     flags = parser.parse_args()
@@ -56,7 +57,7 @@ def main() -> None:
         for conf in flags.confs:
             for seed in flags.seeds:
                 root_dir = Path(flags.keep or scratch, f"{Path(conf).stem}-{seed}")
-                arguments = conf, seed, flags.conf_param
+                arguments = conf, seed, flags.conf_param, flags.episodes
                 print(measure_random(*arguments) if flags.random else measure(*arguments, root_dir), flush=True)
 
 

@@ -1,7 +1,9 @@
 """Tiny Gymnasium and PettingZoo environments whose true values are known. No torch, as in a worker."""
 
+import contextlib
 import os
 import random
+import signal
 import sys
 
 import gin
@@ -224,3 +226,20 @@ class Party:
 
     def _here(self):
         return [agent for agent, (start, end) in self.spans.items() if start <= self.time < end]
+
+
+class Located(Bandit):
+    """Says in which network it runs and how it was seeded. If a file ``doom`` exists, one process takes it and dies."""
+
+    def reset(self, *, seed=None, options=None):
+        self.first_seed = getattr(self, "first_seed", seed)
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        self.total = getattr(self, "total", 0) + 1
+        with contextlib.suppress(FileNotFoundError):
+            if self.total == 20:
+                os.remove("doom")
+                os.kill(os.getpid(), signal.SIGKILL)
+        network = os.stat("/proc/self/ns/net").st_ino if sys.platform == "linux" else 0
+        return *super().step(action)[:4], {"network": network % 10**6, "seed": self.first_seed % 10**6}

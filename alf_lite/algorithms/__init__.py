@@ -8,6 +8,7 @@ from alf_lite.algorithms.checking import check_algorithm
 from alf_lite.algorithms.curiosity import ICMAlgorithm, RNDAlgorithm
 from alf_lite.algorithms.ddpg import DdpgAlgorithm, Td3Algorithm
 from alf_lite.algorithms.dqn import DqnAlgorithm
+from alf_lite.algorithms.impala import AsyncPPOAlgorithm, ImpalaAlgorithm
 from alf_lite.algorithms.multi_agent import MultiAgentAlgorithm
 from alf_lite.algorithms.policy_only import BehaviorCloningAlgorithm, PolicyGradientAlgorithm
 from alf_lite.algorithms.ppo import PPOAlgorithm
@@ -22,10 +23,12 @@ __all__ = [
     "Algorithm",
     "AlgorithmWrapper",
     "ArsAlgorithm",
+    "AsyncPPOAlgorithm",
     "BehaviorCloningAlgorithm",
     "DdpgAlgorithm",
     "DqnAlgorithm",
     "ICMAlgorithm",
+    "ImpalaAlgorithm",
     "MultiAgentAlgorithm",
     "PPOAlgorithm",
     "PolicyGradientAlgorithm",

@@ -46,8 +46,8 @@ class ActorCriticAlgorithm(Algorithm):
         actor_network_ctor: Callable[..., nn.Module] = ActorDistributionNetwork,
         value_network_ctor: Callable[..., nn.Module] = ValueNetwork,
         encoder_ctor: Callable[..., nn.Module] | None = None,
-        gamma: float = 0.99,
-        td_lambda: float = 0.95,
+        gamma: Schedule = 0.99,
+        td_lambda: Schedule = 0.95,
         entropy_regularization: Schedule = 0.0,
         td_loss_weight: float = 0.5,
         normalize_advantages: bool = False,
@@ -99,7 +99,7 @@ class ActorCriticAlgorithm(Algorithm):
         """``[T-1, B]`` advantages, standardised if asked, and the value targets."""
         reward, value = returns.total_reward(experience.reward), value.detach()
         advantage = returns.generalized_advantages(
-            reward, experience.discount, experience.is_last(), value, self.gamma, self.td_lambda
+            reward, experience.discount, experience.is_last(), value, value_of(self.gamma), value_of(self.td_lambda)
         )
         return losses.standardize(
             advantage, experience.valid

@@ -120,9 +120,14 @@ class MultiAgentAlgorithm(Algorithm):
         return self._step(time_step, state, epsilon_greedy)
 
     def train_on(self, unroll: Unroll) -> None:
+        def by_environment(leaf: torch.Tensor) -> torch.Tensor:
+            return leaf.unflatten(1, (unroll.raw.valid.shape[1], -1))
+
         own = {name: self._unroll_of(name, unroll) for name in self._peers}
         for name, peers in self._peers.items():
-            raw, experience = tensors.concat([own[peer][:2] for peer in peers], 1)
+            # Peers are joined environment by environment, so that each collector's columns stay together.
+            parts = [tensors.map_tensors(by_environment, own[peer][:2]) for peer in peers]
+            raw, experience = tensors.map_tensors(lambda leaf: leaf.flatten(1, 2), tensors.concat(parts, 2))
             with summary.scope(name):
                 self.policies[name].train_on(own[name]._replace(raw=raw, experience=experience))
 
@@ -173,8 +178,8 @@ class MultiAgentAlgorithm(Algorithm):
             Experience(*fields)._replace(action=turns.action, rollout_info=turns.info, state=turns.state, valid=valid)
             for fields in (steps[:6], turns.time_step)
         )
-        graph = unroll.train_info[name].info if self.policies[name].is_on_policy() else None
-        return Unroll(raw, seen, unroll.length, graph)
+        graph = unroll.train_info[name].info if unroll.train_info and self.policies[name].is_on_policy() else None
+        return Unroll(raw, seen, unroll.length, graph, unroll.origins)
 
 
 def _policy_of(agent: str, mapping: Mapping[str, str] | Callable[[str], str] | None) -> str:

@@ -49,7 +49,7 @@ class PolicyGradientAlgorithm(_PolicyAlgorithm):
         self,
         observation_spec: Nest,
         action_spec: Nest,
-        gamma: float = 0.99,
+        gamma: Schedule = 0.99,
         entropy_regularization: Schedule = 0.0,
         **kwargs: Any,
     ) -> None:
@@ -59,7 +59,7 @@ class PolicyGradientAlgorithm(_PolicyAlgorithm):
     def calc_loss(self, experience: Experience, train_info: ActorCriticInfo) -> LossInfo:
         reward, policy = returns.total_reward(experience.reward), train_info.action_distribution
         to_go = returns.generalized_advantages(
-            reward, experience.discount, experience.is_last(), torch.zeros_like(reward), self._gamma, 1.0
+            reward, experience.discount, experience.is_last(), torch.zeros_like(reward), value_of(self._gamma), 1.0
         )
         loss = -losses.standardize(to_go, experience.valid) * distributions.log_prob(policy, experience.action)[:-1]
         entropy = distributions.entropy(policy)[:-1]

@@ -6,7 +6,7 @@ import gin
 import torch
 from torch import Tensor
 
-from alf_lite import nest, summary
+from alf_lite import common, nest, summary
 from alf_lite.algorithms.actor_critic import ActorCriticAlgorithm, ActorCriticInfo
 from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.errors import UserError
@@ -113,7 +113,7 @@ class PPOAlgorithm(ActorCriticAlgorithm):
             return
         policy = self.evaluate_unroll(experience, value=False).action_distribution
         divergence = distributions.kl_divergence(experience.rollout_info.action_distribution, policy)
-        kl, target = float(losses.masked_mean(divergence, experience.valid)), value_of(self._kl_target)
+        kl, target = float(common.batch_mean(divergence, experience.valid)), value_of(self._kl_target)
         if self._kl_penalty:
             self.kl_scale.mul_(2.0 if kl > 1.5 * target else 0.5 if kl < target / 1.5 else 1.0).clamp_(
                 *_KL_PENALTY_RANGE

@@ -15,6 +15,7 @@ from alf_lite.networks import run_sequence
 from alf_lite.ops import returns
 from alf_lite.ops.sequences import select_rows
 from alf_lite.optimizers import Optimizer
+from alf_lite.schedules import Schedule, value_of
 
 
 class Rows:
@@ -39,7 +40,7 @@ class TemporalDifferenceAlgorithm(Algorithm):
     """An off-policy algorithm whose targets are ``n_step`` discounted rewards plus a later value."""
 
     def __init__(
-        self, observation_spec: Nest, action_spec: Nest, gamma: float = 0.99, n_step: int = 1, **kwargs: Any
+        self, observation_spec: Nest, action_spec: Nest, gamma: Schedule = 0.99, n_step: int = 1, **kwargs: Any
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
         self.gamma, self.bootstrap_rows = gamma, whole_number("n_step", n_step, minimum=1)
@@ -51,7 +52,7 @@ class TemporalDifferenceAlgorithm(Algorithm):
         """The rows to train, their actions, their n-step returns, and the rows that those bootstrap from."""
         reward, trained = returns.total_reward(experience.reward), slice(-self.bootstrap_rows)
         n_step = returns.n_step_returns(
-            reward, experience.discount, experience.is_last(), self.gamma, self.bootstrap_rows
+            reward, experience.discount, experience.is_last(), value_of(self.gamma), self.bootstrap_rows
         )
         later = Rows(experience, slice(1, None) if self.bootstrap_rows == 1 else n_step.row, not nest.is_empty(state))
         return Rows(experience, trained, False), select_rows(experience.action, trained), n_step, later

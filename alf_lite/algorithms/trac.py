@@ -7,7 +7,7 @@ from typing import Any
 import gin
 import torch
 
-from alf_lite import nest, summary
+from alf_lite import common, nest, summary
 from alf_lite.algorithms.actor_critic import ActorCriticAlgorithm
 from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.algorithms.wrapper import AlgorithmWrapper
@@ -15,7 +15,6 @@ from alf_lite.data_structures import Experience, LossInfo
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.ops import distributions, tensors
-from alf_lite.ops.losses import masked_mean
 from alf_lite.schedules import Schedule, value_of
 
 _MOST_TRIES = 8
@@ -58,7 +57,7 @@ class TracAlgorithm(AlgorithmWrapper):
             share, safe, unsafe = 1.0, 0.0, 1.0
             for _ in range(_MOST_TRIES):
                 policy = self._policy(self.train_sequence(experience, self.get_stored_train_state(experience)))
-                kl = float(masked_mean(distributions.kl_divergence(old_policy, policy), experience.valid))
+                kl = float(common.batch_mean(distributions.kl_divergence(old_policy, policy), experience.valid))
                 safe, unsafe = (share, unsafe) if kl <= max_kl else (safe, share)
                 if safe == 1 or max_kl / 2 <= kl <= max_kl:
                     break

@@ -6,14 +6,13 @@ import gin
 import torch
 from torch import Tensor
 
-from alf_lite import summary
+from alf_lite import common, run, summary
 from alf_lite.algorithms.actor_critic import ActorCriticAlgorithm, ActorCriticInfo
 from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
-from alf_lite.ops import distributions
+from alf_lite.ops import distributions, tensors
 from alf_lite.ops.linear import conjugate_gradient
-from alf_lite.ops.losses import masked_mean
 from alf_lite.schedules import Schedule, value_of
 
 
@@ -62,7 +61,7 @@ class TrpoAlgorithm(ActorCriticAlgorithm):
     def update(self, experience: Experience, train_info: ActorCriticInfo, loss_info: LossInfo) -> None:
         # cuDNN's recurrent layers have no second derivative.
         with torch.backends.cudnn.flags(enabled=False):
-            self._improve_policy(experience, train_info)
+            self._improve_policy(experience, tensors.detach(train_info))
         for step in range(self._value_steps):
             super().update(experience, train_info, self.calc_loss(experience, train_info) if step else loss_info)
 
@@ -77,13 +76,14 @@ class TrpoAlgorithm(ActorCriticAlgorithm):
             if weight := value_of(self.entropy_regularization):
                 gain = gain + weight * distributions.entropy(policy)[:-1]
             kl = distributions.kl_divergence(rollout.action_distribution, policy)
-            return masked_mean(gain, experience.valid), masked_mean(kl, experience.valid)
+            return common.batch_mean(gain, experience.valid), common.batch_mean(kl, experience.valid)
 
         def gradient(output: Tensor, create_graph: bool = False) -> Tensor:
             parts = torch.autograd.grad(
                 output, parameters, retain_graph=True, create_graph=create_graph, materialize_grads=True
             )
-            return torch.cat([part.flatten() for part in parts])
+            own, learners = torch.cat([part.flatten() for part in parts]), run.current().learners
+            return own if create_graph else learners.total(own) / learners.size
 
         gain, kl = gain_and_kl()
         kl_gradient, max_kl = gradient(kl, create_graph=True), value_of(self._max_kl)

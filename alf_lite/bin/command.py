@@ -1,7 +1,9 @@
 """What the commands share: common flags, finding a run, and reporting errors."""
 
 import argparse
+import datetime
 import logging
+import secrets
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -15,11 +17,13 @@ if TYPE_CHECKING:
 
 RUNS = Path("runs")
 CONFIG_FILE = "config.gin"
+SEED = "TrainerConfig.random_seed"
 
 
-def parser_for(name: str, description: str | None, root_dir_help: str) -> argparse.ArgumentParser:
+def parser_for(name: str, description: str | None, root_dir_help: str | None = None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"python -m alf_lite.bin.{name}", description=description, allow_abbrev=False)
-    parser.add_argument("--root_dir", type=lambda text: Path(text).expanduser(), metavar="DIR", help=root_dir_help)
+    if root_dir_help:
+        parser.add_argument("--root_dir", type=lambda text: Path(text).expanduser(), metavar="DIR", help=root_dir_help)
     parser.add_argument(
         "--conf_param",
         action="append",
@@ -30,6 +34,16 @@ def parser_for(name: str, description: str | None, root_dir_help: str) -> argpar
     parser.add_argument("--env", metavar="ID", help="a Gymnasium id, or module:Id, in place of the conf's")
     parser.add_argument("--seed", type=count, metavar="N", help="the random seed")
     return parser
+
+
+def add_conf_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--conf",
+        action="append",
+        default=[],
+        metavar="FILE_OR_NAME",
+        help="a gin file, or a packaged conf such as ppo; later ones win",
+    )
 
 
 def count(text: str) -> int:
@@ -50,7 +64,27 @@ def read_conf(files: Sequence[str | Path], flags: argparse.Namespace) -> "Conf":
     conf = Conf(files, flags.conf_param)
     if flags.env:
         conf.bind("create_environment.env_name", flags.env)
+        for servers in ("create_environment.addresses", "create_environment.eval_addresses"):
+            if conf.get(servers):
+                conf.bind(servers, [])
     return conf
+
+
+def starting_conf(flags: argparse.Namespace) -> tuple["Conf", "Conf | None"]:
+    """The conf to run, with a seed; and the one that ``--root_dir`` already holds, which is the default."""
+    saved = flags.root_dir and flags.root_dir / CONFIG_FILE
+    before = read_conf([saved], argparse.Namespace(conf_param=[], env=None)) if saved and saved.is_file() else None
+    if not (flags.conf or before):
+        raise UserError("give a conf, such as --conf ppo, or the --root_dir of a run to resume.")
+    conf = read_conf(flags.conf or [saved], flags)
+    seeds = flags.seed, conf.get(SEED), before and before.get(SEED), secrets.randbelow(2**31)
+    conf.bind(SEED, next(seed for seed in seeds if seed is not None))
+    return conf, before
+
+
+def new_folder(parent: Path, conf_name: str) -> Path:
+    """The random part keeps runs apart that start in the same second."""
+    return parent / f"{Path(conf_name).stem}-{datetime.datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
 
 
 def find_run(root_dir: Path | None) -> Path:

@@ -16,7 +16,14 @@ from alf_lite.conf.checking import checked, configurable
 from alf_lite.conf.reading import Binding, Import, Statement
 from alf_lite.errors import UserError
 
-_CONFIGURABLE_MODULES = ("algorithms", "environments.create", "environments.wrappers", "replay", "schedules")
+_CONFIGURABLE_MODULES = (
+    "algorithms",
+    "distributed",
+    "environments.create",
+    "environments.wrappers",
+    "replay",
+    "schedules",
+)
 
 
 class Conf:

@@ -28,16 +28,29 @@ class Row(NamedTuple):
     policy_step: AlgStep
 
 
+class Origin(NamedTuple):
+    """The collector that some of an unroll's columns came from, and whether they follow its last ones.
+
+    ``priorities``, ``[N, B]``, are for the newest replay windows that end in those columns.
+    """
+
+    rank: int = 0
+    continues: bool = True
+    priorities: Tensor | None = None
+
+
 class Unroll(NamedTuple):
     """``length`` executed steps, and one more row if it was collected to bootstrap.
 
-    ``train_info`` is ``experience.rollout_info`` with its graph, where one was recorded.
+    ``train_info`` is ``experience.rollout_info`` with its graph, where one was recorded. ``origins`` share
+    the columns equally, in order.
     """
 
     raw: Experience
     experience: Experience
     length: int
     train_info: Nest = None
+    origins: tuple[Origin, ...] = (Origin(),)
 
     def executed(self) -> Experience:
         """The raw steps, without the row that opens the next unroll."""

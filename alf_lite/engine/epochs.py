@@ -8,6 +8,13 @@ from alf_lite.data_structures import Experience, StepType
 from alf_lite.ops import tensors
 
 
+def sliding_windows(experience: Experience, window: int, burn_in: int, bootstrap_rows: int) -> Experience:
+    """Every run of ``window`` rows as a column, ordered by its first row and then by environment."""
+    batch = tensors.map_tensors(lambda leaf: leaf.unfold(0, window, 1).movedim(-1, 0).flatten(1, 2), experience)
+    rows = torch.arange(window, device=batch.valid.device)[:, None]
+    return batch._replace(valid=(rows >= burn_in) & (rows < window - bootstrap_rows) & ~batch.is_last())
+
+
 def minibatches(
     experience: Experience, epochs: int, length: int, size: int, burn_in: int, bootstrap_rows: int
 ) -> Iterator[Experience]:

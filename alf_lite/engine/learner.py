@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from alf_lite import common, nest, summary
+from alf_lite import common, nest, run, summary
 from alf_lite.config import TrainerConfig
 from alf_lite.data_structures import Experience, LossInfo
 from alf_lite.engine import summaries
@@ -24,7 +24,7 @@ class Learner:
     """
 
     def __init__(self, algorithm: Trainable, config: TrainerConfig, env: Any) -> None:
-        self._algorithm, self._config, self._width = algorithm, config, env.batch_size
+        self._algorithm, self._config = algorithm, config
         samples = not (algorithm.is_on_policy() or config.whole_replay_buffer_training)
         for option in ("priority_replay", "hindsight", "demonstrations"):
             if getattr(config, option) and not samples:
@@ -32,6 +32,10 @@ class Learner:
                     f"TrainerConfig.{option} needs an off-policy algorithm and whole_replay_buffer_training = False."
                 )
         keeps_steps = samples or not (algorithm.is_on_policy() or config.clear_replay_buffer)
+        if config.data_parallel and config.complete_episodes and not algorithm.is_on_policy():
+            raise UserError("several learners cannot run epochs over complete_episodes, whose lengths differ.")
+        if keeps_steps and not samples and config.collectors:
+            raise UserError("collectors cannot fill a buffer that is trained on whole and never cleared.")
         self.replay = ReplaySource(algorithm, config, env) if keeps_steps else None
 
     def train_on(self, unroll: Unroll) -> None:
@@ -39,7 +43,7 @@ class Learner:
         algorithm, config = self._algorithm, self._config
         experience, train_info = unroll.experience, None
         if self.replay:
-            self.replay.add(unroll.executed())
+            self.replay.add(unroll.executed(), unroll.origins)
             batches = self._replayed(self.replay)
         else:
             experience = algorithm.preprocess_experience(experience)
@@ -54,16 +58,17 @@ class Learner:
                 summaries.summarize_update(config, algorithm, *last)
         _notify("after_train_iter", algorithm, experience, train_info)
         # Statistics move only now, so that the whole iteration saw the same ones.
-        if algorithm.data_transformer.learns:
+        if algorithm.data_transformer.learns and unroll.length:
             algorithm.data_transformer.observe(unroll.executed())
 
     def _replayed(self, replay: ReplaySource) -> Iterable[Experience]:
         preprocess = self._algorithm.preprocess_experience
-        if common.is_warming_up() or not replay.is_ready:
+        if common.is_warming_up() or not all(run.current().learners.gather(replay.is_ready)):
             return []
         if self._config.whole_replay_buffer_training:
             return self._epochs(preprocess(replay.everything()))
-        return (preprocess(replay.sample()) for _ in range(self._config.num_updates_per_train_iter))
+        updates = range(self._config.num_updates_per_train_iter)
+        return (preprocess(replay.sample()) for _ in updates if replay.is_below_ratio)
 
     def _epochs(self, experience: Experience) -> Iterable[Experience]:
         config = self._config
@@ -71,7 +76,7 @@ class Learner:
             experience,
             config.num_updates_per_train_iter,
             config.mini_batch_length or (len(experience.valid) if config.complete_episodes else config.unroll_length),
-            config.mini_batch_size or self._width,
+            config.mini_batch_size or experience.valid.shape[1],
             config.burn_in_length,
             self._algorithm.bootstrap_rows,
         )

@@ -1,13 +1,20 @@
 """From an unreduced ``LossInfo`` to one number for each named loss."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
+from alf_lite.common import batch_mean
 from alf_lite.data_structures import Experience, LossInfo
 from alf_lite.errors import UserError
-from alf_lite.ops.losses import masked_mean
 
 
-def reduce_losses(experience: Experience, loss_info: LossInfo, bootstrap_rows: int = 1) -> dict[str, Tensor | None]:
+def reduce_losses(
+    experience: Experience,
+    loss_info: LossInfo,
+    bootstrap_rows: int = 1,
+    mean: Callable[[Tensor, Tensor], Tensor] = batch_mean,
+) -> dict[str, Tensor | None]:
     """Each loss, weighted by any importance weights and averaged over the valid rows.
 
     A loss with no name is ``loss``, and ``scalar_loss`` keeps that name. One given as ``()`` is ``None``.
@@ -27,7 +34,7 @@ def reduce_losses(experience: Experience, loss_info: LossInfo, bootstrap_rows: i
                 f"{(length - 1, width)}. "
                 "A single number goes in scalar_loss."
             )
-        losses[name] = masked_mean(loss * weights if isinstance(weights, Tensor) else loss, experience.valid)
+        losses[name] = mean(loss * weights if isinstance(weights, Tensor) else loss, experience.valid)
     if isinstance(loss_info.scalar_loss, Tensor):
         losses["scalar_loss"] = loss_info.scalar_loss.reshape(())
     return losses

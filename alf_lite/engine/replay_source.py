@@ -1,5 +1,6 @@
 """``ReplaySource``: training batches from replay, with hindsight and demonstrations mixed in."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from alf_lite import nest
 from alf_lite.config import TrainerConfig
 from alf_lite.data_structures import BatchInfo, Experience, LossInfo
+from alf_lite.engine.collector import Origin
 from alf_lite.engine.protocol import Trainable
 from alf_lite.errors import UserError
 from alf_lite.machine import resolve_device
@@ -17,7 +19,10 @@ from alf_lite.schedules import value_of
 
 
 class ReplaySource:
-    """Stores raw steps, and transforms them with the present statistics when they are read."""
+    """Stores raw steps, and transforms them with the present statistics when they are read.
+
+    Each collector has a shard. A batch comes from one shard, drawn by its share of the sampling weight.
+    """
 
     def __init__(self, algorithm: Trainable, config: TrainerConfig, env: Any) -> None:
         self._config, self._env, self._device = config, env, algorithm.device
@@ -31,11 +36,15 @@ class ReplaySource:
         exponent = config.priority_replay_alpha if config.priority_replay else None
         step_specs = nest.flatten((env.observation_spec(), env.action_spec(), env.action_spec()))
         step_bytes = sum(spec.numel * spec.dtype.itemsize for spec in step_specs)
-        check_fits(env.batch_size, config.replay_buffer_length, step_bytes, device)
-        self.buffer = ReplayBuffer(env.batch_size, config.replay_buffer_length, window, history, device, exponent)
+        count, capacity = config.collectors.count if config.collectors else 1, config.replay_buffer_length
+        check_fits(count * env.batch_size, capacity, step_bytes, device)
+        self.shards = [ReplayBuffer(env.batch_size, capacity, window, history, device, exponent) for _ in range(count)]
+        #: The shard that the last batch came from.
+        self.buffer = self.shards[0]
         rows = torch.arange(window, device=self._device)[:, None]
         self._trained_rows = (rows >= burn_in) & (rows < burn_in + length)
-        self._continues = False
+        self._continued: set[int] = set()
+        self._length, self._steps_added, self._steps_sampled = length, 0, 0
 
         self._batch_size = config.mini_batch_size or env.batch_size
         self._demonstration_count = round(config.demonstration_share * self._batch_size) if config.demonstrations else 0
@@ -47,21 +56,39 @@ class ReplaySource:
 
     @property
     def is_ready(self) -> bool:
-        return len(self.buffer.starts) > 0
+        return any(shard.starts for shard in self.shards)
 
-    def add(self, raw: Experience) -> None:
+    @property
+    def ratio(self) -> float:
+        """Steps sampled for each step added, since this process started."""
+        return self._steps_sampled / max(self._steps_added, 1)
+
+    @property
+    def is_below_ratio(self) -> bool:
+        """Whether one more batch keeps within ``max_replay_ratio``."""
+        limit = self._config.max_replay_ratio
+        return not limit or self._steps_sampled + self._batch_size * self._length <= limit * self._steps_added
+
+    def add(self, raw: Experience, origins: Sequence[Origin] = (Origin(),)) -> None:
         raw = raw if self._config.use_rollout_state else raw._replace(state=())
-        if not self._continues:
-            self.buffer.prepare(raw)
+        if not self._continued:
+            for shard in self.shards:
+                shard.prepare(raw)
             if self._demonstration_count:
                 self._demonstrations = self._store_demonstrations(raw)
-        if not self._continues or self._config.complete_episodes:
-            self.buffer.cut_off_episodes()
-        self._continues = True
-        self.buffer.add(raw)
+        self._steps_added += raw.valid.numel()
+        parts = tensors.split(raw, len(origins), 1)
+        for (rank, continues, priorities), part in zip(origins, parts, strict=True):
+            if not (continues and rank in self._continued) or self._config.complete_episodes:
+                self.shards[rank].cut_off_episodes()
+            self._continued.add(rank)
+            self.shards[rank].add(part, priorities)
 
     def sample(self) -> Experience:
         """One batch: windows of the run's own steps, then those of demonstrations, whose ``env_ids`` are -1."""
+        if len(self.shards) > 1:
+            self.buffer = self.shards[int(torch.tensor([shard.weight for shard in self.shards]).multinomial(1))]
+        self._steps_sampled += self._batch_size * self._length
         own_count = self._batch_size - self._demonstration_count
         shares = (self.buffer, own_count), (self._demonstrations, self._demonstration_count)
         parts = [self._windows(buffer, count) for buffer, count in shares if buffer and count]
@@ -90,11 +117,17 @@ class ReplaySource:
             self.buffer.update_priorities(BatchInfo(where.env_ids[own], where.positions[own]), loss_info.priority[own])
 
     def state_dict(self) -> dict[str, Any]:
-        return self.buffer.state_dict()
+        return {"shards": [shard.state_dict() for shard in self.shards]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.buffer.load_state_dict(state)
-        self._continues = False
+        if len(state["shards"]) != len(self.shards):
+            raise UserError(
+                f"the saved replay buffer has a shard for each of {len(state['shards'])} collectors, not "
+                f"{len(self.shards)}. Restore that setting, or start a new run."
+            )
+        for shard, saved in zip(self.shards, state["shards"], strict=True):
+            shard.load_state_dict(saved)
+        self._continued.clear()
 
     def _windows(self, buffer: ReplayBuffer, count: int) -> Experience:
         config = self._config

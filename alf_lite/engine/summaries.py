@@ -22,7 +22,7 @@ def summarize_unroll(config: TrainerConfig, experience: Experience) -> None:
 @torch.no_grad()
 def summarize_update(config: TrainerConfig, algorithm: Trainable, batch: Experience, loss_info: LossInfo) -> None:
     """The losses, ``extra`` and gradients of an iteration's last update."""
-    for name, loss in reduce_losses(batch, loss_info, algorithm.bootstrap_rows).items():
+    for name, loss in reduce_losses(batch, loss_info, algorithm.bootstrap_rows, masked_mean).items():
         if loss is not None:
             summary.scalar(f"loss/{name}", loss)
     for path, value in nest.flatten_with_paths(loss_info.extra):

@@ -5,6 +5,7 @@ from alf_lite._exports import lazy_exports
 _SOURCES = {
     "Environment": "protocol",
     "MirrorMap": "protocol",
+    "RemoteOptions": "remote.wire",
     "create_environment": "create",
     "wrappers": "wrappers",
 }

@@ -16,20 +16,26 @@ from alf_lite import nest
 from alf_lite.data_structures import StepType, TimeStep
 from alf_lite.environments.shards import Shard, StepArrays, common_description
 from alf_lite.environments.spaces import Leaf, leaves_of
-from alf_lite.environments.worker import Worker
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.specs import BoundedTensorSpec, TensorSpec
+from alf_lite.worker import Parcel, ProcessWorker
+
+# Waking a sleeping core takes a tenth of a fast step, so both ends poll this long before they sleep.
+_SPIN_SECONDS = 0.002
 
 
 class BatchedEnvironment:
-    """Each shard is ``(rows, constructor)``. With ``step_in_caller``, the first stays in this process."""
+    """Each shard is ``(rows, constructor)``. With ``step_in_caller``, the first stays in this process.
+
+    Steps pass through an unnamed file of shared memory, which goes with the last process that holds it.
+    """
 
     shares_no_tensors = True
 
     def __init__(self, shards: Sequence[tuple[range, Callable[[], Shard]]], step_in_caller: bool) -> None:
         self.batch_size = shards[-1][0].stop
-        self._workers: list[Worker] = []
+        self._workers: list[ProcessWorker] = []
         self._time_step: TimeStep | None = None
         with contextlib.ExitStack() as resources:
             memory = resources.enter_context(
@@ -38,10 +44,15 @@ class BatchedEnvironment:
             remote = shards[step_in_caller:]
             for index, (rows, make) in enumerate(remote):
                 name = f"worker {index} (environments {rows[0]} to {rows[-1]})"
-                self._workers.append(resources.enter_context(contextlib.closing(Worker(name, make, memory.fileno()))))
+                self._workers.append(ProcessWorker(name, _SPIN_SECONDS, [memory.fileno()]))
+                resources.callback(self._workers[-1].close)
+                self._workers[-1].build(Parcel(make))
             self._local = resources.enter_context(contextlib.closing(shards[0][1]())) if step_in_caller else None
             descriptions = [self._local.description] if self._local else []
-            description = common_description(descriptions + [worker.receive() for worker in self._workers])
+            for worker in self._workers:
+                worker.receive()
+                descriptions.append(worker.call("description"))
+            self.description = description = common_description(descriptions)
 
             dtype, views = StepArrays.layout(description, self.batch_size)
             memory.truncate(dtype.itemsize)
@@ -49,8 +60,7 @@ class BatchedEnvironment:
             if self._local:
                 self._local.attach(self._arrays, shards[0][0])
             for worker, (rows, _) in zip(self._workers, remote, strict=True):
-                worker.send("attach", description, self.batch_size, rows)
-                worker.receive()
+                worker.call("attach_file", memory.fileno(), self.batch_size, rows)
             self._finalizer = weakref.finalize(self, resources.pop_all().close)
 
         self.mirror_map, self.render_fps = description.mirror_map, description.render_fps
@@ -97,10 +107,16 @@ class BatchedEnvironment:
             achieved.device, torch.bool
         )
 
+    def reseed(self, seed: int) -> None:
+        """Have the next ``reset`` of a batch of one start as it would in a new one with this seed."""
+        self._ask_first_shard("reseed", [seed])
+
     def close(self) -> None:
         self._finalizer()
 
     def _advance(self, method: str) -> TimeStep:
+        if self._workers and not self._finalizer.alive:
+            raise UserError("this environment has been closed, as a trainer's is when train() ends.")
         for worker in self._workers:
             worker.send(method)
         if self._local:
@@ -117,12 +133,8 @@ class BatchedEnvironment:
     def _ask_first_shard(self, method: str, *arguments: Any) -> Any:
         if self._local:
             return getattr(self._local, method)(*arguments)
-        self._workers[0].send(method, *arguments)
-        return self._workers[0].receive()
+        return self._workers[0].call(method, *arguments)
 
 
 def _spec(leaf: Leaf) -> BoundedTensorSpec:
-    low, high = (
-        bound.flat[0] if bound.size and bound.min() == bound.max() else bound for bound in (leaf.low, leaf.high)
-    )
-    return BoundedTensorSpec(leaf.shape, leaf.dtype.name, low, high)
+    return BoundedTensorSpec(leaf.shape, leaf.dtype.name, *leaf.short_bounds())

@@ -1,5 +1,6 @@
 """``create_environment``: from an id to a batch of environments, shared among processes."""
 
+import collections
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +14,8 @@ from alf_lite.config import whole_number
 from alf_lite.environments.batched import BatchedEnvironment
 from alf_lite.environments.recipe import Recipe
 from alf_lite.environments.registry import find_spec
+from alf_lite.environments.remote.client import RemoteShard
+from alf_lite.environments.remote.wire import RemoteOptions
 from alf_lite.errors import UserError
 from alf_lite.machine import available_cores
 
@@ -32,6 +35,9 @@ def create_environment(
     seed: int | None = None,
     render_mode: str | None = None,
     batch_size: int | None = None,
+    addresses: Sequence[str] = (),
+    eval_addresses: Sequence[str] = (),
+    share: tuple[int, int] = (0, 1),
 ) -> BatchedEnvironment:
     """A batch of Gymnasium environments.
 
@@ -49,7 +55,18 @@ def create_environment(
         render_mode: ``"rgb_array"`` makes ``render()`` return the first environment's picture.
         batch_size: for evaluation and play: make this many, in the caller's process, cycling
             through ``env_kwargs``.
+        addresses: ``host:port`` of environment servers, which take the place of all the above but ``seed``.
+        eval_addresses: servers for evaluation and play, which otherwise make ``env_name`` here.
+        share: ``(rank, size)`` of this batch among a run's; each gets an equal part of ``addresses``.
     """
+    if any(
+        isinstance(each, str) or callable(each) for each in (info_keys, gym_env_wrappers, addresses, eval_addresses)
+    ):
+        raise UserError("info_keys, gym_env_wrappers and addresses are lists: put the value in brackets.")
+    seed = int(torch.randint(2**31, ())) if seed is None else seed
+    if servers := _servers(addresses, eval_addresses, batch_size, share):
+        connect = functools.partial(RemoteShard, servers, _seeds(seed, len(servers)), RemoteOptions())
+        return BatchedEnvironment([(range(len(servers)), connect)], step_in_caller=True)
     count = whole_number("num_parallel_environments", num_parallel_environments, minimum=1)
     kwargs = [env_kwargs or {}] if isinstance(env_kwargs, Mapping | None) else list(env_kwargs)
     if not isinstance(env_kwargs, Mapping | None) and len(kwargs) != count:
@@ -62,16 +79,28 @@ def create_environment(
         raise UserError(f"the limits are {_MOST_ENVIRONMENTS} environments and {_MOST_WORKERS} workers.")
     if max_episode_steps is not None:
         max_episode_steps = whole_number("max_episode_steps", max_episode_steps)
-    if isinstance(info_keys, str) or callable(gym_env_wrappers):
-        raise UserError("info_keys and gym_env_wrappers are lists: put the value in brackets.")
 
     recipe = Recipe(find_spec(env_name), max_episode_steps, gym_env_wrappers, info_keys, render_mode)
-    seed = int(torch.randint(2**31, ())) if seed is None else seed
-    # Seeds 0 and 1 must share no stream, as they would with Gymnasium's seed + i.
-    seeds = (np.random.SeedSequence(seed).generate_state(count) >> 2).tolist()
+    seeds = _seeds(seed, count)
     edges = [count * index // processes for index in range(processes + 1)]
     shards = [
         (rows, functools.partial(recipe.make_shard, [kwargs[i % len(kwargs)] for i in rows], [seeds[i] for i in rows]))
         for rows in itertools.starmap(range, itertools.pairwise(edges))
     ]
     return BatchedEnvironment(shards, step_in_caller=not num_workers)
+
+
+def _seeds(seed: int, count: int) -> list[int]:
+    # Seeds 0 and 1 must share no stream, as they would with Gymnasium's seed + i.
+    return (np.random.SeedSequence(seed).generate_state(count) >> 2).tolist()
+
+
+def _servers(
+    addresses: Sequence[str], eval_addresses: Sequence[str], batch_size: int | None, share: tuple[int, int]
+) -> Sequence[str]:
+    everyone, (rank, size) = [*addresses, *eval_addresses], share
+    if repeated := [address for address, count in collections.Counter(everyone).items() if count > 1]:
+        raise UserError(f"{repeated[0]} is listed twice, but a server has only one environment.")
+    if len(addresses) % size:
+        raise UserError(f"{len(addresses)} addresses cannot be shared equally among {size} collectors or learners.")
+    return eval_addresses[:batch_size] if batch_size else addresses[rank::size]

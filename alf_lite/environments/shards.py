@@ -3,6 +3,7 @@
 Nothing here imports torch, so that workers stay small.
 """
 
+import mmap
 import random
 import sys
 from collections.abc import Callable, Sequence
@@ -75,6 +76,15 @@ class Shard:
         self._arrays: StepArrays = nest.map_structure(lambda array: array[rows.start : rows.stop], arrays)
         self._observations = list(zip(self._observation_leaves, nest.flatten(self._arrays.observation), strict=True))
 
+    def attach_file(self, descriptor: int, batch_size: int, rows: range) -> None:
+        """In a worker: use these rows of the arrays that an open file holds."""
+        dtype, views = StepArrays.layout(self.description, batch_size)
+        self.attach(views(mmap.mmap(descriptor, dtype.itemsize)), rows)
+
+    def reseed(self, seeds: Sequence[int]) -> None:
+        """Use these seeds at the next ``reset``."""
+        self._seeds = seeds
+
     def reset(self) -> None:
         seeds, self._seeds = self._seeds, None
         self._reset(seeds)
@@ -87,6 +97,10 @@ class Shard:
     def render(self) -> Any:
         """The first environment's picture."""
         raise NotImplementedError
+
+    def judge_goals(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For a goal task: the reward of each ``[N, ...]`` pair, and whether it ends the episode."""
+        raise UserError("hindsight needs a plain Gymnasium environment on this machine, to call its compute_reward.")
 
     def close(self) -> None:
         raise NotImplementedError
@@ -106,12 +120,17 @@ class ListShard(Shard):
     ) -> None:
         _seed_global_generators(seeds[0])
         self._envs = [make() for make in makers]
-        for env, seed in zip(self._envs, seeds, strict=True):
-            env.action_space.seed(seed + 1)
-            env.observation_space.seed(seed + 2)
         descriptions = [_describe(env, env.observation_space, env.action_space, info_keys) for env in self._envs]
         super().__init__(common_description(descriptions), seeds)
         self._assemble = assembler(self.description.action_space)
+        self.reseed(seeds)
+
+    def reseed(self, seeds: Sequence[int]) -> None:
+        super().reseed(seeds)
+        _seed_global_generators(seeds[0])
+        for env, seed in zip(self._envs, seeds, strict=True):
+            env.action_space.seed(seed + 1)
+            env.observation_space.seed(seed + 2)
 
     def render(self) -> Any:
         return self._envs[0].render() if self._envs[0].render_mode else None
@@ -121,7 +140,6 @@ class ListShard(Shard):
             env.close()
 
     def judge_goals(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For a goal task: the reward of each ``[N, ...]`` pair, and whether it ends the episode."""
         env: Any = self._envs[0].unwrapped
         if not hasattr(env, "compute_reward"):
             raise UserError(f"hindsight needs compute_reward(achieved, desired, info), which {env} lacks.")

@@ -34,6 +34,10 @@ class Leaf:
         with np.errstate(over="ignore"):
             self.low, self.high = low.astype(self.dtype), high.astype(self.dtype)
 
+    def short_bounds(self) -> list[Any]:
+        """The lower and upper bound, each as one number if it is the same throughout."""
+        return [each.flat[0] if each.size and each.min() == each.max() else each for each in (self.low, self.high)]
+
     def read(self, value: Any) -> Any:
         """This leaf's part of a value of the whole space."""
         for key in self.keys:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from alf_lite.common import batch_mean
+
 
 def clipped_surrogate_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
     """PPO's ``-min(ratio * A, clamp(ratio, 1 - clip, 1 + clip) * A)``."""
@@ -25,6 +27,6 @@ def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
 
 
 def standardize(values: Tensor, valid: Tensor) -> Tensor:
-    """Shift and scale ``values`` to mean 0 and deviation 1 over the valid entries."""
-    centered = values - masked_mean(values, valid)
-    return centered / (masked_mean(centered.square(), valid).sqrt() + 1e-8)
+    """Shift and scale ``values`` to mean 0 and deviation 1 over the valid entries of all learners."""
+    centered = values - batch_mean(values, valid)
+    return centered / (batch_mean(centered.square(), valid).sqrt() + 1e-8)

@@ -41,6 +41,31 @@ def generalized_advantages(
     return discounted_sums(errors, gamma * td_lambda * discount[1:] * ~is_last[:-1])
 
 
+def vtrace(
+    reward: Tensor,
+    discount: Tensor,
+    is_last: Tensor,
+    value: Tensor,
+    log_ratio: Tensor,
+    gamma: float,
+    td_lambda: float = 1.0,
+    rho_clip: float = 1.0,
+    c_clip: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """V-trace's advantages and value targets ``vs`` (Espeholt et al., 2018): ``[T, B]`` in, ``[T-1, B]`` out.
+
+    With ``rho`` and ``c`` the clipped ratios ``pi(a) / mu(a)`` of the trained to the acting policy,
+    ``vs[t] - V[t] = rho[t] * delta[t] + gamma * lambda * d[t+1] * c[t] * (vs[t+1] - V[t+1])``. The
+    advantage is the same with ``rho`` for ``c``, so on-policy it is GAE.
+    """
+    ratio = log_ratio[:-1].exp()
+    rho, decay = ratio.clamp(max=rho_clip), gamma * td_lambda * discount[1:] * ~is_last[:-1]
+    errors = torch.where(is_last[:-1], 0.0, td_targets(reward, discount, value, gamma) - value[:-1])
+    corrections = discounted_sums(rho * errors, decay * ratio.clamp(max=c_clip))
+    later = torch.cat([corrections[1:], torch.zeros_like(corrections[:1])])
+    return rho * (errors + decay * later), value[:-1] + corrections
+
+
 class NStepReturn(NamedTuple):
     """The target of row ``t`` is ``reward[t] + factor[t] * value[row[t]]``, column by column."""
 

@@ -17,7 +17,7 @@ from torch.distributions import Distribution, Transform
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 
-__all__ = ["concat", "detach", "map_tensors", "stack", "take_apart"]
+__all__ = ["concat", "detach", "map_tensors", "split", "stack", "take_apart"]
 
 Builder = Callable[[Any], Any]
 
@@ -59,6 +59,14 @@ def stack(nests: Sequence[Nest]) -> Nest:
 def concat(nests: Sequence[Nest], dim: int) -> Nest:
     """Concatenate like nests."""
     return nests[0] if len(nests) == 1 else _join(lambda column: torch.cat(column, dim), nests)
+
+
+def split(nest: Nest, count: int, dim: int) -> list[Nest]:
+    """The inverse of ``concat``, for ``count`` equal parts."""
+    if count <= 1:
+        return [nest] * count
+    tensors, build = take_apart(nest)
+    return [build(part) for part in zip(*(tensor.tensor_split(count, dim) for tensor in tensors), strict=True)]
 
 
 def _join(join: Callable[[Any], Tensor], nests: Sequence[Nest]) -> Nest:

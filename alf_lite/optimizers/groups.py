@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from alf_lite import run
 from alf_lite.errors import UserError
 from alf_lite.optimizers.rules import Optimizer
 
@@ -54,6 +55,7 @@ def minimize(groups: Sequence[ParameterGroup], losses: Mapping[str, Tensor | Non
             raise UserError(f"an optimizer follows {wanted}, but calc_loss returned only {list(losses)}.")
         if parameters and (terms := [loss for loss in followed if loss is not None and loss.requires_grad]):
             functools.reduce(operator.add, terms).backward(inputs=parameters, retain_graph=number < len(followers))
+    run.current().learners.average_gradients([each for parameters in followers.values() for each in parameters])
     for group in groups:
         group.step()
 

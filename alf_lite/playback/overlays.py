@@ -12,7 +12,7 @@ from PIL import Image
 
 from alf_lite import nest
 from alf_lite.data_structures import AlgStep, TimeStep
-from alf_lite.machine import generators_kept
+from alf_lite.machine import Generators
 from alf_lite.ops import distributions, tensors
 from alf_lite.playback import panels
 
@@ -111,7 +111,7 @@ def _distribution(name: str, distribution: td.Distribution, action: np.ndarray |
             name if action is None else f"{name}, chose {int(action)}", distribution.probs[0].numpy(force=True), chosen
         )
     # Drawing must not change what the policy samples next.
-    with generators_kept():
+    with Generators():
         torch.manual_seed(0)
         samples, mode = distribution.sample((_SPREAD_SAMPLES,)), distributions.mode(distribution)
     low, high = np.quantile(samples.flatten(1).float().numpy(force=True), [0.16, 0.84], axis=0)

@@ -57,6 +57,11 @@ class ReplayBuffer:
         return range(self.oldest and self.oldest + self.history, self.position - self.window + 1)
 
     @property
+    def weight(self) -> float:
+        """The sum of all windows' sampling weights."""
+        return self.priorities.total if self.priorities else float(len(self.starts) * self.num_envs)
+
+    @property
     def stored(self) -> Experience:
         """The storage itself, with leaves of ``[capacity * num_envs, ...]``, addressed by ``slots``."""
         return self._stored
@@ -64,8 +69,8 @@ class ReplayBuffer:
     def slots(self, positions: Tensor, env_ids: Tensor) -> Tensor:
         return positions % self.capacity * self.num_envs + env_ids
 
-    def add(self, experience: Experience) -> None:
-        """Append ``[T, num_envs]`` rows."""
+    def add(self, experience: Experience, priorities: Tensor | None = None) -> None:
+        """Append ``[T, num_envs]`` rows, and give the newest windows these ``[N, num_envs]`` priorities."""
         self.prepare(experience)
         leaves, _ = tensors.take_apart(experience._replace(valid=(), batch_info=()))
         before, length = self.starts, len(leaves[0])
@@ -81,6 +86,8 @@ class ReplayBuffer:
             now = self.starts
             self.priorities.remove(self._slots_in(range(before.start, min(now.start, before.stop))))
             self.priorities.insert(self._slots_in(range(max(before.stop, now.start), now.stop)))
+            if priorities is not None and (newest := now[-len(priorities) :]):
+                self.priorities.update(self._slots_in(newest), priorities[-len(newest) :].flatten().to(self.device))
 
     def cut_off_episodes(self) -> None:
         """End the open episodes at the newest row, because what is added next will not follow it."""

@@ -27,6 +27,10 @@ class Priorities:
     def weights(self) -> Tensor:
         return self._levels[0][: self._size]
 
+    @property
+    def total(self) -> float:
+        return float(self._levels[-1].sum())
+
     def insert(self, slots: Tensor) -> None:
         """New items get the largest weight so far, so that each is replayed soon."""
         self._set(slots, self._largest)

@@ -19,6 +19,8 @@ from alf_lite.errors import UserError
 
 FORMAT_VERSION = 1
 
+_INTERIM = "interim"
+
 _log = logging.getLogger(__name__)
 
 
@@ -43,8 +45,8 @@ class Checkpointer:
     def has_checkpoint(self, global_step: int | str = "latest") -> bool:
         return bool(self.steps()) if global_step == "latest" else int(global_step) in self.steps()
 
-    def save(self, global_step: int) -> None:
-        """The checkpoint appears whole or not at all."""
+    def save(self, global_step: int, interim: bool = False) -> None:
+        """The checkpoint appears whole or not at all. An ``interim`` one is marked as not worth keeping."""
         target, partial, replaced = self._path(global_step), self._folder / ".partial", self._folder / ".replaced"
         states = {
             part: {name: _plain(name, each.state_dict()) for name, each in self._members(part).items()}
@@ -60,6 +62,8 @@ class Checkpointer:
                         torch.save({"format_version": FORMAT_VERSION, "state": state}, file)
                         file.flush()
                         os.fsync(file.fileno())
+            if interim:
+                (partial / _INTERIM).touch()
             if target.exists():
                 target.rename(replaced)
             partial.rename(target)
@@ -114,6 +118,13 @@ class Checkpointer:
                 else:
                     _log.warning("%s holds no %s, which starts afresh.", self._path(step), name)
         return step
+
+    def is_interim(self, global_step: int) -> bool:
+        return (self._path(global_step) / _INTERIM).exists()
+
+    def remove(self, global_step: int) -> None:
+        """The checkpoint goes whole or not at all."""
+        shutil.rmtree(self._path(global_step).rename(self._folder / ".replaced"))
 
     def remove_replay(self, global_step: int) -> None:
         """Free the space of a checkpoint's replay; the rest of it stays usable."""

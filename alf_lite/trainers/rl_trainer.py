@@ -1,6 +1,8 @@
 """``RLTrainer``: train an algorithm to its budget, with logs, evaluation and checkpoints."""
 
 import contextlib
+import dataclasses
+import functools
 import logging
 import signal
 import threading
@@ -16,15 +18,15 @@ from alf_lite.engine.debugging import watching_for_nan
 from alf_lite.engine.evaluation import run_episodes
 from alf_lite.environments.create import create_environment
 from alf_lite.errors import UserError
-from alf_lite.machine import generators_kept, torch_threads
+from alf_lite.learners import Learners, Share
+from alf_lite.machine import Generators, torch_threads
 from alf_lite.metrics import MetricSet
 from alf_lite.replay import TrajectoryWriter
 from alf_lite.trainers import run_folder
 from alf_lite.trainers.checkpointer import Checkpointer
 from alf_lite.trainers.progress import ProgressDisplay
+from alf_lite.trainers.saving import Saver
 from alf_lite.trainers.seeds import derive_seeds, seed_generators
-
-_CHECKPOINTS_WITH_REPLAY = 2
 
 _log = logging.getLogger(__name__)
 
@@ -32,19 +34,30 @@ _log = logging.getLogger(__name__)
 class RLTrainer:
     """Builds everything when it is made, so that later gin bindings do not reach it.
 
-    Nothing is written before ``train()``, which resumes from the folder's newest checkpoint.
+    Nothing is written before training starts, which resumes from the folder's newest checkpoint. With
+    a ``root_dir`` of ``None``, nothing is written at all.
     """
 
     def __init__(self, config: TrainerConfig) -> None:
+        if config.debug:
+            config.collectors = None
         self._config, self._envs, self._restored = config, contextlib.ExitStack(), False
-        folder = run_folder.checkpoint_dir(config.root_dir)
+        self._folder = run_folder.checkpoint_dir(config.root_dir) if config.root_dir else None
+        self._logs: run_folder.RunLogs | None = None
+        learners, count = Learners(config.data_parallel), config.collectors.count if config.collectors else 1
+        self._share = Share(learners.rank * count, learners.size * count)
         # A resumed run draws new episodes, not the first ones again.
-        train_seed, eval_seed, own_seed = derive_seeds(config.random_seed, 3, max([0, *Checkpointer(folder).steps()]))
+        resumed_at = max([0, *(Checkpointer(self._folder).steps() if self._folder else ())])
+        seeds = derive_seeds(config.random_seed, 3 * learners.size, resumed_at)
+        train_seed, eval_seed, own_seed = seeds[3 * learners.rank :][:3]
+        if config.collectors:
+            alone = dataclasses.replace(config, collectors=None)
+            make_environment = functools.partial(_environment_of, type(self), alone)
+            self._start_collectors = config.collectors.prepare(config, make_environment)
         try:
             env = self._create_environment(random_seed=train_seed)
-            self._eval_env = (
-                self._create_environment(nonparallel=True, random_seed=eval_seed) if config.evaluate else None
-            )
+            evaluates = config.evaluate and learners.rank == 0
+            self._eval_env = self._create_environment(nonparallel=True, random_seed=eval_seed) if evaluates else None
             seed_generators(own_seed)
             self._algorithm = build_algorithm(config, env)
             self._run = self._algorithm._loop.run
@@ -52,7 +65,6 @@ class RLTrainer:
         except BaseException:
             self._envs.close()
             raise
-        self._checkpointer = Checkpointer(folder, algorithm=self._algorithm)
 
     @staticmethod
     def progress() -> float:
@@ -65,90 +77,135 @@ class RLTrainer:
         Ctrl-C and SIGTERM finish the iteration, save, and raise ``KeyboardInterrupt``. ``on_start`` is
         called once the folder is locked and its checkpoint is known to fit.
         """
-        with self._envs, run_folder.locked(self._config.root_dir), self._run.active(), contextlib.ExitStack() as stack:
-            if not self._restored:
-                self._restore_checkpoint()
-            if on_start:
-                on_start()
-            if self._run.progress >= 1:
+        current = self._run
+        with self.started(on_start), current.active(), contextlib.ExitStack() as stack:
+            if current.progress >= 1:
                 _log.warning(
                     "this run has reached its limit. To go on, raise num_env_steps, num_iterations or max_seconds."
                 )
                 return
-            stack.enter_context(torch_threads(1))
-            if self._config.debug:
-                stack.enter_context(watching_for_nan(self._algorithm))
-            logs = stack.enter_context(contextlib.closing(run_folder.RunLogs(self._run)))
-            self._observe_collection(logs, stack)
-            returns = self._algorithm.get_step_metrics()[0]
-            display = (
-                stack.enter_context(contextlib.closing(ProgressDisplay(self._run, returns))) if show_progress else None
-            )
-            self._iterate(logs, display, stack.enter_context(_stop_requests()))
+            display = None
+            if show_progress and current.learners.rank == 0:
+                display = ProgressDisplay(current, self._algorithm.get_step_metrics()[0])
+                stack.callback(display.close)
+            stop = stack.enter_context(_stop_requests())
+            while current.progress < 1:
+                if self._iterate(stop.is_set) and current.progress < 1:
+                    raise KeyboardInterrupt(
+                        f"saved at iteration {current.iteration}; train on {self._config.root_dir} again to resume"
+                    )
+                if display:
+                    display.update()
 
-    def _iterate(self, logs: run_folder.RunLogs, display: ProgressDisplay | None, stop: threading.Event) -> None:
+    @contextlib.contextmanager
+    def started(self, on_start: Callable[[], None] | None = None) -> Iterator[None]:
+        """Hold the folder, resume, and start any collectors, for a loop of your own over ``train_iter``."""
         config, current = self._config, self._run
-        current.summaries_enabled = True
-        started = time.monotonic() - current.seconds
-        saved_share = int(current.progress * config.num_checkpoints + 1e-9)
-        while current.progress < 1:
-            self._algorithm.train_iter()
-            current.seconds = time.monotonic() - started
-            finished, stopping = current.progress >= 1, stop.is_set()
-            evaluates = self._eval_env is not None and (finished or current.iteration % config.eval_interval == 0)
-            if finished or stopping or evaluates or current.iteration % config.summary_interval == 0:
-                logs.add_metrics(self._algorithm._loop.metrics.results(), self._evaluate() if evaluates else {})
-            share = int(current.progress * config.num_checkpoints + 1e-9)
-            if finished or stopping or saved_share < share < config.num_checkpoints:
-                saved_share = share
-                logs.flush()
-                self._save_checkpoint()
-            if stopping and not finished:
-                raise KeyboardInterrupt(
-                    f"saved at iteration {current.iteration}; train on {config.root_dir} again to resume"
-                )
-            if display:
-                display.update()
+        folder = config.root_dir if current.learners.rank == 0 else None
+        with self._envs, contextlib.ExitStack() as stack:
+            if folder:
+                stack.enter_context(run_folder.locked(folder))
+            if not self._restored:
+                self._restore_checkpoint()
+            self._agree_on_start()
+            if on_start and current.learners.rank == 0:
+                on_start()
+            if current.progress < 1:
+                if folder:
+                    self._open_folder(folder, stack)
+                if config.debug:
+                    stack.enter_context(watching_for_nan(self._algorithm))
+                if config.collectors:
+                    self._algorithm._loop.supplier = fleet = self._start_collectors(self._algorithm)
+                    stack.callback(fleet.close)
+            self._evaluation: dict[str, Any] = {}
+            self._started_at = time.monotonic() - current.seconds
+            yield
 
-    def _observe_collection(self, logs: run_folder.RunLogs, stack: contextlib.ExitStack) -> None:
+    def train_iter(self) -> None:
+        """Within ``started()``: one iteration, and the logs, evaluation and checkpoint that are due after it."""
+        self._iterate(lambda: False)
+
+    def save(self) -> None:
+        """Within ``started()``: write a checkpoint now, unless this iteration has one."""
+        if self._logs:
+            self._saver.save()
+
+    def metrics(self) -> dict[str, Any]:
+        """A line of ``metrics.jsonl`` as of now, with the latest evaluation."""
+        return run_folder.metrics_line(self._run, self._training_results(), self._evaluation)
+
+    def _iterate(self, is_stopping: Callable[[], bool]) -> bool:
+        config, current = self._config, self._run
+        with current.active(), torch_threads(1):
+            self._algorithm.train_iter()
+            # Learners must reach their limit, and stop, at the same iteration.
+            views = current.learners.gather((time.monotonic() - self._started_at, is_stopping()))
+            current.seconds, stopping = views[0][0], any(stops for _, stops in views)
+            ending = current.progress >= 1
+            evaluates = self._eval_env is not None and (ending or current.iteration % config.eval_interval == 0)
+            if evaluates:
+                self._evaluation = self._evaluate()
+            if self._logs:
+                if ending or stopping or evaluates or current.iteration % config.summary_interval == 0:
+                    self._logs.add_metrics(self._training_results(), self._evaluation if evaluates else {})
+                self._saver.save() if stopping else self._saver.save_if_due()
+        return stopping
+
+    def _agree_on_start(self) -> None:
+        """Every learner starts from the first one's weights."""
+        learners = self._run.learners
+        if learners.size > 1:
+            if len(set(learners.gather(self._run.iteration))) > 1:
+                raise UserError(
+                    f"the learners see different checkpoints. Put {self._config.root_dir} on a shared disk."
+                )
+            weights = None if learners.rank else self._algorithm.state_dict()
+            self._algorithm.load_state_dict(learners.gather(weights)[0])
+
+    def _open_folder(self, folder: str, stack: contextlib.ExitStack) -> None:
         loop, config = self._algorithm._loop, self._config
+        self._logs = logs = stack.enter_context(contextlib.closing(run_folder.RunLogs(folder, self._run)))
+        self._saver = Saver(run_folder.checkpoint_dir(folder), self._algorithm, self._run, logs.flush)
         loop.observers.append(logs.add_episode)
         stack.callback(loop.observers.pop)
         if config.save_trajectories:
-            writer = TrajectoryWriter(Path(config.root_dir, "trajectories"), config.save_trajectory_infos)
+            writer = TrajectoryWriter(Path(folder, "trajectories"), config.save_trajectory_infos)
             loop.collector.observers.append(lambda row: writer.add(row.raw, row.policy_step))
             stack.callback(loop.collector.observers.pop)
+
+    def _training_results(self) -> dict[str, Any]:
+        loop, replay = self._algorithm._loop, self._algorithm._learner.replay
+        return {
+            **loop.metrics.results(),
+            **(loop.supplier.statistics() if loop.supplier else {}),
+            **({"replay_ratio": replay.ratio} if replay and not self._config.whole_replay_buffer_training else {}),
+        }
 
     def _evaluate(self) -> dict[str, Any]:
         config = self._config
         metrics = MetricSet(config.num_eval_episodes, self._algorithm.reward_spec.shape)
-        with generators_kept():
+        with Generators():
             for episode in run_episodes(
                 self._eval_env, self._algorithm, config.epsilon_greedy, config.num_eval_episodes
             ):
                 metrics.record(episode)
         return metrics.results()
 
-    def _save_checkpoint(self) -> None:
-        for name, parameter in self._algorithm.named_parameters():
-            if not parameter.isfinite().all():
-                raise UserError(f"training diverged: {name} is not finite. Try a lower learning rate, or --debug.")
-        self._checkpointer.save(self._run.iteration)
-        earlier = [step for step in self._checkpointer.steps() if step <= self._run.iteration]
-        for step in earlier[:-_CHECKPOINTS_WITH_REPLAY]:
-            self._checkpointer.remove_replay(step)
-
     def _restore_checkpoint(self) -> None:
         self._restored = True
-        if self._checkpointer.has_checkpoint():
+        if self._folder and (checkpointer := Checkpointer(self._folder, algorithm=self._algorithm)).has_checkpoint():
             with self._run.active():
-                _log.info("resuming from iteration %d", self._checkpointer.load())
+                _log.info("resuming from iteration %d", checkpointer.load())
 
     def _create_environment(
         self, nonparallel: bool = False, random_seed: int | None = None, register: bool = True
     ) -> Any:
-        """The training environment or, if ``nonparallel``, the one for evaluation."""
-        options: dict[str, Any] = {"batch_size": self._config.num_eval_envs} if nonparallel else {}
+        """The training environment or, if ``nonparallel``, the one for evaluation.
+
+        A collector calls this too, on a trainer that has only its ``_config`` and its ``_share``.
+        """
+        options: dict[str, Any] = {"batch_size": self._config.num_eval_envs} if nonparallel else {"share": self._share}
         env = create_environment(seed=random_seed, **options, **({"num_workers": 0} if self._config.debug else {}))
         if register:
             self._register_env(env)
@@ -157,6 +214,12 @@ class RLTrainer:
     def _register_env(self, env: Any) -> None:
         """Have ``env`` closed when training ends."""
         self._envs.callback(env.close)
+
+
+def _environment_of(kind: type[RLTrainer], config: TrainerConfig, seed: int, share: Share) -> Any:
+    trainer = kind.__new__(kind)
+    trainer._config, trainer._share, trainer._envs = config, share, contextlib.ExitStack()
+    return trainer._create_environment(random_seed=seed, register=False)
 
 
 @contextlib.contextmanager

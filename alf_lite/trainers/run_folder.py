@@ -48,11 +48,16 @@ def write_atomically(path: Path, text: str) -> None:
     partial.replace(path)
 
 
+def metrics_line(run: Run, training: dict[str, Any], evaluation: dict[str, Any]) -> dict[str, Any]:
+    counters = {"iteration": run.iteration, "env_steps": run.env_steps, "seconds": round(run.seconds, 3)}
+    return {**counters, **training, **{f"eval_{name}": value for name, value in evaluation.items()}, **counters}
+
+
 class RunLogs:
     """Appends to the logs, after dropping what an interrupted run wrote beyond its checkpoint."""
 
-    def __init__(self, run: Run) -> None:
-        self._run, self._root = run, Path(run.config.root_dir)
+    def __init__(self, root_dir: str, run: Run) -> None:
+        self._run, self._root = run, Path(root_dir)
         self._metrics, _ = _reopened(
             self._root / "metrics.jsonl", lambda line: json.loads(line)["iteration"] <= run.iteration
         )
@@ -68,6 +73,7 @@ class RunLogs:
             self._episodes.truncate(0)
         self._eval_writer: Any = None
         run.writer = summary.open_writer(str(self._root / "train"), run.env_steps)
+        run.summaries_enabled = True
 
     def add_episode(self, episode: Episode) -> None:
         reward = episode.total_reward
@@ -83,9 +89,7 @@ class RunLogs:
 
     def add_metrics(self, training: dict[str, Any], evaluation: dict[str, Any]) -> None:
         run = self._run
-        counters = {"iteration": run.iteration, "env_steps": run.env_steps, "seconds": round(run.seconds, 3)}
-        row = {**counters, **training, **{f"eval_{name}": value for name, value in evaluation.items()}, **counters}
-        self._metrics.write(json.dumps(row) + "\n")
+        self._metrics.write(json.dumps(metrics_line(run, training, evaluation)) + "\n")
         if evaluation and not self._eval_writer:
             self._eval_writer = summary.open_writer(str(self._root / "eval"), run.env_steps - 1)
         for writer, results in ((run.writer, training), (self._eval_writer, evaluation)):

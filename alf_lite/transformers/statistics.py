@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from alf_lite import run
+
 
 class RunningMoments(nn.Module):
     """The exact mean and variance of everything seen; 0 and 1 before that."""
@@ -27,11 +29,13 @@ class RunningMoments(nn.Module):
 
     @torch.no_grad()
     def update(self, values: Tensor) -> None:
-        """Take in ``[N, ...]`` values, by Chan's parallel formula."""
-        if len(values):
-            variance, mean = torch.var_mean(values.double(), 0, correction=0)
-            self.count += len(values)
-            share, shift = len(values) / self.count, mean - self.mean
+        """Take in every learner's ``[N, ...]`` values, by Chan's parallel formula."""
+        total, values = run.current().learners.total, values.double()
+        if count := int(total(torch.tensor(len(values)))):
+            mean = total(values.sum(0)) / count
+            variance = total((values - mean).square_().sum(0)) / count
+            self.count += count
+            share, shift = count / self.count, mean - self.mean
             self.variance.lerp_(variance + (1 - share) * shift.square(), share)
             self.mean += share * shift
             self._refresh()

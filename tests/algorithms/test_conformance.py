@@ -47,6 +47,8 @@ DQN = functools.partial(algorithms.DqnAlgorithm, target_update_period=1, epsilon
 ALGORITHMS = {
     "a2c": case(A2C, ANY),
     "ppo": case(PPO, ANY, {"num_updates_per_train_iter": 2}),
+    "impala": case(algorithms.ImpalaAlgorithm, ANY, gamma=0.9, entropy_regularization=0.01),
+    "appo": case(algorithms.AsyncPPOAlgorithm, ANY, {"num_updates_per_train_iter": 2}, gamma=0.9),
     "pg": case(algorithms.PolicyGradientAlgorithm, ANY, {"complete_episodes": True}, False),
     "trpo": case(algorithms.TrpoAlgorithm, ANY, gamma=0.9, value_steps=2, cg_iterations=2),
     "trac": case(algorithms.TracAlgorithm, ANY, ac_algorithm_cls=A2C),

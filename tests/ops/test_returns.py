@@ -59,3 +59,24 @@ def test_gae_is_the_lambda_weighted_mean_of_n_step_returns(layout, td_lambda):
         weights = [(1 - td_lambda) * td_lambda**k for k in range(longest - 1)] + [td_lambda ** (longest - 1)]
         expected = sum(weight * slow_n_step(*layout, row, n, 0.9) for n, weight in enumerate(weights, 1))
         assert (advantages[row] + value[row]).item() == pytest.approx(expected, abs=1e-4)
+
+
+def test_vtrace_does_not_cross_a_cut_off():
+    last, value = column(False, True, False, False), column(2.0, 2, 50, 50)
+    advantage, target = returns.vtrace(torch.zeros(4, 1), torch.ones(4, 1), last, value, torch.zeros(4, 1), gamma=1.0)
+    assert (advantage[0].item(), target[0].item()) == (0, 2)
+
+
+@given(layouts(), st.sampled_from([0.7, 1.0]))
+def test_vtrace_on_policy_is_gae(layout, td_lambda):
+    advantage, target = returns.vtrace(*layout, torch.zeros_like(layout[0]), 0.9, td_lambda)
+    expected = returns.generalized_advantages(*layout, 0.9, td_lambda)
+    torch.testing.assert_close((advantage, target), (expected, expected + layout[3][:-1]))
+
+
+def test_vtrace_clips_each_ratio_by_its_own_bound():
+    # Errors are 1 + 0.5 * 4 - 2 = 1 and 3 + 0.5 * 8 - 4 = 3; rho is 2 and 0.5, and the first c is 1.
+    steps = column(0.0, 1, 3), torch.ones(3, 1), column(False, False, False), column(2.0, 4, 8)
+    advantage, target = returns.vtrace(*steps, column(3.0, 0.5, 1).log(), gamma=0.5, rho_clip=2.0, c_clip=1.0)
+    assert target.flatten().tolist() == pytest.approx([2 + 2 * 1 + 0.5 * 1.5, 4 + 1.5])
+    assert advantage.flatten().tolist() == pytest.approx([2 * (1 + 0.5 * 5.5 - 2), 1.5])

@@ -1,0 +1,62 @@
+"""``Collectors``: how many processes collect for a learner, where, and how far ahead of it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import gin
+
+from alf_lite.config import TrainerConfig, whole_number
+from alf_lite.distributed.actor import Actor
+from alf_lite.distributed.fleet import Fleet
+from alf_lite.distributed.ray_workers import Placement
+from alf_lite.errors import UserError
+from alf_lite.worker import Parcel
+
+_MOST_PROCESSES = 512
+_MOST_ACTORS = 10_000
+
+
+@gin.configurable
+@dataclasses.dataclass
+class Collectors:
+    """The value of ``TrainerConfig.collectors``. Each collector has a whole batch of environments.
+
+    Args:
+        count: collectors for each learner.
+        synchronous: every collector takes one unroll with the newest weights, and the learner trains on
+            them all. Otherwise they collect without pause, and the arguments below apply.
+        unrolls_per_batch: how many unrolls an iteration waits for.
+        queue_size: finished unrolls that may wait for the learner, beyond one at each collector.
+        max_policy_lag: drop an unroll whose weights are more than this many iterations old.
+        max_unrolls: a collector stops after this many, and the run ends when all have stopped.
+        on_ray, ray_address, ray_cpus: run them as Ray actors that reserve so many cores each, on the
+            cluster at that address or else on a new local one.
+    """
+
+    count: int = 2
+    synchronous: bool = True
+    unrolls_per_batch: int = 1
+    queue_size: int = 1
+    max_policy_lag: int | None = None
+    max_unrolls: int | None = None
+    on_ray: bool = False
+    ray_address: str | None = None
+    ray_cpus: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name in ("count", "unrolls_per_batch", "queue_size", "max_unrolls", "max_policy_lag"):
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, whole_number(f"Collectors.{name}", value, int(name != "max_policy_lag")))
+        self.placement = Placement(self.on_ray, self.ray_address, self.ray_cpus)
+        if self.count > (_MOST_ACTORS if self.placement.on_ray else _MOST_PROCESSES):
+            raise UserError(f"the limits are {_MOST_PROCESSES} local collectors, and {_MOST_ACTORS} on Ray.")
+
+    def prepare(self, config: TrainerConfig, make_environment: Callable[..., Any]) -> Callable[[Any], Fleet]:
+        """A function that starts the collectors for an algorithm, with the gin bindings of this moment."""
+        for option in ("complete_episodes", "save_trajectories"):
+            if getattr(config, option):
+                raise UserError(f"TrainerConfig.{option} works only without collectors.")
+        own = dataclasses.replace(config, collectors=None, data_parallel=False, device="cpu", replay_device=None)
+        return functools.partial(Fleet, self, Parcel(functools.partial(Actor, own, make_environment)))

@@ -1,0 +1,59 @@
+"""Workers as Ray actors, and the choice between those and local processes."""
+
+import atexit
+import contextlib
+import logging
+import os
+from types import ModuleType
+from typing import Any
+
+from alf_lite.errors import UserError, WorkerLostError, import_extra
+from alf_lite.worker import EXIT_SECONDS, Answer, Host, ProcessWorker, Worker
+
+
+def connect(address: str | None) -> ModuleType:
+    """Ray, joined to the cluster at ``address`` or to a new local one that ends with this process.
+
+    A connection that the program has already made is kept.
+    """
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    ray = import_extra("ray", "ray")
+    if not ray.is_initialized():
+        options = {} if address else {"include_dashboard": False}
+        try:
+            ray.init(address or "local", logging_level=logging.ERROR, **options)
+        except (ConnectionError, ValueError) as error:
+            raise UserError(f"cannot use the Ray cluster at {address or 'this machine'}: {error}") from None
+        atexit.register(ray.shutdown)
+    return ray
+
+
+class Placement:
+    """Where workers run. An address implies Ray."""
+
+    def __init__(self, on_ray: bool = False, ray_address: str | None = None, ray_cpus: float = 0.0) -> None:
+        self.on_ray, self._address, self._cpus = on_ray or bool(ray_address), ray_address, ray_cpus
+
+    def start(self, name: str) -> Worker:
+        return RayWorker(name, connect(self._address), self._cpus) if self.on_ray else ProcessWorker(name)
+
+
+class RayWorker(Worker):
+    def __init__(self, name: str, ray: ModuleType, cpus: float) -> None:
+        super().__init__(name)
+        self._ray = ray
+        self._actor = ray.remote(Host).options(num_cpus=cpus, scheduling_strategy="SPREAD").remote()
+
+    def send(self, method: str, *arguments: Any) -> None:
+        self._pending = self._actor.answer.remote(method, arguments)
+
+    def close(self) -> None:
+        with contextlib.suppress(self._ray.exceptions.RayError):
+            self._ray.get(self._actor.close.remote(), timeout=EXIT_SECONDS)
+        self._ray.kill(self._actor)
+
+    def _answer(self) -> Answer:
+        try:
+            return self._ray.get(self._pending)
+        except self._ray.exceptions.RayError as error:
+            raise WorkerLostError(f"{self.name} was lost: {' '.join(str(error).split())}") from None

@@ -1,0 +1,1 @@
+"""Environments served over gRPC. docs/remote-environments.md gives the protocol."""

@@ -1,0 +1,158 @@
+"""``RemoteShard``: a batch of environments, each behind a server of its own."""
+
+import contextlib
+import json
+import logging
+import secrets
+import struct
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from alf_lite import nest
+from alf_lite.data_structures import StepType
+from alf_lite.environments.remote import wire
+from alf_lite.environments.shards import Description, Shard, StepArrays
+from alf_lite.errors import UserError, WorkerError, import_extra
+from alf_lite.nest import Nest
+
+_RETRY_SECONDS = 0.1
+_CHANNEL_OPTIONS = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+]
+
+_log = logging.getLogger(__name__)
+
+
+class _AwayError(Exception):
+    """The server cannot be reached, was too slow, or has restarted."""
+
+
+class _Server:
+    def __init__(self, address: str, options: wire.RemoteOptions) -> None:
+        self._grpc = grpc = import_extra("grpc", "remote")
+        self.name, self._options = f"the environment server at {address}", options
+        self._headers = ("client", secrets.token_hex(8)), ("authorization", f"Bearer {options.token()}".strip())
+        settings = [*options.grpc_options(), *_CHANNEL_OPTIONS]
+        if options.certificate_file:
+            authority = grpc.ssl_channel_credentials(wire.read(options.certificate_file))
+            self.channel = grpc.secure_channel(address, authority, settings)
+        else:
+            self.channel = grpc.insecure_channel(address, settings)
+
+    def send(self, method: str, request: bytes = b"") -> None:
+        call = self.channel.unary_unary(f"/{wire.SERVICE}/{method}")
+        self._pending = call.future(request, self._options.deadline_seconds, self._headers)
+
+    def receive(self) -> bytes:
+        try:
+            return self._pending.result()
+        except self._grpc.RpcError as error:
+            code, details = error.code().name, str(error.details()).rstrip(".")
+        if code in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "NOT_FOUND", "CANCELLED"):
+            raise _AwayError(details)
+        if code == "INTERNAL":
+            raise WorkerError(f"{self.name} failed: {details}. Its own output has the traceback.")
+        hint = {
+            "UNAUTHENTICATED": f" Set {wire.TOKEN_VARIABLE}, or RemoteOptions.token_file, to the server's.",
+            "RESOURCE_EXHAUSTED": " Raise RemoteOptions.max_message_bytes at both ends.",
+        }
+        raise UserError(f"{self.name} refused a call: {details}.{hint.get(code, '')}")
+
+    def insist(self, method: str, request: bytes = b"") -> bytes:
+        """Call until the server answers, for at most ``reconnect_seconds``."""
+        limit = self._options.reconnect_seconds
+        give_up_at, warn_at = time.monotonic() + limit, time.monotonic() + min(2.0, limit)
+        while True:
+            self.send(method, request)
+            try:
+                return self.receive()
+            except _AwayError as error:
+                if time.monotonic() >= give_up_at:
+                    raise UserError(
+                        f"{self.name} has not answered for {limit:g} s ({error}). Check that it runs, and that "
+                        "both ends use TLS or neither does."
+                    ) from None
+                if time.monotonic() >= warn_at:
+                    _log.warning("waiting up to %g s for %s.", limit, self.name)
+                    warn_at = give_up_at
+            time.sleep(_RETRY_SECONDS)
+
+
+class RemoteShard(Shard):
+    """The servers step at the same time. If one is lost, its episode is cut off at the last observation."""
+
+    def __init__(self, addresses: Sequence[str], seeds: Sequence[int], options: wire.RemoteOptions) -> None:
+        self._servers, self._options = [_Server(address, options) for address in addresses], options
+        self._lost, self._later_seeds = set[int](), np.random.default_rng(seeds)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            super().__init__(self._describe(self._servers[0]), seeds)
+            for server in self._servers[1:]:
+                self._check_specs(server)
+            on_failure.pop_all()
+
+    def attach(self, arrays: StepArrays, rows: range) -> None:
+        super().attach(arrays, rows)
+        self._replied = nest.flatten((self._arrays[:4], self._arrays.info))
+
+    def render(self) -> Any:
+        reply = self._servers[0].insist("Render")
+        return np.frombuffer(reply, np.uint8, offset=8).reshape(*struct.unpack_from("<2i", reply), 3)
+
+    def close(self) -> None:
+        for server in self._servers:
+            server.channel.close()
+
+    def _reset(self, seeds: Sequence[int] | None) -> None:
+        for index in range(len(self._servers)):
+            self._start_episode(index, seeds[index] if seeds else None)
+        self._lost.clear()
+
+    def _step(self, actions: Nest) -> None:
+        for index in sorted(self._lost):
+            self._start_episode(index, None)
+        restarted, self._lost = self._lost, set()
+        stepping = [index for index in range(len(self._servers)) if index not in restarted]
+        for index in stepping:
+            self._servers[index].send("Step", wire.join_arrays([leaf[index] for leaf in nest.flatten(actions)]))
+        for index in stepping:
+            try:
+                self._write(index, self._servers[index].receive())
+            except _AwayError as error:
+                _log.warning("%s was lost (%s), and its episode is cut off.", self._servers[index].name, error)
+                self._lost.add(index)
+                if self._arrays.step_type[index] == StepType.LAST:
+                    self._start_episode(index, None)
+                    self._lost.remove(index)
+                else:
+                    arrays = self._arrays
+                    arrays.step_type[index], arrays.reward[index], arrays.discount[index] = StepType.LAST, 0, 1
+
+    def _start_episode(self, index: int, seed: int | None) -> None:
+        if index in self._lost:
+            self._check_specs(self._servers[index])
+            seed = int(self._later_seeds.integers(2**30))
+        self._write(index, self._servers[index].insist("Reset", json.dumps({"seed": seed}).encode()))
+
+    def _write(self, index: int, reply: bytes) -> None:
+        wire.fill_arrays([array[index : index + 1] for array in self._replied], reply)
+
+    def _describe(self, server: _Server) -> Description:
+        message = server.insist("Describe")
+        try:
+            return wire.decode_description(message, self._options)
+        except UserError:
+            raise
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+            raise UserError(f"{server.name} sent a description that cannot be read ({error!r}).") from None
+
+    def _check_specs(self, server: _Server) -> None:
+        for field, theirs, ours in zip(Description._fields[:4], self._describe(server), self.description, strict=False):
+            if theirs != ours:
+                raise UserError(f"{server.name} has the {field} {theirs}, but this run's is {ours}.")

@@ -1,0 +1,135 @@
+"""What passes between an environment's server and its client: JSON and raw arrays, never pickle."""
+
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gin
+import numpy as np
+from gymnasium import spaces
+
+from alf_lite.environments.shards import Description
+from alf_lite.environments.spaces import Leaf, leaves_of
+from alf_lite.errors import UserError
+from alf_lite.mirror import MirrorMap
+from alf_lite.nest import Nest
+
+SERVICE = "alf_lite.Environment1"
+TOKEN_VARIABLE = "ALF_LITE_TOKEN"
+
+_DTYPES = ("float32", "int64", "uint8")
+
+
+@gin.configurable
+@dataclasses.dataclass
+class RemoteOptions:
+    """How an environment is served or reached.
+
+    Args:
+        token_file: holds the shared secret; by default it is the variable ``ALF_LITE_TOKEN``.
+        certificate_file: switches TLS on. The server's chain or, for a client, the authority to trust.
+        key_file: the server's private key.
+        max_message_bytes: the largest message, in either direction.
+        deadline_seconds: how long one call may take.
+        reconnect_seconds: how long a client waits for a server that is away.
+    """
+
+    token_file: str | None = None
+    certificate_file: str | None = None
+    key_file: str | None = None
+    max_message_bytes: int = 4 * 2**20
+    deadline_seconds: float = 30.0
+    reconnect_seconds: float = 60.0
+
+    def token(self) -> str:
+        text = (
+            read(self.token_file).decode("utf-8-sig", "replace") if self.token_file else os.getenv(TOKEN_VARIABLE, "")
+        )
+        token = text.strip()
+        if not (token.isascii() and token.isprintable()) or (self.token_file and not token):
+            raise UserError("a token must be one line of ASCII characters.")
+        return token
+
+    def grpc_options(self) -> list[tuple[str, int]]:
+        if not 0 < self.max_message_bytes < 2**31:
+            raise UserError(f"max_message_bytes must be from 1 to {2**31 - 1:,}, not {self.max_message_bytes}.")
+        return [(f"grpc.max_{way}_message_length", self.max_message_bytes) for way in ("send", "receive")]
+
+    def check_size(self, what: str, size: int) -> None:
+        if size > self.max_message_bytes:
+            raise UserError(
+                f"{what} takes {size:,} bytes, above the limit of {self.max_message_bytes:,}. "
+                "Raise RemoteOptions.max_message_bytes at both ends."
+            )
+
+
+def read(path: str) -> bytes:
+    try:
+        return Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}.") from None
+
+
+def encode_description(description: Description) -> bytes:
+    mirror = description.mirror_map
+    fields = {
+        "observation": _encoded(leaves_of(description.observation_space, "observation")),
+        "action": _encoded(leaves_of(description.action_space, "action")),
+        "reward_shape": description.reward_shape,
+        "info_keys": description.info_keys,
+        "mirror_map": mirror and [np.asarray(part).tolist() for part in mirror],
+        "render_fps": description.render_fps,
+    }
+    return json.dumps(fields, sort_keys=True).encode()
+
+
+def decode_description(message: bytes, options: RemoteOptions) -> Description:
+    """Every leaf becomes a ``Box``, which has the same spec as the space that the server has."""
+
+    def space(node: dict[str, Any]) -> spaces.Space[Any]:
+        if "dict" in node:
+            return spaces.Dict({key: space(part) for key, part in node["dict"].items()})
+        if "tuple" in node:
+            return spaces.Tuple(map(space, node["tuple"]))
+        dtype: Any = np.dtype(_DTYPES[_DTYPES.index(node["dtype"])])
+        options.check_size(f"an array of shape {node['shape']}", math.prod(node["shape"]) * dtype.itemsize)
+        low, high = (np.broadcast_to(np.array(node[end], dtype), node["shape"]).copy() for end in ("low", "high"))
+        return spaces.Box(low, high, low.shape, dtype)
+
+    fields = json.loads(message)
+    return Description(
+        space(fields["observation"]),
+        space(fields["action"]),
+        tuple(fields["reward_shape"]),
+        tuple(fields["info_keys"]),
+        fields["mirror_map"] and MirrorMap(*fields["mirror_map"]),
+        fields["render_fps"],
+    )
+
+
+def join_arrays(arrays: Sequence[np.ndarray]) -> bytes:
+    return b"".join(array.tobytes() for array in arrays)
+
+
+def fill_arrays(arrays: Sequence[np.ndarray], message: bytes) -> None:
+    """The inverse of ``join_arrays``, in place."""
+    if len(message) != (size := sum(array.nbytes for array in arrays)):
+        raise UserError(f"a message has {len(message):,} bytes where the environment's specs need {size:,}.")
+    offset = 0
+    for array in arrays:
+        array[...] = np.frombuffer(message, array.dtype, array.size, offset).reshape(array.shape)
+        offset += array.nbytes
+
+
+def _encoded(leaves: Nest) -> dict[str, Any]:
+    if isinstance(leaves, dict):
+        return {"dict": {key: _encoded(part) for key, part in leaves.items()}}
+    if isinstance(leaves, tuple):
+        return {"tuple": [_encoded(part) for part in leaves]}
+    assert isinstance(leaves, Leaf)
+    low, high = (bound.tolist() for bound in leaves.short_bounds())
+    return {"shape": leaves.shape, "dtype": leaves.dtype.name, "low": low, "high": high}

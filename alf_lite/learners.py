@@ -1,0 +1,73 @@
+"""``Learners``: the processes that train one model together, each on its own batches."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, distributed
+
+from alf_lite.errors import UserError, WorkerError
+
+
+class Share(NamedTuple):
+    """Which of a run's batches of environments a process steps, counted over all learners and collectors."""
+
+    rank: int = 0
+    size: int = 1
+
+
+def started_by_torchrun() -> bool:
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+class Learners:
+    """All that ``torchrun`` started if ``data_parallel``, else this process alone.
+
+    Every learner must make the same calls in the same order.
+    """
+
+    def __init__(self, data_parallel: bool = False) -> None:
+        if data_parallel and not distributed.is_initialized():
+            if "WORLD_SIZE" not in os.environ:
+                raise UserError("TrainerConfig.data_parallel needs processes that torchrun has started.")
+            if torch.cuda.is_available():
+                torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+            distributed.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+        self.rank, self.size = (distributed.get_rank(), distributed.get_world_size()) if data_parallel else (0, 1)
+
+    def total(self, values: Tensor) -> Tensor:
+        """The sum over all learners; with several, it has no gradient."""
+        if self.size > 1:
+            values = values.detach().clone()
+            with _reporting_losses():
+                distributed.all_reduce(values)
+        return values
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every learner's value, by rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            with _reporting_losses():
+                distributed.all_gather_object(values, value)
+        return values
+
+    def average_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """One exchange for all of them. A parameter keeps ``None`` only if no learner has its gradient."""
+        if self.size > 1 and parameters:
+            parts = [(torch.zeros_like(each) if each.grad is None else each.grad).flatten() for each in parameters]
+            present = parts[0].new_tensor([each.grad is not None for each in parameters])
+            *means, present = (self.total(torch.cat([*parts, present])) / self.size).split(
+                [*map(len, parts), len(parts)]
+            )
+            for parameter, mean, used in zip(parameters, means, present.tolist(), strict=True):
+                parameter.grad = mean.view_as(parameter).to(parameter.dtype) if used else None
+
+
+@contextlib.contextmanager
+def _reporting_losses() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise WorkerError(f"another learner has stopped ({str(error).splitlines()[0]}).") from None

@@ -1,0 +1,52 @@
+"""``Saver``: when a run writes a checkpoint, and which ones it keeps."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from torch import nn
+
+from alf_lite.errors import UserError
+from alf_lite.run import Run
+from alf_lite.trainers.checkpointer import Checkpointer
+
+# The newest checkpoint may turn out to be damaged, so the one before it stays complete too.
+_COMPLETE = 2
+
+
+class Saver:
+    """``num_checkpoints`` are spread over the run. Interim ones, on a clock, last until two newer ones exist."""
+
+    def __init__(self, folder: Path, algorithm: nn.Module, run: Run, flush_logs: Callable[[], None]) -> None:
+        self._checkpointer = Checkpointer(folder, algorithm=algorithm)
+        self._algorithm, self._run, self._flush_logs = algorithm, run, flush_logs
+        self._saved_share, self._saved_at, self._saved_iteration = self._share, time.monotonic(), run.iteration
+
+    def save_if_due(self) -> None:
+        config = self._run.config
+        if self._run.progress >= 1 or self._saved_share < self._share < config.num_checkpoints:
+            self.save()
+        elif config.checkpoint_seconds and time.monotonic() - self._saved_at >= config.checkpoint_seconds:
+            self.save(interim=True)
+
+    def save(self, interim: bool = False) -> None:
+        run, checkpointer = self._run, self._checkpointer
+        if run.iteration == self._saved_iteration:
+            return
+        for name, parameter in self._algorithm.named_parameters():
+            if not parameter.isfinite().all():
+                raise UserError(f"training diverged: {name} is not finite. Try a lower learning rate, or --debug.")
+        self._flush_logs()
+        checkpointer.save(run.iteration, interim)
+        self._saved_share, self._saved_at, self._saved_iteration = self._share, time.monotonic(), run.iteration
+        steps = [step for step in checkpointer.steps() if step <= run.iteration]
+        for age, step in enumerate(reversed(steps)):
+            outdated = age >= (1 if run.progress >= 1 else _COMPLETE) and checkpointer.is_interim(step)
+            if outdated or 0 < run.config.keep_checkpoints <= age:
+                checkpointer.remove(step)
+            elif age >= _COMPLETE:
+                checkpointer.remove_replay(step)
+
+    @property
+    def _share(self) -> int:
+        return int(self._run.progress * self._run.config.num_checkpoints + 1e-9)

@@ -1,0 +1,175 @@
+"""An object in a process of its own, whose methods are called over a socket. Nothing here imports torch.
+
+The worker leaves when the socket closes, so it does not outlive a killed trainer. A fresh interpreter is
+started, because forking after torch has used threads can hang.
+"""
+
+import contextlib
+import os
+import pickle
+import select
+import signal
+import socket
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+import cloudpickle
+import gin
+from gin import config as gin_config
+
+from alf_lite.errors import UserError, WorkerError, WorkerLostError
+
+EXIT_SECONDS = 2.0
+
+#: The class of the error to raise, or ``None``; and its message, or the result.
+Answer = tuple[type[Exception] | None, Any]
+
+
+class Parcel:
+    """A function that another process can call as this one would now: with its import path and gin bindings."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        # gin's text leaves out what it could not read back, such as infinity and objects bound from Python.
+        unwritten = {
+            (*target, name): value
+            for target, values in gin_config._CONFIG.items()
+            for name, value in values.items()
+            if not gin_config._is_literally_representable(value)
+        }
+        self._path, self._bindings = [os.path.abspath(folder) for folder in sys.path], gin.config_str()
+        try:
+            self._content = cloudpickle.dumps((function, unwritten))
+        except (TypeError, pickle.PicklingError) as error:
+            raise UserError(
+                f"the settings cannot be sent to another process ({error}). Define configurable classes in a "
+                "module, not in the script that is run, and bind no open files or locks."
+            ) from None
+
+    def __call__(self, *arguments: Any) -> Any:
+        sys.path += [folder for folder in self._path if folder not in sys.path]
+        function, unwritten = pickle.loads(self._content)
+        gin.parse_config(self._bindings, skip_unknown=True)
+        for key, value in unwritten.items():
+            if gin_config._REGISTRY.matching_selectors(key[1]):
+                gin.bind_parameter(key, value)
+        return function(*arguments)
+
+
+class Host:
+    """The worker's end. The first call builds the object, and later ones reach its attributes."""
+
+    def __init__(self) -> None:
+        self._guest: Any = None
+
+    def answer(self, name: str, arguments: Sequence[Any]) -> Answer:
+        try:
+            if name == "__init__":
+                self._guest = arguments[0](*arguments[1:])
+                return None, None
+            member = getattr(self._guest, name)
+            return None, member(*arguments) if callable(member) else member
+        except UserError as error:
+            return UserError, error.args[0]
+        except Exception:
+            return WorkerError, traceback.format_exc()
+
+    def close(self) -> None:
+        if hasattr(self._guest, "close"):
+            self._guest.close()
+
+
+class Worker:
+    """The caller's end: ``send`` a method of the object, then ``receive`` its result."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def build(self, parcel: Parcel, *arguments: Any) -> None:
+        """Start to build the object; ``receive`` waits for that."""
+        self.send("__init__", parcel, *arguments)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        self.send(method, *arguments)
+        return self.receive()
+
+    def receive(self) -> Any:
+        failure, result = self._answer()
+        if failure:
+            raise failure(result if failure is UserError else f"{self.name} failed:\n{result}")
+        return result
+
+    def send(self, method: str, *arguments: Any) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """End the worker. A ``receive`` that waits in another thread raises ``WorkerLostError``."""
+        raise NotImplementedError
+
+    def _answer(self) -> Answer:
+        raise NotImplementedError
+
+
+class ProcessWorker(Worker):
+    """A worker on this machine. Both ends poll for ``spin_seconds`` before they sleep."""
+
+    def __init__(self, name: str, spin_seconds: float = 0.0, shared_files: Sequence[int] = ()) -> None:
+        super().__init__(name)
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", f"from {__name__} import serve; serve({theirs.fileno()}, {spin_seconds})"],
+                pass_fds=(theirs.fileno(), *shared_files),
+                stdin=subprocess.DEVNULL,
+                env={
+                    "OMP_NUM_THREADS": "1",
+                    **os.environ,
+                    "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+                },
+            )
+        self._connection, self._spin_seconds = Connection(os.dup(self._socket.fileno())), spin_seconds
+
+    def send(self, method: str, *arguments: Any) -> None:
+        # If the worker is gone, the next receive says why.
+        with contextlib.suppress(ConnectionError):
+            self._connection.send_bytes(pickle.dumps((method, arguments)))
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError), self._socket:
+            self._socket.shutdown(socket.SHUT_RDWR)
+        try:
+            self._process.wait(EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+    def _answer(self) -> Answer:
+        try:
+            return _receive(self._connection, self._spin_seconds)
+        except (EOFError, OSError):
+            status = self._process.wait()
+            cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+            raise WorkerLostError(f"{self.name} {cause}.") from None
+
+
+def serve(socket_fd: int, spin_seconds: float) -> None:
+    # Ctrl-C and SIGTERM reach the whole process group; the trainer saves first, then closes the socket.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    connection = Connection(socket_fd)
+    with contextlib.closing(Host()) as host, contextlib.suppress(EOFError, OSError):
+        while True:
+            connection.send_bytes(pickle.dumps(host.answer(*_receive(connection, spin_seconds))))
+
+
+def _receive(connection: Connection, spin_seconds: float) -> Any:
+    poller = select.poll()
+    poller.register(connection.fileno(), select.POLLIN)
+    deadline = time.perf_counter() + spin_seconds
+    while time.perf_counter() < deadline and not poller.poll(0):
+        os.sched_yield()
+    return connection.recv()

@@ -1,0 +1,111 @@
+import csv
+import functools
+import math
+from pathlib import Path
+
+import gin
+import pytest
+import torch
+
+from alf_lite import Collectors, TrainerConfig, UserError, algorithms, schedules
+from alf_lite.bin import train
+from alf_lite.distributed.actor import Actor
+from alf_lite.distributed.packing import pack, unpack
+from alf_lite.learners import Share
+from alf_lite.transformers import ObservationNormalizer
+from alf_lite.worker import Parcel
+from tests.building import REPLAY, Spy, build, metrics_of, trainer_for, with_adam, world
+
+
+def actor_for(ctor, share=(0, 1), for_replay=True, **config):
+    config = TrainerConfig(None, algorithm_ctor=ctor, device="cpu", **{**REPLAY, **config})
+    return Actor(config, lambda seed, share: world("Counter", 2, seed=seed), Share(*share), 0, for_replay)
+
+
+def counters(env_steps=0):
+    return {"iteration": 0, "env_steps": env_steps, "seconds": 0.0}
+
+
+def test_apex_gives_each_collector_its_epsilon():
+    epsilons = []
+    for rank in range(3):
+        with actor_for(Spy, (rank, 3))._loop.run.active():
+            epsilons.append(schedules.CollectorScheduler(0.4, 7)())
+    assert epsilons == pytest.approx([0.4, 0.016, 0.00066], rel=0.02)
+
+
+def test_a_collector_follows_the_learners_clock_weights_and_statistics():
+    falling, seen = schedules.LinearScheduler("percent", [(0, 1), (1, 0)]), []
+    ctor = with_adam(algorithms.DqnAlgorithm, epsilon=lambda: seen.append(falling()) or 0.0)
+    options = {"data_transformer_ctor": ObservationNormalizer, "num_env_steps": 1000}
+    learner = build(ctor, world("Counter", 2), **REPLAY, **options)
+    learner.data_transformer.stages[0].moments[0].update(torch.tensor([[-3.0], [-1.0]]))
+    learner.q.values.bias.data = torch.tensor([0.0, 99.0])
+    unroll, tally, _ = unpack(actor_for(ctor, (1, 2), **options).collect(pack(learner.state_dict()), counters(600)))
+    assert seen == pytest.approx([0.4] * 8)
+    assert unroll.experience.observation[:3, 0, 0].tolist() == [2, 3, 4] and (unroll.raw.action == 1).all()
+    assert tally.steps == 12 and {episode.env_id for episode in tally.episodes} == {2, 3}
+
+
+def test_initial_priorities_are_the_errors_of_the_windows_that_they_land_on():
+    options = {"priority_replay": True, "priority_replay_alpha": 1.0, "unroll_length": 5}
+    ctor = with_adam(algorithms.DqnAlgorithm, n_step=3, gamma=0.5)
+    learner, actor = build(ctor, world("Counter", 2), **REPLAY, **options), actor_for(ctor, **options)
+    for parameter in learner.parameters():
+        parameter.data.zero_()
+    buffer = learner._learner.replay.buffer
+    for _ in range(2):
+        unroll, _, priorities = unpack(actor.collect(pack(learner.state_dict()), counters()))
+        buffer.add(unroll.raw, priorities)
+    # All values are 0, so an error is the discounted rest of an episode of three steps; LAST has none.
+    expected = [1.75, 1.5, 1, 0, 1.75, 1.5, 1, 0]
+    assert buffer.priorities.weights[:16].view(8, 2).T.tolist() == [pytest.approx(expected, abs=1e-5)] * 2
+
+
+def test_bindings_that_gin_cannot_write_reach_other_processes():
+    gin.bind_parameter("Counter.length", math.inf)
+    parcel = Parcel(functools.partial(gin.query_parameter, "Counter.length"))
+    gin.clear_config()
+    assert parcel() == math.inf
+
+
+def test_a_two_hook_algorithm_sees_every_transition_once_from_a_subclassed_trainer():
+    options = {"collectors": Collectors(1), "num_iterations": 3, "unroll_length": 3}
+    trainer = trainer_for(lambda: world("Counter", 2), Spy, **options)
+    trainer.train(show_progress=False)
+    assert sorted(trainer._algorithm.transitions()) == [(0, 1, 1)] * 6 + [(1, 2, 1)] * 4 + [(2, 3, 1)] * 4
+    assert metrics_of()[-1]["env_steps"] == 14 and metrics_of()[-1]["policy_lag"] == 0
+
+
+def test_apex_replaces_a_killed_collector_and_learns(capsys):
+    Path("doom").touch()
+    params = [
+        "Collectors.count = 2",
+        "create_environment.info_keys = ['seed']",
+        "TrainerConfig.num_env_steps = 3000",
+        "TrainerConfig.initial_collect_steps = 200",
+        "TrainerConfig.mini_batch_size = 32",
+        "TrainerConfig.num_updates_per_train_iter = 2",
+        "TrainerConfig.max_replay_ratio = 1",
+        "Collectors.max_unrolls = 15",
+    ]
+    flags = ["--conf=apex", "--env=tests.worlds:Located", "--root_dir=run"]
+    assert train.main([*flags, *(f"--conf_param={param}" for param in params)]) == 0
+    assert "was killed by SIGKILL. A new one takes its place" in capsys.readouterr().err
+    last, episodes = metrics_of()[-1], list(csv.DictReader(Path("run/episodes.csv").read_text().splitlines()))
+    assert last["replaced_collectors"] == 1 and last["return"] > 0.6 and 0 < last["replay_ratio"] <= 1
+    assert len(episodes) == last["env_steps"] == 2 * 15 * 8 * 8
+    assert len({row["env_id"] for row in episodes}) == 16 and len({row["seed"] for row in episodes}) == 24
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"complete_episodes": True}, "only without collectors"),
+        ({"save_trajectories": True}, "only without collectors"),
+        ({"collectors": 4}, r"@Collectors\(\)"),
+    ],
+)
+def test_what_collectors_cannot_do_is_refused_before_they_start(options, cause):
+    with pytest.raises(UserError, match=cause):
+        trainer_for(lambda: world("Counter"), Spy, **{"collectors": Collectors(), **options})

@@ -1,0 +1,22 @@
+from pathlib import Path
+
+import pytest
+
+from alf_lite import UserError
+from tests.building import ROOT, Spy, metrics_of, trainer_for, world
+from tests.isolation import run_isolated
+
+
+def test_two_learners_on_half_each_match_one_on_the_whole_and_share_one_run_folder():
+    launch = "torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=29500"
+    output = run_isolated(*launch, ROOT / "tests/distributed/two_learners.py")
+    (folder,) = Path("runs").iterdir()
+    assert output.count("Run folder") == 2 and output.count("resuming from") == 1
+    rows = [line.split(",") for line in (folder / "episodes.csv").read_text().splitlines()[1:]]
+    assert len(rows) == metrics_of(folder)[-1]["env_steps"] == 800
+    assert {int(row[1]) for row in rows} == set(range(16))
+
+
+def test_data_parallel_without_torchrun_is_refused():
+    with pytest.raises(UserError, match="torchrun"):
+        trainer_for(lambda: world("Counter"), Spy, data_parallel=True)

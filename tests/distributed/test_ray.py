@@ -1,0 +1,50 @@
+import csv
+import sys
+from pathlib import Path
+
+import pytest
+
+from alf_lite.bin import train
+from tests.building import ROOT, metrics_of
+from tests.isolation import run_isolated
+
+PPO = """
+include 'ppo.gin'
+include 'collectors.gin'
+Collectors.ray_cpus = 1
+create_environment.env_name = 'tests.worlds:Located'
+create_environment.info_keys = ['network']
+TrainerConfig.unroll_length = 16
+TrainerConfig.num_iterations = 6
+Adam.lr = 0.01
+"""
+TRAIN_TWICE = """
+from alf_lite.bin import train
+assert train.main(['--conf=two.gin', '--root_dir=run', '--ray_address=10.9.0.1:6379']) == 0
+assert train.main(['--root_dir=run', '--conf_param=TrainerConfig.num_iterations=12']) == 0
+"""
+
+
+def test_the_users_class_runs_on_a_local_cluster_and_outlives_a_killed_actor():
+    Path("doom").touch()
+    confs = f"--conf={ROOT}/examples/greedy.gin", "--conf=ray", "--env=tests.worlds:Located", "--root_dir=run"
+    params = "TrainerConfig.algorithm_ctor=@ReplayedGreedy", "TrainerConfig.num_iterations=25", "Collectors.count=1"
+    run_isolated("python", "-m", "alf_lite.bin.train", *confs, *(f"--conf_param={param}" for param in params))
+    assert metrics_of()[-1]["return"] > 0.9 and metrics_of()[-1]["replaced_collectors"] == 1
+
+
+def test_two_nodes_train_ppo_and_resume():
+    Path("two.gin").write_text(PPO)
+    output = run_isolated(ROOT / "tests/distributed/two_nodes.sh", "python", "-c", TRAIN_TWICE)
+    episodes = list(csv.DictReader(Path("run/episodes.csv").read_text().splitlines()))
+    assert "resuming from iteration 6" in output and len(episodes) == 12 * 2 * 16 * 8
+    assert len({row["network"] for row in episodes}) == 2 and metrics_of()[-1]["return"] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"), [("--conf=ray", "pip install '.[ray]'"), ("--ray_address=127.0.0.1:1", "needs collectors")]
+)
+def test_ray_without_its_extra_or_without_collectors_is_refused(flag, cause, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    assert train.main(["--conf=ppo", flag]) == 2
+    assert cause in capsys.readouterr().err

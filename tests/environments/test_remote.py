@@ -1,0 +1,175 @@
+import contextlib
+import copy
+import functools
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import gin
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from torch.testing import assert_close
+
+from alf_lite import StepType, UserError, nest
+from alf_lite.bin import play, serve_env, train
+from alf_lite.environments import RemoteOptions, create_environment
+from alf_lite.environments.remote.server import EnvironmentServer
+from alf_lite.errors import WorkerError
+from tests.building import metrics_of, start_python, world
+
+ZERO = torch.zeros(1, dtype=torch.int64)
+
+
+@pytest.fixture
+def serve():
+    def start(name="Counter", kwargs=None, port=0, render_mode=None, **options):
+        make = functools.partial(world, name, 1, kwargs, render_mode=render_mode)
+        server = EnvironmentServer(make, "127.0.0.1", port, RemoteOptions(**options))
+        servers.append(server)
+        return server
+
+    servers = []
+    yield start
+    for server in servers:
+        with contextlib.suppress(RuntimeError):
+            server.close()
+
+
+def client(*addresses, **options):
+    for name, value in {"reconnect_seconds": 0.3, **options}.items():
+        gin.bind_parameter(f"RemoteOptions.{name}", value)
+    return create_environment(addresses=addresses, seed=3)
+
+
+def test_a_served_environment_has_the_specs_and_steps_of_a_local_one(serve):
+    parts = {
+        "a": spaces.Box(-np.inf, 2, (2, 3)),
+        "b": spaces.MultiDiscrete([2, 5]),
+        "c": spaces.Box(0, 9, (2,), "uint8"),
+    }
+    kwargs = {"space": spaces.Tuple([spaces.Dict(parts), spaces.Discrete(3, start=-1)])}
+    remote = client(*(serve("Echo", copy.deepcopy(kwargs)).address for _ in range(2)))
+    local = world("Echo", 2, [kwargs, copy.deepcopy(kwargs)], seed=3)
+    assert (remote.observation_spec(), remote.action_spec()) == (local.observation_spec(), local.action_spec())
+    assert_close(remote.reset(), local.reset())
+    for _ in range(6):
+        action = nest.map_structure(lambda spec: spec.sample((2,)), local.action_spec())
+        assert_close(remote.step(action), local.step(action))
+
+
+def test_training_evaluation_and_play_each_use_their_own_servers(serve):
+    training = [serve(kwargs={"length": 2}).address for _ in range(2)]
+    evaluation = [serve(kwargs={"length": 5}, render_mode="rgb_array").address]
+    Path("remote.gin").write_text(
+        f"include 'a2c.gin'\ncreate_environment.addresses = {training}\n"
+        f"create_environment.eval_addresses = {evaluation}\nTrainerConfig.evaluate = True\nTrainerConfig.num_iterations = 2"
+    )
+    assert train.main(["--conf=remote.gin", "--root_dir=run"]) == 0
+    assert (metrics_of()[-1]["return"], metrics_of()[-1]["eval_return"]) == (2, 5)
+    assert play.main(["--root_dir=run", "--num_episodes=1", "--record_file=out.mp4"]) == 0
+    assert Path("out.mp4").stat().st_size > 0
+
+
+def test_each_collector_or_learner_gets_its_part_of_the_servers(serve):
+    addresses = [serve(kwargs={"step": step}).address for step in (1.0, 2.0)]
+    assert create_environment(addresses=addresses, share=(1, 2)).step(ZERO).observation.item() == 2
+    with pytest.raises(UserError, match="cannot be shared equally"):
+        create_environment(addresses=addresses, share=(0, 3))
+
+
+def test_a_killed_server_costs_only_its_open_episode(serve):
+    with start_python("-m", "alf_lite.bin.serve_env", "--env=tests.worlds:Counter", "--port=0") as process:
+        try:
+            address = process.stdout.readline().split()[-1]
+            assert address.startswith("127.0.0.1:")
+            env = client(address, serve(kwargs={"length": 9}).address, reconnect_seconds=60)
+            steps = [env.step(ZERO.repeat(2))]
+        finally:
+            process.kill()
+    steps.append(env.step(ZERO.repeat(2)))
+    threading.Timer(0.2, serve, kwargs={"port": int(address.split(":")[1])}).start()
+    steps += [env.step(ZERO.repeat(2)) for _ in range(2)]
+    assert [step.step_type.tolist() for step in steps] == [[1, 1], [2, 1], [0, 1], [1, 1]]
+    assert [step.observation.flatten().tolist() for step in steps] == [[1, 1], [1, 2], [0, 3], [1, 4]]
+    assert steps[1].discount.tolist() == [1, 1] and steps[1].reward.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(("comes_back_as", "cause"), [(None, "has not answered for"), ("Bandit", "observation_space")])
+def test_a_server_that_stays_away_or_comes_back_changed_is_an_error(serve, comes_back_as, cause):
+    server = serve()
+    env = client(server.address, reconnect_seconds=10 if comes_back_as else 0.3)
+    env.reset()
+    server.close()
+    if comes_back_as:
+        serve(comes_back_as, port=int(server.address.split(":")[1]))
+    assert env.step(ZERO).step_type == StepType.LAST
+    with pytest.raises(UserError, match=f"{server.address} .*{cause}"):
+        env.step(ZERO)
+
+
+def test_a_call_past_its_deadline_cuts_the_episode_off(serve):
+    server, release = serve(), threading.Event()
+    env = client(server.address, deadline_seconds=0.5, reconnect_seconds=60)
+    env.reset()
+    server._thread.submit(release.wait)
+    assert env.step(ZERO).step_type == StepType.LAST
+    release.set()
+    assert env.step(ZERO).step_type == StepType.FIRST
+
+
+def test_only_the_right_token_is_let_in(serve, monkeypatch):
+    Path("token").write_bytes(b"\xef\xbb\xbfopen sesame\r\n")
+    address = serve(token_file="token").address
+    for wrong in ("", "open barley"):
+        monkeypatch.setenv("ALF_LITE_TOKEN", wrong)
+        with pytest.raises(UserError, match="token is wrong or missing"):
+            client(address)
+    monkeypatch.setenv("ALF_LITE_TOKEN", "open sesame")
+    assert client(address).step(ZERO).reward == 1
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_tls_serves_only_clients_that_use_it(serve):
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=test -addext"
+    subprocess.run([*request.split(), "subjectAltName=IP:127.0.0.1"], check=True, capture_output=True)
+    address = serve(certificate_file="cert.pem", key_file="key.pem").address
+    with pytest.raises(UserError, match="TLS"):
+        client(address)
+    assert client(address, certificate_file="cert.pem", reconnect_seconds=10).step(ZERO).reward == 1
+
+
+def test_servers_whose_specs_differ_are_refused(serve):
+    other = serve(kwargs={"action_space": spaces.Discrete(3)}).address
+    with pytest.raises(UserError, match=f"{other} has the action_space"):
+        client(serve().address, other)
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [(1000, 9000), (4000, 9000), (9000, 4000)])
+def test_an_oversized_message_names_the_limit(serve, ours, theirs):
+    address = serve("Echo", {"space": spaces.Box(0, 1, (1000,))}, max_message_bytes=theirs).address
+    with pytest.raises(UserError, match="max_message_bytes"):
+        client(address, max_message_bytes=ours).reset()
+
+
+def test_an_error_in_the_environment_and_a_second_client_are_reported(serve):
+    address = serve(kwargs={"fault": ("raise", 1)}).address
+    first, second = client(address), client(address)
+    first.reset()
+    with pytest.raises(WorkerError, match="gearbox"):
+        second.step(ZERO)
+    with pytest.raises(UserError, match="another client"):
+        first.step(ZERO)
+
+
+def test_serving_beyond_loopback_needs_a_token_and_grpc_names_its_extra(monkeypatch, capsys):
+    monkeypatch.delenv("ALF_LITE_TOKEN", raising=False)
+    monkeypatch.setattr(EnvironmentServer, "_listen", lambda *_: pytest.fail("it went on to listen"))
+    assert serve_env.main(["--env=CartPole-v1", "--host=0.0.0.0"]) == 2
+    assert "needs a token" in capsys.readouterr().err
+    monkeypatch.setitem(sys.modules, "grpc", None)
+    assert serve_env.main(["--env=CartPole-v1"]) == 2
+    assert "pip install '.[remote]'" in capsys.readouterr().err
