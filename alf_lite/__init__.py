@@ -15,6 +15,7 @@ _MODULES = [
     "schedules",
     "summary",
     "transformers",
+    "tuning",
 ]
 _SOURCES = {
     **{name: name for name in _MODULES},

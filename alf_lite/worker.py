@@ -5,6 +5,7 @@ started, because forking after torch has used threads can hang.
 """
 
 import contextlib
+import importlib
 import os
 import pickle
 import select
@@ -31,9 +32,14 @@ Answer = tuple[type[Exception] | None, Any]
 
 
 class Parcel:
-    """A function that another process can call as this one would now: with its import path and gin bindings."""
+    """A function that another process can call as this one would now: with its import path and gin bindings.
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    A ``light`` one imports only what unpickling the function does, and skips the bindings of all else.
+    """
+
+    def __init__(self, function: Callable[..., Any], light: bool = False) -> None:
+        known = {each.wrapped.__module__ for _, each in gin_config._REGISTRY.items()}
+        self._modules = [] if light else sorted(name for name in known if getattr(sys.modules.get(name), "__spec__", 0))
         # gin's text leaves out what it could not read back, such as infinity and objects bound from Python.
         unwritten = {
             (*target, name): value
@@ -52,6 +58,8 @@ class Parcel:
 
     def __call__(self, *arguments: Any) -> Any:
         sys.path += [folder for folder in self._path if folder not in sys.path]
+        for module in self._modules:
+            importlib.import_module(module)
         function, unwritten = pickle.loads(self._content)
         gin.parse_config(self._bindings, skip_unknown=True)
         for key, value in unwritten.items():

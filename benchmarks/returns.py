@@ -19,7 +19,9 @@ def measure(conf: str, seed: int, params: list[str], episodes: int, root_dir: Pa
     result_file = root_dir / "result.json"
     bindings = [f"--conf_param={param}" for param in params]
     with contextlib.redirect_stdout(io.StringIO()):
-        status = train.main([f"--conf={conf}", f"--seed={seed}", f"--root_dir={root_dir}", *bindings])
+        status = train.main(
+            [*(f"--conf={each}" for each in conf.split("+")), f"--seed={seed}", f"--root_dir={root_dir}", *bindings]
+        )
         status = status or play.main(
             [f"--root_dir={root_dir}", "--norender", f"--num_episodes={episodes}", f"--result_file={result_file}"]
         )
@@ -39,14 +41,17 @@ class _RandomPolicy(Algorithm):
 
 
 def measure_random(conf: str, seed: int, params: list[str], episodes: int) -> str:
-    with Conf(conf, params).applied(), contextlib.closing(create_environment(seed=seed, batch_size=1)) as env:
+    with (
+        Conf(conf.split("+"), params).applied(),
+        contextlib.closing(create_environment(seed=seed, batch_size=1)) as env,
+    ):
         played = run_episodes(env, _RandomPolicy(env.observation_spec(), env.action_spec()), 1.0, episodes)
     return f"{conf} seed {seed}, at random: return {statistics.mean(each.total_reward.sum() for each in played):.2f}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("confs", nargs="+")
+    parser.add_argument("confs", nargs="+", help="join mixins with +, as in impala_cartpole+ray")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--conf_param", action="append", default=[])
     parser.add_argument("--episodes", type=int, default=20)

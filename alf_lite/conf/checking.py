@@ -49,6 +49,13 @@ def configurable(selector: str, place: str) -> Any:
     return gin_config._REGISTRY[matches[0]]
 
 
+def takes_schedule(key: str) -> bool:
+    """Whether the parameter that ``scope/Name.arg`` names may be a function. One with no annotation may."""
+    selector, _, parameter = key.rpartition("/")[2].rpartition(".")
+    annotation = _parameters(configurable(selector, key).wrapped)[0].get(parameter, Any)
+    return annotation in (Any, inspect.Parameter.empty) or bool(re.search("Callable|Schedule", str(annotation)))
+
+
 def _parameters(target: Any) -> tuple[dict[str, Any], bool]:
     """Annotations by name, following ``**kwargs`` up the base classes; and whether any name may do."""
     functions = (

@@ -1,6 +1,7 @@
 """``Conf``: a whole configuration as a value, so that two can be used in one process."""
 
 import contextlib
+import copy
 import importlib
 import importlib.machinery
 import sys
@@ -23,6 +24,7 @@ _CONFIGURABLE_MODULES = (
     "environments.wrappers",
     "replay",
     "schedules",
+    "tuning",
 )
 
 
@@ -43,9 +45,18 @@ class Conf:
             self._add(reading.read_text(param.strip(), f"--conf_param {param!r}"))
         self._folders.append(Path.cwd())
 
-    def bind(self, key: str, value: Any) -> None:
-        """Set ``Name.arg`` to a number, string or other literal."""
-        self._add(reading.read_text(f"{key} = {value!r}", key))
+    def bind(self, key: str, value: Any, place: str | None = None) -> None:
+        """Set ``Name.arg`` to a number, string or other literal. Errors name ``place``."""
+        statements = list(reading.read_text(f"{key} = {reading.written(value)}", place or key))
+        if [getattr(each, "key", None) for each in statements] != [key]:
+            raise UserError(f"{place or key}: {key!r} is not the name of a binding.")
+        self._add(statements)
+
+    def without(self, selector: str) -> "Conf":
+        """A copy that binds nothing of that configurable."""
+        other = copy.deepcopy(self)
+        other._bindings = {key: each for key, each in other._bindings.items() if each.selector != selector}
+        return other
 
     def get(self, key: str, default: Any = None) -> Any:
         return self._bindings[key].value if key in self._bindings else default
@@ -90,24 +101,22 @@ class Conf:
                 table.clear()
                 table.update(before)
 
+    def is_used(self, key: str) -> bool:
+        """Within ``applied()``: whether anything built so far has read that binding."""
+        binding = self._bindings[key]
+        scope, selector, parameter = key, "gin.macro", "value"
+        if binding.parameter:
+            scope, parameter = binding.scope, binding.parameter
+            selector = configurable(binding.selector, binding.place).selector
+        return any(
+            called == selector and parameter in arguments and f"{within}/".startswith(f"{scope}/" if scope else "")
+            for (within, called), arguments in gin_config._OPERATIVE_CONFIG.items()
+        )
+
     def unused(self) -> list[str]:
         """Within ``applied()``: the places and keys of bindings that nothing built so far has read."""
-
-        def is_used(binding: Binding) -> bool:
-            scope, selector, parameter = binding.key, "gin.macro", "value"
-            if binding.parameter:
-                scope, selector, parameter = (
-                    binding.scope,
-                    configurable(binding.selector, binding.place).selector,
-                    binding.parameter,
-                )
-            return any(
-                called == selector and parameter in arguments and f"{within}/".startswith(f"{scope}/" if scope else "")
-                for (within, called), arguments in gin_config._OPERATIVE_CONFIG.items()
-            )
-
         # Overriding a reference, as a task conf does to the one it includes, leaves that one's settings idle.
-        idle = [binding for binding in self._bindings.values() if not is_used(binding)]
+        idle = [binding for binding in self._bindings.values() if not self.is_used(binding.key)]
         dropped = set(self._overridden)
         for _ in idle:
             dropped |= {name for binding in idle if binding.target in dropped for name in _targets(binding)}

@@ -48,7 +48,7 @@ class Binding:
         return f"{self.target}.{self.parameter}" if self.parameter else self.target
 
     def __str__(self) -> str:
-        return f"{self.key} = {_written(self.value)}"
+        return f"{self.key} = {written(self.value)}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,11 +143,11 @@ def references_in(value: Any) -> Iterator[Reference]:
             yield from references_in(item)
 
 
-def _written(value: Any) -> str:
+def written(value: Any) -> str:
     """``repr``, except that gin can read infinity only as an overflow."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_written(key)}: {_written(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{written(key)}: {written(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
-        items = ", ".join(map(_written, value))
+        items = ", ".join(map(written, value))
         return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
     return repr(value).replace("inf", "1e999") if isinstance(value, float) and math.isinf(value) else repr(value)

@@ -46,7 +46,7 @@ class BatchedEnvironment:
                 name = f"worker {index} (environments {rows[0]} to {rows[-1]})"
                 self._workers.append(ProcessWorker(name, _SPIN_SECONDS, [memory.fileno()]))
                 resources.callback(self._workers[-1].close)
-                self._workers[-1].build(Parcel(make))
+                self._workers[-1].build(Parcel(make, light=True))
             self._local = resources.enter_context(contextlib.closing(shards[0][1]())) if step_in_caller else None
             descriptions = [self._local.description] if self._local else []
             for worker in self._workers:

@@ -10,6 +10,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from alf_lite.environments import atari, bullet, registry
 from alf_lite.environments.shards import ListShard, Shard, VectorShard
+from alf_lite.errors import UserError
 
 Kwargs = Mapping[str, Any]
 
@@ -34,6 +35,16 @@ class Recipe:
     def make_shard(self, kwargs: Sequence[Kwargs], seeds: Sequence[int]) -> Shard:
         """A native vector environment where that changes nothing but the speed, else a list."""
         alike = not self.wrappers and all(each is kwargs[0] for each in kwargs)
+        if self.spec.entry_point is None:
+            if not alike or self.max_episode_steps:
+                raise UserError(
+                    f"{self.spec.id} is a vector environment: it takes no gym_env_wrappers, max_episode_steps or "
+                    "list of env_kwargs."
+                )
+            creator: Any = self.spec.vector_entry_point
+            creator = creator if callable(creator) else load_env_creator(creator)
+            make = functools.partial(creator, num_envs=len(seeds), **{**self.spec.kwargs, **kwargs[0]})
+            return VectorShard(make, seeds, self.info_keys, seed_each=False)
         if atari.is_atari(self.spec) and alike:
             make = functools.partial(atari.AtariVectorEnv, self.spec, len(seeds), self._limit, self.render_mode)
             return VectorShard(functools.partial(make, **kwargs[0]), seeds, self.info_keys, seed_each=True)

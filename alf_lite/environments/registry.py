@@ -26,9 +26,9 @@ _EXTRAS = {"pettingzoo": "multiagent", "mpe2": "multiagent"} | {module: extra fo
 
 
 def find_spec(env_name: str) -> EnvSpec:
-    """The spec of ``Id``, ``module:Id``, ``module:GymnasiumClass`` or PettingZoo's ``module:parallel_env``.
+    """The spec of ``Id``, ``module:Id``, ``module:Class`` or PettingZoo's ``module:parallel_env``.
 
-    A bare Bullet locomotion id means our batched task.
+    The class is a Gymnasium ``Env`` or ``VectorEnv``. A bare Bullet locomotion id means our batched task.
     """
     if env_name in _OWN:
         return _OWN[env_name]
@@ -38,6 +38,8 @@ def find_spec(env_name: str) -> EnvSpec:
         if env_id not in gym.registry and callable(constructor):
             if isinstance(constructor, type) and issubclass(constructor, gym.Env):
                 return EnvSpec(env_id, env_name)
+            if isinstance(constructor, type) and issubclass(constructor, gym.vector.VectorEnv):
+                return EnvSpec(env_id, vector_entry_point=env_name)
             return EnvSpec(env_id, functools.partial(ParallelEnvAdapter, constructor))
     elif env_id not in gym.registry:
         for pattern, package, extra in _FAMILIES:
@@ -69,9 +71,10 @@ def make(spec: EnvSpec, **kwargs: Any) -> gym.Env[Any, Any]:
 
 def import_entry_point(spec: EnvSpec) -> None:
     """Import the module that defines the environment, so that its gin bindings can be read."""
-    if isinstance(spec.entry_point, str):
+    entry_point = spec.entry_point or spec.vector_entry_point
+    if isinstance(entry_point, str):
         with contextlib.suppress(gym.error.DependencyNotInstalled):
-            importlib.import_module(spec.entry_point.partition(":")[0])
+            importlib.import_module(entry_point.partition(":")[0])
 
 
 def _import_named(module: str, env_name: str) -> ModuleType:

@@ -187,7 +187,9 @@ class VectorShard(Shard):
         self, make: Callable[[], Any], seeds: Sequence[int], info_keys: Sequence[str], seed_each: bool
     ) -> None:
         self._env, self._seed_each = make(), seed_each
-        env = self._env
+        env, next_step = self._env, gym.vector.AutoresetMode.NEXT_STEP
+        if env.metadata.get("autoreset_mode", next_step) != next_step:
+            raise UserError(f"{env} must reset on the step after an episode ends: AutoresetMode.NEXT_STEP.")
         super().__init__(_describe(env, env.single_observation_space, env.single_action_space, info_keys), seeds)
 
     def render(self) -> Any:

@@ -118,7 +118,6 @@ class RLTrainer:
                 if config.collectors:
                     self._algorithm._loop.supplier = fleet = self._start_collectors(self._algorithm)
                     stack.callback(fleet.close)
-            self._evaluation: dict[str, Any] = {}
             self._started_at = time.monotonic() - current.seconds
             yield
 
@@ -132,8 +131,12 @@ class RLTrainer:
             self._saver.save()
 
     def metrics(self) -> dict[str, Any]:
-        """A line of ``metrics.jsonl`` as of now, with the latest evaluation."""
-        return run_folder.metrics_line(self._run, self._training_results(), self._evaluation)
+        """Within ``started()``: a line of ``metrics.jsonl`` as of now, evaluated if the config evaluates."""
+        return run_folder.metrics_line(self._run, self._training_results(), self._evaluate())
+
+    def close(self) -> None:
+        """Close the environments of a trainer that will not be started."""
+        self._envs.close()
 
     def _iterate(self, is_stopping: Callable[[], bool]) -> bool:
         config, current = self._config, self._run
@@ -144,11 +147,9 @@ class RLTrainer:
             current.seconds, stopping = views[0][0], any(stops for _, stops in views)
             ending = current.progress >= 1
             evaluates = self._eval_env is not None and (ending or current.iteration % config.eval_interval == 0)
-            if evaluates:
-                self._evaluation = self._evaluate()
             if self._logs:
                 if ending or stopping or evaluates or current.iteration % config.summary_interval == 0:
-                    self._logs.add_metrics(self._training_results(), self._evaluation if evaluates else {})
+                    self._logs.add_metrics(self._training_results(), self._evaluate() if evaluates else {})
                 self._saver.save() if stopping else self._saver.save_if_due()
         return stopping
 
@@ -184,8 +185,10 @@ class RLTrainer:
 
     def _evaluate(self) -> dict[str, Any]:
         config = self._config
+        if self._eval_env is None:
+            return {}
         metrics = MetricSet(config.num_eval_episodes, self._algorithm.reward_spec.shape)
-        with Generators():
+        with self._run.active(), Generators():
             for episode in run_episodes(
                 self._eval_env, self._algorithm, config.epsilon_greedy, config.num_eval_episodes
             ):

@@ -17,6 +17,8 @@ from alf_lite.errors import UserError
 from alf_lite.metrics import Episode
 from alf_lite.run import Run
 
+CONFIG_FILE = "config.gin"
+
 _EPISODE_COLUMNS = ["env_steps", "env_id", "return", "length"]
 
 

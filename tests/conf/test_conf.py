@@ -5,10 +5,11 @@ import gin
 import pytest
 
 from alf_lite import Conf, RLTrainer, TrainerConfig, UserError
+from alf_lite.tuning import Sweep
 from tests.building import ROOT
 
 PLAIN = "include 'ppo.gin'\nTrainerConfig.num_env_steps = 1000000\nTrainerConfig.unroll_length = 16\n"
-MIXINS = {"replay", "catch", "pong", "recall", "bc"}
+MIXINS = {"replay", "catch", "pong", "recall", "bc", "collectors", "ray", "apex_replay"}
 
 
 def config_of(*files, params=()):
@@ -88,6 +89,8 @@ def test_each_shipped_conf_builds_and_uses_all_its_bindings(name):
     conf = Conf(name)
     with conf.applied():
         trainer = RLTrainer(TrainerConfig("run"))
-        trainer._envs.close()
-        assert conf.unused() == []
+        trainer.close()
+        assert [binding for binding in conf.unused() if ": Sweep." not in binding] == []
+    if conf.get("Sweep.space"):
+        Sweep.of(conf).check(conf)
     assert trainer._config.num_env_steps > 0

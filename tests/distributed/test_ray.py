@@ -16,7 +16,7 @@ create_environment.env_name = 'tests.worlds:Located'
 create_environment.info_keys = ['network']
 TrainerConfig.unroll_length = 16
 TrainerConfig.num_iterations = 6
-Adam.lr = 0.01
+TrainerConfig.random_seed = 0
 """
 TRAIN_TWICE = """
 from alf_lite.bin import train

@@ -12,6 +12,7 @@ ip address add 10.9.0.1/24 dev head
 ip link set head up
 nsenter --net --target $other sh -c 'ip link set lo up; ip address add 10.9.0.2/24 dev node; ip link set node up'
 
+ray get-auth-token --generate > /dev/null
 small=(--num-cpus=1 --object-store-memory=100000000)
 ray start --head --node-ip-address=10.9.0.1 --port=6379 --include-dashboard=false "${small[@]}"
 nsenter --net --target $other ray start --address=10.9.0.1:6379 --node-ip-address=10.9.0.2 "${small[@]}"

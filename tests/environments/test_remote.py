@@ -66,7 +66,8 @@ def test_training_evaluation_and_play_each_use_their_own_servers(serve):
     evaluation = [serve(kwargs={"length": 5}, render_mode="rgb_array").address]
     Path("remote.gin").write_text(
         f"include 'a2c.gin'\ncreate_environment.addresses = {training}\n"
-        f"create_environment.eval_addresses = {evaluation}\nTrainerConfig.evaluate = True\nTrainerConfig.num_iterations = 2"
+        f"create_environment.eval_addresses = {evaluation}\n"
+        "TrainerConfig.evaluate = True\nTrainerConfig.num_iterations = 2"
     )
     assert train.main(["--conf=remote.gin", "--root_dir=run"]) == 0
     assert (metrics_of()[-1]["return"], metrics_of()[-1]["eval_return"]) == (2, 5)

@@ -1,0 +1,65 @@
+"""Search over the hyperparameters that a conf's Sweep.space names, or resume the sweep in a folder."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from alf_lite.bin import command
+from alf_lite.errors import UserError, import_extra
+
+_SWEEPS = Path("sweeps")
+_MAY_CHANGE = tuple(f"Sweep.{name}:" for name in ("num_trials", "max_seconds", "cpus_per_trial", "gpus_per_trial"))
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = command.parser_for("tune", __doc__, "the sweep's folder; by default a new one under sweeps/")
+    command.add_conf_flag(parser)
+    parser.add_argument("--ray_address", metavar="HOST:PORT", help="a Ray cluster whose nodes all see the folder")
+    return parser
+
+
+def tune(flags: argparse.Namespace) -> None:
+    conf, before = command.starting_conf(flags)
+    root = flags.root_dir or command.new_folder(_SWEEPS, flags.conf[0])
+    for change in conf.changes_from(before) if before else ():
+        if not change.startswith(_MAY_CHANGE):
+            raise UserError(f"{root} holds trials that this change would not match: {change}. Choose another root_dir.")
+
+    from alf_lite.distributed.ray_workers import connect
+    from alf_lite.trainers.run_folder import locked, write_atomically
+    from alf_lite.tuning.record import Record
+    from alf_lite.tuning.sweep import Sweep
+    from alf_lite.tuning.trial import Trial
+
+    sweep = Sweep.of(conf)
+    sweep.check(conf)
+    for module in ("ray.tune", *["optuna"] * (sweep.search == "optuna")):
+        import_extra(module, "tune")
+    from alf_lite.tuning.ray_tune import SweepRunner
+
+    with locked(str(root)):
+        record = Record(root)
+        runner = SweepRunner(sweep, conf, root, record)
+        write_atomically(root / command.CONFIG_FILE, conf.text())
+        print(f"Sweep folder: {root}", flush=True)
+        if runner.waiting:
+            resources = connect(flags.ray_address).cluster_resources()
+            for kind, wanted in (("CPU", sweep.cpus_per_trial), ("GPU", sweep.gpus_per_trial)):
+                if wanted > resources.get(kind, 0) and not flags.ray_address:
+                    raise UserError(f"a trial asks for {wanted:g} {kind}s, and there are {resources.get(kind, 0):g}.")
+            runner.run()
+        print(record.table(sweep.metric, sweep.mode))
+        best = next((name for name in record.ranking(sweep.mode) if record.trials[name].score is not None), None)
+        if best is None:
+            raise UserError("no trial has a score. Mend what failed, or give the trials more time.")
+        write_atomically(root / "best.gin", Trial(sweep, root, best).conf().text())
+        print(f"Best run: {root / best}\nIts conf: {root / 'best.gin'}")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return command.run_command(tune, make_parser().parse_args(argv))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

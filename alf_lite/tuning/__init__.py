@@ -1,0 +1,8 @@
+"""Search: over hyperparameters with ``Sweep``, and by reinforcement learning with the environments here."""
+
+from alf_lite.tuning.architecture_search import ArchitectureSearchEnv, MathEnv
+from alf_lite.tuning.digits import DigitsEvaluator
+from alf_lite.tuning.online import Control, OnlineTuneEnv
+from alf_lite.tuning.sweep import Sweep
+
+__all__ = ["ArchitectureSearchEnv", "Control", "DigitsEvaluator", "MathEnv", "OnlineTuneEnv", "Sweep"]

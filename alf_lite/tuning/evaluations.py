@@ -1,0 +1,124 @@
+"""``Evaluations``: scores of architectures, each computed once, here or in workers."""
+
+import fcntl
+import json
+import math
+import queue
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from alf_lite.distributed.ray_workers import Placement
+from alf_lite.errors import UserError, WorkerLostError
+from alf_lite.machine import Generators
+from alf_lite.trainers.run_folder import write_atomically
+from alf_lite.worker import Parcel, Worker
+
+Architecture = dict[str, Any]
+Evaluator = Callable[[Architecture], float]
+#: ``{"architecture": ..., "score": number or None, "error": text or None}``
+Outcome = dict[str, Any]
+
+_BEST_KEPT = 10
+
+
+class Evaluations:
+    """With a folder, the cache is its ``evaluations.jsonl``, which collectors and resumed runs share."""
+
+    def __init__(self, evaluator: Evaluator, num_workers: int, placement: Placement) -> None:
+        self._local, self._count, self._placement = _Judge(evaluator), num_workers, placement
+        self._parcel = Parcel(lambda: _Judge(evaluator)) if num_workers else None
+        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        self._workers: list[Worker] = []
+        self._read_up_to = 0
+        self.outcomes: dict[str, Outcome] = {}
+
+    def scores(self, architectures: Sequence[Architecture], folder: Path | None) -> list[float | None]:
+        """``None`` where the evaluation failed."""
+        keys = [_key(each) for each in architectures]
+        if folder and not self.outcomes.keys() >= set(keys):
+            self._exchange(folder, [])
+        new = [json.loads(key) for key in dict.fromkeys(keys) if key not in self.outcomes]
+        outcomes = self._in_workers(new) if self._count and new else [self._local.judge(each) for each in new]
+        self.outcomes.update({_key(each["architecture"]): each for each in outcomes})
+        if folder and outcomes:
+            self._exchange(folder, outcomes)
+        return [self.outcomes[key]["score"] for key in keys]
+
+    def best(self) -> list[Outcome]:
+        scored = (each for each in self.outcomes.values() if each["score"] is not None)
+        return sorted(scored, key=lambda each: -each["score"])[:_BEST_KEPT]
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.pop().close()
+
+    def _exchange(self, folder: Path, outcomes: list[Outcome]) -> None:
+        """Take in what others have written, then add ours."""
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / "evaluations.jsonl").open("a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.seek(self._read_up_to)
+            # A line that a crash cut short is dropped.
+            for line in (line for line in file.readlines() if line.endswith(b"\n")):
+                try:
+                    outcome = json.loads(line)
+                    self.outcomes.setdefault(_key(outcome["architecture"]), outcome)
+                except (ValueError, KeyError, TypeError):
+                    raise UserError(f"{file.name} has a line that no search wrote. Mend it or move it away.") from None
+                self._read_up_to += len(line)
+            if outcomes:
+                file.truncate(self._read_up_to)
+                file.write("".join(json.dumps(each) + "\n" for each in outcomes).encode())
+                best = [{"score": each["score"], "architecture": each["architecture"]} for each in self.best()]
+                write_atomically(folder / "best_architectures.json", json.dumps(best, indent=1))
+
+    def _in_workers(self, architectures: list[Architecture]) -> list[Outcome]:
+        started = [self._start() for _ in range(self._count - len(self._workers))]
+        for worker in started:
+            worker.receive()
+            self._idle.put(worker)
+        with ThreadPoolExecutor(self._count) as pool:
+            return list(pool.map(self._in_a_worker, architectures))
+
+    def _in_a_worker(self, architecture: Architecture) -> Outcome:
+        worker = self._idle.get()
+        try:
+            return worker.call("judge", architecture)
+        except WorkerLostError as error:
+            self._workers.remove(worker)
+            worker.close()
+            worker = self._start()
+            worker.receive()
+            return {"architecture": architecture, "score": None, "error": str(error)}
+        finally:
+            self._idle.put(worker)
+
+    def _start(self) -> Worker:
+        assert self._parcel
+        self._workers.append(worker := self._placement.start("an evaluator"))
+        worker.build(self._parcel)
+        return worker
+
+
+class _Judge:
+    def __init__(self, evaluator: Evaluator) -> None:
+        self._evaluator = evaluator
+
+    def judge(self, architecture: Architecture) -> Outcome:
+        try:
+            # It may be called from within an unroll, which records no gradients and has its own random stream.
+            with Generators(), torch.enable_grad():
+                score = float(self._evaluator(dict(architecture)))
+            if not math.isfinite(score):
+                raise ValueError(f"the score is {score}")
+        except Exception as error:
+            return {"architecture": architecture, "score": None, "error": repr(error)}
+        return {"architecture": architecture, "score": score, "error": None}
+
+
+def _key(architecture: Architecture) -> str:
+    return json.dumps(architecture, sort_keys=True)

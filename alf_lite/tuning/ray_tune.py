@@ -1,0 +1,201 @@
+"""A sweep on Ray Tune, which places the trials and decides which to stop or clone.
+
+Tune's own state is thrown away. A sweep resumes from its ``Record``, which is written at every report
+and does not depend on Ray's version.
+"""
+
+import json
+import logging
+import math
+import os
+import shutil
+import traceback
+import types
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ray import tune
+from ray.tune import schedulers, search
+
+from alf_lite.conf.conf import Conf
+from alf_lite.conf.reading import written
+from alf_lite.errors import UserError
+from alf_lite.trainers.run_folder import CONFIG_FILE
+from alf_lite.tuning.record import Entry, Record
+from alf_lite.tuning.suggesting import suggest
+from alf_lite.tuning.sweep import Sweep
+from alf_lite.tuning.trial import Trial
+
+_ORIGIN = "origin.json"
+
+_log = logging.getLogger(__name__)
+
+
+class SweepRunner:
+    def __init__(self, sweep: Sweep, conf: Conf, root: Path, record: Record) -> None:
+        self.sweep, self.record, self._conf, self._root = sweep, record, conf, root.resolve()
+        names = (f"trial-{number:03}" for number in range(len(sweep.grid) or sweep.num_trials))
+        self.waiting = [name for name in names if record.trials.get(name, Entry()).status == "unfinished"]
+        self._done_before = {name: len(record.trials.get(name, Entry()).scores) for name in self.waiting}
+
+    def run(self) -> None:
+        sweep, scratch = self.sweep, self._root / ".tune"
+        for switch in ("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS", "TUNE_DISABLE_STRICT_METRIC_CHECKING"):
+            os.environ.setdefault(switch, "1")
+        logging.getLogger("ray.tune").setLevel(logging.ERROR)
+        # Tune refuses a searcher beside population-based training, so that gets its trials as a grid.
+        at_once = sweep.scheduler == "pbt"
+        space = {"job": tune.grid_search([self.next_job() for _ in self.waiting[:]])} if at_once else {}
+        options = tune.TuneConfig(
+            metric="score",
+            mode=sweep.mode,
+            search_alg=None if at_once else _Searcher(self),
+            scheduler=self._scheduler(),
+            num_samples=1 if at_once else len(self.waiting),
+            time_budget_s=sweep.max_seconds or None,
+            reuse_actors=True,
+            trial_name_creator=lambda trial: trial.config["job"]["name"],
+            trial_dirname_creator=lambda trial: trial.trial_id,
+        )
+        running = tune.RunConfig(
+            name=scratch.name,
+            storage_path=str(self._root),
+            callbacks=[_Recorder(self)],
+            verbose=0,
+            checkpoint_config=tune.CheckpointConfig(num_to_keep=3, checkpoint_at_end=False),
+            failure_config=tune.FailureConfig(fail_fast=at_once),
+        )
+        trainable = tune.with_resources(_Trainable, {"cpu": sweep.cpus_per_trial, "gpu": sweep.gpus_per_trial})
+        shutil.rmtree(scratch, ignore_errors=True)
+        try:
+            tune.Tuner(trainable, param_space=space, tune_config=options, run_config=running).fit()
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    def next_job(self) -> dict[str, Any]:
+        """Write the next trial's folders, unless an earlier start has; returns what its ``_Trainable`` needs."""
+        sweep, name = self.sweep, self.waiting.pop(0)
+        ended = {name: entry for name, entry in self.record.trials.items() if entry.status != "unfinished"}
+        history = [
+            (Trial(sweep, self._root, name).setting(), entry.score)
+            for name, entry in ended.items()
+            if sweep.search == "optuna"
+        ]
+        trial, seed = Trial(sweep, self._root, name), self._conf.get("TrainerConfig.random_seed")
+        started = (trial.folders[0] / CONFIG_FILE).exists()
+        setting = trial.setting() if started else suggest(sweep, seed, int(name.partition("-")[2]), history)
+        trial.create(sweep.trial_conf(self._conf, setting))
+        # A population reports in step, so after a kill those that were ahead report again.
+        reports = min(self._done_before.values()) if sweep.scheduler == "pbt" else self._done_before[name]
+        reports = min(reports, sweep.num_reports - 1)
+        return {"name": name, "root": str(self._root), "cwd": os.getcwd(), "reports": reports, "seed": seed}
+
+    def _scheduler(self) -> Any:
+        sweep = self.sweep
+        if sweep.scheduler == "pbt":
+            # The trial mutates its own conf when it finds that it has been handed another's checkpoint.
+            return schedulers.PopulationBasedTraining(
+                "training_iteration",
+                perturbation_interval=1,
+                quantile_fraction=sweep.quantile,
+                custom_explore_fn=lambda config: config,
+                log_config=False,
+                synch=True,
+            )
+        if sweep.scheduler is None:
+            return None
+        asha = schedulers.ASHAScheduler(
+            "report", max_t=sweep.num_reports, grace_period=sweep.grace_reports, reduction_factor=sweep.reduction_factor
+        )
+        asha.set_search_properties("score", sweep.mode)
+        for name, entry in self.record.trials.items():
+            earlier: Any = types.SimpleNamespace(trial_id=name)
+            asha.on_trial_add(earlier, earlier)
+            for report, score in enumerate(entry.scores if name not in self.waiting else (), 1):
+                asha.on_trial_result(
+                    earlier, earlier, {"report": report, "score": math.nan if score is None else score}
+                )
+        # Tune hands a scheduler its metric, and refuses one that already has it.
+        asha.set_search_properties = lambda *_, **__: True  # type: ignore[method-assign]
+        return asha
+
+
+class _Searcher(search.Searcher):
+    def __init__(self, runner: SweepRunner) -> None:
+        super().__init__()
+        self._runner = runner
+
+    def suggest(self, trial_id: str) -> dict[str, Any]:
+        return {"job": self._runner.next_job()}
+
+    def set_search_properties(self, *arguments: Any, **options: Any) -> bool:
+        return True
+
+    def on_trial_complete(self, *arguments: Any, **options: Any) -> None:
+        """The record has it."""
+
+    def get_state(self) -> dict[str, Any]:
+        return {}
+
+
+class _Recorder(tune.Callback):
+    def __init__(self, runner: SweepRunner) -> None:
+        self._sweep, self._record = runner.sweep, runner.record
+
+    def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any) -> None:
+        report, score = result["report"], result["score"]
+        self._record.add_report(str(trial), report, score, json.loads(result["setting"]), result["error"])
+        outcome = f"failed: {result['error']}" if result["error"] else f"{self._sweep.metric} {score:.5g}"
+        _log.info("%s at %d/%d: %s", trial, report, self._sweep.num_reports, outcome)
+
+    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        entry = self._record.trials[str(trial)]
+        whole = len(entry.scores) == self._sweep.num_reports
+        self._record.end(str(trial), "failed" if entry.error else "finished" if whole else "stopped")
+
+    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        """Its process died, perhaps with its machine. It stays unfinished, and the next start takes it up."""
+        self._record.end(str(trial), "unfinished", "its process was lost")
+
+
+class _Trainable(tune.Trainable):
+    def setup(self, config: dict[str, Any]) -> None:
+        self._job = job = config["job"]
+        os.chdir(job["cwd"])
+        self._sweep = Sweep.of(Conf(Path(job["root"], CONFIG_FILE)))
+        # After a clone, the config is the parent's, and only Tune's name for the trial is its own.
+        self._trial = Trial(self._sweep, Path(job["root"]), self.trial_name)
+        self._report, self._error = job["reports"], None
+
+    def step(self) -> dict[str, Any]:
+        sweep, self._report = self._sweep, self._report + 1
+        score = -math.inf if sweep.mode == "max" else math.inf
+        try:
+            score = score if self._error else self._trial.train_until(self._report / sweep.num_reports)
+        except Exception as error:
+            self._error = str(error) if isinstance(error, UserError) else repr(error)
+            if not isinstance(error, UserError):
+                traceback.print_exc()
+        # In a population, a failed trial stays on with the worst score, to be replaced by a clone.
+        done = self._report == sweep.num_reports or bool(self._error and sweep.scheduler != "pbt")
+        setting = json.dumps({key: written(value) for key, value in self._trial.setting().items()})
+        return {"report": self._report, "score": score, "setting": setting, "error": self._error, "done": done}
+
+    def save_checkpoint(self, checkpoint_dir: str) -> None:
+        self._trial.copy_to(Path(checkpoint_dir))
+        Path(checkpoint_dir, _ORIGIN).write_text(json.dumps([self._trial.name, self._report, self._error]))
+
+    def load_checkpoint(self, checkpoint: Any) -> None:
+        name, self._report, self._error = json.loads(Path(checkpoint, _ORIGIN).read_text())
+        if name != self._trial.name:
+            rng = np.random.default_rng([self._job["seed"], self._report, *self._trial.name.encode()])
+            self._trial.become_mutant_of(Path(checkpoint), rng)
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self.cleanup()
+        self.setup(new_config)
+        return True
+
+    def cleanup(self) -> None:
+        self._trial.close()

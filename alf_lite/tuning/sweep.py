@@ -1,0 +1,93 @@
+"""``Sweep``: what a search over hyperparameters tries, and how it judges."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import gin
+
+from alf_lite.conf.conf import Conf
+from alf_lite.config import TrainerConfig, whole_number
+from alf_lite.errors import UserError
+from alf_lite.trainers.rl_trainer import RLTrainer
+from alf_lite.tuning.space import Setting, Space
+
+_CHOICES = {"search": ("grid", "random", "optuna"), "scheduler": (None, "asha", "pbt"), "mode": ("max", "min")}
+_COUNTS = ("num_trials", "num_seeds", "num_reports", "grace_reports")
+_MOST_TRIALS = 100_000
+
+
+@gin.configurable
+@dataclasses.dataclass
+class Sweep:
+    """The settings of ``python -m alf_lite.bin.tune``. docs/tuning.md describes each."""
+
+    space: Any = None
+    search: str = "random"
+    scheduler: str | None = None
+    num_trials: int = 10
+    num_seeds: int = 1
+    metric: str = "return"
+    mode: str = "max"
+    num_reports: int = 10
+    max_seconds: float = 0.0
+    keep_checkpoints: int = 2
+    cpus_per_trial: float = 1.0
+    gpus_per_trial: float = 0.0
+
+    grace_reports: int = 1
+    reduction_factor: float = 3.0
+
+    start: Any = None
+    quantile: float = 0.25
+    factors: Sequence[float] = (0.8, 1.25)
+    resample_probability: float = 0.25
+
+    def __post_init__(self) -> None:
+        for name, allowed in _CHOICES.items():
+            if getattr(self, name) not in allowed:
+                raise UserError(f"Sweep.{name} must be one of {allowed}, not {getattr(self, name)!r}.")
+        for name in _COUNTS:
+            whole_number(f"Sweep.{name}", getattr(self, name), minimum=1)
+        if self.num_trials * self.num_seeds > _MOST_TRIALS:
+            raise UserError(f"a sweep has at most {_MOST_TRIALS:,} runs.")
+        if self.scheduler == "pbt" and self.search == "optuna":
+            raise UserError("population-based training starts its whole population at once, so Optuna cannot help it.")
+        if not (0 < self.quantile <= 0.5 and self.reduction_factor > 1 and self.grace_reports <= self.num_reports):
+            raise UserError(
+                "Sweep needs a quantile above 0 and at most 0.5, a reduction_factor above 1, and "
+                "grace_reports of at most num_reports."
+            )
+        self.whole_space = Space(self.space)
+        if self.start and not Space(self.start, "Sweep.start").dimensions.keys() <= self.space.keys():
+            raise UserError("Sweep.start may name only bindings that Sweep.space has.")
+        self.first_space = Space({**self.space, **(self.start or {})})
+        self.grid = self.first_space.grid() if self.search == "grid" else []
+
+    @classmethod
+    def of(cls, conf: Conf) -> "Sweep":
+        """The conf's sweep. Its spaces keep their ``@references`` as written."""
+        with conf.applied():
+            return cls(space=conf.get("Sweep.space"), start=conf.get("Sweep.start"))
+
+    def trial_conf(self, conf: Conf, setting: Setting) -> Conf:
+        trial = conf.without("Sweep")
+        trial.bind("TrainerConfig.keep_checkpoints", self.keep_checkpoints)
+        for key, value in setting.items():
+            trial.bind(key, value, f"Sweep.space[{key!r}]")
+        return trial
+
+    def check(self, conf: Conf) -> None:
+        """Refuse a space with a binding that does not exist, or that building a trainer never reads."""
+        unread = list(self.space)
+        for setting in self.whole_space.examples():
+            trial = self.trial_conf(conf, setting)
+            with trial.applied():
+                if unread:
+                    config = TrainerConfig(None)
+                    RLTrainer(config).close()
+                    unread = [key for key in unread if not trial.is_used(key)]
+                    if self.metric.startswith("eval_") and not config.evaluate:
+                        raise UserError(f"Sweep.metric {self.metric!r} needs TrainerConfig.evaluate = True.")
+        if unread:
+            raise UserError(f"Sweep.space names {unread[0]!r}, which nothing in this conf reads. Check its scope.")

@@ -1,0 +1,89 @@
+"""What the searches gain, each against its plain alternative at an equal budget."""
+
+import argparse
+import contextlib
+import csv
+import io
+import json
+import statistics
+import tempfile
+from pathlib import Path
+from types import ModuleType
+
+import numpy as np
+import torch
+
+from alf_lite import Conf
+from alf_lite.bin import play, train, tune
+from alf_lite.tuning import DigitsEvaluator, OnlineTuneEnv
+from alf_lite.tuning.record import Record
+
+
+def quietly(command: ModuleType, *flags: str) -> None:
+    with contextlib.redirect_stdout(io.StringIO()):
+        if status := command.main(flags):
+            raise SystemExit(status)
+
+
+def played(folder: Path, episodes: int) -> float:
+    result = folder / "result.json"
+    quietly(play, f"--root_dir={folder}", "--norender", f"--num_episodes={episodes}", f"--result_file={result}")
+    return statistics.mean(json.loads(result.read_text())["returns"])
+
+
+def architectures(seed: int, folder: Path) -> str:
+    """The controller, then as many random architectures as it evaluated."""
+    quietly(train, "--conf=ppo_architecture_search", f"--seed={seed}", f"--root_dir={folder}")
+    scores = [json.loads(line)["score"] for line in (folder / "evaluations.jsonl").read_text().splitlines()]
+    episodes = [float(row["return"]) for row in csv.DictReader((folder / "episodes.csv").read_text().splitlines())]
+    evaluator, rng = DigitsEvaluator(), np.random.default_rng(seed)
+    space = evaluator.search_space
+    drawn = [evaluator({node: each[rng.integers(len(each))] for node, each in space.items()}) for _ in scores]
+    return (
+        f"{len(scores)} evaluations each; best {max(scores):.4f} against {max(drawn):.4f} at random; "
+        f"mean of the last 24 {np.mean(episodes[-24:]):.4f} against {np.mean(drawn[-24:]):.4f}"
+    )
+
+
+def online(seed: int, folder: Path) -> str:
+    """The inner trainer's final return over 10 runs, steered and with its rate held."""
+    quietly(train, "--conf=ppo_online_tune", f"--seed={seed}", f"--root_dir={folder}")
+    with Conf("ppo_online_tune").applied(), contextlib.closing(OnlineTuneEnv(action_multipliers=[1])) as env:
+        held = []
+        for episode in range(10):
+            env.reset(seed=100 * seed + episode)
+            while not (step := env.step(np.zeros(1, int)))[2]:
+                pass
+            held.append(step[4]["return"])
+    return f"steered {played(folder, 10):.1f}, held {statistics.mean(held):.1f}"
+
+
+def population(seed: int, folder: Path) -> str:
+    """The same four starting rates, with and without population-based training. This starts Ray."""
+    parts = []
+    for scheduler in ("pbt", None):
+        root = folder / str(scheduler)
+        flags = "--conf=pbt_cartpole", f"--seed={seed}", f"--conf_param=Sweep.scheduler={scheduler!r}"
+        quietly(tune, *flags, f"--root_dir={root}")
+        record = Record(root)
+        scores = [round(record.trials[name].score or 0) for name in record.ranking("max")]
+        parts.append(
+            f"{scheduler}: training returns {scores}, best in play {played(root / record.ranking('max')[0], 20):.0f}"
+        )
+    return "; ".join(parts)
+
+
+def main() -> None:
+    comparisons = {each.__name__: each for each in (architectures, online, population)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("comparison", choices=comparisons)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4])
+    flags = parser.parse_args()
+    torch.set_num_threads(1)
+    for seed in flags.seeds:
+        with tempfile.TemporaryDirectory() as folder:
+            print(f"{flags.comparison} seed {seed}: {comparisons[flags.comparison](seed, Path(folder))}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
