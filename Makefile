@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO_SECONDS ?= 90
 
-.PHONY: setup test lint demo benchmark
+.PHONY: setup test lint demo benchmark benchmark-gpu
 
 setup: $(VENV)/.installed
 
@@ -29,4 +29,8 @@ demo: setup
 	$(BIN)/python -m alf_lite.bin.play --root_dir pretrained/ppo_humanoid --num_episodes=1 --render_prediction --record_file=demo_pretrained.mp4
 
 benchmark: setup
-	$(BIN)/python -m benchmarks.humanoid
+	$(BIN)/python -m benchmarks.speed --compile
+
+benchmark-gpu: setup
+	$(BIN)/python -m pytest -k cuda
+	$(BIN)/python -m benchmarks.speed --compile --device cuda

@@ -28,7 +28,8 @@ def get_initial_time_step(env: Any) -> TimeStep:
 
 def is_warming_up() -> bool:
     """Whether the current run is still collecting its ``initial_collect_steps``."""
-    return run.current().warming_up
+    # Compiled code runs only after that, and must not depend on a counter.
+    return not torch.compiler.is_compiling() and run.current().warming_up
 
 
 def batch_mean(values: Tensor, valid: Tensor) -> Tensor:

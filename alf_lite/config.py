@@ -38,6 +38,7 @@ class TrainerConfig:
     device: str = "auto"
     num_threads: int = 1
     num_envs: int | None = None
+    compile: bool = False
     debug: bool = False
     collectors: Any = None
     data_parallel: bool = False

@@ -31,6 +31,8 @@ class Run:
         self.summary_due = True
         self.summary_prefix = ""
         self.writer: Any = None
+        #: Set while a function runs that is, or will be, compiled.
+        self.schedule_tensors: Any = None
         _latest = self
 
     @property

@@ -6,9 +6,11 @@
 
 import bisect
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import gin
 import numpy as np
+import torch
 
 from alf_lite import run
 from alf_lite.errors import UserError
@@ -20,9 +22,33 @@ Schedule = float | Callable[[], float]
 _CLOCKS = {"percent": "progress", "env_steps": "env_steps", "iterations": "iteration"}
 
 
-def value_of(schedule: Schedule) -> float:
-    """The present value of a number or schedule."""
-    return float(schedule() if callable(schedule) else schedule)
+def value_of(schedule: Schedule) -> Any:
+    """The present value of a number or schedule: a float or, for a schedule in compiled code, a tensor."""
+    if not callable(schedule):
+        return float(schedule)
+    held = run.current().schedule_tensors
+    return float(schedule()) if held is None else held.read(schedule)
+
+
+class ScheduleTensors:
+    """The schedules that a function reads, as tensors, so that a new value needs no new compilation."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._schedules: list[Callable[[], float]] = []
+        self._tensors: dict[int, torch.Tensor] = {}
+
+    def read(self, schedule: Callable[[], float]) -> Any:
+        if torch.compiler.is_compiling():
+            return self._tensors[id(schedule)] if id(schedule) in self._tensors else float(schedule())
+        if id(schedule) not in self._tensors:
+            self._schedules.append(schedule)
+            self._tensors[id(schedule)] = torch.zeros((), device=self._device)
+        return float(schedule())
+
+    def refresh(self) -> None:
+        for schedule in self._schedules:
+            self._tensors[id(schedule)].fill_(schedule())
 
 
 class _Scheduler:

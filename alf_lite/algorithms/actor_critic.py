@@ -115,9 +115,9 @@ class ActorCriticAlgorithm(Algorithm):
         rows = len(policy_loss)
         value_loss = (train_info.value[:rows] - target).square()
         loss = policy_loss.add(value_loss, alpha=self.td_loss_weight)
-        if weight := value_of(self.entropy_regularization):
+        if self.entropy_regularization:
             extra["entropy"] = distributions.entropy(train_info.action_distribution)[:rows]
-            loss = loss.sub(extra["entropy"], alpha=weight)
+            loss = loss - value_of(self.entropy_regularization) * extra["entropy"]
         return LossInfo(loss, extra={"policy_loss": policy_loss, "value_loss": value_loss, **extra})
 
     def _with_mask(self, features: Nest, observation: Nest) -> Nest:

@@ -69,7 +69,7 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
         self.target_actor = TargetNetwork(self.actor, target_update_tau, policy_delay)
         self.target_critics = TargetNetwork(self.critics, target_update_tau, policy_delay)
         self.train_state_spec = ActorAndCriticsState(state_spec_of(self.actor), self.critics.state_spec)
-        self._exploration_noise, self._policy_delay = exploration_noise, policy_delay
+        self._exploration_noise = exploration_noise
         self._target_noise = target_noise, target_noise_clip
         self.tie("actor", actor_optimizer, self.actor)
         self.tie("critic", critic_optimizer, self.critics)
@@ -101,7 +101,7 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
             next_action = self._with_noise(later.run(self.target_actor, state.actor), *self._target_noise)
             next_q = later.select(later.run(self.target_critics, state.critics, next_action)).amin(-1)
         policy_q = ()
-        if (self.target_actor.calls + 1) % self._policy_delay == 0:
+        if self.target_actor.is_due:
             policy_q = now.run(self.critics.members[0], state.critics[0], now.run(self.actor, state.actor))
         return DdpgInfo(now.run(self.critics, state.critics, action), n_step.reward + n_step.factor * next_q, policy_q)
 
@@ -116,7 +116,7 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
         self.target_critics.follow()
 
     def _with_noise(self, action: Nest, deviation: float, limit: float = torch.inf) -> Nest:
-        if not deviation:
+        if not (isinstance(deviation, Tensor) or deviation):
             return action
         return self._per_tensor(
             action, lambda bounds, leaf: bounds.shifted(leaf, (deviation * torch.randn_like(leaf)).clamp(-limit, limit))

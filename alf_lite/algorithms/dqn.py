@@ -77,7 +77,7 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
         output, state = self.q(time_step.observation, state)
         values = self._values(output)
         action = _best(values, time_step.observation)
-        if epsilon_greedy:
+        if isinstance(epsilon_greedy, Tensor) or epsilon_greedy:
             action = distributions.with_chance(
                 epsilon_greedy, _best(torch.rand_like(values), time_step.observation), action
             )

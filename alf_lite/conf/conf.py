@@ -34,7 +34,7 @@ class Conf:
     A conf can import modules, so it is code: load only those that you trust.
     """
 
-    def __init__(self, files: Sequence[str | Path] = (), params: Sequence[str] = ()) -> None:
+    def __init__(self, files: str | Path | Sequence[str | Path] = (), params: Sequence[str] = ()) -> None:
         self._bindings: dict[str, Binding] = {}
         self._imports: dict[str, Import] = {}
         self._folders: list[Path] = []

@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 from alf_lite import nest, specs
 from alf_lite.common import reset_state_if_necessary
 from alf_lite.data_structures import AlgStep, Experience, TimeStep
+from alf_lite.engine.compiling import Compiled
 from alf_lite.engine.protocol import Policy
 from alf_lite.errors import UserError
 from alf_lite.metrics import Episode, EpisodeTracker
@@ -64,7 +65,7 @@ class Collector:
     changes nothing, so it can run on one step again after the weights have moved.
     """
 
-    def __init__(self, env: Any, policy: Policy, epsilon_greedy: float | None = None) -> None:
+    def __init__(self, env: Any, policy: Policy, epsilon_greedy: float | None = None, compile: bool = False) -> None:
         self._env, self._policy, self._device = env, policy, policy.device
         self._act: Callable[[TimeStep, Nest], AlgStep]
         if epsilon_greedy is None:
@@ -73,6 +74,7 @@ class Collector:
         else:
             self._hook, self._act = "predict_step", lambda step, state: policy.predict_step(step, state, epsilon_greedy)
             self._initial_state = policy.get_initial_predict_state(env.batch_size)
+        self._act_without_graph = Compiled(self._act, self._device) if compile else self._act
         self._initial_transform_state = policy.get_initial_transform_state(env.batch_size)
         self._has_state = not nest.is_empty((self._initial_state, self._initial_transform_state))
         # An environment may reuse or change the tensors that it returns and gets, unless it says otherwise.
@@ -94,7 +96,8 @@ class Collector:
         """Run the policy on the current step."""
         if not self._started:
             self.restart()
-        policy_step = self._act(self._time_step, self._state)
+        act = self._act if torch.is_grad_enabled() else self._act_without_graph
+        policy_step = act(self._time_step, self._state)
         if not self._checked:
             if problems := self.problems_with(policy_step):
                 raise UserError(problems[0])

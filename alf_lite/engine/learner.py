@@ -3,16 +3,20 @@
 from collections.abc import Iterable
 from typing import Any
 
+from torch import Tensor
+
 from alf_lite import common, nest, run, summary
 from alf_lite.config import TrainerConfig
 from alf_lite.data_structures import Experience, LossInfo
 from alf_lite.engine import summaries
 from alf_lite.engine.collector import Unroll
+from alf_lite.engine.compiling import Compiled
 from alf_lite.engine.epochs import minibatches
 from alf_lite.engine.protocol import Trainable
 from alf_lite.engine.replay_source import ReplaySource
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
+from alf_lite.ops import tensors
 
 
 class Learner:
@@ -37,6 +41,8 @@ class Learner:
         if keeps_steps and not samples and config.collectors:
             raise UserError("collectors cannot fill a buffer that is trained on whole and never cleared.")
         self.replay = ReplaySource(algorithm, config, env) if keeps_steps else None
+        # An update through the rollout's own graph cannot be compiled apart from the rollout.
+        self._relearn = Compiled(self._learn_and_detach, algorithm.device) if config.compile else self._learn
 
     def train_on(self, unroll: Unroll) -> None:
         """One iteration's training."""
@@ -82,6 +88,13 @@ class Learner:
         )
 
     def _update(self, batch: Experience, train_info: Nest) -> LossInfo:
+        train_info, loss_info = (self._learn if train_info is not None else self._relearn)(batch, train_info)
+        if self.replay and not self._config.whole_replay_buffer_training:
+            self.replay.update_priorities(batch, loss_info)
+        _notify("after_update", self._algorithm, batch, train_info)
+        return loss_info
+
+    def _learn(self, batch: Experience, train_info: Nest) -> tuple[Nest, LossInfo]:
         algorithm = self._algorithm
         if train_info is None:
             stored = batch if self._config.use_rollout_state or algorithm.is_on_policy() else batch._replace(state=())
@@ -92,10 +105,15 @@ class Learner:
                 f"{type(algorithm).__name__}.calc_loss returned a {type(loss_info).__name__}, not a LossInfo."
             )
         algorithm.update(batch, train_info, loss_info)
-        if self.replay and not self._config.whole_replay_buffer_training:
-            self.replay.update_priorities(batch, loss_info)
-        _notify("after_update", algorithm, batch, train_info)
-        return loss_info
+        return train_info, loss_info
+
+    def _learn_and_detach(self, batch: Experience, train_info: None) -> tuple[Nest, LossInfo]:
+        train_info, loss_info = self._learn(batch, train_info)
+        return tensors.detach(train_info), nest.map_structure(_detached, loss_info)
+
+
+def _detached(leaf: Any) -> Any:
+    return leaf.detach() if isinstance(leaf, Tensor) else leaf
 
 
 def _notify(hook: str, algorithm: Trainable, experience: Experience, train_info: Nest) -> None:

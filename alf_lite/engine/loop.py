@@ -44,7 +44,7 @@ class TrainingLoop:
 
     @functools.cached_property
     def collector(self) -> Collector:
-        return Collector(self.run.env, self._policy)
+        return Collector(self.run.env, self._policy, compile=self.run.config.compile)
 
     def collect(
         self, length: int, with_graph: bool, bootstrap: bool = False, complete_episodes: bool = False

@@ -33,7 +33,7 @@ class ActorDistributionNetwork(EncodingNetwork):
         **kwargs: Any,
     ) -> None:
         super().__init__(input_tensor_spec, **kwargs)
-        self._layout = nest.structure(action_spec)
+        self._action_spec = action_spec
         self.projections = nn.ModuleList(
             (discrete_projection_net_ctor if spec.is_discrete else continuous_projection_net_ctor)(
                 input_size=self.feature_size, action_spec=spec
@@ -47,8 +47,9 @@ class ActorDistributionNetwork(EncodingNetwork):
         if self._masked:
             for index, mask in zip(self._masked, nest.flatten(nest.get_field(inputs, ACTION_MASK)), strict=True):
                 options[index]["mask"] = mask
-        return self._layout.unflatten(
-            [project(features, **own)[0] for project, own in zip(self.projections, options, strict=True)]
+        return nest.pack_sequence_as(
+            self._action_spec,
+            [project(features, **own)[0] for project, own in zip(self.projections, options, strict=True)],
         )
 
 
@@ -58,13 +59,13 @@ class ActorNetwork(EncodingNetwork):
 
     def __init__(self, input_tensor_spec: Nest, action_spec: Nest, **kwargs: Any) -> None:
         super().__init__(input_tensor_spec, **kwargs)
-        self._layout = nest.structure(action_spec)
+        self._action_spec = action_spec
         self.outputs = nn.ModuleList(
             _Squashed(self.output_layer(spec.numel, 0.01), spec) for spec in nest.flatten(action_spec)
         )
 
     def head(self, features: Tensor, inputs: Nest) -> Nest:
-        return self._layout.unflatten([output(features) for output in self.outputs])
+        return nest.pack_sequence_as(self._action_spec, [output(features) for output in self.outputs])
 
 
 class _Squashed(nn.Module):

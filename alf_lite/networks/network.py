@@ -5,7 +5,6 @@ One whose ``forward`` also takes ``is_first`` is handed whole ``[T, B]`` sequenc
 """
 
 import copy
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +15,9 @@ from torch import Tensor, nn
 from alf_lite.nest import Nest
 from alf_lite.ops.sequences import scan
 
+# torch.compile reads a plain dict, where it would look through functools.cache.
+_TAKES_SEQUENCES: dict[type, bool] = {}
+
 
 def state_spec_of(network: nn.Module | None) -> Nest:
     return getattr(network, "state_spec", ())
@@ -23,7 +25,7 @@ def state_spec_of(network: nn.Module | None) -> Nest:
 
 def run_sequence(network: nn.Module, inputs: Nest, state: Nest, is_first: Tensor) -> Nest:
     """The outputs for ``[T, B]`` inputs, from ``state`` at row 0 and from zeros after each FIRST."""
-    if _takes_sequences(type(network)):  # type: ignore[arg-type]
+    if _takes_sequences(type(network)):
         return network(inputs, state, is_first=is_first)[0]
     return scan(network, inputs, state, is_first)
 
@@ -33,9 +35,10 @@ def call(network: nn.Module, inputs: Nest, state: Nest, is_first: Tensor | None)
     return network(inputs, state) if is_first is None else (run_sequence(network, inputs, state, is_first), ())
 
 
-@functools.cache
 def _takes_sequences(kind: Any) -> bool:
-    return "is_first" in inspect.signature(kind.forward).parameters
+    if kind not in _TAKES_SEQUENCES:
+        _TAKES_SEQUENCES[kind] = "is_first" in inspect.signature(kind.forward).parameters
+    return _TAKES_SEQUENCES[kind]
 
 
 class Ensemble(nn.Module):
@@ -57,12 +60,15 @@ class TargetNetwork(nn.Module):
     """A frozen copy that moves ``tau`` of the way to its source on every ``period``-th ``follow``."""
 
     calls: int
+    #: Whether the next ``follow`` moves it.
+    is_due: bool
 
     def __init__(self, source: nn.Module, tau: float, period: int = 1) -> None:
         super().__init__()
         self.network = copy.deepcopy(source).requires_grad_(False)
         self.state_spec = state_spec_of(source)
-        self._tau, self._period, self.calls = tau, period, 0
+        self._tau, self._period = tau, period
+        self.set_extra_state(0)
         self._parameter_lists = list(self.network.parameters()), list(source.parameters())
         self._source = [source] if any(name in source.state_dict() for name, _ in source.named_buffers()) else []
 
@@ -71,8 +77,9 @@ class TargetNetwork(nn.Module):
 
     @torch.no_grad()
     def follow(self) -> None:
-        self.calls += 1
-        if self.calls % self._period == 0:
+        moves = self.is_due
+        self.set_extra_state(self.calls + 1)
+        if moves:
             torch._foreach_lerp_(*self._parameter_lists, self._tau)  # type: ignore[arg-type]
             for source in self._source:
                 for own, theirs in zip(self.network.buffers(), source.buffers(), strict=True):
@@ -81,5 +88,6 @@ class TargetNetwork(nn.Module):
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.calls)
 
-    def set_extra_state(self, state: Tensor) -> None:
-        self.calls = int(state)
+    def set_extra_state(self, state: Tensor | int) -> None:
+        # Past nn.Module's slow __setattr__.
+        vars(self).update(calls=int(state), is_due=(int(state) + 1) % self._period == 0)

@@ -4,7 +4,6 @@ A distribution is taken apart into the batched tensors among its constructor's a
 from the attribute of the same name, and is built again from new ones.
 """
 
-import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,6 +23,8 @@ Builder = Callable[[Any], Any]
 _ATTRIBUTES = {"base_distribution": "base_dist"}
 # Of arguments that say the same thing, the one that is kept and those that it replaces.
 _ALTERNATIVES = {"logits": ("probs",), "scale_tril": ("covariance_matrix", "precision_matrix")}
+# torch.compile reads a plain dict, where it would look through functools.cache.
+_ARGUMENTS: dict[type, tuple[list[tuple[str, bool]], dict[str, bool]]] = {}
 
 
 def take_apart(nest: Nest) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Nest]]:
@@ -96,7 +97,9 @@ def _split(value: Any, tensors: list[Tensor], batched_ndim: int | None) -> Build
 
 def _split_object(value: Any, tensors: list[Tensor], batched_ndim: int) -> Builder:
     kind: Any = type(value)
-    arguments, fixed = _constructor_arguments(kind)
+    if kind not in _ARGUMENTS:
+        _ARGUMENTS[kind] = _constructor_arguments(kind)
+    arguments, fixed = _ARGUMENTS[kind]
     parameters = getattr(value, "arg_constraints", ())
     builders = {}
     for name, required in arguments:
@@ -108,7 +111,6 @@ def _split_object(value: Any, tensors: list[Tensor], batched_ndim: int) -> Build
     return lambda supply: kind(**{name: builder(supply) for name, builder in builders.items()}, **fixed)
 
 
-@functools.cache
 def _constructor_arguments(kind: type) -> tuple[list[tuple[str, bool]], dict[str, bool]]:
     found = dict(inspect.signature(kind).parameters)
     if any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in found.values()):

@@ -54,10 +54,19 @@ def minimize(groups: Sequence[ParameterGroup], losses: Mapping[str, Tensor | Non
             wanted = f"the loss {name!r}" if name else "a loss that is not tied to other modules"
             raise UserError(f"an optimizer follows {wanted}, but calc_loss returned only {list(losses)}.")
         if parameters and (terms := [loss for loss in followed if loss is not None and loss.requires_grad]):
-            functools.reduce(operator.add, terms).backward(inputs=parameters, retain_graph=number < len(followers))
+            _backward(functools.reduce(operator.add, terms), parameters, retain_graph=number < len(followers))
     run.current().learners.average_gradients([each for parameters in followers.values() for each in parameters])
     for group in groups:
         group.step()
+
+
+def _backward(loss: Tensor, parameters: list[Tensor], retain_graph: bool) -> None:
+    if not torch.compiler.is_compiling():
+        return loss.backward(inputs=parameters, retain_graph=retain_graph)
+    # A traced backward() allows no unused parameter. The copies part gradients that share memory.
+    gradients = torch.autograd.grad(loss, parameters, retain_graph=retain_graph, allow_unused=True)
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = None if gradient is None else gradient.clone()
 
 
 def moments_by_name(groups: Sequence[ParameterGroup], module: nn.Module) -> dict[str, Moments]:

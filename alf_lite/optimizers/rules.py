@@ -80,7 +80,8 @@ class Adam(Optimizer):
             moments["exp_avg_sq"],
             [],
             moments["step"],
-            fused=True,
+            fused=not torch.compiler.is_compiling(),  # The compiler fuses the plain form with its gradients.
+            foreach=False,
             decoupled_weight_decay=self._decouples_weight_decay,
             amsgrad=False,
             beta1=value_of(self.betas[0]),

@@ -40,7 +40,7 @@ class RLTrainer:
 
     def __init__(self, config: TrainerConfig) -> None:
         if config.debug:
-            config.collectors = None
+            config.collectors, config.compile = None, False
         self._config, self._envs, self._restored = config, contextlib.ExitStack(), False
         self._folder = run_folder.checkpoint_dir(config.root_dir) if config.root_dir else None
         self._logs: run_folder.RunLogs | None = None

@@ -166,7 +166,8 @@ class _Trainable(tune.Trainable):
         self._sweep = Sweep.of(Conf(Path(job["root"], CONFIG_FILE)))
         # After a clone, the config is the parent's, and only Tune's name for the trial is its own.
         self._trial = Trial(self._sweep, Path(job["root"]), self.trial_name)
-        self._report, self._error = job["reports"], None
+        self._report = job["reports"]
+        self._error: str | None = None
 
     def step(self) -> dict[str, Any]:
         sweep, self._report = self._sweep, self._report + 1

@@ -26,7 +26,7 @@ def returns_of_play(*flags):
     return json.loads(Path("r.json").read_text())["returns"]
 
 
-@pytest.mark.parametrize("name", ["train", "play", "export", "serve_env", "tune"])
+@pytest.mark.parametrize("name", ["train", "play", "export", "serve_env", "tune", "plot"])
 def test_help_does_not_import_torch(name):
     output = run_python("-X", "importtime", "-m", f"alf_lite.bin.{name}", "--help")
     assert "--root_dir" in output and not re.search(r"\| +torch\b", output)

@@ -9,7 +9,18 @@ from alf_lite.tuning import Sweep
 from tests.building import ROOT
 
 PLAIN = "include 'ppo.gin'\nTrainerConfig.num_env_steps = 1000000\nTrainerConfig.unroll_length = 16\n"
-MIXINS = {"replay", "catch", "pong", "recall", "bc", "collectors", "ray", "apex_replay"}
+MIXINS = {
+    "replay",
+    "catch",
+    "pong",
+    "recall",
+    "bc",
+    "collectors",
+    "ray",
+    "apex_replay",
+    "mirror",
+    "humanoid_collectors",
+}
 
 
 def config_of(*files, params=()):

@@ -84,7 +84,7 @@ def test_an_lstm_controller_learns_a_small_search_from_asynchronous_collectors()
     params += "TrainerConfig.algorithm_ctor=@AsyncPPOAlgorithm", "Collectors.synchronous=False", "Collectors.count=1"
     assert train.main(["--conf=ppo_math", "--conf=collectors", "--seed=0", *(f"--conf_param={p}" for p in params)]) == 0
     assert play.main(["--norender", "--result_file=r.json"]) == 0
-    assert min(json.loads(Path("r.json").read_text())["returns"]) >= 0.5  # Random choices average -1.25.
+    assert min(json.loads(Path("r.json").read_text())["returns"]) >= 0.5  # Random choices average -0.375.
     (best,) = Path("runs").glob("*/best_architectures.json")
     assert json.loads(best.read_text())[0] == {"score": 1, "architecture": {"x0": 2, "x1": -1}}
 

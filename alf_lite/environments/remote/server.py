@@ -30,7 +30,8 @@ class EnvironmentServer:
         self, make_environment: Callable[[], BatchedEnvironment], host: str, port: int, options: wire.RemoteOptions
     ) -> None:
         self._grpc = grpc = import_extra("grpc", "remote")
-        self._token, self._options, self._client = options.token(), options, None
+        self._token, self._options = options.token(), options
+        self._client: str | None = None
         if not (self._token or _is_loopback(host)):
             raise UserError(f"serving on {host} needs a token. Set {wire.TOKEN_VARIABLE}, or give --token_file.")
         if bool(options.certificate_file) != bool(options.key_file):

@@ -1,0 +1,47 @@
+"""``Compiled``: a hook, or a whole update with its gradients and optimizer steps, under ``torch.compile``."""
+
+import os
+import shutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from alf_lite import common, run
+from alf_lite.errors import UserError
+from alf_lite.ops import tensors
+from alf_lite.schedules import ScheduleTensors
+
+# These create the optimizers' moments and find the schedules, also of an update that is taken only every other time.
+_EAGER_CALLS = 2
+_OPTIONS = {"trace_autograd_ops": True, "recompile_limit": 64}
+
+
+class Compiled:
+    """Calls ``function``, whose result must need no gradient. On CUDA it is also captured as a graph."""
+
+    def __init__(self, function: Callable[..., Any], device: torch.device) -> None:
+        self._function, self._calls, self._captures = function, 0, device.type == "cuda"
+        if not shutil.which(os.environ.get("CXX", "c++")):
+            raise UserError("TrainerConfig.compile needs a C++ compiler. Install one, or set CXX.")
+        self._schedules = ScheduleTensors(device)
+        self._compiled = torch.compile(function, dynamic=False, mode="reduce-overhead" if self._captures else None)
+        self._options = torch._dynamo.config.patch(_OPTIONS)
+
+    def __call__(self, *arguments: Any) -> Any:
+        if common.is_warming_up():
+            return self._function(*arguments)
+        current, self._calls = run.current(), self._calls + 1
+        current.schedule_tensors = self._schedules
+        try:
+            if self._calls <= _EAGER_CALLS:
+                return self._function(*arguments)
+            self._schedules.refresh()
+            if self._captures:
+                torch.compiler.cudagraph_mark_step_begin()
+            with self._options:
+                result = self._compiled(*arguments)
+        finally:
+            current.schedule_tensors = None
+        # A captured graph writes its next result over this one.
+        return tensors.map_tensors(torch.clone, result) if self._captures else result
