@@ -11,6 +11,10 @@ import gin
 
 from alf_lite.errors import UserError, did_you_mean
 
+#: The name of a run folder's conf, and the binding in it that holds the seed.
+CONFIG_FILE = "config.gin"
+SEED = "TrainerConfig.random_seed"
+
 _AT_LEAST_ONE = {
     "unroll_length",
     "mini_batch_length",

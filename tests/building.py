@@ -15,6 +15,7 @@ from alf_lite.engine.evaluation import run_episodes
 from alf_lite.environments import create_environment
 
 ROOT = Path(__file__).parent.parent
+SHORT = ["--conf_param=TrainerConfig.num_iterations=2", "--conf_param=TrainerConfig.unroll_length=16"]
 REPLAY = {"whole_replay_buffer_training": False, "mini_batch_length": 1, "mini_batch_size": 64}
 
 

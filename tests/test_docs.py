@@ -1,11 +1,14 @@
+import importlib
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 
-from alf_lite import TrainerConfig
+from alf_lite import Checkpointer, Conf, TrainerConfig
 from alf_lite.bin import train
-from tests.building import ROOT, metrics_of
+from alf_lite.tuning import Sweep
+from tests.building import ROOT, SHORT, metrics_of
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -17,19 +20,52 @@ def blocks(page, language=""):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            assert re.search(rf"^#+ {anchor.replace('-', '.')}$", target.read_text(), re.IGNORECASE | re.MULTILINE)
 
 
-def test_the_python_example_trains():
-    exec(blocks("docs/confs.md", "python")[0], {})
-    assert metrics_of("runs/mine")[-1]["iteration"] == 2
+@pytest.mark.parametrize(
+    ("page", "index", "folder"), [("confs", 0, "mine"), ("confs", 1, "by_hand"), ("migrating", 0, "cartpole")]
+)
+def test_the_python_examples_train(page, index, folder):
+    exec(blocks(f"docs/{page}.md", "python")[index], {})
+    assert Checkpointer(f"runs/{folder}/train/algorithm").steps()[-1] >= 2
+
+
+def test_the_algorithm_shown_is_the_example_that_the_tests_train():
+    assert blocks("docs/algorithms.md", "python")[0] in (ROOT / "examples/greedy.py").read_text()
+
+
+@pytest.mark.parametrize(("page", "index"), [("confs", 0), ("confs", 1), ("scale-out", 0)])
+def test_the_conf_examples_train(page, index, capsys):
+    Path("my_envs.py").write_text("import gymnasium\ngymnasium.register('MyTask-v0', 'tests.worlds:Bandit')")
+    Path("mine.gin").write_text(blocks(f"docs/{page}.md", "gin")[index])
+    assert train.main(["--conf=ppo", "--conf=mine.gin", "--root_dir=run", *SHORT]) == 0
+    assert metrics_of()[-1]["iteration"] == 2 and "has not been used" not in capsys.readouterr().err
+
+
+def test_the_sweep_example_is_accepted():
+    Path("mine.gin").write_text(blocks("docs/tuning.md", "gin")[0])
+    conf = Conf("mine.gin")
+    sweep = Sweep.of(conf)
+    sweep.check(conf)
+    assert (sweep.num_trials, sweep.scheduler) == (8, "asha")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_commands_shown_parse_and_name_confs_that_exist(page):
+    for name, rest in re.findall(r"^python -m alf_lite\.bin\.(\w+)(.*)", page.read_text().replace("\\\n", ""), re.M):
+        parser = importlib.import_module(f"alf_lite.bin.{name}").make_parser()
+        for conf in getattr(parser.parse_args(shlex.split(rest, comments=True)), "conf", ()):
+            assert conf in ("mine.gin", "mixin.gin") or Conf(conf).get("TrainerConfig.algorithm_ctor")
 
 
 def test_the_multi_agent_example_trains():
     Path("tag.gin").write_text(blocks("docs/multi-agent.md")[0])
-    short = ["--conf_param=TrainerConfig.num_iterations=2", "--conf_param=TrainerConfig.unroll_length=16"]
-    assert train.main(["--conf=tag.gin", "--root_dir=run", *short]) == 0
+    assert train.main(["--conf=tag.gin", "--root_dir=run", *SHORT]) == 0
     assert {"return/hunters", "return/prey"} <= metrics_of()[-1].keys()
 
 

@@ -24,7 +24,7 @@ from alf_lite.ops.sequences import scan
 from alf_lite.optimizers import Optimizer
 from alf_lite.optimizers.groups import minimize
 from alf_lite.specs import TensorSpec
-from alf_lite.transformers import create_data_transformer
+from alf_lite.transformers.base import create_data_transformer
 
 
 class Algorithm(nn.Module):

@@ -7,7 +7,7 @@ from alf_lite.config import TrainerConfig
 from alf_lite.errors import UserError
 from alf_lite.machine import resolve_device, torch_threads
 from alf_lite.run import Run
-from alf_lite.transformers import create_data_transformer
+from alf_lite.transformers.base import create_data_transformer
 
 
 def build_algorithm(config: TrainerConfig, env: Any) -> Algorithm:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from alf_lite import common, nest
-from alf_lite.algorithms.temporal_difference import TemporalDifferenceAlgorithm
+from alf_lite.algorithms.temporal_difference import ActorAndCriticsState, TemporalDifferenceAlgorithm
 from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
@@ -17,11 +17,6 @@ from alf_lite.networks.action_range import ActionRange
 from alf_lite.ops.distributions import with_chance
 from alf_lite.optimizers import Optimizer
 from alf_lite.schedules import Schedule, value_of
-
-
-class ActorAndCriticsState(NamedTuple):
-    actor: Nest
-    critics: Nest
 
 
 class DdpgInfo(NamedTuple):

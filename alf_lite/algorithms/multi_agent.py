@@ -20,7 +20,7 @@ from alf_lite.errors import UserError, did_you_mean
 from alf_lite.metrics import Episode
 from alf_lite.nest import Nest
 from alf_lite.ops import tensors
-from alf_lite.transformers import create_data_transformer
+from alf_lite.transformers.base import create_data_transformer
 
 Constructor = Callable[..., Algorithm]
 

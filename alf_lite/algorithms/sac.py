@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from alf_lite import common, nest
-from alf_lite.algorithms.ddpg import ActorAndCriticsState
-from alf_lite.algorithms.temporal_difference import Rows, TemporalDifferenceAlgorithm
+from alf_lite.algorithms.temporal_difference import ActorAndCriticsState, Rows, TemporalDifferenceAlgorithm
 from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest

@@ -1,6 +1,6 @@
 """What DQN, DDPG and SAC share: n-step targets from replay, target networks and priorities."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,11 @@ from alf_lite.ops import returns
 from alf_lite.ops.sequences import select_rows
 from alf_lite.optimizers import Optimizer
 from alf_lite.schedules import Schedule, value_of
+
+
+class ActorAndCriticsState(NamedTuple):
+    actor: Nest
+    critics: Nest
 
 
 class Rows:

@@ -10,14 +10,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from alf_lite.config import CONFIG_FILE, SEED
 from alf_lite.errors import UserError, WorkerError
 
 if TYPE_CHECKING:
     from alf_lite.conf.conf import Conf
 
 RUNS = Path("runs")
-CONFIG_FILE = "config.gin"
-SEED = "TrainerConfig.random_seed"
 
 
 def parser_for(name: str, description: str | None, root_dir_help: str | None = None) -> argparse.ArgumentParser:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from alf_lite.bin import command
+from alf_lite.config import CONFIG_FILE
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -23,7 +24,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 def export(flags: argparse.Namespace) -> None:
     root_dir = command.find_run(flags.root_dir)
-    conf, path = command.read_conf([root_dir / command.CONFIG_FILE], flags), flags.out or root_dir / "policy.onnx"
+    conf, path = command.read_conf([root_dir / CONFIG_FILE], flags), flags.out or root_dir / "policy.onnx"
 
     from alf_lite.conf.opening import opened_run
     from alf_lite.playback.export import export_onnx

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from alf_lite.bin import command
+from alf_lite.config import CONFIG_FILE
 from alf_lite.errors import UserError
 
 _OWN_FLAGS = ("root_dir", "conf_param", "env", "seed", "result_file")
@@ -66,7 +67,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 def play_run(flags: argparse.Namespace) -> None:
     root_dir = command.find_run(flags.root_dir)
-    conf = command.read_conf([root_dir / command.CONFIG_FILE], flags)
+    conf = command.read_conf([root_dir / CONFIG_FILE], flags)
     options = {name: value for name, value in vars(flags).items() if name not in _OWN_FLAGS}
     if flags.num_episodes is None:
         options["num_episodes"] = 0 if flags.num_steps else 10

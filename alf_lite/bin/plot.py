@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from alf_lite.bin import command
+from alf_lite.config import CONFIG_FILE, SEED
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -23,13 +24,14 @@ def grouped(folders: Sequence[Path]) -> dict[str, list[Path]]:
 
     by_conf: dict[frozenset[str], list[Path]] = {}
     for folder in {folder.resolve(): folder for folder in folders}.values():
-        conf = Conf(folder / command.CONFIG_FILE)
-        conf.bind(command.SEED, 0)
+        conf = Conf(folder / CONFIG_FILE)
+        conf.bind(SEED, 0)
         by_conf.setdefault(frozenset(conf.text().splitlines()), []).append(folder)
     groups = {}
     for members in by_conf.values():
         names = [folder.resolve().name for folder in members]
-        name = names[0] if len(names) == 1 else os.path.commonprefix(names).rstrip("-_0123456789")
+        shared = os.path.commonprefix(names)  # noqa: RUF071, since these are names, not paths
+        name = shared if len(names) == 1 else shared.rstrip("-_0123456789")
         groups[name if name and name not in groups else str(members[0])] = members
     return groups
 

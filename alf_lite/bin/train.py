@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from alf_lite.bin import command
+from alf_lite.config import CONFIG_FILE, SEED, TrainerConfig
 from alf_lite.errors import UserError
 
 _log = logging.getLogger("alf_lite.train")
@@ -30,19 +31,18 @@ def train(flags: argparse.Namespace) -> None:
         conf.bind("Collectors.ray_address", flags.ray_address)
     root_dir = flags.root_dir or conf.get("TrainerConfig.root_dir") or command.new_folder(command.RUNS, flags.conf[0])
 
-    from alf_lite.config import TrainerConfig
     from alf_lite.learners import Learners, started_by_torchrun
     from alf_lite.trainers.rl_trainer import RLTrainer
     from alf_lite.trainers.run_folder import write_atomically
 
     learners = Learners(started_by_torchrun())
-    root_dir, seed = learners.gather((Path(root_dir).expanduser(), conf.get(command.SEED)))[0]
-    conf.bind(command.SEED, seed)
+    root_dir, seed = learners.gather((Path(root_dir).expanduser(), conf.get(SEED)))[0]
+    conf.bind(SEED, seed)
     if learners.rank:
         logging.getLogger("alf_lite").setLevel(logging.ERROR)
 
     def start() -> None:
-        write_atomically(root_dir / command.CONFIG_FILE, conf.text())
+        write_atomically(root_dir / CONFIG_FILE, conf.text())
         print(f"Run folder: {root_dir}", flush=True)
 
     for change in conf.changes_from(before) if before else ():
@@ -52,10 +52,7 @@ def train(flags: argparse.Namespace) -> None:
         config.debug |= flags.debug
         trainer = RLTrainer(config)
         for binding in conf.unused():
-            if not (
-                binding.endswith("TrainerConfig.root_dir")
-                or binding.startswith(f"{root_dir / command.CONFIG_FILE} line")
-            ):
+            if not (binding.endswith("TrainerConfig.root_dir") or binding.startswith(f"{root_dir / CONFIG_FILE} line")):
                 _log.warning("%s has not been used. Check its scope, and that what it names is built.", binding)
         trainer.train(on_start=start)
 

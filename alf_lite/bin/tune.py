@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from alf_lite.bin import command
+from alf_lite.config import CONFIG_FILE
 from alf_lite.errors import UserError, import_extra
 
 _SWEEPS = Path("sweeps")
@@ -41,7 +42,7 @@ def tune(flags: argparse.Namespace) -> None:
     with locked(str(root)):
         record = Record(root)
         runner = SweepRunner(sweep, conf, root, record)
-        write_atomically(root / command.CONFIG_FILE, conf.text())
+        write_atomically(root / CONFIG_FILE, conf.text())
         print(f"Sweep folder: {root}", flush=True)
         if runner.waiting:
             resources = connect(flags.ray_address).cluster_resources()

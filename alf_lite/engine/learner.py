@@ -8,7 +8,7 @@ from torch import Tensor
 from alf_lite import common, nest, run, summary
 from alf_lite.config import TrainerConfig
 from alf_lite.data_structures import Experience, LossInfo
-from alf_lite.engine import summaries
+from alf_lite.engine import limits, summaries
 from alf_lite.engine.collector import Unroll
 from alf_lite.engine.compiling import Compiled
 from alf_lite.engine.epochs import minibatches
@@ -30,16 +30,9 @@ class Learner:
     def __init__(self, algorithm: Trainable, config: TrainerConfig, env: Any) -> None:
         self._algorithm, self._config = algorithm, config
         samples = not (algorithm.is_on_policy() or config.whole_replay_buffer_training)
-        for option in ("priority_replay", "hindsight", "demonstrations"):
-            if getattr(config, option) and not samples:
-                raise UserError(
-                    f"TrainerConfig.{option} needs an off-policy algorithm and whole_replay_buffer_training = False."
-                )
         keeps_steps = samples or not (algorithm.is_on_policy() or config.clear_replay_buffer)
-        if config.data_parallel and config.complete_episodes and not algorithm.is_on_policy():
-            raise UserError("several learners cannot run epochs over complete_episodes, whose lengths differ.")
-        if keeps_steps and not samples and config.collectors:
-            raise UserError("collectors cannot fill a buffer that is trained on whole and never cleared.")
+        limits.check_settings(algorithm, config, samples, keeps_steps)
+        limits.check_sizes(algorithm, config, env, samples, keeps_steps)
         self.replay = ReplaySource(algorithm, config, env) if keeps_steps else None
         # An update through the rollout's own graph cannot be compiled apart from the rollout.
         self._relearn = Compiled(self._learn_and_detach, algorithm.device) if config.compile else self._learn

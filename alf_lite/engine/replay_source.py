@@ -14,7 +14,6 @@ from alf_lite.errors import UserError
 from alf_lite.machine import resolve_device
 from alf_lite.ops import tensors
 from alf_lite.replay import ReplayBuffer, load_trajectories
-from alf_lite.replay.buffer import check_fits
 from alf_lite.schedules import value_of
 
 
@@ -34,10 +33,7 @@ class ReplaySource:
             window = 2  # Nothing is sampled, and one transition is enough to train on.
         device = resolve_device(config.replay_device) if config.replay_device else self._device
         exponent = config.priority_replay_alpha if config.priority_replay else None
-        step_specs = nest.flatten((env.observation_spec(), env.action_spec(), env.action_spec()))
-        step_bytes = sum(spec.numel * spec.dtype.itemsize for spec in step_specs)
         count, capacity = config.collectors.count if config.collectors else 1, config.replay_buffer_length
-        check_fits(count * env.batch_size, capacity, step_bytes, device)
         self.shards = [ReplayBuffer(env.batch_size, capacity, window, history, device, exponent) for _ in range(count)]
         #: The shard that the last batch came from.
         self.buffer = self.shards[0]
@@ -69,13 +65,17 @@ class ReplaySource:
         limit = self._config.max_replay_ratio
         return not limit or self._steps_sampled + self._batch_size * self._length <= limit * self._steps_added
 
+    def prepare(self, example: Experience) -> None:
+        """Allocate for steps like these, and refuse a loaded buffer that holds others."""
+        for shard in self.shards:
+            shard.prepare(self._kept(example))
+        if self._demonstration_count and not self._demonstrations:
+            self._demonstrations = self._store_demonstrations(self._kept(example))
+
     def add(self, raw: Experience, origins: Sequence[Origin] = (Origin(),)) -> None:
-        raw = raw if self._config.use_rollout_state else raw._replace(state=())
+        raw = self._kept(raw)
         if not self._continued:
-            for shard in self.shards:
-                shard.prepare(raw)
-            if self._demonstration_count:
-                self._demonstrations = self._store_demonstrations(raw)
+            self.prepare(raw)
         self._steps_added += raw.valid.numel()
         parts = tensors.split(raw, len(origins), 1)
         for (rank, continues, priorities), part in zip(origins, parts, strict=True):
@@ -128,6 +128,9 @@ class ReplaySource:
         for shard, saved in zip(self.shards, state["shards"], strict=True):
             shard.load_state_dict(saved)
         self._continued.clear()
+
+    def _kept(self, raw: Experience) -> Experience:
+        return raw if self._config.use_rollout_state else raw._replace(state=())
 
     def _windows(self, buffer: ReplayBuffer, count: int) -> Experience:
         config = self._config

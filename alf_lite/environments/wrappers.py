@@ -11,6 +11,17 @@ from PIL import Image
 from alf_lite.data_structures import ACTION_MASK
 from alf_lite.errors import UserError
 
+__all__ = [
+    "ActionMaskFromInfo",
+    "DiscretizeAction",
+    "FlattenObservation",
+    "RenderObservation",
+    "RescaleAction",
+    "ResizeImage",
+    "SelectObservation",
+    "TimeLimit",
+]
+
 Env = gym.Env[Any, Any]
 
 

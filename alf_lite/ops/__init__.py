@@ -1,5 +1,5 @@
 """Pure tensor maths: no configuration, no logging, and no reduction before a mask can apply."""
 
-from alf_lite.ops import distributions, linear, losses, returns, sequences, tensors
+from alf_lite.ops import distributions, losses, returns, sequences, tensors
 
-__all__ = ["distributions", "linear", "losses", "returns", "sequences", "tensors"]
+__all__ = ["distributions", "losses", "returns", "sequences", "tensors"]

@@ -19,6 +19,20 @@ from alf_lite import nest
 from alf_lite.common import where
 from alf_lite.nest import Nest
 
+__all__ = [
+    "Categorical",
+    "DiagonalNormal",
+    "SquashedNormal",
+    "entropy",
+    "epsilon_greedy",
+    "kl_divergence",
+    "log_prob",
+    "mode",
+    "rsample_with_log_prob",
+    "sample",
+    "with_chance",
+]
+
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 #: The logit of an action that must not be taken. Finite, so that gradients stay finite.

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from alf_lite.common import batch_mean
 
+__all__ = ["clipped_surrogate_loss", "masked_mean", "project_onto_support", "standardize"]
+
 
 def clipped_surrogate_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
     """PPO's ``-min(ratio * A, clamp(ratio, 1 - clip, 1 + clip) * A)``."""

@@ -9,6 +9,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+__all__ = [
+    "NStepReturn",
+    "discounted_sums",
+    "generalized_advantages",
+    "n_step_returns",
+    "td_targets",
+    "total_reward",
+    "vtrace",
+]
+
 
 def total_reward(reward: Tensor) -> Tensor:
     """``[T, B]`` rewards, summing the components of a vector reward."""

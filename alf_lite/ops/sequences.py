@@ -10,6 +10,8 @@ from alf_lite.common import reset_state_if_necessary
 from alf_lite.nest import Nest
 from alf_lite.ops import tensors
 
+__all__ = ["scan", "select_rows"]
+
 
 def scan(
     step: Callable[[Nest, Nest], tuple[Nest, Nest]],

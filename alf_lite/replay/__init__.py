@@ -2,7 +2,6 @@
 
 from alf_lite.replay.buffer import ReplayBuffer
 from alf_lite.replay.hindsight import Hindsight
-from alf_lite.replay.priorities import Priorities
 from alf_lite.replay.trajectories import TrajectoryWriter, load_trajectories
 
-__all__ = ["Hindsight", "Priorities", "ReplayBuffer", "TrajectoryWriter", "load_trajectories"]
+__all__ = ["Hindsight", "ReplayBuffer", "TrajectoryWriter", "load_trajectories"]

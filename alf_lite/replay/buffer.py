@@ -7,7 +7,7 @@ from torch import Tensor
 
 from alf_lite.data_structures import BatchInfo, Experience, StepType
 from alf_lite.errors import UserError
-from alf_lite.machine import memory_bytes
+from alf_lite.machine import check_fits
 from alf_lite.ops import tensors
 from alf_lite.replay.priorities import Priorities
 
@@ -152,8 +152,8 @@ class ReplayBuffer:
             self._allocate(*tensors.take_apart(example._replace(valid=(), batch_info=())))
 
     def _allocate(self, leaves: list[Tensor], build: Any) -> None:
-        check_fits(self.num_envs, self.capacity, sum(leaf[0, 0].nbytes for leaf in leaves), self.device)
         size = self.capacity * self.num_envs
+        check_buffer_fits(size, sum(leaf[0, 0].nbytes for leaf in leaves), self.device)
         self._storage = [torch.empty((size, *leaf.shape[2:]), dtype=leaf.dtype, device=self.device) for leaf in leaves]
         self._rows = [leaf.unflatten(0, (self.capacity, self.num_envs)) for leaf in self._storage]
         self._build, self._stored = build, build(self._storage)
@@ -162,7 +162,7 @@ class ReplayBuffer:
     def _take_saved(self) -> None:
         saved, self._saved = self._saved, []
         if saved and [leaf.shape[1:] for leaf in saved] != [leaf.shape[1:] for leaf in self._storage]:
-            raise UserError("the saved replay buffer holds other fields than this algorithm stores. Start a new run.")
+            raise UserError("the saved replay buffer holds other fields than this conf stores. Restore the old conf.")
         for leaf, rows in zip(self._storage, saved, strict=False):
             leaf[: len(rows)] = rows
 
@@ -176,12 +176,6 @@ class ReplayBuffer:
         return self.slots(rows[:, None], torch.arange(self.num_envs, device=self.device)).flatten()
 
 
-def check_fits(num_envs: int, capacity: int, step_bytes: int, device: torch.device) -> None:
-    """Refuse a buffer that is larger than the device's memory."""
-    needed, available = step_bytes * capacity * num_envs, memory_bytes(device)
-    if needed > available:
-        raise UserError(
-            f"the replay buffer needs {needed / 1e9:,.1f} GB ({num_envs} environments x {capacity:,} steps x "
-            f"{step_bytes:,} bytes), but {device} has {available / 1e9:,.1f} GB. Lower "
-            "TrainerConfig.replay_buffer_length, or on a GPU set TrainerConfig.replay_device = 'cpu'."
-        )
+def check_buffer_fits(steps: int, step_bytes: int, device: torch.device) -> None:
+    remedy = "Lower TrainerConfig.replay_buffer_length, or on a GPU set TrainerConfig.replay_device = 'cpu'."
+    check_fits("the replay buffer", steps, step_bytes, device, remedy)

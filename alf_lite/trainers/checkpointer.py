@@ -3,7 +3,6 @@
 import collections
 import logging
 import os
-import pickle
 import re
 import shutil
 import zipfile
@@ -153,8 +152,9 @@ class Checkpointer:
                     raise zipfile.BadZipFile(f"bad checksum in {entry}")
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=part == "replay")
             version, state = content["format_version"], content["state"]
-        except (OSError, RuntimeError, KeyError, zipfile.BadZipFile, pickle.UnpicklingError) as error:
-            raise _DamagedError(f"{path} is damaged ({str(error).splitlines()[0]}).") from None
+        except Exception as error:  # Damage to an archive's headers can raise almost anything.
+            cause = (str(error) or type(error).__name__).splitlines()[0]
+            raise _DamagedError(f"{path} is damaged ({cause}).") from None
         if version > FORMAT_VERSION:
             raise UserError(
                 f"{path} has format version {version}; this alf_lite reads up to {FORMAT_VERSION}. Upgrade it."

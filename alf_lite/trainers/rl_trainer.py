@@ -107,6 +107,7 @@ class RLTrainer:
                 stack.enter_context(run_folder.locked(folder))
             if not self._restored:
                 self._restore_checkpoint()
+            self._check_replay()
             self._agree_on_start()
             if on_start and current.learners.rank == 0:
                 on_start()
@@ -152,6 +153,11 @@ class RLTrainer:
                     self._logs.add_metrics(self._training_results(), self._evaluate() if evaluates else {})
                 self._saver.save() if stopping else self._saver.save_if_due()
         return stopping
+
+    def _check_replay(self) -> None:
+        """Only a step of the policy shows which fields it stores, so try one, without executing its action."""
+        if self._run.iteration and (replay := self._algorithm._learner.replay):
+            replay.prepare(self._algorithm._loop.collect(0, with_graph=False, bootstrap=True)[0].raw)
 
     def _agree_on_start(self) -> None:
         """Every learner starts from the first one's weights."""

@@ -6,6 +6,7 @@ import fcntl
 import io
 import json
 import os
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,6 @@ from alf_lite import summary
 from alf_lite.errors import UserError
 from alf_lite.metrics import Episode
 from alf_lite.run import Run
-
-CONFIG_FILE = "config.gin"
 
 _EPISODE_COLUMNS = ["env_steps", "env_id", "return", "length"]
 
@@ -31,6 +30,7 @@ def locked(root_dir: str) -> Iterator[None]:
     """Make the folder, and hold it against other trainers. The lock dies with its process."""
     try:
         os.makedirs(root_dir, exist_ok=True)
+        tempfile.TemporaryFile(dir=root_dir).close()
         descriptor = os.open(root_dir, os.O_RDONLY)
     except OSError as error:
         raise UserError(f"cannot use {root_dir} as a run folder: {error.strerror}. Choose another root_dir.") from None

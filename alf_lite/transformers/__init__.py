@@ -1,6 +1,6 @@
 """Data transformers: what happens to a step between the environment, or replay, and the algorithm."""
 
-from alf_lite.transformers.base import DataTransformer, SequentialDataTransformer, create_data_transformer
+from alf_lite.transformers.base import DataTransformer, SequentialDataTransformer
 from alf_lite.transformers.observations import (
     FrameStacker,
     ImageScaleTransformer,
@@ -21,5 +21,4 @@ __all__ = [
     "RewardScaling",
     "RunningMoments",
     "SequentialDataTransformer",
-    "create_data_transformer",
 ]

@@ -14,9 +14,8 @@ import numpy as np
 
 from alf_lite.conf.checking import takes_schedule
 from alf_lite.conf.conf import Conf
-from alf_lite.config import TrainerConfig, whole_number
+from alf_lite.config import CONFIG_FILE, TrainerConfig, whole_number
 from alf_lite.errors import UserError, did_you_mean
-from alf_lite.trainers.run_folder import CONFIG_FILE
 from alf_lite.tuning.inner_trainer import InnerTrainer
 
 

@@ -10,14 +10,12 @@ from typing import Any
 import numpy as np
 
 from alf_lite.conf.conf import Conf
-from alf_lite.config import TrainerConfig
+from alf_lite.config import CONFIG_FILE, SEED, TrainerConfig
 from alf_lite.errors import UserError, did_you_mean
-from alf_lite.trainers.run_folder import CONFIG_FILE, write_atomically
+from alf_lite.trainers.run_folder import write_atomically
 from alf_lite.tuning.inner_trainer import InnerTrainer
 from alf_lite.tuning.space import Setting
 from alf_lite.tuning.sweep import Sweep
-
-_SEED = "TrainerConfig.random_seed"
 
 
 class Trial:
@@ -31,7 +29,7 @@ class Trial:
         for index, folder in enumerate(self.folders):
             if not (folder / CONFIG_FILE).exists():
                 own = conf.without("Sweep")
-                own.bind(_SEED, conf.get(_SEED) + index)
+                own.bind(SEED, conf.get(SEED) + index)
                 folder.mkdir(parents=True, exist_ok=True)
                 write_atomically(folder / CONFIG_FILE, own.text())
 

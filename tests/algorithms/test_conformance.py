@@ -16,6 +16,7 @@ from alf_lite import (
     check_algorithm,
     networks,
     optimizers,
+    play,
     schedules,
 )
 from alf_lite.transformers import ObservationNormalizer
@@ -123,6 +124,18 @@ def those(condition=lambda each: True):
     )
 
 
+def test_every_built_in_algorithm_has_a_row():
+    def classes_in(ctor):
+        parts = [ctor.func, *ctor.keywords.values()] if isinstance(ctor, functools.partial) else []
+        return {getattr(ctor, "__name__", None)}.union(*map(classes_in, parts))
+
+    bases = {"Algorithm", "AlgorithmWrapper", "check_algorithm"}
+    # These two need demonstrations, or several agents: see test_trajectories.py and test_multi_agent.py.
+    apart = {"BehaviorCloningAlgorithm", "MultiAgentAlgorithm"}
+    covered = set().union(*(classes_in(each.ctor) for each in ALGORITHMS.values()))
+    assert set(algorithms.__all__) - covered == bases | apart
+
+
 def counter_for(each, count=4, **kwargs):
     return world(
         "Counter", count, {"action_space": None if "discrete" in each.actions else spaces.Box(-1, 1, (1,)), **kwargs}
@@ -160,18 +173,21 @@ def test_a_masked_action_is_never_taken_in_training_or_play(each):
 
 
 @those()
-def test_equal_seeds_give_equal_weights_and_a_checkpoint_restores_them(each):
+def test_equal_seeds_give_equal_weights_and_a_checkpoint_restores_and_plays_them(each):
     def run(iterations):
         env = counter_for(each, rewards=(1.0, -2.0))
         return trained(each.made(), env, iterations, data_transformer_ctor=ObservationNormalizer, **each.config)
 
     first, again, restored = run(12), run(12), run(0)
     assert_close(first.state_dict(), again.state_dict(), atol=0, rtol=0)
-    Checkpointer("saved", algorithm=first).save(12)
-    Checkpointer("saved", algorithm=restored).load()
+    Checkpointer("run/train/algorithm", algorithm=first).save(12)
+    Checkpointer("run/train/algorithm", algorithm=restored).load()
     assert_close(restored.state_dict(), first.state_dict(), atol=0, rtol=0)
     assert_close(restored._ownership.state_dict(), first._ownership.state_dict(), atol=0, rtol=0)
     assert_close(first_prediction(restored.eval()).output, first_prediction(first.eval()).output)
+    played = run(0)
+    assert play("run", counter_for(each, 1), played, num_episodes=2, render=False)["returns"] == [3, 3]
+    assert_close(played.state_dict(), first.state_dict(), atol=0, rtol=0)
 
 
 @those()

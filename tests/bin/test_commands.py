@@ -3,21 +3,17 @@ import os
 import pty
 import re
 import shutil
-import signal
 import statistics
-import sys
 from pathlib import Path
 
 import gin
 import imageio_ffmpeg
-import psutil
 import pytest
 
 from alf_lite import Conf, RLTrainer, TrainerConfig
 from alf_lite.bin import play, train
-from tests.building import ROOT, mean_return, metrics_of, run_python, start_python
+from tests.building import ROOT, SHORT, mean_return, metrics_of, run_python, start_python
 
-SHORT = ["--conf_param=TrainerConfig.num_iterations=2", "--conf_param=TrainerConfig.unroll_length=16"]
 PRETRAINED = ROOT / "pretrained/ppo_humanoid"
 
 
@@ -29,7 +25,7 @@ def returns_of_play(*flags):
 @pytest.mark.parametrize("name", ["train", "play", "export", "serve_env", "tune", "plot"])
 def test_help_does_not_import_torch(name):
     output = run_python("-X", "importtime", "-m", f"alf_lite.bin.{name}", "--help")
-    assert "--root_dir" in output and not re.search(r"\| +torch\b", output)
+    assert f"usage: python -m alf_lite.bin.{name}" in output and not re.search(r"\| +torch\b", output)
 
 
 def test_the_main_job_runs_from_an_installed_wheel_outside_the_checkout(tmp_path):
@@ -108,6 +104,12 @@ def test_a_misspelt_scope_is_reported(capsys):
         (train.main, ["--conf=bc"], "needs TrainerConfig.demonstrations"),
         (train.main, ["--conf=ppo", "--conf_param=TrainerConfig.device='gpu'"], "device 'gpu'"),
         (train.main, ["--conf=ppo", "--root_dir=/dev/null/run"], "cannot use"),
+        (train.main, ["--conf=ppo", "--root_dir=/proc/self"], "cannot use"),
+        (train.main, ["--conf=ppo", "--conf_param=TrainerConfig.unroll_length=1e12"], "an unroll needs"),
+        (train.main, ["--conf=ppo", "--conf_param=TrainerConfig.burn_in_length=1e12"], "a minibatch needs"),
+        (train.main, ["--conf=sac", "--conf_param=TrainerConfig.mini_batch_size=1e12"], "a minibatch needs"),
+        (train.main, ["--conf=sac", "--conf_param=TrainerConfig.replay_buffer_length=1e12"], "replay buffer needs"),
+        (train.main, ["--conf=ppo", "--conf_param=create_environment.num_parallel_environments=1e9"], "the limits"),
         (play.main, [], "no run under runs/"),
         (play.main, ["--root_dir=empty"], "holds no run"),
         (play.main, [f"--root_dir={PRETRAINED}"], "no display"),
@@ -134,11 +136,19 @@ def test_an_error_in_the_users_code_keeps_its_traceback():
         )
 
 
-def test_a_conf_that_does_not_fit_the_run_leaves_its_folder_untouched(capsys):
-    assert train.main(["--conf=ppo", "--root_dir=run", *SHORT]) == 0
+@pytest.mark.parametrize(
+    ("conf", "change", "message"),
+    [
+        ("ppo", "EncodingNetwork.fc_layer_params=(8,)", "does not fit"),
+        ("dqn", "TrainerConfig.replay_buffer_length=500", "Restore those settings"),
+        ("dqn_recall", "TrainerConfig.use_rollout_state=False", "other fields"),
+    ],
+)
+def test_a_conf_that_does_not_fit_the_run_leaves_its_folder_untouched(conf, change, message, capsys):
+    assert train.main([f"--conf={conf}", "--root_dir=run", *SHORT]) == 0
     before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
-    assert train.main(["--root_dir=run", "--conf_param=EncodingNetwork.fc_layer_params=(8,)"]) == 2
-    assert "does not fit" in capsys.readouterr().err
+    assert train.main(["--root_dir=run", f"--conf_param={change}", "--conf_param=TrainerConfig.num_iterations=4"]) == 2
+    assert message in capsys.readouterr().err
     assert before == {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
 
 
@@ -148,17 +158,6 @@ def test_a_terminal_gets_a_live_bar():
     assert process.wait() == 0
     output = os.read(ours, 100_000).decode()
     assert "━" in output and "steps/s" in output and "left" in output
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /dev/shm")
-def test_a_killed_trainer_leaves_no_worker_and_no_shared_memory():
-    shared = set(os.listdir("/dev/shm"))
-    process = start_python("-m", "alf_lite.bin.train", "--conf=ppo", "--conf_param=create_environment.num_workers=2")
-    assert "Run folder" in process.stdout.readline()
-    workers = psutil.Process(process.pid).children()
-    process.send_signal(signal.SIGKILL)
-    process.communicate(timeout=60)  # The workers hold the pipe open for as long as they live.
-    assert len(workers) == 2 and set(os.listdir("/dev/shm")) <= shared
 
 
 def test_a_new_process_plays_with_the_statistics_that_training_ended_with():

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from alf_lite import Checkpointer, UserError
 from alf_lite.data_structures import BatchInfo
 from alf_lite.ops.sequences import select_rows
-from alf_lite.replay import Hindsight, Priorities, ReplayBuffer
+from alf_lite.replay import Hindsight, ReplayBuffer
+from alf_lite.replay.priorities import Priorities
 from alf_lite.transformers import FrameStacker
 from tests.building import REPLAY, OffPolicySpy, build, rows_of, run_python, trained, world
 
