@@ -8,14 +8,16 @@ DEMO_SECONDS ?= 90
 setup: $(VENV)/.installed
 
 # torch is pinned for development only; the package accepts any release from 2.11.
+# Bytecode is compiled apart, on all cores; some packages hold files that do not compile.
 $(VENV)/.installed: setup.py
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet torch==2.13.0
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
+	-$(BIN)/python -m compileall -qq -j0 $(VENV)/lib
 	touch $@
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses=2
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
 
 lint: setup
 	$(BIN)/ruff check .

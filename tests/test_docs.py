@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 
+import alf_lite
 from alf_lite import Checkpointer, Conf, TrainerConfig
 from alf_lite.bin import train
 from alf_lite.tuning import Sweep
-from tests.building import ROOT, SHORT, metrics_of
+from tests.building import ROOT, SHORT, mean_return, metrics_of, trained, world
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -35,8 +36,10 @@ def test_the_python_examples_train(page, index, folder):
     assert Checkpointer(f"runs/{folder}/train/algorithm").steps()[-1] >= 2
 
 
-def test_the_algorithm_shown_is_the_example_that_the_tests_train():
-    assert blocks("docs/algorithms.md", "python")[0] in (ROOT / "examples/greedy.py").read_text()
+def test_the_algorithm_shown_learns():
+    names = {name: getattr(alf_lite, name) for name in ("Algorithm", "AlgStep", "LossInfo", "networks", "optimizers")}
+    exec(blocks("docs/algorithms.md", "python")[0].removeprefix("@gin.configurable\n"), names)
+    assert mean_return(trained(names["Greedy"], world("Bandit", 16), 30)) == 1
 
 
 @pytest.mark.parametrize(("page", "index"), [("confs", 0), ("confs", 1), ("scale-out", 0)])

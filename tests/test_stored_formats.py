@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from alf_lite import BoundedTensorSpec, Checkpointer, Conf, RLTrainer, TensorSpec, TrainerConfig
+from alf_lite import Checkpointer, Conf, RLTrainer, TensorSpec, TrainerConfig
 from alf_lite.bin import play, plot, train
 from alf_lite.conf.opening import opened_run
 from alf_lite.replay import load_trajectories
@@ -28,9 +28,7 @@ def run():
 
 @pytest.fixture
 def episode():
-    return load_trajectories(
-        V1 / "episode-000000.npz", TensorSpec((3,)), BoundedTensorSpec((1,), minimum=-2, maximum=2)
-    )
+    return load_trajectories(V1 / "episode-000000.npz", TensorSpec((3,)), TensorSpec((1,)))
 
 
 def test_a_trajectory_opens_whole(episode):

@@ -48,7 +48,7 @@ class ActorCriticAlgorithm(Algorithm):
         encoder_ctor: Callable[..., nn.Module] | None = None,
         gamma: Schedule = 0.99,
         td_lambda: Schedule = 0.95,
-        entropy_regularization: Schedule = 0.0,
+        entropy_regularization: Schedule | None = 0.0,
         td_loss_weight: float = 0.5,
         normalize_advantages: bool = False,
         **kwargs: Any,

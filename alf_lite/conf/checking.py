@@ -6,7 +6,7 @@ gin offers no public view of its registry, so this reads it; the dependency is p
 import dataclasses
 import inspect
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from gin import config as gin_config
@@ -82,10 +82,11 @@ def _parameters(target: Any) -> tuple[dict[str, Any], bool]:
 def _typed(binding: Binding, annotation: Any, strict: bool) -> Any:
     """The value to bind. If ``strict``, it is held to an annotation that is a union of plain types."""
     names = re.split(r"\s*\|\s*", getattr(annotation, "__name__", None) or str(annotation))
-    value = binding.value
+    # A schedule arrives as a reference, so only the other members of its union are left to check.
+    names, value = [name for name in names if name != str(Callable[[], float])], binding.value
     if "int" in names and "float" not in names and isinstance(value, float) and value.is_integer():
         return int(value)
-    if isinstance(value, Reference) or not set(names) <= _PLAIN_TYPES.keys() or not strict:
+    if isinstance(value, Reference) or not names or not set(names) <= _PLAIN_TYPES.keys() or not strict:
         return value
     allowed = {_PLAIN_TYPES[name] for name in names} | ({int} if {"float", "bool"} & set(names) else set())
     if type(value) not in allowed:
