@@ -64,11 +64,14 @@ class Ours(Contender):
             self._config = TrainerConfig(folder, random_seed=0, num_env_steps=10**9, device=device, compile=compile)
             self._trainer = RLTrainer(self._config)
         self._resources.enter_context(self._trainer.started())
-        self.close = self._resources.close
+        self.close, self._compiled_for = self._resources.close, {self._config.num_threads}
         self.warm_up(job)
 
     def use_threads(self, count: int) -> None:
         self._config.num_threads = count
+        if self._config.compile and count not in self._compiled_for:
+            self._compiled_for.add(count)
+            self.advance(self._stride)
 
     def advance(self, steps: int) -> int:
         run = self._trainer._run

@@ -73,7 +73,7 @@ class TrpoAlgorithm(ActorCriticAlgorithm):
         def gain_and_kl() -> tuple[Tensor, Tensor]:
             policy = self.evaluate_unroll(experience, value=False).action_distribution
             gain = (distributions.log_prob(policy, experience.action) - old_log_prob).exp()[:-1] * advantage
-            if weight := value_of(self.entropy_regularization):
+            if weight := value_of(self.entropy_regularization or 0):
                 gain = gain + weight * distributions.entropy(policy)[:-1]
             kl = distributions.kl_divergence(rollout.action_distribution, policy)
             return common.batch_mean(gain, experience.valid), common.batch_mean(kl, experience.valid)
