@@ -74,18 +74,13 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
         self.register_buffer("support", torch.linspace(*value_range, num_atoms), persistent=False)
 
     def predict_step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float) -> AlgStep:
-        output, state = self.q(time_step.observation, state)
-        values = self._values(output)
-        action = _best(values, time_step.observation)
-        if isinstance(epsilon_greedy, Tensor) or epsilon_greedy:
-            action = distributions.with_chance(
-                epsilon_greedy, _best(torch.rand_like(values), time_step.observation), action
-            )
+        action, values, state = self._choose(time_step.observation, state, epsilon_greedy)
         return AlgStep(action + self._lowest, state, {"q_values": values, "value": _at(values, action)})
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         epsilon = 1.0 if common.is_warming_up() else value_of(self._epsilon)
-        return self.predict_step(time_step, state, epsilon)._replace(info=())
+        action, _, state = self._choose(time_step.observation, state, epsilon)
+        return AlgStep(action + self._lowest, state)
 
     def train_sequence(self, experience: Experience, state: Nest) -> DqnInfo:
         now, action, n_step, later = self.split(experience, state)
@@ -112,6 +107,14 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
     def after_update(self, experience: Experience, train_info: DqnInfo) -> None:
         self.target_q.follow()
 
+    def _choose(self, observation: Nest, state: Nest, epsilon: float) -> tuple[Tensor, Tensor, Nest]:
+        """An epsilon-greedy action, counted from 0; the values of all; and the next state."""
+        output, state = self.q(observation, state)
+        scores = values = self._values(output)
+        if isinstance(epsilon, Tensor) or epsilon:
+            scores = distributions.with_chance(epsilon, torch.rand_like(values), values)
+        return _best(scores, observation), values, state
+
     def _values(self, output: Tensor) -> Tensor:
         return output.softmax(-1) @ self.support if self._is_distributional else output
 
@@ -124,6 +127,6 @@ def _best(values: Tensor, observation: Nest) -> Tensor:
 def _at(output: Tensor, action: Tensor) -> Tensor:
     """Each row's entry for its action."""
     index = action.reshape(*action.shape, *[1] * (output.ndim - action.ndim))
-    return output.gather(action.ndim, index.expand(*action.shape, 1, *output.shape[action.ndim + 1 :])).squeeze(
-        action.ndim
-    )
+    if atoms := output.shape[action.ndim + 1 :]:
+        index = index.expand(*action.shape, 1, *atoms)
+    return output.gather(action.ndim, index).squeeze(action.ndim)

@@ -74,7 +74,9 @@ class Collector:
         else:
             self._hook, self._act = "predict_step", lambda step, state: policy.predict_step(step, state, epsilon_greedy)
             self._initial_state = policy.get_initial_predict_state(env.batch_size)
-        self._act_without_graph = Compiled(self._act, self._device) if compile else self._act
+        # On a CPU, checking a compiled step's guards costs more than compiling saves.
+        captures = compile and self._device.type == "cuda"
+        self._act_without_graph = Compiled(self._act, self._device) if captures else self._act
         self._initial_transform_state = policy.get_initial_transform_state(env.batch_size)
         self._has_state = not nest.is_empty((self._initial_state, self._initial_transform_state))
         # An environment may reuse or change the tensors that it returns and gets, unless it says otherwise.

@@ -14,7 +14,10 @@ from alf_lite.schedules import ScheduleTensors
 
 # These create the optimizers' moments and find the schedules, also of an update that is taken only every other time.
 _EAGER_CALLS = 2
-_OPTIONS = {"trace_autograd_ops": True, "recompile_limit": 64}
+_TRACING = {"trace_autograd_ops": True, "recompile_limit": 64}
+# Each takes Python out from between the kernels.
+_ON_CUDA: dict[str, Any] = {"triton.cudagraphs": True}
+_ON_CPU: dict[str, Any] = {"cpp_wrapper": True, "size_asserts": False}
 
 
 class Compiled:
@@ -25,8 +28,8 @@ class Compiled:
         if not shutil.which(os.environ.get("CXX", "c++")):
             raise UserError("TrainerConfig.compile needs a C++ compiler. Install one, or set CXX.")
         self._schedules = ScheduleTensors(device)
-        self._compiled = torch.compile(function, dynamic=False, mode="reduce-overhead" if self._captures else None)
-        self._options = torch._dynamo.config.patch(_OPTIONS)
+        self._compiled = torch.compile(function, dynamic=False, options=_ON_CUDA if self._captures else _ON_CPU)
+        self._options = torch._dynamo.config.patch(_TRACING)
 
     def __call__(self, *arguments: Any) -> Any:
         if common.is_warming_up():

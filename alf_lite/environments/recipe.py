@@ -14,9 +14,12 @@ from alf_lite.errors import UserError
 
 Kwargs = Mapping[str, Any]
 
-# Vector entry points that are the same task as the single environment, and whether each takes a seed
-# per environment.
-_NATIVE = {"gymnasium.envs.classic_control.cartpole:CartPoleVectorEnv": False, bullet.VECTOR_ENTRY_POINT: True}
+# Vector entry points that are the same task as the single environment: whether each takes a seed per
+# environment, and the smallest batch on which it is the faster.
+_NATIVE = {
+    "gymnasium.envs.classic_control.cartpole:CartPoleVectorEnv": (False, 8),
+    bullet.VECTOR_ENTRY_POINT: (True, 1),
+}
 _NO_LIMIT = 2**31 - 1
 
 
@@ -48,15 +51,12 @@ class Recipe:
         if atari.is_atari(self.spec) and alike:
             make = functools.partial(atari.AtariVectorEnv, self.spec, len(seeds), self._limit, self.render_mode)
             return VectorShard(functools.partial(make, **kwargs[0]), seeds, self.info_keys, seed_each=True)
-        if self.spec.vector_entry_point in _NATIVE and alike and not (kwargs[0] or self.render_mode):
-            entry_point = str(self.spec.vector_entry_point)
+        entry_point = str(self.spec.vector_entry_point)
+        seed_each, smallest = _NATIVE.get(entry_point, (False, _NO_LIMIT))
+        if len(seeds) >= smallest and alike and not (kwargs[0] or self.render_mode):
             arguments = {"num_envs": len(seeds), "max_episode_steps": self._limit or _NO_LIMIT, **self.spec.kwargs}
-            return VectorShard(
-                functools.partial(load_env_creator(entry_point), **arguments),
-                seeds,
-                self.info_keys,
-                _NATIVE[entry_point],
-            )
+            make = functools.partial(load_env_creator(entry_point), **arguments)
+            return VectorShard(make, seeds, self.info_keys, seed_each)
         return ListShard([functools.partial(self._make_one, each) for each in kwargs], seeds, self.info_keys)
 
     @property

@@ -101,8 +101,10 @@ class QNetwork(EncodingNetwork):
             self.layers[-1] = NoisyLinear(last.in_features, last.out_features)
 
     def head(self, features: Tensor, inputs: Nest) -> Tensor:
-        values = self.values(features).unflatten(-1, (-1, self._num_atoms))
+        values, axis = self.values(features), -1
+        if self._num_atoms > 1:
+            values, axis = values.unflatten(-1, (-1, self._num_atoms)), -2
         if self._dueling:
-            advantages = values[..., 1:, :]
-            values = values[..., :1, :] + advantages - advantages.mean(-2, keepdim=True)
-        return values.squeeze(-1) if self._num_atoms == 1 else values
+            value, advantages = values.split([1, values.shape[axis] - 1], axis)
+            values = value + advantages - advantages.mean(axis, keepdim=True)
+        return values

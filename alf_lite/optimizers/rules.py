@@ -55,7 +55,9 @@ class Optimizer:
     def clip(self, gradients: list[Tensor]) -> None:
         if self.gradient_clipping is not None:
             for part in [gradients] if self.clip_by_global_norm else [[each] for each in gradients]:
-                norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(part)))
+                # The compiler fuses plain norms, but has no kernel for the batched call.
+                norms = [each.norm() for each in part] if torch.compiler.is_compiling() else torch._foreach_norm(part)
+                norm = torch.linalg.vector_norm(torch.stack(norms))
                 torch._foreach_mul_(part, (value_of(self.gradient_clipping) / (norm + 1e-6)).clamp(max=1))
 
 

@@ -6,6 +6,7 @@ from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
 from alf_lite import UserError, algorithms, networks, optimizers, schedules
+from alf_lite.engine.compiling import Compiled
 from tests.building import REPLAY, build, mean_return, trained, world
 
 TINY = {"fc_layer_params": (8,)}
@@ -63,7 +64,8 @@ def test_compiled_updates_match_eager_ones_in_one_graph_while_the_rate_falls(nam
 def test_a_compiled_rollout_follows_its_schedule():
     epsilon = schedules.StepScheduler("iterations", [(1, 1.0), (2, 0.0)])
     ctor, env, config = made("dqn")
-    dqn = build(functools.partial(ctor, epsilon=epsilon), env, compile=True, **config)
+    dqn = build(functools.partial(ctor, epsilon=epsilon), env, **config)
+    dqn._loop.collector._act_without_graph = Compiled(dqn.rollout_step, dqn.device)  # As it is on CUDA.
     dqn.q.values.bias.data[2] = 99
     with torch.compiler.set_stance(force_backend="eager"):
         assert dqn.unroll(8).action[2:].unique().tolist() == [0, 1, 2]

@@ -38,9 +38,9 @@ def test_episodes_end_and_restart_by_the_contract(workers):
 @pytest.mark.parametrize("native", [True, False])
 def test_a_time_limit_cuts_off_and_a_fall_terminates(native):
     options = {"seed": 0, "gym_env_wrappers": [] if native else [wrappers.FlattenObservation]}
-    cut = steps_of(create_environment("CartPole-v1", 2, max_episode_steps=2, **options), 5)
+    cut = steps_of(create_environment("CartPole-v1", 8, max_episode_steps=2, **options), 5)
     assert (cut.step_type[:, 0].tolist(), cut.discount.min(), cut.reward[3].max()) == ([0, 1, 2] * 2, 1, 0)
-    fallen = steps_of(create_environment("CartPole-v1", 2, **options), 15)
+    fallen = steps_of(create_environment("CartPole-v1", 8, **options), 15)
     assert fallen.is_last().any() and fallen.is_last().equal(fallen.discount == 0)
 
 
