@@ -13,6 +13,7 @@ from alf_lite.nest import Nest
 from alf_lite.networks.action_range import ActionRange
 from alf_lite.networks.layers import initialized
 from alf_lite.ops.distributions import MASKED_LOGIT, Categorical, DiagonalNormal, SquashedNormal
+from alf_lite.schedules import Schedule, value_of
 from alf_lite.specs import BoundedTensorSpec, TensorSpec
 
 _MOST_CHOICES = 100_000
@@ -59,6 +60,8 @@ class NormalProjectionNetwork(nn.Module):
         squash: pass the Gaussian through tanh into the bounds, as SAC does. Otherwise the
             environment clips a sample that lies outside.
         output_gain: the scale of the starting weights; small ones start the policy near the centre.
+        min_std: a floor under the deviation, in the units of ``init_std``. A falling schedule keeps exploration
+            up early, where an entropy bonus on clipped actions would let the deviation grow without limit.
     """
 
     def __init__(
@@ -69,9 +72,10 @@ class NormalProjectionNetwork(nn.Module):
         state_dependent_std: bool = False,
         squash: bool = False,
         output_gain: float = 0.01,
+        min_std: Schedule = 0.0,
     ) -> None:
         super().__init__()
-        self._shape, self._squash = action_spec.shape, squash
+        self._shape, self._squash, self._min_std = action_spec.shape, squash, min_std
         self.mean = initialized(nn.Linear(input_size, action_spec.numel), output_gain)
         self._log_init_std = math.log(init_std)
         self.log_std: Any = (
@@ -85,7 +89,7 @@ class NormalProjectionNetwork(nn.Module):
         loc, log_std = self._shaped(self.mean(inputs)), self.log_std
         if isinstance(log_std, nn.Module):
             log_std = (self._shaped(log_std(inputs)) + self._log_init_std).clamp(*_LOG_STD_RANGE)
-        scale = log_std.exp()
+        scale = log_std.exp().clamp(min=value_of(self._min_std)) if self._min_std else log_std.exp()
         if self._squash:
             return SquashedNormal(loc, scale, self.range.center, self.range.radius), state
         if not self.range.is_unit:

@@ -93,3 +93,9 @@ def test_a_target_moves_its_share_once_a_period():
 def test_absurd_layer_sizes_are_refused(sizes):
     with pytest.raises(UserError, match="fc_layer_params"):
         networks.EncodingNetwork(VECTOR, fc_layer_params=sizes)
+
+
+def test_the_deviation_stays_above_its_floor_as_that_moves():
+    floors = iter([0.8, 0.1])
+    head = networks.NormalProjectionNetwork(2, BoundedTensorSpec((1,), minimum=0, maximum=4), min_std=floors.__next__)
+    assert [head(torch.zeros(1, 2))[0].scale.item() for _ in range(2)] == pytest.approx([1.6, 1.0])
