@@ -68,6 +68,13 @@ class Parcel:
         return function(*arguments)
 
 
+def count_as_read(bindings: dict[Any, list[str]]) -> None:
+    """Keep the bindings that only a worker has read from being reported as unused."""
+    for target, names in bindings.items():
+        known = gin_config._OPERATIVE_CONFIG.setdefault(target, {})
+        known.update({name: ... for name in names if name not in known})
+
+
 class Host:
     """The worker's end. The first call builds the object, and later ones reach its attributes."""
 
@@ -78,7 +85,7 @@ class Host:
         try:
             if name == "__init__":
                 self._guest = arguments[0](*arguments[1:])
-                return None, None
+                return None, {target: list(read) for target, read in gin_config._OPERATIVE_CONFIG.items()}
             member = getattr(self._guest, name)
             return None, member(*arguments) if callable(member) else member
         except UserError as error:
@@ -98,7 +105,7 @@ class Worker:
         self.name = name
 
     def build(self, parcel: Parcel, *arguments: Any) -> None:
-        """Start to build the object; ``receive`` waits for that."""
+        """Start to build the object; ``receive`` waits for that, and gives the bindings that it read."""
         self.send("__init__", parcel, *arguments)
 
     def call(self, method: str, *arguments: Any) -> Any:
@@ -166,8 +173,9 @@ class ProcessWorker(Worker):
 
 def serve(socket_fd: int, spin_seconds: float) -> None:
     # Ctrl-C and SIGTERM reach the whole process group; the trainer saves first, then closes the socket.
+    # SIG_IGN would pass on to the programs that an environment starts, and it could not stop them.
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+        signal.signal(number, lambda *_: None)
     connection = Connection(socket_fd)
     with contextlib.closing(Host()) as host, contextlib.suppress(EOFError, OSError):
         while True:

@@ -231,6 +231,10 @@ class Algorithm(nn.Module):
             }
         return {"buffer": self._learner.replay} if self._run and self.config and self._learner.replay else {}
 
+    @property
+    def _replay_source(self) -> Any:
+        return self._learner.replay if self.uses_replay() else None
+
     @functools.cached_property
     def _children(self) -> dict[str, "Algorithm"]:
         return nearest_children(self, Algorithm)

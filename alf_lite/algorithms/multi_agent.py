@@ -24,6 +24,8 @@ from alf_lite.transformers.base import create_data_transformer
 
 Constructor = Callable[..., Algorithm]
 
+_OF_THE_RUN = ("num_iterations", "num_env_steps", "max_seconds", "unroll_length", "initial_collect_steps")
+
 
 class _Turn(NamedTuple):
     """What one policy saw and did on a step, over its team's batch."""
@@ -80,11 +82,15 @@ class MultiAgentAlgorithm(Algorithm):
         }
         self.policies = nn.ModuleDict()
         for name in members:
+            if not name or "." in name or hasattr(self.policies, name):
+                raise UserError(f"torch cannot give a module the name {name!r}. Choose another in agent_to_policy.")
             if isinstance(policies, Mapping) and name not in policies:
                 raise UserError(f"policies has no constructor for {name!r}.{did_you_mean(name, policies)}")
             ctor = policies[name] if isinstance(policies, Mapping) else policies
             config = dataclasses.replace(self.config, algorithm_ctor=ctor)
             for field, value in policy_configs.get(name, {}).items():
+                if field in _OF_THE_RUN:
+                    raise UserError(f"policy_configs cannot set {field}, which all policies share.")
                 setattr(config, field, value)
             learns_from = Team(self.env, [agent for peer in self._peers.get(name, [name]) for agent in members[peer]])
             with run.current().active():

@@ -65,6 +65,7 @@ def read_conf(files: Sequence[str | Path], flags: argparse.Namespace) -> "Conf":
         conf.bind("create_environment.env_name", flags.env)
         for servers in ("create_environment.addresses", "create_environment.eval_addresses"):
             if conf.get(servers):
+                logging.getLogger("alf_lite").warning("--env makes %s here, in place of %s.", flags.env, servers)
                 conf.bind(servers, [])
     return conf
 

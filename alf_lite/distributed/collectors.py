@@ -49,7 +49,7 @@ class Collectors:
         for name in ("count", "unrolls_per_batch", "queue_size", "max_unrolls", "max_policy_lag"):
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, whole_number(f"Collectors.{name}", value, int(name != "max_policy_lag")))
-        self.placement = Placement(self.on_ray, self.ray_address, self.ray_cpus)
+        self.placement = Placement(self.count, self.on_ray, self.ray_address, self.ray_cpus)
         if self.count > (_MOST_ACTORS if self.placement.on_ray else _MOST_PROCESSES):
             raise UserError(f"the limits are {_MOST_PROCESSES} local collectors, and {_MOST_ACTORS} on Ray.")
 

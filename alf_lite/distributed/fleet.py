@@ -43,7 +43,7 @@ class Fleet:
 
     def __init__(self, options: Any, parcel: Parcel, algorithm: Any) -> None:
         self._options, self._parcel, self._algorithm, self._run = options, parcel, algorithm, algorithm._loop.run
-        self._replay, self._first_iteration = algorithm._learner.replay, self._run.iteration
+        self._replay, self._first_iteration = algorithm._replay_source, self._run.iteration
         self._wanted = options.count if options.synchronous else options.unrolls_per_batch
         self._room = options.count if options.synchronous else options.queue_size
         self._last: Unroll | None = None

@@ -29,13 +29,20 @@ def connect(address: str | None) -> ModuleType:
 
 
 class Placement:
-    """Where workers run. An address implies Ray."""
+    """Where ``count`` workers run. An address implies Ray."""
 
-    def __init__(self, on_ray: bool = False, ray_address: str | None = None, ray_cpus: float = 0.0) -> None:
+    def __init__(self, count: int, on_ray: bool, ray_address: str | None, ray_cpus: float) -> None:
+        self._count = count
         self.on_ray, self._address, self._cpus = on_ray or bool(ray_address), ray_address, ray_cpus
 
     def start(self, name: str) -> Worker:
-        return RayWorker(name, connect(self._address), self._cpus) if self.on_ray else ProcessWorker(name)
+        if not self.on_ray:
+            return ProcessWorker(name)
+        ray = connect(self._address)
+        # A cluster at an address may still grow; a local one would leave the actor waiting for ever.
+        if not self._address and self._count * self._cpus > (cores := ray.cluster_resources()["CPU"]):
+            raise UserError(f"{self._count} actors of {self._cpus:g} cores do not fit in {cores:g}. Lower ray_cpus.")
+        return RayWorker(name, ray, self._cpus)
 
 
 class RayWorker(Worker):

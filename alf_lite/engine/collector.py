@@ -41,7 +41,7 @@ class Origin(NamedTuple):
 
 
 class Unroll(NamedTuple):
-    """``length`` executed steps, and one more row if it was collected to bootstrap.
+    """``length`` steps of its own, and one more row if it was collected to bootstrap.
 
     ``train_info`` is ``experience.rollout_info`` with its graph, where one was recorded. ``origins`` share
     the columns equally, in order.
@@ -108,8 +108,7 @@ class Collector:
 
     def execute(self, row: Row) -> None:
         """Hand the row's action to the environment."""
-        for observer in self.observers:
-            observer(row)
+        self._show(row)
         action = row.policy_step.output
         if self._copies or torch.is_grad_enabled():
             action = nest.map_structure(lambda leaf: leaf.detach().to(self._env_device, copy=True), action)
@@ -132,9 +131,11 @@ class Collector:
             self.execute(rows[-1])
             if complete_episodes:
                 unfinished &= ~self._raw.is_last().numpy(force=True)
-        length = len(rows)
         if bootstrap or complete_episodes:
             rows.append(self.decide())
+        if complete_episodes:  # No later unroll opens with that row, so it belongs to this one.
+            length = len(rows)
+            self._show(rows[-1])
         if self._has_state:
             self._state = tensors.detach(self._state)
         return _stacked(rows, length, complete_episodes)
@@ -154,6 +155,10 @@ class Collector:
             elif stored and any(not part.ndim or len(part) % outer[0] for part in tensors.take_apart(leaf)[0]):
                 problems.append(f"{path} without the batch, of size {outer[0]}, as its first dimension")
         return [f"{source} {problem}." for problem in problems]
+
+    def _show(self, row: Row) -> None:
+        for observer in self.observers:
+            observer(row)
 
     def _arrive(self, raw: TimeStep) -> None:
         self._check_finite(raw)

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from alf_lite import nest
 from alf_lite.data_structures import StepType, TimeStep
 from alf_lite.engine.collector import Collector, Row
+from alf_lite.errors import UserError
 from alf_lite.metrics import Episode
 from alf_lite.nest import Nest
 
@@ -75,4 +77,19 @@ class _CutOff:
             step._replace(step_type=torch.full_like(step.step_type, StepType.LAST))
             if self._steps >= self.length
             else step
+        )
+
+
+def check_same_task(env: Any, eval_env: Any) -> None:
+    """Refuse an environment for evaluation whose observations or actions have other shapes."""
+    training, evaluation = (
+        [(path, tuple(spec.shape)) for path, spec in nest.flatten_with_paths(specs)]
+        for specs in (
+            {"observation": each.observation_spec(), "action": each.action_spec()} for each in (env, eval_env)
+        )
+    )
+    if training != evaluation:
+        raise UserError(
+            f"training has {dict(training)}, but evaluation has {dict(evaluation)}. With addresses, set "
+            "create_environment.eval_addresses or env_name to the same task."
         )

@@ -7,7 +7,7 @@ import torch
 
 from alf_lite import nest
 from alf_lite.config import TrainerConfig
-from alf_lite.data_structures import BatchInfo, Experience, LossInfo
+from alf_lite.data_structures import BatchInfo, Experience, LossInfo, StepType
 from alf_lite.engine.collector import Origin
 from alf_lite.engine.protocol import Trainable
 from alf_lite.errors import UserError
@@ -81,6 +81,10 @@ class ReplaySource:
         for (rank, continues, priorities), part in zip(origins, parts, strict=True):
             if not (continues and rank in self._continued) or self._config.complete_episodes:
                 self.shards[rank].cut_off_episodes()
+                # After a gap, no frame stack or memory may reach back to the rows before it.
+                step_type = part.step_type.clone()
+                step_type[0].masked_fill_(part.is_mid()[0], StepType.FIRST)
+                part = part._replace(step_type=step_type)
             self._continued.add(rank)
             self.shards[rank].add(part, priorities)
 

@@ -19,7 +19,7 @@ from alf_lite.environments.spaces import Leaf, leaves_of
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.specs import BoundedTensorSpec, TensorSpec
-from alf_lite.worker import Parcel, ProcessWorker
+from alf_lite.worker import Parcel, ProcessWorker, count_as_read
 
 # Waking a sleeping core takes a tenth of a fast step, so both ends poll this long before they sleep.
 _SPIN_SECONDS = 0.002
@@ -50,7 +50,7 @@ class BatchedEnvironment:
             self._local = resources.enter_context(contextlib.closing(shards[0][1]())) if step_in_caller else None
             descriptions = [self._local.description] if self._local else []
             for worker in self._workers:
-                worker.receive()
+                count_as_read(worker.receive())
                 descriptions.append(worker.call("description"))
             self.description = description = common_description(descriptions)
 

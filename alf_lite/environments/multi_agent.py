@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from alf_lite import nest
 from alf_lite.data_structures import StepType
+from alf_lite.errors import UserError
 
 
 class ParallelEnvAdapter(gym.Env[Any, Any]):
@@ -22,6 +23,11 @@ class ParallelEnvAdapter(gym.Env[Any, Any]):
 
     def __init__(self, constructor: Callable[..., Any], **kwargs: Any) -> None:
         self._env = env = constructor(**kwargs)
+        if not hasattr(env, "possible_agents") or hasattr(env, "agent_iter"):
+            raise UserError(
+                f"a function as env_name must return a PettingZoo parallel environment, not a {type(env).__name__}. "
+                "Name its parallel_env; for Gymnasium, name a class or a registered id."
+            )
         self._agents = dict(sorted((str(agent), agent) for agent in env.possible_agents))
         self.render_mode, self.metadata = kwargs.get("render_mode"), {**env.metadata, **self.metadata}
         status = {"step_type": spaces.Discrete(3), "discount": spaces.Box(0, 1, ()), "present": spaces.Discrete(2)}

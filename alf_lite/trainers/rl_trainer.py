@@ -15,7 +15,7 @@ from alf_lite import run
 from alf_lite.algorithms.building import build_algorithm
 from alf_lite.config import TrainerConfig
 from alf_lite.engine.debugging import watching_for_nan
-from alf_lite.engine.evaluation import run_episodes
+from alf_lite.engine.evaluation import check_same_task, run_episodes
 from alf_lite.environments.create import create_environment
 from alf_lite.errors import UserError
 from alf_lite.learners import Learners, Share
@@ -58,6 +58,8 @@ class RLTrainer:
             env = self._create_environment(random_seed=train_seed)
             evaluates = config.evaluate and learners.rank == 0
             self._eval_env = self._create_environment(nonparallel=True, random_seed=eval_seed) if evaluates else None
+            if self._eval_env is not None:
+                check_same_task(env, self._eval_env)
             seed_generators(own_seed)
             self._algorithm = build_algorithm(config, env)
             self._run = self._algorithm._loop.run
@@ -123,7 +125,11 @@ class RLTrainer:
             yield
 
     def train_iter(self) -> None:
-        """Within ``started()``: one iteration, and the logs, evaluation and checkpoint that are due after it."""
+        """Within ``started()``: one iteration, and the logs, evaluation and checkpoint that are due after it.
+
+        The time between calls does not count in ``seconds``: other trainers may have had it.
+        """
+        self._started_at = time.monotonic() - self._run.seconds
         self._iterate(lambda: False)
 
     def save(self) -> None:
@@ -156,7 +162,7 @@ class RLTrainer:
 
     def _check_replay(self) -> None:
         """Only a step of the policy shows which fields it stores, so try one, without executing its action."""
-        if self._run.iteration and (replay := self._algorithm._learner.replay):
+        if self._run.iteration and (replay := self._algorithm._replay_source):
             replay.prepare(self._algorithm._loop.collect(0, with_graph=False, bootstrap=True)[0].raw)
 
     def _agree_on_start(self) -> None:
@@ -182,7 +188,7 @@ class RLTrainer:
             stack.callback(loop.collector.observers.pop)
 
     def _training_results(self) -> dict[str, Any]:
-        loop, replay = self._algorithm._loop, self._algorithm._learner.replay
+        loop, replay = self._algorithm._loop, self._algorithm._replay_source
         return {
             **loop.metrics.results(),
             **(loop.supplier.statistics() if loop.supplier else {}),

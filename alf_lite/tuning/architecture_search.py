@@ -56,7 +56,7 @@ class ArchitectureSearchEnv(gym.vector.VectorEnv[Any, Any, Any]):
         if not callable(evaluator) or isinstance(evaluator, type):
             raise UserError("ArchitectureSearchEnv needs an evaluator: @a_function, or @AClass() with parentheses.")
         self._space = _checked(search_space or getattr(evaluator, "search_space", None))
-        placement = Placement(on_ray, ray_address, ray_cpus)
+        placement = Placement(num_evaluators, on_ray, ray_address, ray_cpus)
         count = whole_number("num_evaluators", num_evaluators, minimum=int(placement.on_ray))
         self.evaluations = Evaluations(evaluator, count, placement)
         self.num_envs, self._output_dir, self._warned = num_envs, output_dir, False

@@ -66,7 +66,8 @@ class Evaluations:
             for line in (line for line in file.readlines() if line.endswith(b"\n")):
                 try:
                     outcome = json.loads(line)
-                    self.outcomes.setdefault(_key(outcome["architecture"]), outcome)
+                    if outcome["score"] is not None:  # Another's failure may have been mended since.
+                        self.outcomes.setdefault(_key(outcome["architecture"]), outcome)
                 except (ValueError, KeyError, TypeError):
                     raise UserError(f"{file.name} has a line that no search wrote. Mend it or move it away.") from None
                 self._read_up_to += len(line)

@@ -28,6 +28,8 @@ from alf_lite.tuning.sweep import Sweep
 from alf_lite.tuning.trial import Trial
 
 _ORIGIN = "origin.json"
+# What made a trial fail, such as a full disk, may have been mended since.
+_TO_RUN = ("unfinished", "failed")
 
 _log = logging.getLogger(__name__)
 
@@ -36,7 +38,7 @@ class SweepRunner:
     def __init__(self, sweep: Sweep, conf: Conf, root: Path, record: Record) -> None:
         self.sweep, self.record, self._conf, self._root = sweep, record, conf, root.resolve()
         names = (f"trial-{number:03}" for number in range(len(sweep.grid) or sweep.num_trials))
-        self.waiting = [name for name in names if record.trials.get(name, Entry()).status == "unfinished"]
+        self.waiting = [name for name in names if record.trials.get(name, Entry()).status in _TO_RUN]
         self._done_before = {name: len(record.trials.get(name, Entry()).scores) for name in self.waiting}
 
     def run(self) -> None:
@@ -184,6 +186,8 @@ class _Trainable(tune.Trainable):
         return {"report": self._report, "score": score, "setting": setting, "error": self._error, "done": done}
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
+        # A paused trial may go on in another actor, while this one lives on and would hold its folders.
+        self._trial.close()
         self._trial.copy_to(Path(checkpoint_dir))
         Path(checkpoint_dir, _ORIGIN).write_text(json.dumps([self._trial.name, self._report, self._error]))
 

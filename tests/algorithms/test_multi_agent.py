@@ -3,7 +3,7 @@ import functools
 import pytest
 from torch.testing import assert_close
 
-from alf_lite import Checkpointer, UserError, algorithms, play
+from alf_lite import Checkpointer, Collectors, UserError, algorithms, play
 from alf_lite.algorithms import MultiAgentAlgorithm
 from alf_lite.transformers import ObservationNormalizer
 from tests.building import (
@@ -96,9 +96,19 @@ def test_peers_that_share_samples_replay_each_others_steps(shared, end):
         ("Counter", {}, "needs a PettingZoo"),
         ("Party", {"frozen": ["nobody"]}, "no agent uses"),
         ("Party", {"agent_to_policy": {"early": "x"}}, "the agent 'late'"),
+        ("Party", {"agent_to_policy": {"*": "train"}}, "the name 'train'"),
+        ("Party", {"policy_configs": {"early": {"unroll_length": 2}}}, "all policies share"),
         ("Party", {"share_samples": ["early", "late"]}, "off-policy"),
     ],
 )
 def test_a_mistake_is_named(name, options, message):
     with pytest.raises(UserError, match=message):
         build(multi(Spy, **options), world(name))
+
+
+def test_a_collector_brings_each_policy_all_its_steps_whatever_the_others_train_on():
+    own = {"late": {"whole_replay_buffer_training": True, "priority_replay": False}}
+    options = {"collectors": Collectors(1), "priority_replay": True, "unroll_length": 3, "num_iterations": 2, **REPLAY}
+    trainer = trainer_for(lambda: world("Party"), multi(OffPolicySpy, policy_configs=own), **options)
+    trainer.train()
+    assert set(trainer._algorithm.policies["late"].transitions()) == set(stay(0, 5))

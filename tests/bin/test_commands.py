@@ -92,8 +92,11 @@ def test_a_run_repeats_from_its_own_config_and_evaluates():
     assert metrics_of("first")[-1]["eval_return"] == metrics_of("second")[-1]["eval_return"] > 0
 
 
-def test_a_misspelt_scope_is_reported(capsys):
-    assert train.main(["--conf=ppo", "--conf_param=actr/Adam.lr=0.1", *SHORT]) == 0
+def test_a_misspelt_scope_is_reported_and_a_binding_that_only_a_worker_reads_is_not(capsys):
+    params = "actr/Adam.lr=0.1", "create_environment.num_workers=1"
+    assert (
+        train.main(["--conf=ppo_lstm_cartpole_no_velocity", *(f"--conf_param={each}" for each in params), *SHORT]) == 0
+    )
     assert re.findall(r"warning: .*: (\S+) has not been used", capsys.readouterr().err) == ["actr/Adam.lr"]
 
 
@@ -104,6 +107,7 @@ def test_a_misspelt_scope_is_reported(capsys):
         (train.main, ["--conf=ppo_cartpol"], "Did you mean 'ppo_cartpole'?"),
         (train.main, ["--conf=ppo", "--env=Nothing-v0"], "unknown environment"),
         (train.main, ["--conf=dqn", "--env=Pendulum-v1"], "needs one discrete action"),
+        (train.main, ["--conf=ppo", "--env=mpe2.simple_spread_v4:env"], "parallel"),
         (train.main, ["--conf=bc"], "needs TrainerConfig.demonstrations"),
         (train.main, ["--conf=ppo", "--conf_param=TrainerConfig.device='gpu'"], "device 'gpu'"),
         (train.main, ["--conf=ppo", "--root_dir=/dev/null/run"], "cannot use"),

@@ -1,5 +1,6 @@
 import csv
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -48,3 +49,10 @@ def test_ray_without_its_extra_or_without_collectors_is_refused(flag, cause, mon
     monkeypatch.setitem(sys.modules, "ray", None)
     assert train.main(["--conf=ppo", flag]) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_actors_that_a_local_cluster_has_no_room_for_are_refused(monkeypatch, capsys):
+    cluster = types.SimpleNamespace(is_initialized=lambda: True, cluster_resources=lambda: {"CPU": 2.0})
+    monkeypatch.setitem(sys.modules, "ray", cluster)
+    assert train.main(["--conf=ppo", "--conf=ray", "--conf_param=Collectors.ray_cpus=1.5"]) == 2
+    assert "2 actors of 1.5 cores do not fit in 2" in capsys.readouterr().err

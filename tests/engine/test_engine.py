@@ -1,4 +1,5 @@
 import functools
+from pathlib import Path
 
 import pytest
 import torch
@@ -125,6 +126,14 @@ def test_only_whole_episodes_are_logged():
 def test_complete_episodes_leave_open_ones_out():
     spy = trained(Spy, world("Counter", 2, [{"length": 2}, {"length": 4}]), 2, unroll_length=1, complete_episodes=True)
     assert [batch.valid.T.int().tolist() for batch in spy.batches] == [[[1, 1, 0, 0, 0], [1, 1, 1, 1, 0]]] * 2
+
+
+def test_complete_episodes_reach_replay_and_trajectories_with_their_last_step():
+    options = {"unroll_length": 1, "complete_episodes": True, "save_trajectories": True, "num_iterations": 2}
+    trainer = trainer_for(lambda: world("Counter", 1, {"terminates": True}), OffPolicySpy, **options, **REPLAY)
+    trainer.train()
+    assert set(trainer._algorithm.transitions()) == {(0, 1, 1), (1, 2, 1), (2, 3, 0)}
+    assert len(list(Path("run/trajectories").iterdir())) == 2
 
 
 def test_evaluation_does_not_favour_short_episodes():

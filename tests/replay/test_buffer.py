@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from hypothesis import given
@@ -5,6 +7,7 @@ from hypothesis import strategies as st
 
 from alf_lite import Checkpointer, UserError
 from alf_lite.data_structures import BatchInfo
+from alf_lite.engine.collector import Origin
 from alf_lite.ops.sequences import select_rows
 from alf_lite.replay import Hindsight, ReplayBuffer
 from alf_lite.replay.priorities import Priorities
@@ -95,6 +98,14 @@ def test_no_episode_is_spliced_across_a_restart():
     after.train_iter()
     assert after._learner.replay.buffer.position == 10
     assert set(after.transitions()) == {(start, start + 1, 1) for start in range(4)}
+
+
+def test_no_stack_reaches_across_a_dropped_unroll():
+    stacker = functools.partial(FrameStacker, stack_size=2)
+    replay = build(OffPolicySpy, world("Counter"), data_transformer_ctor=stacker, **REPLAY)._learner.replay
+    replay.add(rows_of([0, 1], [1, 2]))
+    replay.add(rows_of([1, 1], [7, 8]), [Origin(continues=False)])
+    assert replay.everything().observation[:, 0].tolist() == [[1, 1], [1, 2], [7, 7], [7, 8]]
 
 
 def test_a_buffer_that_cannot_fit_is_refused_at_once_with_its_size():

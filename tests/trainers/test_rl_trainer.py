@@ -3,6 +3,7 @@ import functools
 import os
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -196,3 +197,17 @@ def test_a_trainer_can_live_inside_anothers_iteration():
 def test_a_second_trainer_on_a_folder_is_refused():
     with run_folder.locked("run"), pytest.raises(UserError, match="another trainer"):
         trainer_for(counter(), Spy).train()
+
+
+def test_time_between_iterations_of_ones_own_loop_is_not_training_time(monkeypatch):
+    trainer, clock = trainer_for(counter(), Spy, max_seconds=1000), time.monotonic
+    with trainer.started():
+        monkeypatch.setattr(time, "monotonic", lambda: clock() + 2000)
+        trainer.train_iter()
+        assert 0 < trainer.progress() < 1
+
+
+def test_another_task_for_evaluation_is_refused_at_the_start():
+    names = iter(["Counter", "Aim"])
+    with pytest.raises(UserError, match="but evaluation has"):
+        trainer_for(lambda: world(next(names)), Spy, evaluate=True)

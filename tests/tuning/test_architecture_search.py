@@ -48,6 +48,11 @@ def test_an_architecture_is_evaluated_once_even_across_runs_and_the_best_are_wri
     assert [each["score"] for each in best] == [32, 12, 11] and best[0]["architecture"] == {"a": 2, "b": 30}
 
 
+def test_a_later_run_tries_a_failed_architecture_again():
+    assert searched([[0, 0]], lambda each: 1 / 0, output_dir="out")[-1] == [0]
+    assert searched([[0, 0]], total, output_dir="out")[-1] == [11]
+
+
 def check_failures(**options):
     rewards = searched(
         [[0, 1], [0, 2], [0, 0]], fragile, failure_score=-5, num_evaluators=1, output_dir="out", **options

@@ -9,6 +9,7 @@ import torch
 from alf_lite import Conf
 from alf_lite.bin import play, tune
 from alf_lite.tuning import Sweep
+from alf_lite.tuning.ray_tune import SweepRunner
 from alf_lite.tuning.record import Record
 from alf_lite.tuning.space import Space
 from alf_lite.tuning.suggesting import suggest
@@ -125,6 +126,8 @@ def test_a_killed_sweep_resumes_without_repeating_and_ends_with_a_table_and_the_
         assert len(list(Path("sweep", name).glob("train/algorithm/ckpt-*"))) == 1
         assert play.main([f"--root_dir=sweep/{name}", "--norender", "--result_file=r.json"]) == 0
         assert min(json.loads(Path("r.json").read_text())["returns"]) >= lowest
+    conf = Conf("sweep/config.gin")
+    assert SweepRunner(Sweep.of(conf), conf, Path("sweep"), Record(Path("sweep"))).waiting == ["trial-003"]
     assert tune.main(["--root_dir=sweep", "--conf_param=TrainerConfig.unroll_length=5"]) == 2
     assert "would not match: TrainerConfig.unroll_length" in capsys.readouterr().err
 
