@@ -4,8 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -27,6 +25,7 @@ from alf_lite.trainers.checkpointer import Checkpointer
 from alf_lite.trainers.progress import ProgressDisplay
 from alf_lite.trainers.saving import Saver
 from alf_lite.trainers.seeds import derive_seeds, seed_generators
+from alf_lite.trainers.signals import stop_requests
 
 _log = logging.getLogger(__name__)
 
@@ -90,7 +89,7 @@ class RLTrainer:
             if show_progress and current.learners.rank == 0:
                 display = ProgressDisplay(current, self._algorithm.get_step_metrics()[0])
                 stack.callback(display.close)
-            stop = stack.enter_context(_stop_requests())
+            stop = stack.enter_context(stop_requests())
             while current.progress < 1:
                 if self._iterate(stop.is_set) and current.progress < 1:
                     raise KeyboardInterrupt(
@@ -235,22 +234,3 @@ def _environment_of(kind: type[RLTrainer], config: TrainerConfig, seed: int, sha
     trainer = kind.__new__(kind)
     trainer._config, trainer._share, trainer._envs = config, share, contextlib.ExitStack()
     return trainer._create_environment(random_seed=seed, register=False)
-
-
-@contextlib.contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
-    """An event that the first Ctrl-C or SIGTERM sets; a second one interrupts at once."""
-    stop = threading.Event()
-
-    def request(number: int, frame: Any) -> None:
-        if stop.is_set():
-            raise KeyboardInterrupt
-        stop.set()
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, request) for number in numbers}
-    try:
-        yield stop
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
