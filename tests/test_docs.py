@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-import alf_lite
 from alf_lite import Checkpointer, Conf, TrainerConfig
 from alf_lite.bin import train
 from alf_lite.tuning import Sweep
@@ -37,8 +36,8 @@ def test_the_python_examples_train(page, index, folder):
 
 
 def test_the_algorithm_shown_learns():
-    names = {name: getattr(alf_lite, name) for name in ("Algorithm", "AlgStep", "LossInfo", "networks", "optimizers")}
-    exec(blocks("docs/algorithms.md", "python")[0].removeprefix("@gin.configurable\n"), names)
+    # gin's registry would keep the name for the rest of the tests.
+    exec(blocks("docs/algorithms.md", "python")[0].replace("@gin.configurable\n", ""), names := {})
     assert mean_return(trained(names["Greedy"], world("Bandit", 16), 30)) == 1
 
 
