@@ -26,6 +26,7 @@ TOOLS = [
     "mypy~=2.5.0",
     "import-linter",
     "stable-baselines3",
+    "opencv-python-headless",  # For its Atari wrappers.
     "psutil",
     "wheel",
 ]
