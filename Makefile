@@ -2,18 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO_SECONDS ?= 90
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup test lint demo benchmark benchmark-gpu
 
 setup: $(VENV)/.installed
 
 # torch is pinned for development only; the package accepts any release from 2.11.
-# Bytecode is compiled apart, on all cores; some packages hold files that do not compile.
+# Compiling every installed file would take two minutes, so bytecode is cached as it is imported.
 $(VENV)/.installed: setup.py
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0
 	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
-	-$(BIN)/python -m compileall -qq -j0 $(VENV)/lib
+	$(BIN)/python -c 'import alf_lite.trainers.rl_trainer, torch._dynamo, torch.utils.tensorboard'
 	touch $@
 
 test: setup
