@@ -37,7 +37,7 @@ def batch_mean(values: Tensor, valid: Tensor) -> Tensor:
 
     Each learner gets the same number, and a gradient whose average over learners is that mean's.
     """
-    learners, valid = run.current().learners, valid[: len(values)]
+    learners, valid = run.current().learners, valid[: values.shape[0]]
     own, count = torch.where(valid, values, 0).sum(), valid.sum()
     if learners.size > 1:
         total, count = learners.total(torch.stack([own, count]))

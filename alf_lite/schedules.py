@@ -77,7 +77,12 @@ class LinearScheduler(_Scheduler):
         self._times, self._values = _split(schedule)
 
     def __call__(self) -> float:
-        return float(np.interp(self._now(), self._times, self._values))
+        times, values, now = self._times, self._values, self._now()
+        after = bisect.bisect_right(times, now)
+        if not 0 < after < len(times):
+            return float(values[-1 if after else 0])
+        share = (now - times[after - 1]) / (times[after] - times[after - 1])
+        return values[after - 1] + share * (values[after] - values[after - 1])
 
 
 @gin.configurable

@@ -112,7 +112,7 @@ class ActorCriticAlgorithm(Algorithm):
 
     def total_loss(self, train_info: ActorCriticInfo, policy_loss: Tensor, target: Tensor, **extra: Any) -> LossInfo:
         """Add the value and entropy terms, over as many rows as ``policy_loss`` has."""
-        rows = len(policy_loss)
+        rows = policy_loss.shape[0]
         value_loss = (train_info.value[:rows] - target).square()
         loss = policy_loss.add(value_loss, alpha=self.td_loss_weight)
         if self.entropy_regularization:

@@ -67,7 +67,8 @@ class PPOAlgorithm(ActorCriticAlgorithm):
         )
         self.register_buffer("lr_scale", torch.ones(()))
         self.register_buffer("kl_scale", torch.ones(()))
-        self._value_has_state = not nest.is_empty(self.train_state_spec.value)
+        # One call on the whole unroll is quicker, unless it would repeat a shared encoder or lose a state.
+        self._values_each_step = self.encoder is not None or not nest.is_empty(self.train_state_spec.value)
         if adaptive_lr:
             actor_optimizer = actor_optimizer or self.default_optimizer
             if kl_target is None or actor_optimizer is None:
@@ -80,14 +81,13 @@ class PPOAlgorithm(ActorCriticAlgorithm):
         return False
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        # Values are computed later, for the whole unroll at once, unless their network must keep its state.
-        info, state = self.evaluate(time_step.observation, state, value=self._value_has_state)
+        info, state = self.evaluate(time_step.observation, state, value=self._values_each_step)
         return AlgStep(distributions.sample(info.action_distribution), state, info)
 
     @torch.no_grad()
     def preprocess_experience(self, experience: Experience) -> Experience:
         policy, value = experience.rollout_info
-        if not self._value_has_state:
+        if not self._values_each_step:
             value = self.evaluate_unroll(experience, policy=False).value
         advantage, target = (torch.cat([rows, value[-1:]]) for rows in self.advantages_and_returns(experience, value))
         log_prob = distributions.log_prob(policy, experience.action)

@@ -26,9 +26,8 @@ class ActorAndCriticsState(NamedTuple):
 class Rows:
     """Some rows of a batch. Networks with memory must run over all rows; the others run on these alone."""
 
-    def __init__(self, experience: Experience, rows: Tensor | slice, has_memory: bool) -> None:
-        self._rows = rows if has_memory else None
-        whole = experience.observation, experience.is_first()
+    def __init__(self, observation: Nest, is_first: Tensor, rows: Tensor | slice, has_memory: bool) -> None:
+        self._rows, whole = rows if has_memory else None, (observation, is_first)
         self.observation, self._is_first = whole if has_memory else select_rows(whole, rows)
 
     def run(self, network: nn.Module, state: Nest, action: Nest = None) -> Nest:
@@ -59,8 +58,9 @@ class TemporalDifferenceAlgorithm(Algorithm):
         n_step = returns.n_step_returns(
             reward, experience.discount, experience.is_last(), value_of(self.gamma), self.bootstrap_rows
         )
-        later = Rows(experience, slice(1, None) if self.bootstrap_rows == 1 else n_step.row, not nest.is_empty(state))
-        return Rows(experience, trained, False), select_rows(experience.action, trained), n_step, later
+        inputs = experience.observation, experience.is_first()
+        later = Rows(*inputs, slice(1, None) if self.bootstrap_rows == 1 else n_step.row, not nest.is_empty(state))
+        return Rows(*inputs, trained, False), select_rows(experience.action, trained), n_step, later
 
     def tie(self, loss: str, optimizer: Optimizer | None, module: nn.Module | nn.Parameter) -> None:
         """Have ``module`` follow only the named loss, with its own optimizer or else ``optimizer=``."""

@@ -10,7 +10,7 @@ from torch.distributions import Distribution
 
 from alf_lite import nest, specs
 from alf_lite.common import reset_state_if_necessary
-from alf_lite.data_structures import AlgStep, Experience, TimeStep
+from alf_lite.data_structures import AlgStep, Experience, StepType, TimeStep
 from alf_lite.engine.compiling import Compiled
 from alf_lite.engine.protocol import Policy
 from alf_lite.errors import UserError
@@ -55,7 +55,7 @@ class Unroll(NamedTuple):
 
     def executed(self) -> Experience:
         """The raw steps, without the row that opens the next unroll."""
-        return self.raw if len(self.raw.valid) == self.length else select_rows(self.raw, slice(self.length))
+        return self.raw if self.raw.valid.shape[0] == self.length else select_rows(self.raw, slice(self.length))
 
 
 class Collector:
@@ -177,12 +177,11 @@ class Collector:
         self._time_step, self._transform_state = self._policy.transform_timestep(raw, self._transform_state)
 
     def _check_finite(self, step: TimeStep) -> None:
-        fields = {"observation": step.observation, "reward": step.reward}
-        if all(
-            not leaf.is_floating_point() or np.isfinite(leaf.numpy(force=True)).all() for leaf in nest.flatten(fields)
-        ):
+        leaves = [*nest.flatten(step.observation), step.reward]
+        if all(np.isfinite(leaf.numpy(force=True)).all() for leaf in leaves if leaf.dtype.is_floating_point):
             return
-        for path, leaf in nest.flatten_with_paths({**fields, "action": step.prev_action}):
+        fields = {"observation": step.observation, "reward": step.reward, "action": step.prev_action}
+        for path, leaf in nest.flatten_with_paths(fields):
             for index in (~leaf.isfinite()).nonzero()[:1].tolist():
                 value = "NaN" if leaf[tuple(index)].isnan() else "infinity"
                 verb = "was given" if path.startswith("action") else "returned"
@@ -199,9 +198,10 @@ def _stacked(rows: list[Row], length: int, complete_episodes: bool) -> Unroll:
     action, info, state = tensors.stack([(row.policy_step.output, row.policy_step.info, row.state) for row in rows])
     has_graph = torch.is_grad_enabled()
     experience = Experience(*raw, *(tensors.detach((action, info, state)) if has_graph else (action, info, state)))
-    valid: Tensor = ~experience.is_last()
+    valid: Tensor = experience.step_type != StepType.LAST
     if complete_episodes:
         valid &= experience.is_last().flip(0).cumsum(0).flip(0) > 0
-    valid[length:] = False
+    if length < len(rows):
+        valid[length:] = False
     experience = experience._replace(valid=valid)
     return Unroll(experience, experience._replace(**changed), length, info if has_graph else None)

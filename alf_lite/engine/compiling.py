@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,12 @@ _TRACING = {"trace_autograd_ops": True, "recompile_limit": 64}
 # Each takes Python out from between the kernels.
 _ON_CUDA: dict[str, Any] = {"triton.cudagraphs": True}
 _ON_CPU: dict[str, Any] = {"cpp_wrapper": True, "size_asserts": False}
+_OF_CODE = {"BUILTIN_MATCH", "CLASS_MATCH", "CLOSURE_MATCH", "DUPLICATE_INPUT", "MODULE_MATCH"}
+
+
+def _worth_checking(guards: Sequence[Any]) -> list[bool]:
+    """Each call checks that its tensors and settings are as traced, but not that global names mean the same code."""
+    return [not (guard.is_global and guard.guard_type in _OF_CODE) for guard in guards]
 
 
 class Compiled:
@@ -28,7 +34,8 @@ class Compiled:
         if not shutil.which(os.environ.get("CXX", "c++")):
             raise UserError("TrainerConfig.compile needs a C++ compiler. Install one, or set CXX.")
         self._schedules = ScheduleTensors(device)
-        self._compiled = torch.compile(function, dynamic=False, options=_ON_CUDA if self._captures else _ON_CPU)
+        options = {**(_ON_CUDA if self._captures else _ON_CPU), "guard_filter_fn": _worth_checking}
+        self._compiled = torch.compile(function, dynamic=False, options=options)
         self._options = torch._dynamo.config.patch(_TRACING)
 
     def __call__(self, *arguments: Any) -> Any:

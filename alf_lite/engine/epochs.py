@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
 from alf_lite.data_structures import Experience, StepType
 from alf_lite.ops import tensors
+from alf_lite.ops.sequences import take_rows
 
 
 def sliding_windows(experience: Experience, window: int, burn_in: int, bootstrap_rows: int) -> Experience:
@@ -39,9 +41,14 @@ def minibatches(
     slots = (rows[..., None] * width + torch.arange(width, device=device)).flatten(1)
     valid = (experience.valid[rows] & trained[..., None]).flatten(1)
     count = slots.shape[1]
+    taken: list[Tensor] = []
+    batch: Experience | None = None
     for _ in range(epochs):
+        # A sole minibatch needs no shuffle, so it serves again, unless the algorithm wrote into it.
+        if count <= size and batch and not any(leaf._version for leaf in (*taken, batch.valid)):
+            yield batch
+            continue
         for windows in torch.randperm(count, device=device).tensor_split(-(-count // size)):
-            chosen = slots.index_select(1, windows)
-            flat = chosen.flatten()
-            batch = build([leaf.index_select(0, flat).view(*chosen.shape, *leaf.shape[1:]) for leaf in leaves])
-            yield batch._replace(valid=valid.index_select(1, windows))
+            taken = take_rows(leaves, slots.index_select(1, windows))
+            batch = build(taken)._replace(valid=valid.index_select(1, windows))
+            yield batch

@@ -103,7 +103,7 @@ class ReplaySource:
             batch = tensors.concat([part._replace(batch_info=()) for part in parts], 1)
             parts = [batch._replace(batch_info=tensors.concat([own, shown], 0))]
         batch = self._transformed(parts[0])
-        return batch._replace(valid=self._trained_rows & ~batch.is_last())
+        return batch._replace(valid=self._trained_rows & (batch.step_type != StepType.LAST))
 
     def everything(self) -> Experience:
         """The whole buffer in order; its last row only bootstraps."""

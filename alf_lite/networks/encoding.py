@@ -69,18 +69,23 @@ class EncodingNetwork(nn.Module):
         # Calling forward directly skips nn.Module's hook machinery, a third of a small layer's time.
         vectors = [part.forward(leaf) for part, leaf in zip(self.parts, nest.flatten(inputs), strict=True)]
         features = vectors[0] if len(vectors) == 1 else torch.cat(vectors, -1)
-        outer = features.shape[:-1]
-        if len(outer) > 1:
-            features = features.reshape(-1, features.shape[-1])
-        for layer in self.layers:
+        if layers := [*self.layers]:
+            features = self._dense(layers, features)
+        if self.state_spec:
+            new_state = []
+            for layer, own in zip(self.memory, state or [()] * len(self.memory), strict=False):
+                features, own = layer(features, own, is_first)
+                new_state.append(own)
+            state = tuple(new_state) if new_state else state
+        return self.head(features, inputs), state
+
+    def _dense(self, layers: list[nn.Module], features: Tensor) -> Tensor:
+        """On more than two dimensions, each layer would reshape by itself, forwards and backwards."""
+        *outer, size = features.shape
+        features = features.reshape(-1, size) if len(outer) > 1 else features
+        for layer in layers:
             features = self.activation(layer(features))
-        if len(outer) > 1:
-            features = features.view(*outer, -1)
-        new_state = []
-        for layer, own in zip(self.memory, state or [()] * len(self.memory), strict=False):
-            features, own = layer(features, own, is_first)
-            new_state.append(own)
-        return self.head(features, inputs), tuple(new_state) if new_state else state
+        return features.view(*outer, -1) if len(outer) > 1 else features
 
     def head(self, features: Tensor, inputs: Nest) -> Nest:
         """The output for these features; subclasses override it."""
@@ -157,6 +162,8 @@ def _has_channels_last(spec: TensorSpec) -> bool:
 
 
 def _floats(values: Tensor) -> Tensor:
+    if values.dtype == torch.float32:
+        return values
     return values.float().div_(255) if values.dtype == torch.uint8 else values.float()
 
 

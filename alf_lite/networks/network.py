@@ -75,11 +75,12 @@ class TargetNetwork(nn.Module):
     def forward(self, inputs: Nest, state: Nest = (), is_first: Tensor | None = None) -> tuple[Nest, Nest]:
         return call(self.network, inputs, state, is_first)
 
-    @torch.no_grad()
     def follow(self) -> None:
         moves = self.is_due
         self.set_extra_state(self.calls + 1)
-        if moves:
+        if not moves:
+            return
+        with torch.no_grad():
             torch._foreach_lerp_(*self._parameter_lists, self._tau)  # type: ignore[arg-type]
             for source in self._source:
                 for own, theirs in zip(self.network.buffers(), source.buffers(), strict=True):

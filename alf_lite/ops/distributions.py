@@ -137,10 +137,11 @@ class Categorical(td.Categorical):
         # The first of several exponential clocks to ring is a categorical draw. The floor keeps a
         # clock that reads exactly 0 from choosing a masked action.
         clocks = self.logits.new_empty((*sample_shape, *self.logits.shape)).exponential_().clamp_(min=1e-30)
-        return (self.logits.detach() - clocks.log_()).argmax(-1) + self.lowest
+        choice = (clocks.log_() - self.logits).argmin(-1)
+        return choice + self.lowest if self.lowest else choice
 
     def log_prob(self, value: Tensor) -> Tensor:
-        index = (value.long() - self.lowest).unsqueeze(-1)
+        index = (value.long() - self.lowest if self.lowest else value.long()).unsqueeze(-1)
         if index.shape[:-1] != self.batch_shape:
             return super().log_prob(index.squeeze(-1))
         return self.logits.gather(-1, index).squeeze(-1)
@@ -172,7 +173,7 @@ def epsilon_greedy(distributions: Nest, epsilon: float) -> Nest:
 def with_chance(chance: float, chosen: Nest, otherwise: Nest) -> Nest:
     """For each environment, ``chosen`` with the given chance."""
     leaf = nest.flatten(chosen)[0]
-    return where(torch.rand(len(leaf), device=leaf.device) < chance, chosen, otherwise)
+    return where(torch.rand(leaf.shape[0], device=leaf.device) < chance, chosen, otherwise)
 
 
 def log_prob(distributions: Nest, actions: Nest, outer_rank: int = 2) -> Tensor:

@@ -86,7 +86,7 @@ class NStepReturn(NamedTuple):
 
 def n_step_returns(reward: Tensor, discount: Tensor, is_last: Tensor, gamma: float, n: int) -> NStepReturn:
     """Up to ``n`` discounted rewards and where to bootstrap after them: ``[T, B]`` in, ``[T-n, B]`` out."""
-    length = len(reward) - n
+    length = reward.shape[0] - n
     total, factor = reward[1 : length + 1], gamma * discount[1 : length + 1]
     row = torch.arange(1, length + 1, device=reward.device)[:, None].expand_as(total)
     going = None

@@ -51,3 +51,9 @@ def select_rows(values: Nest, rows: Tensor | slice | int) -> Nest:
         return tensors.map_tensors(lambda leaf: leaf[rows], values)
     columns = torch.arange(rows.shape[1], device=rows.device)
     return tensors.map_tensors(lambda leaf: leaf[rows, columns], values)
+
+
+def take_rows(leaves: list[Tensor], index: Tensor) -> list[Tensor]:
+    """``leaf[index]`` for each leaf, in the calls that are fastest."""
+    flat, shape = index.flatten(), index.shape
+    return [leaf.index_select(0, flat).view(shape + leaf.shape[1:]) for leaf in leaves]

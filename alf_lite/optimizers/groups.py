@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,19 +23,22 @@ class ParameterGroup:
         self.moments: dict[Tensor, Moments] = {}
 
     def moments_of(self, parameter: Tensor) -> Moments:
-        if parameter not in self.moments:
+        moments = self.moments.get(parameter)
+        if moments is None:
             zeros = {name: torch.zeros_like(parameter) for name in (self.rule.moment_names if self.rule else ())}
-            self.moments[parameter] = {"step": torch.zeros((), device=parameter.device), **zeros}
-        return self.moments[parameter]
+            moments = self.moments[parameter] = {"step": torch.zeros((), device=parameter.device), **zeros}
+        return moments
 
-    @torch.no_grad()
     def step(self) -> None:
-        moved: list[Tensor] = [parameter for parameter in self.parameters if parameter.grad is not None]
+        moved: list[Any] = [parameter for parameter in self.parameters if parameter.grad is not None]
         if moved and self.rule:
-            gradients: list[Tensor] = [parameter.grad for parameter in moved]  # type: ignore[misc]
-            moments = [self.moments_of(parameter) for parameter in moved]
-            self.rule.clip(gradients)
-            self.rule.apply(moved, gradients, {name: [each[name] for each in moments] for name in moments[0]})
+            with torch.no_grad():
+                self.rule.clip([parameter.grad for parameter in moved])
+                for dtype in dict.fromkeys([parameter.dtype for parameter in moved]):  # A fused kernel takes one.
+                    alike = [parameter for parameter in moved if parameter.dtype == dtype]
+                    own = [self.moments_of(parameter) for parameter in alike]
+                    moments = {name: [each[name] for each in own] for name in own[0]}
+                    self.rule.apply(alike, [parameter.grad for parameter in alike], moments)
 
 
 def minimize(groups: Sequence[ParameterGroup], losses: Mapping[str, Tensor | None]) -> None:

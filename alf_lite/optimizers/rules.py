@@ -1,13 +1,13 @@
 """Update rules over torch's own kernels. A rule holds no state, so one can serve many algorithms."""
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import gin
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 from torch.optim.rmsprop import rmsprop
 from torch.optim.sgd import sgd
 
@@ -55,10 +55,17 @@ class Optimizer:
     def clip(self, gradients: list[Tensor]) -> None:
         if self.gradient_clipping is not None:
             for part in [gradients] if self.clip_by_global_norm else [[each] for each in gradients]:
-                # The compiler fuses plain norms, but has no kernel for the batched call.
-                norms = [each.norm() for each in part] if torch.compiler.is_compiling() else torch._foreach_norm(part)
-                norm = torch.linalg.vector_norm(torch.stack(norms))
-                torch._foreach_mul_(part, (value_of(self.gradient_clipping) / (norm + 1e-6)).clamp(max=1))
+                _clip_together(part, value_of(self.gradient_clipping))
+
+
+def _clip_together(gradients: list[Tensor], limit: Any) -> None:
+    compiling = torch.compiler.is_compiling()
+    # The compiler fuses plain norms, but has no kernel for the batched call.
+    norms = [each.norm() for each in gradients] if compiling else torch._foreach_norm(gradients)
+    if compiling or not norms[0].is_cpu:
+        torch._foreach_mul_(gradients, (limit / (torch.stack(norms).norm() + 1e-6)).clamp(max=1))
+    elif (norm := math.hypot(*map(Tensor.item, norms))) > limit:  # On the host, reading them is free.
+        torch._foreach_mul_(gradients, torch.scalar_tensor(limit / norm))
 
 
 @gin.configurable
@@ -75,24 +82,25 @@ class Adam(Optimizer):
         self.betas, self.eps = betas, eps
 
     def apply(self, parameters: list[Tensor], gradients: list[Tensor], moments: Moments) -> None:
-        adam(
-            parameters,
-            gradients,
-            moments["exp_avg"],
-            moments["exp_avg_sq"],
-            [],
-            moments["step"],
-            fused=not torch.compiler.is_compiling(),  # The compiler fuses the plain form with its gradients.
-            foreach=False,
-            decoupled_weight_decay=self._decouples_weight_decay,
-            amsgrad=False,
-            beta1=value_of(self.betas[0]),
-            beta2=value_of(self.betas[1]),
-            lr=value_of(self.lr),
-            weight_decay=value_of(self.weight_decay),
-            eps=value_of(self.eps),
-            maximize=False,
-        )
+        lr, beta1, beta2, decay, eps = map(value_of, (self.lr, *self.betas, self.weight_decay, self.eps))
+        means, squares, steps = moments["exp_avg"], moments["exp_avg_sq"], moments["step"]
+        torch._foreach_add_(steps, [steps[0].new_ones(())] * len(steps))
+        if not torch.compiler.is_compiling():
+            # torch.optim's wrapper would take twice as long as the kernel.
+            kernel = torch._fused_adamw_ if self._decouples_weight_decay else torch._fused_adam_
+            settings = {"lr": lr, "beta1": beta1, "beta2": beta2, "weight_decay": decay, "eps": eps}
+            return kernel(parameters, gradients, means, squares, [], steps, amsgrad=False, maximize=False, **settings)
+        # Written out, it is fused with the gradients. Powers as exp are computed once, not for every weight.
+        log_betas = [(beta + steps[0].new_zeros(())).log() for beta in (beta1, beta2)]
+        for parameter, gradient, mean, square, step in zip(parameters, gradients, means, squares, steps, strict=True):
+            if self._decouples_weight_decay:
+                parameter.mul_(1 - lr * decay)
+            else:
+                gradient = gradient + decay * parameter
+            mean.add_((1 - beta1) * (gradient - mean))
+            square.add_((1 - beta2) * (gradient.square() - square))
+            first, second = (1 / (1 - (step * log_beta).exp()) for log_beta in log_betas)
+            parameter.sub_(lr * first * mean / ((second * square).sqrt() + eps))
 
 
 @gin.configurable

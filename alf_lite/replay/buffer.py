@@ -9,6 +9,7 @@ from alf_lite.data_structures import BatchInfo, Experience, StepType
 from alf_lite.errors import UserError
 from alf_lite.machine import check_fits
 from alf_lite.ops import tensors
+from alf_lite.ops.sequences import take_rows
 from alf_lite.replay.priorities import Priorities
 
 
@@ -67,13 +68,13 @@ class ReplayBuffer:
         return self._stored
 
     def slots(self, positions: Tensor, env_ids: Tensor) -> Tensor:
-        return positions % self.capacity * self.num_envs + env_ids
+        return env_ids.add(positions % self.capacity, alpha=self.num_envs)
 
     def add(self, experience: Experience, priorities: Tensor | None = None) -> None:
         """Append ``[T, num_envs]`` rows, and give the newest windows these ``[N, num_envs]`` priorities."""
         self.prepare(experience)
         leaves, _ = tensors.take_apart(experience._replace(valid=(), batch_info=()))
-        before, length = self.starts, len(leaves[0])
+        before, length = self.starts, leaves[0].shape[0]
         done = max(0, length - self.capacity)
         while done < length:
             row = (self.position + done) % self.capacity
@@ -167,9 +168,7 @@ class ReplayBuffer:
             leaf[: len(rows)] = rows
 
     def _read(self, positions: Tensor, env_ids: Tensor) -> Experience:
-        slots = self.slots(positions, env_ids)
-        flat = slots.flatten()
-        return self._build([leaf.index_select(0, flat).view(*slots.shape, *leaf.shape[1:]) for leaf in self._storage])
+        return self._build(take_rows(self._storage, self.slots(positions, env_ids)))
 
     def _slots_in(self, positions: range) -> Tensor:
         rows = torch.arange(positions.start, max(positions.start, positions.stop), device=self.device)

@@ -141,9 +141,12 @@ class FrameStacker(_LeafTransformer):
         )
 
     def transform_timestep(self, time_step: TimeStep, state: Nest) -> tuple[TimeStep, Nest]:
-        first = time_step.is_first()
+        first, size = time_step.is_first()[:, None], self.history_length + 1
+        # Whole frames are picked, which is many times quicker than torch.where on their bytes.
+        slots = torch.arange(first.shape[0] * size, device=first.device).view(-1, size)
+        index = torch.where(first, slots[:, -1:], slots).flatten()
         stacks = [
-            torch.cat([common.where(first, frame[:, None], earlier), frame[:, None]], 1)
+            torch.cat([earlier, frame[:, None]], 1).flatten(0, 1).index_select(0, index).unflatten(0, (-1, size))
             for frame, earlier in zip(self.chosen(time_step.observation), state, strict=True)
         ]
         observation = self.rebuilt(
