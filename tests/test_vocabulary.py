@@ -72,6 +72,8 @@ def test_schedules_follow_the_nearest_limit_of_the_current_run():
     run = Run(TrainerConfig("run", num_iterations=100, num_env_steps=1000))
     run.iteration, run.env_steps = 10, 250
     assert schedules.LinearScheduler("percent", [(0, 8), (1, 0)])() == 6
+    assert schedules.LinearScheduler("iterations", [(0, 9), (8, 1), (12, 3)])() == 2
+    assert [schedules.LinearScheduler("iterations", [(at, 1), (at + 5, 3)])() for at in (0, 5, 10, 15)] == [3, 3, 1, 1]
     assert schedules.StepScheduler("iterations", [(5, 1), (20, 2), (30, 3)])() == 2
     assert schedules.ExponentialScheduler("env_steps", 8, 0.5, 125)() == 2
 

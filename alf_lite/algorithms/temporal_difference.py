@@ -27,7 +27,8 @@ class Rows:
     """Some rows of a batch. Networks with memory must run over all rows; the others run on these alone."""
 
     def __init__(self, observation: Nest, is_first: Tensor, rows: Tensor | slice, has_memory: bool) -> None:
-        self._rows, whole = rows if has_memory else None, (observation, is_first)
+        self._rows = rows if has_memory else None
+        whole: Nest = observation, is_first
         self.observation, self._is_first = whole if has_memory else select_rows(whole, rows)
 
     def run(self, network: nn.Module, state: Nest, action: Nest = None) -> Nest:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,12 +19,12 @@ _TRACING = {"trace_autograd_ops": True, "recompile_limit": 64}
 # Each takes Python out from between the kernels.
 _ON_CUDA: dict[str, Any] = {"triton.cudagraphs": True}
 _ON_CPU: dict[str, Any] = {"cpp_wrapper": True, "size_asserts": False}
-_OF_CODE = {"BUILTIN_MATCH", "CLASS_MATCH", "CLOSURE_MATCH", "DUPLICATE_INPUT", "MODULE_MATCH"}
+_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 
 
 def _worth_checking(guards: Sequence[Any]) -> list[bool]:
     """Each call checks that its tensors and settings are as traced, but not that global names mean the same code."""
-    return [not (guard.is_global and guard.guard_type in _OF_CODE) for guard in guards]
+    return [not (guard.is_global and isinstance(guard.value, _CODE)) for guard in guards]
 
 
 class Compiled:

@@ -9,6 +9,16 @@ from alf_lite.environments import create_environment
 from tests.building import build, first_prediction, mean_return, trained, with_adam, world
 
 
+@pytest.mark.parametrize("encoder", [None, networks.EncodingNetwork])
+def test_a_cut_off_unroll_bootstraps_from_the_value_of_its_last_row(encoder):
+    env = world("Counter", 1, {"length": 4, "rewards": (1.0, 1.0, 1.0, 1.0)})
+    ppo = build(with_adam(algorithms.PPOAlgorithm, gamma=1.0, td_lambda=1.0, encoder_ctor=encoder), env)
+    unroll = ppo._loop.unroll(2, False, bootstrap=True).experience
+    last = ppo.evaluate_unroll(unroll).value[2].item()
+    targets = ppo.preprocess_experience(unroll).rollout_info.value_target[:2, 0]
+    assert targets.tolist() == pytest.approx([2 + last, 1 + last], abs=1e-5) and abs(last) > 1e-4
+
+
 def test_a_reward_on_the_edge_of_an_unroll_reaches_all_four_targets():
     env = world("Counter", 1, {"length": 4, "terminates": True, "rewards": (0.0, 0.0, 0.0, 1.0)})
     ppo = build(with_adam(algorithms.PPOAlgorithm, gamma=1.0, td_lambda=1.0), env)

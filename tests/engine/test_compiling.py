@@ -74,6 +74,16 @@ def test_a_compiled_rollout_follows_its_schedule():
     assert counters["stats"]["unique_graphs"] == 1
 
 
+def test_a_compiled_function_follows_a_changed_global_and_another_network(monkeypatch):
+    compiled = Compiled(lambda network, values: network(values) * TINY["fc_layer_params"][0], torch.device("cpu"))
+    values = torch.tensor(-1.0)
+    with torch.compiler.set_stance(force_backend="eager"):
+        assert [compiled(torch.abs, values).item() for _ in range(3)] == [8, 8, 8]
+        monkeypatch.setitem(TINY, "fc_layer_params", (2,))
+        assert [compiled(each, values).item() for each in (torch.abs, torch.relu)] == [2, 0]
+    assert counters["stats"]["unique_graphs"] == 3
+
+
 def test_compiling_without_a_compiler_is_refused_at_the_start(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     ctor, env, config = made("dqn")

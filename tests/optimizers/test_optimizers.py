@@ -7,25 +7,35 @@ from alf_lite.optimizers.groups import ParameterGroup, minimize
 
 
 @pytest.mark.parametrize(
-    ("name", "options"), [("Adam", {"weight_decay": 0.1}), ("AdamW", {}), ("RMSprop", {}), ("SGD", {"momentum": 0.9})]
+    ("name", "options"), [("Adam", {"weight_decay": 5.0}), ("AdamW", {}), ("RMSprop", {}), ("SGD", {"momentum": 0.9})]
 )
-def test_each_rule_matches_torchs_optimizer(name, options):
-    ours, theirs = (torch.nn.Parameter(torch.tensor([1.0, -2.0])) for _ in range(2))
-    group = ParameterGroup(getattr(optimizers, name)(lr=lambda: 0.05, **options), [ours], None)
-    reference = getattr(torch.optim, name)([theirs], lr=0.05, **options)
+@pytest.mark.parametrize("compiling", [False, True])
+def test_each_rule_matches_torchs_optimizer(name, options, compiling, monkeypatch):
+    ours, theirs = (
+        [torch.nn.Parameter(torch.tensor([1.0, -2.0], dtype=dtype)) for dtype in (torch.float32, torch.float64)]
+        for _ in range(2)
+    )
+    group = ParameterGroup(getattr(optimizers, name)(lr=lambda: 0.05, **options), ours, None)
+    reference = getattr(torch.optim, name)(theirs, lr=0.05, **options)
     for _ in range(5):
-        minimize([group], {"loss": ours.pow(4).sum()})
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.compiler, "is_compiling", lambda: compiling)
+            minimize([group], {"loss": torch.cat(ours).pow(4).sum()})
         reference.zero_grad()
-        theirs.pow(4).sum().backward()
+        torch.cat(theirs).pow(4).sum().backward()
         reference.step()
-    assert_close(ours, theirs)
+    assert_close(ours, theirs, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize(("together", "expected"), [(True, [-0.6, -0.8]), (False, [-1, -1])])
-def test_gradients_are_clipped_together_or_apart(together, expected):
+@pytest.mark.parametrize(
+    ("limit", "together", "expected"), [(1, True, [-0.6, -0.8]), (1, False, [-1, -1]), (6, True, [-3, -4])]
+)
+@pytest.mark.parametrize("compiling", [False, True])
+def test_gradients_are_clipped_together_or_apart(limit, together, expected, compiling, monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: compiling)
     a, b = (torch.nn.Parameter(torch.zeros(())) for _ in range(2))
     minimize(
-        [ParameterGroup(optimizers.SGD(1.0, gradient_clipping=1.0, clip_by_global_norm=together), [a, b], None)],
+        [ParameterGroup(optimizers.SGD(1.0, gradient_clipping=limit, clip_by_global_norm=together), [a, b], None)],
         {"loss": 3 * a + 4 * b},
     )
     assert [a.item(), b.item()] == pytest.approx(expected, abs=1e-5)
