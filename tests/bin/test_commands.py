@@ -57,7 +57,7 @@ def test_the_main_job_runs_from_an_installed_wheel_outside_the_checkout(tmp_path
     ("env", "length"), [("HumanoidBulletEnv-v0", 1000), ("pybullet_envs_gymnasium:HumanoidBulletEnv-v0", 300)]
 )
 def test_the_pretrained_humanoid_runs_in_our_task_and_in_the_reference(env, length):
-    # It falls at the start of about one episode in ten, and which ones depends on the machine's rounding.
+    # It falls at the start of about one episode in seven, and which ones depends on the machine's rounding.
     flags = f"--root_dir={PRETRAINED}", f"--env={env}", "--num_episodes=3", f"--max_episode_length={length}"
     assert max(returns_of_play(*flags)) > 3 * length
     assert sum(file.stat().st_size for file in PRETRAINED.rglob("*")) < 2_000_000
