@@ -77,6 +77,7 @@ class LinearScheduler(_Scheduler):
         self._times, self._values = _split(schedule)
 
     def __call__(self) -> float:
+        # Read at every step, where np.interp would take as long as a small layer.
         times, values, now = self._times, self._values, self._now()
         after = bisect.bisect_right(times, now)
         if not 0 < after < len(times):

@@ -137,7 +137,7 @@ class Categorical(td.Categorical):
         # The first of several exponential clocks to ring is a categorical draw. The floor keeps a
         # clock that reads exactly 0 from choosing a masked action.
         clocks = self.logits.new_empty((*sample_shape, *self.logits.shape)).exponential_().clamp_(min=1e-30)
-        choice = (clocks.log_() - self.logits).argmin(-1)
+        choice = (clocks.log_() - self.logits.detach()).argmin(-1)
         return choice + self.lowest if self.lowest else choice
 
     def log_prob(self, value: Tensor) -> Tensor:
