@@ -1,0 +1,38 @@
+"""Each algorithm family trains as it did in the release that wrote ``fixtures/v1``, and its runs open as they did."""
+
+import json
+import shutil
+from pathlib import Path
+
+import gin
+import numpy as np
+import pytest
+
+from alf_lite import Conf
+from tests import pinning
+from tests.building import ROOT
+
+V1 = ROOT / "tests/fixtures/v1"
+PINNED = json.loads((V1 / "numbers.json").read_text())
+# Processors round differently, and Adam's first steps magnify that.
+CLOSE = {"rel": 2e-3, "abs": 2e-4}
+
+
+@pytest.mark.parametrize("family", pinning.FAMILIES)
+def test_a_seeded_run_has_the_released_losses_and_weights(family):
+    found = pinning.numbers_of(family)
+    assert len(found["losses"]) >= 4
+    assert found["losses"] == pytest.approx(PINNED[family]["losses"], **CLOSE)
+    assert found["norms"] == pytest.approx(PINNED[family]["norms"], **CLOSE)
+
+
+@pytest.mark.parametrize(("family", "name"), pinning.FOLDERS.items())
+def test_a_released_run_plays_and_resumes_as_it_did(family, name):
+    folder = shutil.copytree(V1 / name, Path(name))
+    assert np.array(pinning.returns_of(folder)) == pytest.approx(np.array(PINNED[family]["returns"]), **CLOSE)
+    assert pinning.resumed(folder) == pytest.approx(PINNED[family]["resumed"], **CLOSE)
+
+
+def test_a_conf_may_still_write_a_released_name_in_full():
+    with Conf().applied():
+        assert all(gin.get_configurable(name) for name in (V1 / "configurables.txt").read_text().split())
