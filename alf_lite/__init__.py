@@ -1,6 +1,6 @@
 """alf_lite: reinforcement learning in PyTorch. Subclass ``Algorithm``; the rest is given."""
 
-from alf_lite._exports import lazy_exports
+from alf_lite.processes.lazy_imports import lazy_exports
 
 _MODULES = [
     "algorithms",
@@ -19,15 +19,15 @@ _MODULES = [
 ]
 _SOURCES = {
     **{name: name for name in _MODULES},
-    **dict.fromkeys(["AlgStep", "Experience", "LossInfo", "StepType", "TimeStep"], "data_structures"),
-    **dict.fromkeys(["BoundedTensorSpec", "TensorSpec"], "specs"),
+    **dict.fromkeys(["AlgStep", "Experience", "LossInfo", "StepType", "TimeStep"], "data.steps"),
+    **dict.fromkeys(["BoundedTensorSpec", "TensorSpec"], "data.specs"),
     "Algorithm": "algorithms.algorithm",
     "Checkpointer": "trainers.checkpointer",
     "Collectors": "distributed.collectors",
-    "Conf": "conf.conf",
+    "Conf": "settings.conf",
     "RLTrainer": "trainers.rl_trainer",
-    "TrainerConfig": "config",
-    "UserError": "errors",
+    "TrainerConfig": "settings.trainer_config",
+    "UserError": "checks.errors",
     "VideoRecorder": "playback.recorder",
     "check_algorithm": "algorithms.checking",
     "play": "playback.player",

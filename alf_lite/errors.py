@@ -1,37 +1,5 @@
-"""The errors that the commands report in one line."""
+"""The public names of ``alf_lite.checks.errors``."""
 
-import difflib
-import importlib
-from collections.abc import Iterable
-from types import ModuleType
+from alf_lite.checks.errors import UserError, WorkerError
 
-
-class UserError(ValueError):
-    """A mistake that the user can mend. The message names the cause and the fix."""
-
-
-class WorkerError(RuntimeError):
-    """A worker process raised or died. The message names it and holds its traceback."""
-
-
-class WorkerLostError(WorkerError):
-    """A worker died without saying why."""
-
-
-def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """`` Did you mean 'x'?`` for the closest known word, or nothing."""
-    known = sorted(known)
-    close = difflib.get_close_matches(word, known, n=1) or [name for name in known if name.startswith(word)]
-    return f" Did you mean {close[0]!r}?" if close else ""
-
-
-def import_extra(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or say how to install it."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise UserError(f"{error.name} is not installed. {install_hint(extra)}") from error
-
-
-def install_hint(extra: str) -> str:
-    return f"In the alf_lite checkout, run: pip install '.[{extra}]'"
+__all__ = ["UserError", "WorkerError"]

@@ -1,15 +1,19 @@
-"""What a release offered keeps working. A line may leave ``public_surface.txt`` only for one that accepts more.
+"""What a release offered keeps working. No line ever leaves ``public_surface.txt``.
 
-After a deliberate addition: python -m tests.test_public_surface > tests/public_surface.txt
+After a deliberate addition: python -m tests.test_public_surface
 """
 
+import ast
 import importlib
 import inspect
 import re
 
+import pytest
+
 import alf_lite
 from tests.building import ROOT
 
+PINNED = ROOT / "tests/public_surface.txt"
 COMMANDS = ["export", "play", "plot", "serve_env", "train", "tune"]
 # The underscored members that subclasses of RLTrainer are meant to use.
 PROTECTED = {"_create_environment", "_register_env", "_restore_checkpoint"}
@@ -67,11 +71,38 @@ def surface():
     yield from (f"conf {path.stem}" for path in sorted((ROOT / "confs").glob("*.gin")))
 
 
+def accepts(present, pinned):
+    """Whether a line offers all that another did: it may only have further parameters, which have defaults."""
+    old, new = (line.removesuffix(")").removesuffix(", **kwargs") for line in (pinned, present))
+    if "(" not in pinned or not new.startswith(f"{old}, ") or ("**kwargs" in pinned and "**kwargs" not in present):
+        return present == pinned
+    return all(default is not None for default in defaults_in(new.removeprefix(f"{old}, ")))
+
+
+def defaults_in(parameters):
+    return ast.parse(f"def f(*, {parameters.removeprefix('*, ')}): pass").body[0].args.kw_defaults
+
+
 def test_the_public_names_signatures_flags_and_confs_are_the_pinned_ones():
-    pinned, present = set((ROOT / "tests/public_surface.txt").read_text().splitlines()), set(surface())
-    assert sorted(pinned - present) == [], "removed or changed"
+    pinned, present = set(PINNED.read_text().splitlines()), set(surface())
+    lost = [line for line in sorted(pinned - present) if not any(accepts(each, line) for each in present)]
+    assert lost == [], "removed or changed"
     assert sorted(present - pinned) == [], "added"
 
 
+@pytest.mark.parametrize(
+    ("present", "accepted"),
+    [
+        ("f(a, b=1, c=(1, 2), **kwargs)", True),
+        ("f(a, b=1, c, **kwargs)", False),
+        ("f(a, b=12, **kwargs)", False),
+        ("f(a, b=1, c=2)", False),
+    ],
+)
+def test_a_signature_may_only_gain_optional_parameters(present, accepted):
+    assert accepts(present, "f(a, b=1, **kwargs)") == accepted
+
+
 if __name__ == "__main__":
-    print("\n".join(surface()))
+    known = PINNED.read_text().splitlines()
+    PINNED.write_text("".join(f"{line}\n" for line in dict.fromkeys([*known, *surface()])))

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from alf_lite import Checkpointer, Conf, RLTrainer, TensorSpec, TrainerConfig
 from alf_lite.bin import play, plot, train
-from alf_lite.conf.opening import opened_run
+from alf_lite.playback.opening import opened_run
 from alf_lite.replay import load_trajectories
 from tests.building import ROOT, metrics_of
 

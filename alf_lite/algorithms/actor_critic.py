@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import gin
 from torch import Tensor, nn
 
-from alf_lite import nest
 from alf_lite.algorithms.algorithm import Algorithm
-from alf_lite.data_structures import ACTION_MASK, AlgStep, Experience, LossInfo, TimeStep
-from alf_lite.nest import Nest
+from alf_lite.data import nest
+from alf_lite.data.nest import Nest
+from alf_lite.data.steps import ACTION_MASK, AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.networks import ActorDistributionNetwork, ValueNetwork, state_spec_of
 from alf_lite.networks.network import call
 from alf_lite.ops import distributions, losses, returns
-from alf_lite.schedules import Schedule, value_of
+from alf_lite.runtime.schedules import Schedule, value_of
 
 
 class ActorCriticState(NamedTuple):

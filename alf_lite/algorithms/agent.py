@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import gin
 
-from alf_lite import summary
 from alf_lite.algorithms.actor_critic import ActorCriticAlgorithm
 from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.algorithms.wrapper import AlgorithmWrapper
-from alf_lite.data_structures import Experience, LossInfo
-from alf_lite.nest import Nest
+from alf_lite.data.nest import Nest
+from alf_lite.data.steps import Experience, LossInfo
 from alf_lite.ops.returns import total_reward
-from alf_lite.schedules import Schedule, value_of
+from alf_lite.runtime import summary
+from alf_lite.runtime.schedules import Schedule, value_of
 
 _LOSS = "intrinsic_reward_module"
 

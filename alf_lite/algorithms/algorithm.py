@@ -8,22 +8,23 @@ import torch
 from torch import nn
 from torch.distributions import Distribution
 
-from alf_lite import nest, run, specs
-from alf_lite.config import TrainerConfig
-from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.checks.errors import UserError
+from alf_lite.data import nest, specs
+from alf_lite.data.nest import Nest
+from alf_lite.data.specs import TensorSpec
+from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.engine.collector import Unroll
 from alf_lite.engine.learner import Learner
 from alf_lite.engine.loop import TrainingLoop
 from alf_lite.engine.ownership import Claim, Ownership, nearest_children
 from alf_lite.engine.reduction import reduce_losses
-from alf_lite.errors import UserError
-from alf_lite.metrics import Episode, EpisodeMetric
-from alf_lite.nest import Nest
 from alf_lite.ops import distributions
 from alf_lite.ops.sequences import scan
 from alf_lite.optimizers import Optimizer
 from alf_lite.optimizers.groups import minimize
-from alf_lite.specs import TensorSpec
+from alf_lite.runtime import run
+from alf_lite.runtime.metrics import Episode, EpisodeMetric
+from alf_lite.settings.trainer_config import TrainerConfig
 from alf_lite.transformers.base import create_data_transformer
 
 

@@ -6,17 +6,17 @@ import gin
 import torch
 from torch import Tensor, nn
 
-from alf_lite import nest
 from alf_lite.algorithms.algorithm import Algorithm
-from alf_lite.data_structures import ACTION_MASK, AlgStep, Experience, LossInfo, TimeStep
-from alf_lite.errors import UserError
-from alf_lite.nest import Nest
+from alf_lite.checks.errors import UserError
+from alf_lite.data import nest
+from alf_lite.data.nest import Nest
+from alf_lite.data.specs import TensorSpec
+from alf_lite.data.steps import ACTION_MASK, AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.networks import EncodingNetwork
 from alf_lite.networks.action_range import ActionRange
 from alf_lite.networks.projections import choices_of
 from alf_lite.ops.returns import total_reward
-from alf_lite.schedules import Schedule, value_of
-from alf_lite.specs import TensorSpec
+from alf_lite.runtime.schedules import Schedule, value_of
 
 
 @gin.configurable

@@ -3,10 +3,10 @@
 from typing import Any
 
 from alf_lite.algorithms.algorithm import Algorithm
-from alf_lite.config import TrainerConfig
-from alf_lite.errors import UserError
-from alf_lite.machine import resolve_device, torch_threads
-from alf_lite.run import Run
+from alf_lite.checks.errors import UserError
+from alf_lite.processes.machine import resolve_device, torch_threads
+from alf_lite.runtime.run import Run
+from alf_lite.settings.trainer_config import TrainerConfig
 from alf_lite.transformers.base import create_data_transformer
 
 

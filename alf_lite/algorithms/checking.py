@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 
-from alf_lite import run, specs
 from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.algorithms.building import build_algorithm
-from alf_lite.config import TrainerConfig
+from alf_lite.checks.errors import UserError
+from alf_lite.data import specs
 from alf_lite.engine.collector import Collector
 from alf_lite.engine.debugging import watching_for_nan
-from alf_lite.errors import UserError
 from alf_lite.ops.sequences import select_rows
+from alf_lite.runtime import run
+from alf_lite.settings.trainer_config import TrainerConfig
 
 _STEPS = 8
 _ITERATIONS = 4

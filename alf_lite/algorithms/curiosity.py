@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from alf_lite.algorithms.algorithm import Algorithm
-from alf_lite.data_structures import Experience, LossInfo
-from alf_lite.nest import Nest
+from alf_lite.data.nest import Nest
+from alf_lite.data.specs import TensorSpec
+from alf_lite.data.steps import Experience, LossInfo
 from alf_lite.networks import ActorDistributionNetwork, EncodingNetwork, run_sequence
 from alf_lite.ops import distributions, tensors
 from alf_lite.ops.losses import masked_mean
-from alf_lite.specs import TensorSpec
 
 
 class _Curiosity(Algorithm):

@@ -7,16 +7,17 @@ import gin
 import torch
 from torch import Tensor, nn
 
-from alf_lite import common, nest
+from alf_lite import common
 from alf_lite.algorithms.temporal_difference import ActorAndCriticsState, TemporalDifferenceAlgorithm
-from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
-from alf_lite.errors import UserError
-from alf_lite.nest import Nest
+from alf_lite.checks.errors import UserError
+from alf_lite.data import nest
+from alf_lite.data.nest import Nest
+from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.networks import ActorNetwork, CriticNetwork, Ensemble, TargetNetwork, state_spec_of
 from alf_lite.networks.action_range import ActionRange
 from alf_lite.ops.distributions import with_chance
 from alf_lite.optimizers import Optimizer
-from alf_lite.schedules import Schedule, value_of
+from alf_lite.runtime.schedules import Schedule, value_of
 
 
 class DdpgInfo(NamedTuple):

@@ -8,17 +8,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import smooth_l1_loss
 
-from alf_lite import common, nest
+from alf_lite import common
 from alf_lite.algorithms.temporal_difference import TemporalDifferenceAlgorithm
-from alf_lite.data_structures import ACTION_MASK, AlgStep, Experience, LossInfo, TimeStep
-from alf_lite.errors import UserError
-from alf_lite.nest import Nest
+from alf_lite.checks.errors import UserError
+from alf_lite.data import nest
+from alf_lite.data.nest import Nest
+from alf_lite.data.specs import TensorSpec
+from alf_lite.data.steps import ACTION_MASK, AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.networks import QNetwork, TargetNetwork, state_spec_of
 from alf_lite.networks.projections import choices_of
 from alf_lite.ops import distributions
 from alf_lite.ops.losses import project_onto_support
-from alf_lite.schedules import Schedule, value_of
-from alf_lite.specs import TensorSpec
+from alf_lite.runtime.schedules import Schedule, value_of
 
 
 class DqnInfo(NamedTuple):

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from alf_lite.algorithms.actor_critic import ActorCriticAlgorithm, ActorCriticInfo
 from alf_lite.algorithms.ppo import PPOAlgorithm, PPOTargets
-from alf_lite.data_structures import Experience, LossInfo
-from alf_lite.nest import Nest
+from alf_lite.data.nest import Nest
+from alf_lite.data.steps import Experience, LossInfo
 from alf_lite.ops import distributions, losses, returns
-from alf_lite.schedules import value_of
+from alf_lite.runtime.schedules import value_of
 
 
 @gin.configurable

@@ -9,17 +9,17 @@ import gin
 import torch
 from torch import nn
 
-from alf_lite import run, summary
 from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.algorithms.building import build_algorithm
 from alf_lite.algorithms.team import Team
-from alf_lite.common import reset_state_if_necessary
-from alf_lite.data_structures import AlgStep, Experience, TimeStep
+from alf_lite.checks.errors import UserError, did_you_mean
+from alf_lite.data.nest import Nest
+from alf_lite.data.steps import AlgStep, Experience, TimeStep
 from alf_lite.engine.collector import Unroll
-from alf_lite.errors import UserError, did_you_mean
-from alf_lite.metrics import Episode
-from alf_lite.nest import Nest
 from alf_lite.ops import tensors
+from alf_lite.ops.choosing import reset_state_if_necessary
+from alf_lite.runtime import run, summary
+from alf_lite.runtime.metrics import Episode
 from alf_lite.transformers.base import create_data_transformer
 
 Constructor = Callable[..., Algorithm]

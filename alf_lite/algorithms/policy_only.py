@@ -9,12 +9,12 @@ from torch import nn
 
 from alf_lite.algorithms.actor_critic import ActorCriticInfo
 from alf_lite.algorithms.algorithm import Algorithm
-from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
-from alf_lite.errors import UserError
-from alf_lite.nest import Nest
+from alf_lite.checks.errors import UserError
+from alf_lite.data.nest import Nest
+from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.networks import ActorDistributionNetwork, run_sequence, state_spec_of
 from alf_lite.ops import distributions, losses, returns
-from alf_lite.schedules import Schedule, value_of
+from alf_lite.runtime.schedules import Schedule, value_of
 
 
 class _PolicyAlgorithm(Algorithm):

@@ -6,14 +6,16 @@ import gin
 import torch
 from torch import Tensor
 
-from alf_lite import common, nest, summary
+from alf_lite import common
 from alf_lite.algorithms.actor_critic import ActorCriticAlgorithm, ActorCriticInfo
-from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
-from alf_lite.errors import UserError
-from alf_lite.nest import Nest
+from alf_lite.checks.errors import UserError
+from alf_lite.data import nest
+from alf_lite.data.nest import Nest
+from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.ops import distributions, losses
 from alf_lite.optimizers import Optimizer
-from alf_lite.schedules import Schedule, value_of
+from alf_lite.runtime import summary
+from alf_lite.runtime.schedules import Schedule, value_of
 
 _LR_SCALE_RANGE = (0.01, 10.0)
 _KL_PENALTY_RANGE = (1e-4, 1e4)

@@ -8,11 +8,12 @@ import gin
 import torch
 from torch import Tensor, nn
 
-from alf_lite import common, nest
+from alf_lite import common
 from alf_lite.algorithms.temporal_difference import ActorAndCriticsState, Rows, TemporalDifferenceAlgorithm
-from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
-from alf_lite.errors import UserError
-from alf_lite.nest import Nest
+from alf_lite.checks.errors import UserError
+from alf_lite.data import nest
+from alf_lite.data.nest import Nest
+from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.networks import (
     ActorDistributionNetwork,
     CriticNetwork,

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from alf_lite import common, nest
-from alf_lite.data_structures import StepType, TimeStep
-from alf_lite.errors import UserError
-from alf_lite.nest import Nest
-from alf_lite.specs import TensorSpec
+from alf_lite import common
+from alf_lite.checks.errors import UserError
+from alf_lite.data import nest
+from alf_lite.data.nest import Nest
+from alf_lite.data.specs import TensorSpec
+from alf_lite.data.steps import StepType, TimeStep
 
 
 class Team:

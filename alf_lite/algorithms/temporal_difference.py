@@ -5,17 +5,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from alf_lite import nest
 from alf_lite.algorithms.algorithm import Algorithm
-from alf_lite.config import whole_number
-from alf_lite.data_structures import Experience
-from alf_lite.errors import UserError
-from alf_lite.nest import Nest
+from alf_lite.checks.errors import UserError
+from alf_lite.checks.numbers import whole_number
+from alf_lite.data import nest
+from alf_lite.data.nest import Nest
+from alf_lite.data.steps import Experience
 from alf_lite.networks import run_sequence
 from alf_lite.ops import returns
 from alf_lite.ops.sequences import select_rows
 from alf_lite.optimizers import Optimizer
-from alf_lite.schedules import Schedule, value_of
+from alf_lite.runtime.schedules import Schedule, value_of
 
 
 class ActorAndCriticsState(NamedTuple):

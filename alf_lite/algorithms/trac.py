@@ -7,15 +7,17 @@ from typing import Any
 import gin
 import torch
 
-from alf_lite import common, nest, summary
+from alf_lite import common
 from alf_lite.algorithms.actor_critic import ActorCriticAlgorithm
 from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.algorithms.wrapper import AlgorithmWrapper
-from alf_lite.data_structures import Experience, LossInfo
-from alf_lite.errors import UserError
-from alf_lite.nest import Nest
+from alf_lite.checks.errors import UserError
+from alf_lite.data import nest
+from alf_lite.data.nest import Nest
+from alf_lite.data.steps import Experience, LossInfo
 from alf_lite.ops import distributions, tensors
-from alf_lite.schedules import Schedule, value_of
+from alf_lite.runtime import summary
+from alf_lite.runtime.schedules import Schedule, value_of
 
 _MOST_TRIES = 8
 

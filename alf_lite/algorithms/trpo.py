@@ -6,14 +6,15 @@ import gin
 import torch
 from torch import Tensor
 
-from alf_lite import common, run, summary
+from alf_lite import common
 from alf_lite.algorithms.actor_critic import ActorCriticAlgorithm, ActorCriticInfo
-from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
-from alf_lite.errors import UserError
-from alf_lite.nest import Nest
+from alf_lite.checks.errors import UserError
+from alf_lite.data.nest import Nest
+from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.ops import distributions, tensors
 from alf_lite.ops.linear import conjugate_gradient
-from alf_lite.schedules import Schedule, value_of
+from alf_lite.runtime import summary
+from alf_lite.runtime.schedules import Schedule, value_of
 
 
 @gin.configurable
@@ -82,8 +83,8 @@ class TrpoAlgorithm(ActorCriticAlgorithm):
             parts = torch.autograd.grad(
                 output, parameters, retain_graph=True, create_graph=create_graph, materialize_grads=True
             )
-            own, learners = torch.cat([part.flatten() for part in parts]), run.current().learners
-            return own if create_graph else learners.total(own) / learners.size
+            own = torch.cat([part.flatten() for part in parts])
+            return own if create_graph else common.mean_over_learners(own)
 
         gain, kl = gain_and_kl()
         kl_gradient, max_kl = gradient(kl, create_graph=True), value_of(self._max_kl)

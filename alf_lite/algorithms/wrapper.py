@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from alf_lite.algorithms.algorithm import Algorithm
-from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
-from alf_lite.nest import Nest
+from alf_lite.data.nest import Nest
+from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
 
 
 class AlgorithmWrapper(Algorithm):

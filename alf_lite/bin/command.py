@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from alf_lite.config import CONFIG_FILE, SEED
-from alf_lite.errors import UserError, WorkerError
+from alf_lite.checks.errors import UserError, WorkerError
+from alf_lite.settings.trainer_config import CONFIG_FILE, SEED
 
 if TYPE_CHECKING:
-    from alf_lite.conf.conf import Conf
+    from alf_lite.settings.conf import Conf
 
 RUNS = Path("runs")
 
@@ -58,7 +58,7 @@ def checkpoint_step(text: str) -> int | str:
 
 
 def read_conf(files: Sequence[str | Path], flags: argparse.Namespace) -> "Conf":
-    from alf_lite.conf.conf import Conf
+    from alf_lite.settings.conf import Conf
 
     conf = Conf(files, flags.conf_param)
     if flags.env:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from alf_lite.bin import command
-from alf_lite.config import CONFIG_FILE
+from alf_lite.settings.trainer_config import CONFIG_FILE
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -26,8 +26,8 @@ def export(flags: argparse.Namespace) -> None:
     root_dir = command.find_run(flags.root_dir)
     conf, path = command.read_conf([root_dir / CONFIG_FILE], flags), flags.out or root_dir / "policy.onnx"
 
-    from alf_lite.conf.opening import opened_run
     from alf_lite.playback.export import export_onnx
+    from alf_lite.playback.opening import opened_run
     from alf_lite.playback.player import load_weights
 
     with opened_run(root_dir, conf, flags.seed) as (env, algorithm):

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from alf_lite.bin import command
-from alf_lite.config import CONFIG_FILE
-from alf_lite.errors import UserError
+from alf_lite.checks.errors import UserError
+from alf_lite.settings.trainer_config import CONFIG_FILE
 
 _OWN_FLAGS = ("root_dir", "conf_param", "env", "seed", "result_file")
 
@@ -78,7 +78,7 @@ def play_run(flags: argparse.Namespace) -> None:
 
     import numpy as np
 
-    from alf_lite.conf.opening import opened_run
+    from alf_lite.playback.opening import opened_run
     from alf_lite.playback.player import play
     from alf_lite.playback.recorder import NO_DISPLAY, can_open_window
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from alf_lite.bin import command
-from alf_lite.errors import UserError
+from alf_lite.checks.errors import UserError
 
 _FILES = {
     "token_file": "holds the token that clients must send; by default it is the variable ALF_LITE_TOKEN",

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from alf_lite.bin import command
-from alf_lite.config import CONFIG_FILE, SEED, TrainerConfig
-from alf_lite.errors import UserError
+from alf_lite.checks.errors import UserError
+from alf_lite.settings.trainer_config import CONFIG_FILE, SEED, TrainerConfig
 
 _log = logging.getLogger("alf_lite.train")
 
@@ -31,7 +31,7 @@ def train(flags: argparse.Namespace) -> None:
         conf.bind("Collectors.ray_address", flags.ray_address)
     root_dir = flags.root_dir or conf.get("TrainerConfig.root_dir") or command.new_folder(command.RUNS, flags.conf[0])
 
-    from alf_lite.learners import Learners, started_by_torchrun
+    from alf_lite.processes.learners import Learners, started_by_torchrun
     from alf_lite.trainers.rl_trainer import RLTrainer
     from alf_lite.trainers.run_folder import write_atomically
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from alf_lite.bin import command
-from alf_lite.config import CONFIG_FILE
-from alf_lite.errors import UserError, import_extra
+from alf_lite.checks.errors import UserError, import_extra
+from alf_lite.settings.trainer_config import CONFIG_FILE
 
 _SWEEPS = Path("sweeps")
 _MAY_CHANGE = tuple(f"Sweep.{name}:" for name in ("num_trials", "max_seconds", "cpus_per_trial", "gpus_per_trial"))

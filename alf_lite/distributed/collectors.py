@@ -7,12 +7,13 @@ from typing import Any
 
 import gin
 
-from alf_lite.config import TrainerConfig, whole_number
-from alf_lite.distributed.actor import Actor
+from alf_lite.checks.errors import UserError
+from alf_lite.checks.numbers import whole_number
+from alf_lite.distributed.collector_process import Actor
 from alf_lite.distributed.fleet import Fleet
 from alf_lite.distributed.ray_workers import Placement
-from alf_lite.errors import UserError
-from alf_lite.worker import Parcel
+from alf_lite.processes.worker import Parcel
+from alf_lite.settings.trainer_config import TrainerConfig
 
 _MOST_PROCESSES = 512
 _MOST_ACTORS = 10_000

@@ -8,14 +8,14 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from alf_lite.checks.errors import WorkerError, WorkerLostError
 from alf_lite.distributed.packing import pack, unpack
 from alf_lite.engine.collector import Origin, Unroll
 from alf_lite.engine.loop import Tally
-from alf_lite.errors import WorkerError, WorkerLostError
-from alf_lite.learners import Share
 from alf_lite.ops import tensors
-from alf_lite.trainers.seeds import derive_seeds
-from alf_lite.worker import Parcel, Worker
+from alf_lite.processes.learners import Share
+from alf_lite.processes.seeds import derive_seeds
+from alf_lite.processes.worker import Parcel, Worker
 
 _MOST_DEATHS_IN_A_ROW = 3
 _LAGS_AVERAGED = 100

@@ -7,8 +7,8 @@ import os
 from types import ModuleType
 from typing import Any
 
-from alf_lite.errors import UserError, WorkerLostError, import_extra
-from alf_lite.worker import EXIT_SECONDS, Answer, Host, ProcessWorker, Worker
+from alf_lite.checks.errors import UserError, WorkerLostError, import_extra
+from alf_lite.processes.worker import EXIT_SECONDS, Answer, Host, ProcessWorker, Worker
 
 
 def connect(address: str | None) -> ModuleType:

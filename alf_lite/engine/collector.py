@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from alf_lite import nest, specs
-from alf_lite.common import reset_state_if_necessary
-from alf_lite.data_structures import AlgStep, Experience, StepType, TimeStep
+from alf_lite.checks.errors import UserError
+from alf_lite.data import nest, specs
+from alf_lite.data.nest import Nest
+from alf_lite.data.steps import AlgStep, Experience, StepType, TimeStep
 from alf_lite.engine.compiling import Compiled
 from alf_lite.engine.protocol import Policy
-from alf_lite.errors import UserError
-from alf_lite.metrics import Episode, EpisodeTracker
-from alf_lite.nest import Nest
 from alf_lite.ops import tensors
+from alf_lite.ops.choosing import reset_state_if_necessary
 from alf_lite.ops.sequences import select_rows
+from alf_lite.runtime.metrics import Episode, EpisodeTracker
 
 
 class Row(NamedTuple):

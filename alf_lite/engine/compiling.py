@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from alf_lite import common, run
-from alf_lite.errors import UserError
+from alf_lite.checks.errors import UserError
 from alf_lite.ops import tensors
-from alf_lite.schedules import ScheduleTensors
+from alf_lite.runtime import run
+from alf_lite.runtime.schedules import ScheduleTensors
 
 # These create the optimizers' moments and find the schedules, also of an update that is taken only every other time.
 _EAGER_CALLS = 2
@@ -40,7 +40,7 @@ class Compiled:
         self._options = torch._dynamo.config.patch(_TRACING)
 
     def __call__(self, *arguments: Any) -> Any:
-        if common.is_warming_up():
+        if run.is_warming_up():
             return self._function(*arguments)
         current, self._calls = run.current(), self._calls + 1
         current.schedule_tensors = self._schedules

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from alf_lite import nest
-from alf_lite.errors import UserError
-from alf_lite.nest import Nest
+from alf_lite.checks.errors import UserError
+from alf_lite.data import nest
+from alf_lite.data.nest import Nest
 from alf_lite.ops import tensors
 
 _HOOKS = ("transform_timestep", "rollout_step", "preprocess_experience", "train_step", "train_sequence", "calc_loss")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from alf_lite.data_structures import Experience, StepType
+from alf_lite.data.steps import Experience, StepType
 from alf_lite.ops import tensors
 from alf_lite.ops.sequences import take_rows
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from alf_lite import nest
-from alf_lite.data_structures import StepType, TimeStep
+from alf_lite.checks.errors import UserError
+from alf_lite.data import nest
+from alf_lite.data.nest import Nest
+from alf_lite.data.steps import StepType, TimeStep
 from alf_lite.engine.collector import Collector, Row
-from alf_lite.errors import UserError
-from alf_lite.metrics import Episode
-from alf_lite.nest import Nest
+from alf_lite.runtime.metrics import Episode
 
 
 @torch.no_grad()

@@ -5,18 +5,20 @@ from typing import Any
 
 from torch import Tensor
 
-from alf_lite import common, nest, run, summary
-from alf_lite.config import TrainerConfig
-from alf_lite.data_structures import Experience, LossInfo
+from alf_lite.checks.errors import UserError
+from alf_lite.data import nest
+from alf_lite.data.nest import Nest
+from alf_lite.data.steps import Experience, LossInfo
 from alf_lite.engine import limits, summaries
 from alf_lite.engine.collector import Unroll
 from alf_lite.engine.compiling import Compiled
 from alf_lite.engine.epochs import minibatches
 from alf_lite.engine.protocol import Trainable
 from alf_lite.engine.replay_source import ReplaySource
-from alf_lite.errors import UserError
-from alf_lite.nest import Nest
 from alf_lite.ops import tensors
+from alf_lite.processes import learners
+from alf_lite.runtime import run, summary
+from alf_lite.settings.trainer_config import TrainerConfig
 
 
 class Learner:
@@ -62,7 +64,7 @@ class Learner:
 
     def _replayed(self, replay: ReplaySource) -> Iterable[Experience]:
         preprocess = self._algorithm.preprocess_experience
-        if common.is_warming_up() or not all(run.current().learners.gather(replay.is_ready)):
+        if run.is_warming_up() or not all(learners.in_force.gather(replay.is_ready)):
             return []
         if self._config.whole_replay_buffer_training:
             return self._epochs(preprocess(replay.everything()))

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from alf_lite import nest
-from alf_lite.config import TrainerConfig
+from alf_lite.checks.errors import UserError
+from alf_lite.data import nest
 from alf_lite.engine.protocol import Trainable
-from alf_lite.errors import UserError
-from alf_lite.machine import check_fits, resolve_device
+from alf_lite.processes.machine import check_fits, resolve_device
 from alf_lite.replay.buffer import check_buffer_fits
+from alf_lite.settings.trainer_config import TrainerConfig
 
 # The tensor objects of one row of an unroll take at least this much, whatever they hold.
 _ROW_BYTES = 2000

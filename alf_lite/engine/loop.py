@@ -9,9 +9,9 @@ import torch
 
 from alf_lite.engine.collector import Collector, Unroll
 from alf_lite.engine.protocol import Policy
-from alf_lite.machine import torch_threads
-from alf_lite.metrics import Episode, MetricSet
-from alf_lite.run import Run
+from alf_lite.processes.machine import torch_threads
+from alf_lite.runtime.metrics import Episode, MetricSet
+from alf_lite.runtime.run import Run
 
 _EPISODES_AVERAGED = 50
 

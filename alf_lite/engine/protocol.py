@@ -4,9 +4,9 @@ from typing import Any, Protocol
 
 import torch
 
-from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
-from alf_lite.metrics import Episode
-from alf_lite.nest import Nest
+from alf_lite.data.nest import Nest
+from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.runtime.metrics import Episode
 from alf_lite.transformers import DataTransformer
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from alf_lite.common import batch_mean
-from alf_lite.data_structures import Experience, LossInfo
-from alf_lite.errors import UserError
+from alf_lite.checks.errors import UserError
+from alf_lite.data.steps import Experience, LossInfo
+from alf_lite.processes.learners import batch_mean
 
 
 def reduce_losses(

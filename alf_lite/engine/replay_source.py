@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
-from alf_lite import nest
-from alf_lite.config import TrainerConfig
-from alf_lite.data_structures import BatchInfo, Experience, LossInfo, StepType
+from alf_lite.checks.errors import UserError
+from alf_lite.data import nest
+from alf_lite.data.steps import BatchInfo, Experience, LossInfo, StepType
 from alf_lite.engine.collector import Origin
 from alf_lite.engine.protocol import Trainable
-from alf_lite.errors import UserError
-from alf_lite.machine import resolve_device
 from alf_lite.ops import tensors
+from alf_lite.processes.machine import resolve_device
 from alf_lite.replay import ReplayBuffer, load_trajectories
-from alf_lite.schedules import value_of
+from alf_lite.runtime.schedules import value_of
+from alf_lite.settings.trainer_config import TrainerConfig
 
 
 class ReplaySource:

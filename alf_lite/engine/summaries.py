@@ -2,12 +2,13 @@
 
 import torch
 
-from alf_lite import nest, summary
-from alf_lite.config import TrainerConfig
-from alf_lite.data_structures import Experience, LossInfo
+from alf_lite.data import nest
+from alf_lite.data.steps import Experience, LossInfo
 from alf_lite.engine.protocol import Trainable
 from alf_lite.engine.reduction import reduce_losses
 from alf_lite.ops.losses import masked_mean
+from alf_lite.runtime import summary
+from alf_lite.settings.trainer_config import TrainerConfig
 
 
 def summarize_unroll(config: TrainerConfig, experience: Experience) -> None:

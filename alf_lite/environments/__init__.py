@@ -1,6 +1,6 @@
 """Batched environments: the protocol, and ``create_environment`` for anything that Gymnasium knows."""
 
-from alf_lite._exports import lazy_exports
+from alf_lite.processes.lazy_imports import lazy_exports
 
 _SOURCES = {
     "Environment": "protocol",

@@ -6,7 +6,7 @@ import gin
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from alf_lite.errors import import_extra
+from alf_lite.checks.errors import import_extra
 
 
 def is_atari(spec: EnvSpec) -> bool:

@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from alf_lite import nest
-from alf_lite.data_structures import StepType, TimeStep
+from alf_lite.checks.errors import UserError
+from alf_lite.data import nest
+from alf_lite.data.nest import Nest
+from alf_lite.data.specs import BoundedTensorSpec, TensorSpec
+from alf_lite.data.steps import StepType, TimeStep
 from alf_lite.environments.shards import Shard, StepArrays, common_description
 from alf_lite.environments.spaces import Leaf, leaves_of
-from alf_lite.errors import UserError
-from alf_lite.nest import Nest
-from alf_lite.specs import BoundedTensorSpec, TensorSpec
-from alf_lite.worker import Parcel, ProcessWorker, count_as_read
+from alf_lite.processes.worker import Parcel, ProcessWorker, count_as_read
 
 # Waking a sleeping core takes a tenth of a fast step, so both ends poll this long before they sleep.
 _SPIN_SECONDS = 0.002

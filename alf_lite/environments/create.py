@@ -10,14 +10,14 @@ import gin
 import numpy as np
 import torch
 
-from alf_lite.config import whole_number
+from alf_lite.checks.errors import UserError
+from alf_lite.checks.numbers import whole_number
 from alf_lite.environments.batched import BatchedEnvironment
 from alf_lite.environments.recipe import Recipe
 from alf_lite.environments.registry import find_spec
 from alf_lite.environments.remote.client import RemoteShard
 from alf_lite.environments.remote.wire import RemoteOptions
-from alf_lite.errors import UserError
-from alf_lite.machine import available_cores
+from alf_lite.processes.machine import available_cores
 
 _MOST_ENVIRONMENTS = 65_536
 _MOST_WORKERS = 512

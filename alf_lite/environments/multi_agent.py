@@ -7,9 +7,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from alf_lite import nest
-from alf_lite.data_structures import StepType
-from alf_lite.errors import UserError
+from alf_lite.checks.errors import UserError
+from alf_lite.data import nest
+from alf_lite.data.steps import StepType
 
 
 class ParallelEnvAdapter(gym.Env[Any, Any]):

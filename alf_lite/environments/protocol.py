@@ -2,10 +2,10 @@
 
 from typing import Protocol
 
-from alf_lite.data_structures import TimeStep
-from alf_lite.mirror import MirrorMap
-from alf_lite.nest import Nest
-from alf_lite.specs import TensorSpec
+from alf_lite.data.mirror import MirrorMap
+from alf_lite.data.nest import Nest
+from alf_lite.data.specs import TensorSpec
+from alf_lite.data.steps import TimeStep
 
 __all__ = ["Environment", "MirrorMap"]
 
@@ -35,3 +35,8 @@ class Environment(Protocol):
     def current_time_step(self) -> TimeStep: ...
 
     def close(self) -> None: ...
+
+
+def get_initial_time_step(env: Environment) -> TimeStep:
+    """Reset ``env`` and return its FIRST step."""
+    return env.reset()

@@ -8,9 +8,9 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from alf_lite.checks.errors import UserError
 from alf_lite.environments import atari, bullet, registry
 from alf_lite.environments.shards import ListShard, Shard, VectorShard
-from alf_lite.errors import UserError
 
 Kwargs = Mapping[str, Any]
 

@@ -10,9 +10,9 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
+from alf_lite.checks.errors import UserError, import_extra, install_hint
 from alf_lite.environments import bullet, tasks
 from alf_lite.environments.multi_agent import ParallelEnvAdapter
-from alf_lite.errors import UserError, import_extra, install_hint
 
 _OWN = bullet.SPECS | tasks.SPECS
 # Ids that an optional package registers when it is imported: pattern, module, extra.

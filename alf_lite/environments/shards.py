@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from alf_lite import nest
-from alf_lite.data_structures import StepType
+from alf_lite.checks.errors import UserError
+from alf_lite.data import nest
+from alf_lite.data.nest import Nest
+from alf_lite.data.steps import StepType
 from alf_lite.environments.spaces import assembler, leaves_of
-from alf_lite.errors import UserError
-from alf_lite.nest import Nest
 
 
 class Description(NamedTuple):

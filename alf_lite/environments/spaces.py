@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from alf_lite import nest
-from alf_lite.errors import UserError
-from alf_lite.nest import Nest
+from alf_lite.checks.errors import UserError
+from alf_lite.data import nest
+from alf_lite.data.nest import Nest
 
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 

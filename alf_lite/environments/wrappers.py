@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium import spaces
 from PIL import Image
 
-from alf_lite.data_structures import ACTION_MASK
-from alf_lite.errors import UserError
+from alf_lite.checks.errors import UserError
+from alf_lite.data.steps import ACTION_MASK
 
 __all__ = [
     "ActionMaskFromInfo",

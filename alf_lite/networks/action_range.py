@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from alf_lite.specs import BoundedTensorSpec, TensorSpec, finite_bounds, has_bounds
+from alf_lite.data.specs import BoundedTensorSpec, TensorSpec, finite_bounds, has_bounds
 
 
 class ActionRange(nn.Module):

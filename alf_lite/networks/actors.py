@@ -6,14 +6,14 @@ from typing import Any
 import gin
 from torch import Tensor, nn
 
-from alf_lite import nest
-from alf_lite.data_structures import ACTION_MASK
-from alf_lite.errors import UserError
-from alf_lite.nest import Nest
+from alf_lite.checks.errors import UserError
+from alf_lite.data import nest
+from alf_lite.data.nest import Nest
+from alf_lite.data.specs import TensorSpec
+from alf_lite.data.steps import ACTION_MASK
 from alf_lite.networks.action_range import ActionRange
 from alf_lite.networks.encoding import EncodingNetwork
 from alf_lite.networks.projections import CategoricalProjectionNetwork, NormalProjectionNetwork
-from alf_lite.specs import TensorSpec
 
 
 @gin.configurable

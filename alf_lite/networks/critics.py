@@ -7,13 +7,13 @@ import gin
 import torch
 from torch import Tensor, nn
 
-from alf_lite import nest
-from alf_lite.nest import Nest
+from alf_lite.data import nest
+from alf_lite.data.nest import Nest
+from alf_lite.data.specs import TensorSpec
 from alf_lite.networks.action_range import ActionRange
 from alf_lite.networks.encoding import EncodingNetwork
 from alf_lite.networks.layers import NoisyLinear
 from alf_lite.networks.projections import choices_of
-from alf_lite.specs import TensorSpec
 
 
 @gin.configurable

@@ -8,11 +8,11 @@ import gin
 import torch
 from torch import Tensor, nn
 
-from alf_lite import nest
-from alf_lite.errors import UserError
-from alf_lite.nest import Nest
+from alf_lite.checks.errors import UserError
+from alf_lite.data import nest
+from alf_lite.data.nest import Nest
+from alf_lite.data.specs import BoundedTensorSpec, TensorSpec
 from alf_lite.networks.layers import Activation, Recurrent, activation_named, initialized
-from alf_lite.specs import BoundedTensorSpec, TensorSpec
 
 ConvParams = Sequence[Sequence[int]]
 

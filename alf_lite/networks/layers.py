@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from alf_lite import nest
-from alf_lite.errors import UserError
-from alf_lite.nest import Nest
+from alf_lite.checks.errors import UserError
+from alf_lite.data import nest
+from alf_lite.data.nest import Nest
+from alf_lite.data.specs import TensorSpec
 from alf_lite.ops.sequences import episode_start_rows
-from alf_lite.specs import TensorSpec
 
 Activation = Callable[[Tensor], Tensor]
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from alf_lite.nest import Nest
+from alf_lite.data.nest import Nest
 from alf_lite.ops.sequences import scan
 
 # torch.compile reads a plain dict, where it would look through functools.cache.

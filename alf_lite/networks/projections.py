@@ -8,13 +8,13 @@ import torch
 import torch.distributions as td
 from torch import Tensor, nn
 
-from alf_lite.errors import UserError
-from alf_lite.nest import Nest
+from alf_lite.checks.errors import UserError
+from alf_lite.data.nest import Nest
+from alf_lite.data.specs import BoundedTensorSpec, TensorSpec
 from alf_lite.networks.action_range import ActionRange
 from alf_lite.networks.layers import initialized
 from alf_lite.ops.distributions import MASKED_LOGIT, Categorical, DiagonalNormal, SquashedNormal
-from alf_lite.schedules import Schedule, value_of
-from alf_lite.specs import BoundedTensorSpec, TensorSpec
+from alf_lite.runtime.schedules import Schedule, value_of
 
 _MOST_CHOICES = 100_000
 _LOG_STD_RANGE = (-20.0, 2.0)

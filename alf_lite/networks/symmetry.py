@@ -7,13 +7,14 @@ import gin
 import torch
 from torch import Tensor, nn
 
-from alf_lite import common, mirror, nest
-from alf_lite.errors import UserError
-from alf_lite.mirror import MirrorMap
-from alf_lite.nest import Nest
+from alf_lite.checks.errors import UserError
+from alf_lite.data import mirror, nest
+from alf_lite.data.mirror import MirrorMap
+from alf_lite.data.nest import Nest
+from alf_lite.data.specs import TensorSpec
 from alf_lite.networks.network import call, state_spec_of
 from alf_lite.ops import tensors
-from alf_lite.specs import TensorSpec
+from alf_lite.runtime import run
 
 
 @gin.configurable
@@ -43,7 +44,7 @@ class MirrorSymmetric(nn.Module):
         self.network = network_ctor(input_tensor_spec, *[action_spec] * self._is_actor)
         inner = state_spec_of(self.network)
         self.state_spec = () if nest.is_empty(inner) else (inner, inner)
-        mirror_map = mirror_map or mirror.declared_by(common.get_env())
+        mirror_map = mirror_map or mirror.declared_by(run.get_env())
         action_mirror = torch.tensor(mirror_map.action_matrix())
         observation_mirror = torch.tensor(mirror_map.observation_matrix(input_tensor_spec.numel))
         self.register_buffer("observation_mirror", observation_mirror, persistent=False)

@@ -15,9 +15,9 @@ import torch.distributions as td
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from alf_lite import nest
-from alf_lite.common import where
-from alf_lite.nest import Nest
+from alf_lite.data import nest
+from alf_lite.data.nest import Nest
+from alf_lite.ops.choosing import where
 
 __all__ = [
     "Categorical",

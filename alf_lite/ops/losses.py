@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from alf_lite.common import batch_mean
+from alf_lite.processes.learners import batch_mean
 
 __all__ = ["clipped_surrogate_loss", "masked_mean", "project_onto_support", "standardize"]
 

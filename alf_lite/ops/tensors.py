@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Transform
 
-from alf_lite.errors import UserError
-from alf_lite.nest import Nest
+from alf_lite.checks.errors import UserError
+from alf_lite.data.nest import Nest
 
 __all__ = ["concat", "detach", "map_tensors", "split", "stack", "take_apart"]
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from alf_lite import run
-from alf_lite.errors import UserError
+from alf_lite.checks.errors import UserError
 from alf_lite.optimizers.rules import Optimizer
+from alf_lite.processes import learners
 
 Moments = dict[str, Tensor]
 
@@ -59,7 +59,7 @@ def minimize(groups: Sequence[ParameterGroup], losses: Mapping[str, Tensor | Non
             raise UserError(f"an optimizer follows {wanted}, but calc_loss returned only {list(losses)}.")
         if parameters and (terms := [loss for loss in followed if loss is not None and loss.requires_grad]):
             _backward(functools.reduce(operator.add, terms), parameters, retain_graph=number < len(followers))
-    run.current().learners.average_gradients([each for parameters in followers.values() for each in parameters])
+    learners.in_force.average_gradients([each for parameters in followers.values() for each in parameters])
     for group in groups:
         group.step()
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.optim.rmsprop import rmsprop
 from torch.optim.sgd import sgd
 
-from alf_lite.errors import UserError
-from alf_lite.schedules import Schedule, value_of
+from alf_lite.checks.errors import UserError
+from alf_lite.runtime.schedules import Schedule, value_of
 
 Moments = dict[str, list[Tensor]]
 

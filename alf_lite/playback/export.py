@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from alf_lite import nest, specs
 from alf_lite.algorithms import Algorithm
-from alf_lite.common import reset_state_if_necessary
-from alf_lite.data_structures import StepType, TimeStep
+from alf_lite.checks.errors import UserError, import_extra
+from alf_lite.data import nest, specs
+from alf_lite.data.steps import StepType, TimeStep
 from alf_lite.engine.collector import Row
 from alf_lite.engine.evaluation import run_episodes
-from alf_lite.errors import UserError, import_extra
+from alf_lite.ops.choosing import reset_state_if_necessary
 
 _CHECKED_STEPS = 200
 _TOLERANCE = 1e-5

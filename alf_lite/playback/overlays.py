@@ -10,11 +10,11 @@ import torch
 import torch.distributions as td
 from PIL import Image
 
-from alf_lite import nest
-from alf_lite.data_structures import AlgStep, TimeStep
-from alf_lite.machine import Generators
+from alf_lite.data import nest
+from alf_lite.data.steps import AlgStep, TimeStep
 from alf_lite.ops import distributions, tensors
 from alf_lite.playback import panels
+from alf_lite.processes.machine import Generators
 
 _CURVE_LENGTH = 200
 _SMALLEST_IMAGE = 4

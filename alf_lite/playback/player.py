@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from alf_lite.algorithms.algorithm import Algorithm
-from alf_lite.config import whole_number
+from alf_lite.checks.errors import UserError
+from alf_lite.checks.numbers import whole_number
 from alf_lite.engine.collector import Row
 from alf_lite.engine.evaluation import run_episodes
-from alf_lite.errors import UserError
-from alf_lite.machine import torch_threads
 from alf_lite.playback.recorder import VideoRecorder, WindowViewer
+from alf_lite.processes.machine import torch_threads
 from alf_lite.replay import TrajectoryWriter
 from alf_lite.trainers.checkpointer import Checkpointer
 from alf_lite.trainers.run_folder import checkpoint_dir

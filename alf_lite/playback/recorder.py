@@ -11,9 +11,9 @@ from typing import Any
 import imageio_ffmpeg
 import numpy as np
 
-from alf_lite.config import whole_number
-from alf_lite.data_structures import AlgStep, TimeStep
-from alf_lite.errors import UserError
+from alf_lite.checks.errors import UserError
+from alf_lite.checks.numbers import whole_number
+from alf_lite.data.steps import AlgStep, TimeStep
 from alf_lite.playback.overlays import Moment, Overlay
 
 NO_DISPLAY = "there is no display for a window. Use --record_file=out.mp4, or --norender."

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from alf_lite.data_structures import BatchInfo, Experience, StepType
-from alf_lite.errors import UserError
-from alf_lite.machine import check_fits
+from alf_lite.checks.errors import UserError
+from alf_lite.data.steps import BatchInfo, Experience, StepType
 from alf_lite.ops import tensors
 from alf_lite.ops.sequences import take_rows
+from alf_lite.processes.machine import check_fits
 from alf_lite.replay.priorities import Priorities
 
 

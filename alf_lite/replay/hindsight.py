@@ -6,9 +6,9 @@ import gin
 import torch
 from torch import Tensor
 
-from alf_lite import common
-from alf_lite.data_structures import Experience, StepType
-from alf_lite.errors import UserError
+from alf_lite.checks.errors import UserError
+from alf_lite.data.steps import Experience, StepType
+from alf_lite.ops.choosing import where
 from alf_lite.replay.buffer import ReplayBuffer
 
 _SEARCH_WIDTH = 64
@@ -62,7 +62,7 @@ class Hindsight:
         episode = batch.is_first().cumsum(0)
         chosen = (episode == episode[anchor]) & (torch.rand(len(start), device=start.device) < self._proportion)
         achieved, desired = batch.observation[self._achieved], batch.observation[self._desired]
-        relabelled = common.where(chosen, goal[None].expand_as(desired), desired)
+        relabelled = where(chosen, goal[None].expand_as(desired), desired)
         verdicts = judge.judge_goals(
             torch.cat([achieved, achieved]).flatten(0, 1), torch.cat([relabelled, desired]).flatten(0, 1)
         )
@@ -72,7 +72,7 @@ class Hindsight:
         earned = chosen & ~batch.is_first()
         return batch._replace(
             observation={**batch.observation, self._desired: relabelled},
-            reward=common.where(earned, reward, batch.reward),
+            reward=where(earned, reward, batch.reward),
             discount=torch.where(earned, discount, batch.discount),
         )
 

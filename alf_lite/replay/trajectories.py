@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from alf_lite import nest, specs
-from alf_lite.data_structures import AlgStep, Experience, StepType, TimeStep
-from alf_lite.errors import UserError, import_extra
-from alf_lite.nest import Nest
+from alf_lite.checks.errors import UserError, import_extra
+from alf_lite.data import nest, specs
+from alf_lite.data.nest import Nest
+from alf_lite.data.steps import AlgStep, Experience, StepType, TimeStep
 from alf_lite.ops import tensors
 
 FORMAT_VERSION = 1

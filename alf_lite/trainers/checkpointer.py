@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from alf_lite.errors import UserError
+from alf_lite.checks.errors import UserError
 
 FORMAT_VERSION = 1
 

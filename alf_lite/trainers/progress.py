@@ -8,8 +8,8 @@ import time
 import numpy as np
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from alf_lite.metrics import EpisodeMetric
-from alf_lite.run import Run
+from alf_lite.runtime.metrics import EpisodeMetric
+from alf_lite.runtime.run import Run
 
 _SECONDS_BETWEEN_LINES = 10.0
 _SECONDS_BETWEEN_REDRAWS = 0.25

@@ -9,22 +9,22 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from alf_lite import run
 from alf_lite.algorithms.building import build_algorithm
-from alf_lite.config import TrainerConfig
+from alf_lite.checks.errors import UserError
 from alf_lite.engine.debugging import watching_for_nan
 from alf_lite.engine.evaluation import check_same_task, run_episodes
 from alf_lite.environments.create import create_environment
-from alf_lite.errors import UserError
-from alf_lite.learners import Learners, Share
-from alf_lite.machine import Generators, torch_threads
-from alf_lite.metrics import MetricSet
+from alf_lite.processes.learners import Learners, Share
+from alf_lite.processes.machine import Generators, torch_threads
+from alf_lite.processes.seeds import derive_seeds, seed_generators
 from alf_lite.replay import TrajectoryWriter
+from alf_lite.runtime import run
+from alf_lite.runtime.metrics import MetricSet
+from alf_lite.settings.trainer_config import TrainerConfig
 from alf_lite.trainers import run_folder
 from alf_lite.trainers.checkpointer import Checkpointer
 from alf_lite.trainers.progress import ProgressDisplay
 from alf_lite.trainers.saving import Saver
-from alf_lite.trainers.seeds import derive_seeds, seed_generators
 from alf_lite.trainers.signals import stop_requests
 
 _log = logging.getLogger(__name__)

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from alf_lite import summary
-from alf_lite.errors import UserError
-from alf_lite.metrics import Episode
-from alf_lite.run import Run
+from alf_lite.checks.errors import UserError
+from alf_lite.runtime import summary
+from alf_lite.runtime.metrics import Episode
+from alf_lite.runtime.run import Run
 
 _EPISODE_COLUMNS = ["env_steps", "env_id", "return", "length"]
 

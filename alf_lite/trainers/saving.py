@@ -6,8 +6,8 @@ from pathlib import Path
 
 from torch import nn
 
-from alf_lite.errors import UserError
-from alf_lite.run import Run
+from alf_lite.checks.errors import UserError
+from alf_lite.runtime.run import Run
 from alf_lite.trainers.checkpointer import Checkpointer
 
 # The newest checkpoint may turn out to be damaged, so the one before it stays complete too.

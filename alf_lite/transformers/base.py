@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from alf_lite.data_structures import Experience, TimeStep
-from alf_lite.nest import Nest
+from alf_lite.data.nest import Nest
+from alf_lite.data.steps import Experience, TimeStep
 
 
 class DataTransformer(nn.Module):

@@ -7,13 +7,14 @@ import gin
 import torch
 from torch import Tensor, nn
 
-from alf_lite import common, nest
-from alf_lite.data_structures import ACTION_MASK, Experience, TimeStep
-from alf_lite.errors import UserError
-from alf_lite.mirror import declared_by
-from alf_lite.nest import Nest
+from alf_lite.checks.errors import UserError
+from alf_lite.data import nest
+from alf_lite.data.mirror import declared_by
+from alf_lite.data.nest import Nest
+from alf_lite.data.specs import BoundedTensorSpec, TensorSpec
+from alf_lite.data.steps import ACTION_MASK, Experience, TimeStep
 from alf_lite.ops.sequences import episode_start_rows
-from alf_lite.specs import BoundedTensorSpec, TensorSpec
+from alf_lite.runtime import run
 from alf_lite.transformers.base import DataTransformer, present_rows
 from alf_lite.transformers.statistics import RunningMoments
 
@@ -85,7 +86,7 @@ class ObservationNormalizer(_LeafTransformer):
         self.moments: Any = nn.ModuleList(RunningMoments(spec.shape) for spec in self.specs.values())
         self._limit = clipping or torch.inf
         size = sum(spec.numel for spec in self.specs.values())
-        matrix = torch.tensor(declared_by(common.get_env()).observation_matrix(size)) if mirror else None
+        matrix = torch.tensor(declared_by(run.get_env()).observation_matrix(size)) if mirror else None
         self.register_buffer("mirror", matrix, persistent=False)
 
     def transform(self, steps: Any) -> Any:
@@ -174,7 +175,7 @@ class PreviousStepInputs(DataTransformer):
 
     def __init__(self, observation_spec: Nest, action: bool = True, reward: bool = True) -> None:
         self._action, self._reward = action, reward
-        env = common.get_env()
+        env = run.get_env()
         super().__init__(self._joined(observation_spec, env.action_spec(), env.reward_spec()))
 
     def transform(self, steps: Any) -> Any:

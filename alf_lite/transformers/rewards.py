@@ -7,8 +7,8 @@ import gin
 import torch
 from torch import Tensor
 
-from alf_lite.data_structures import Experience
-from alf_lite.nest import Nest
+from alf_lite.data.nest import Nest
+from alf_lite.data.steps import Experience
 from alf_lite.ops.returns import discounted_sums, total_reward
 from alf_lite.transformers.base import DataTransformer, present_rows
 from alf_lite.transformers.statistics import RunningMoments

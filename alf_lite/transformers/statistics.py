@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from alf_lite import run
+from alf_lite.processes import learners
 
 
 class RunningMoments(nn.Module):
@@ -30,7 +30,7 @@ class RunningMoments(nn.Module):
     @torch.no_grad()
     def update(self, values: Tensor) -> None:
         """Take in every learner's ``[N, ...]`` values, by Chan's parallel formula."""
-        total, values = run.current().learners.total, values.double()
+        total, values = learners.in_force.total, values.double()
         if count := int(total(torch.tensor(len(values)))):
             mean = total(values.sum(0)) / count
             variance = total((values - mean).square_().sum(0)) / count

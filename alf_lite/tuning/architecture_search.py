@@ -10,11 +10,11 @@ import gin
 import gymnasium as gym
 import numpy as np
 
-from alf_lite import run
-from alf_lite.config import whole_number
-from alf_lite.data_structures import ACTION_MASK
+from alf_lite.checks.errors import UserError
+from alf_lite.checks.numbers import whole_number
+from alf_lite.data.steps import ACTION_MASK
 from alf_lite.distributed.ray_workers import Placement
-from alf_lite.errors import UserError
+from alf_lite.runtime import run
 from alf_lite.tuning.evaluations import Architecture, Evaluations, Evaluator
 
 _log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ import gin
 import torch
 from torch import nn
 
-from alf_lite.errors import import_extra
+from alf_lite.checks.errors import import_extra
 
 _ACTIVATIONS = {"sigmoid": nn.Sigmoid, "tanh": nn.Tanh, "relu": nn.ReLU, "gelu": nn.GELU}
 _LAYERS, _TRAINING_IMAGES, _BATCH = 3, 1000, 100

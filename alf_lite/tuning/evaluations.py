@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
+from alf_lite.checks.errors import UserError, WorkerLostError
 from alf_lite.distributed.ray_workers import Placement
-from alf_lite.errors import UserError, WorkerLostError
-from alf_lite.machine import Generators
+from alf_lite.processes.machine import Generators
+from alf_lite.processes.worker import Parcel, Worker
 from alf_lite.trainers.run_folder import write_atomically
-from alf_lite.worker import Parcel, Worker
 
 Architecture = dict[str, Any]
 Evaluator = Callable[[Architecture], float]

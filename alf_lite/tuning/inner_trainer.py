@@ -3,8 +3,8 @@
 import contextlib
 from typing import Any
 
-from alf_lite.config import TrainerConfig
-from alf_lite.machine import Generators
+from alf_lite.processes.machine import Generators
+from alf_lite.settings.trainer_config import TrainerConfig
 from alf_lite.trainers.rl_trainer import RLTrainer
 
 

@@ -12,10 +12,11 @@ import gin
 import gymnasium as gym
 import numpy as np
 
-from alf_lite.conf.checking import takes_schedule
-from alf_lite.conf.conf import Conf
-from alf_lite.config import CONFIG_FILE, TrainerConfig, whole_number
-from alf_lite.errors import UserError, did_you_mean
+from alf_lite.checks.errors import UserError, did_you_mean
+from alf_lite.checks.numbers import whole_number
+from alf_lite.settings.checking import takes_schedule
+from alf_lite.settings.conf import Conf
+from alf_lite.settings.trainer_config import CONFIG_FILE, TrainerConfig
 from alf_lite.tuning.inner_trainer import InnerTrainer
 
 

@@ -18,10 +18,10 @@ import numpy as np
 from ray import tune
 from ray.tune import schedulers, search
 
-from alf_lite.conf.conf import Conf
-from alf_lite.conf.reading import written
-from alf_lite.config import CONFIG_FILE
-from alf_lite.errors import UserError
+from alf_lite.checks.errors import UserError
+from alf_lite.settings.conf import Conf
+from alf_lite.settings.reading import written
+from alf_lite.settings.trainer_config import CONFIG_FILE
 from alf_lite.tuning.record import Entry, Record
 from alf_lite.tuning.suggesting import suggest
 from alf_lite.tuning.sweep import Sweep

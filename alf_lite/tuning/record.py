@@ -5,7 +5,7 @@ import json
 import math
 from pathlib import Path
 
-from alf_lite.errors import UserError
+from alf_lite.checks.errors import UserError
 from alf_lite.trainers.run_folder import write_atomically
 
 FORMAT_VERSION = 1

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from alf_lite.errors import UserError
+from alf_lite.checks.errors import UserError
 
 Setting = dict[str, Any]
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from alf_lite.errors import import_extra
+from alf_lite.checks.errors import import_extra
 from alf_lite.tuning.space import Range, Setting
 from alf_lite.tuning.sweep import Sweep
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import gin
 
-from alf_lite.conf.conf import Conf
-from alf_lite.config import TrainerConfig, whole_number
-from alf_lite.errors import UserError
+from alf_lite.checks.errors import UserError
+from alf_lite.checks.numbers import whole_number
+from alf_lite.settings.conf import Conf
+from alf_lite.settings.trainer_config import TrainerConfig
 from alf_lite.trainers.rl_trainer import RLTrainer
 from alf_lite.tuning.space import Setting, Space
 

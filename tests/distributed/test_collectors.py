@@ -9,11 +9,11 @@ import torch
 
 from alf_lite import Collectors, TrainerConfig, UserError, algorithms, schedules
 from alf_lite.bin import train
-from alf_lite.distributed.actor import Actor
+from alf_lite.distributed.collector_process import Actor
 from alf_lite.distributed.packing import pack, unpack
-from alf_lite.learners import Share
+from alf_lite.processes.learners import Share
+from alf_lite.processes.worker import Parcel
 from alf_lite.transformers import ObservationNormalizer
-from alf_lite.worker import Parcel
 from tests.building import REPLAY, Spy, build, metrics_of, trainer_for, with_adam, world
 
 

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from alf_lite import Collectors, UserError
+from alf_lite.checks.errors import WorkerError, WorkerLostError
 from alf_lite.distributed.fleet import Fleet
 from alf_lite.distributed.packing import pack
 from alf_lite.engine.collector import Unroll
 from alf_lite.engine.loop import Tally
-from alf_lite.errors import WorkerError, WorkerLostError
-from alf_lite.worker import Worker
+from alf_lite.processes.worker import Worker
 from tests.building import REPLAY, OffPolicySpy, Spy, build, rows_of, world
 
 

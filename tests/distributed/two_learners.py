@@ -5,8 +5,8 @@ from torch.testing import assert_close
 
 from alf_lite import algorithms, optimizers
 from alf_lite.bin import train
-from alf_lite.learners import Learners
 from alf_lite.ops import tensors
+from alf_lite.processes.learners import Learners
 from alf_lite.transformers import ObservationNormalizer, RewardNormalizer
 from tests.building import build, world
 

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 from alf_lite import UserError, nest
 from alf_lite.algorithms import PPOAlgorithm
+from alf_lite.checks.errors import WorkerError
 from alf_lite.environments import create_environment, wrappers
-from alf_lite.errors import WorkerError
 from tests.building import trained, with_adam, world
 from tests.worlds import Counter
 

@@ -16,9 +16,9 @@ from torch.testing import assert_close
 
 from alf_lite import StepType, UserError, nest
 from alf_lite.bin import play, serve_env, train
+from alf_lite.checks.errors import WorkerError
 from alf_lite.environments import RemoteOptions, create_environment
 from alf_lite.environments.remote.server import EnvironmentServer
-from alf_lite.errors import WorkerError
 from tests.building import metrics_of, start_python, world
 
 ZERO = torch.zeros(1, dtype=torch.int64)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from alf_lite import Checkpointer, UserError
-from alf_lite.data_structures import BatchInfo
+from alf_lite.data.steps import BatchInfo
 from alf_lite.engine.collector import Origin
 from alf_lite.ops.sequences import select_rows
 from alf_lite.replay import Hindsight, ReplayBuffer

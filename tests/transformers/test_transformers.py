@@ -12,7 +12,7 @@ from alf_lite.algorithms import PPOAlgorithm
 from alf_lite.environments import MirrorMap
 from alf_lite.ops.sequences import select_rows
 from alf_lite.replay import ReplayBuffer
-from alf_lite.run import Run
+from alf_lite.runtime.run import Run
 from tests.building import REPLAY, OffPolicySpy, Spy, build, rows_of, trained, with_adam, world
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from alf_lite.mirror import MirrorMap
+from alf_lite.data.mirror import MirrorMap
 
 BODY_VALUES = 8
 

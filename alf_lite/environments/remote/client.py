@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from alf_lite import nest
-from alf_lite.data_structures import StepType
+from alf_lite.checks.errors import UserError, WorkerError, import_extra
+from alf_lite.data import nest
+from alf_lite.data.nest import Nest
+from alf_lite.data.steps import StepType
 from alf_lite.environments.remote import wire
 from alf_lite.environments.shards import Description, Shard, StepArrays
-from alf_lite.errors import UserError, WorkerError, import_extra
-from alf_lite.nest import Nest
 
 _RETRY_SECONDS = 0.1
 _CHANNEL_OPTIONS = [

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from alf_lite import nest
-from alf_lite.data_structures import TimeStep
+from alf_lite.checks.errors import UserError, import_extra
+from alf_lite.data import nest
+from alf_lite.data.steps import TimeStep
 from alf_lite.environments.batched import BatchedEnvironment
 from alf_lite.environments.remote import wire
-from alf_lite.errors import UserError, import_extra
 
 _log = logging.getLogger(__name__)
 

@@ -12,11 +12,11 @@ import gin
 import numpy as np
 from gymnasium import spaces
 
+from alf_lite.checks.errors import UserError
+from alf_lite.data.mirror import MirrorMap
+from alf_lite.data.nest import Nest
 from alf_lite.environments.shards import Description
 from alf_lite.environments.spaces import Leaf, leaves_of
-from alf_lite.errors import UserError
-from alf_lite.mirror import MirrorMap
-from alf_lite.nest import Nest
 
 SERVICE = "alf_lite.Environment1"
 TOKEN_VARIABLE = "ALF_LITE_TOKEN"

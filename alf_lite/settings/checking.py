@@ -11,8 +11,8 @@ from typing import Any
 
 from gin import config as gin_config
 
-from alf_lite.conf.reading import Binding, Reference, references_in
-from alf_lite.errors import UserError, did_you_mean
+from alf_lite.checks.errors import UserError, did_you_mean
+from alf_lite.settings.reading import Binding, Reference, references_in
 
 _PLAIN_TYPES = {"int": int, "float": float, "bool": bool, "str": str, "None": type(None)}
 

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from alf_lite.algorithms.building import build_algorithm
-from alf_lite.config import TrainerConfig
-from alf_lite.data_structures import BatchInfo, Experience
+from alf_lite.data.steps import BatchInfo, Experience
 from alf_lite.distributed.packing import pack, unpack
 from alf_lite.engine.epochs import sliding_windows
-from alf_lite.learners import Share
 from alf_lite.ops import tensors
 from alf_lite.ops.sequences import select_rows
-from alf_lite.trainers.seeds import derive_seeds, seed_generators
+from alf_lite.processes.learners import Share
+from alf_lite.processes.seeds import derive_seeds, seed_generators
+from alf_lite.settings.trainer_config import TrainerConfig
 
 
 class Actor:

@@ -7,8 +7,12 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from alf_lite.config import TrainerConfig
-from alf_lite.learners import Learners, Share
+import torch
+
+from alf_lite.checks.errors import UserError
+from alf_lite.processes import learners
+from alf_lite.processes.learners import Learners, Share
+from alf_lite.settings.trainer_config import TrainerConfig, default_config
 
 _DEFAULT_ITERATIONS = 1000
 
@@ -17,8 +21,7 @@ class Run:
     """The counters, environment and summary writer of one trainer or bare algorithm."""
 
     def __init__(self, config: TrainerConfig | None = None, env: Any = None) -> None:
-        global _latest
-        self.config = config or TrainerConfig.__new__(TrainerConfig)
+        self.config = config or default_config()
         self.env = env
         self.learners = Learners(self.config.data_parallel)
         self.share = Share(self.learners.rank, self.learners.size)
@@ -33,7 +36,7 @@ class Run:
         self.writer: Any = None
         #: Set while a function runs that is, or will be, compiled.
         self.schedule_tensors: Any = None
-        _latest = self
+        _settle(self)
 
     @property
     def progress(self) -> float:
@@ -53,14 +56,16 @@ class Run:
         return self.env_steps < self.config.initial_collect_steps
 
     @contextlib.contextmanager
-    def active(self) -> Iterator["Run"]:
-        """Be the current run, whatever is built meanwhile. Runs nest."""
-        global _latest
+    def active(self, stays: bool = True) -> Iterator["Run"]:
+        """Be the current run, whatever is built meanwhile. Runs nest. One that ``stays`` is current afterwards."""
+        after = self if stays else _latest
         _active.append(self)
+        learners.in_force = self.learners
         try:
             yield self
         finally:
-            _latest = _active.pop()
+            _active.pop()
+            _settle(after)
 
     def state_dict(self) -> dict[str, float]:
         return {"iteration": self.iteration, "env_steps": self.env_steps, "seconds": self.seconds}
@@ -79,5 +84,26 @@ def for_algorithm(config: TrainerConfig | None, env: Any) -> Run:
     return _active[-1] if _active and _active[-1].env is env else Run(config, env)
 
 
+def get_env() -> Any:
+    """The current run's training environment."""
+    env = current().env
+    if env is None:
+        raise UserError("there is no current environment: build a trainer, or an algorithm with env=, first.")
+    return env
+
+
+def is_warming_up() -> bool:
+    """Whether the current run is still collecting its ``initial_collect_steps``."""
+    # Compiled code runs only after that, and must not depend on a counter.
+    return not torch.compiler.is_compiling() and current().warming_up
+
+
+def _settle(latest: Run) -> None:
+    global _latest
+    _latest = latest
+    learners.in_force = current().learners
+
+
 _active: list[Run] = []
-_latest = Run()
+_latest: Run
+_settle(Run())

@@ -12,10 +12,10 @@ from typing import Any
 import gin
 from gin import config as gin_config
 
-from alf_lite.conf import reading
-from alf_lite.conf.checking import checked, configurable
-from alf_lite.conf.reading import Binding, Import, Statement
-from alf_lite.errors import UserError
+from alf_lite.checks.errors import UserError
+from alf_lite.settings import reading
+from alf_lite.settings.checking import checked, configurable
+from alf_lite.settings.reading import Binding, Import, Statement
 
 _CONFIGURABLE_MODULES = (
     "algorithms",
@@ -23,7 +23,8 @@ _CONFIGURABLE_MODULES = (
     "environments.create",
     "environments.wrappers",
     "replay",
-    "schedules",
+    "runtime.schedules",
+    "settings.trainer_config",
     "tuning",
 )
 

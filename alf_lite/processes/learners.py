@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, distributed
 
-from alf_lite.errors import UserError, WorkerError
+from alf_lite.checks.errors import UserError, WorkerError
 
 
 class Share(NamedTuple):
@@ -63,6 +63,28 @@ class Learners:
             )
             for parameter, mean, used in zip(parameters, means, present.tolist(), strict=True):
                 parameter.grad = mean.view_as(parameter).to(parameter.dtype) if used else None
+
+
+#: The learners that the functions below, and the optimizers, work with. The current run sets this.
+in_force = Learners()
+
+
+def batch_mean(values: Tensor, valid: Tensor) -> Tensor:
+    """The mean of ``values``, which may lack trailing rows, over the valid rows of all learners' batches.
+
+    Each learner gets the same number, and a gradient whose average over learners is that mean's.
+    """
+    learners, valid = in_force, valid[: values.shape[0]]
+    own, count = torch.where(valid, values, 0).sum(), valid.sum()
+    if learners.size > 1:
+        total, count = learners.total(torch.stack([own, count]))
+        own = total + (own - own.detach()) * learners.size
+    return own / count.clamp(min=1)
+
+
+def mean_over_learners(values: Tensor) -> Tensor:
+    """The mean of every learner's ``values``, such as a gradient; with several learners, it has no gradient."""
+    return in_force.total(values) / in_force.size
 
 
 @contextlib.contextmanager

@@ -9,7 +9,8 @@ from typing import Any
 
 import gin
 
-from alf_lite.errors import UserError, did_you_mean
+from alf_lite.checks.errors import UserError, did_you_mean
+from alf_lite.checks.numbers import whole_number
 
 #: The name of a run folder's conf, and the binding in it that holds the seed.
 CONFIG_FILE = "config.gin"
@@ -30,7 +31,7 @@ _AT_LEAST_ONE = {
 _AT_MOST_ONE = {"epsilon_greedy", "demonstration_share"}
 
 
-@gin.configurable
+@gin.configurable(module="alf_lite.config")
 @dataclasses.dataclass
 class TrainerConfig:
     """The settings of a run, checked whenever one is set. docs/confs.md describes each."""
@@ -95,6 +96,12 @@ class TrainerConfig:
         super().__setattr__(name, _checked(name, fields[name].type, value))
 
 
+def default_config() -> TrainerConfig:
+    """A config with no folder, which takes nothing from gin."""
+    defaults: list[Any] = [field.default for field in dataclasses.fields(TrainerConfig)[1:]]
+    return TrainerConfig(None, *defaults)
+
+
 def _checked(name: str, kind: Any, value: Any) -> Any:
     label = f"TrainerConfig.{name}"
     if value is None and kind in (int | None, str | None):
@@ -121,11 +128,3 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
 
 def _is_constructor(value: Any) -> bool:
     return callable(value) and (isinstance(value, type) or not hasattr(value, "rollout_step"))
-
-
-def whole_number(label: str, value: Any, minimum: int = 0) -> int:
-    """``value`` as an int; ``1e6`` counts as one."""
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not (is_number and math.isfinite(value) and value == int(value) and value >= minimum):
-        raise UserError(f"{label} must be a whole number of at least {minimum}, not {value!r}.")
-    return int(value)

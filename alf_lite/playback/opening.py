@@ -8,11 +8,11 @@ from typing import Any
 
 from alf_lite.algorithms import Algorithm
 from alf_lite.algorithms.building import build_algorithm
-from alf_lite.conf.conf import Conf
-from alf_lite.config import TrainerConfig
 from alf_lite.environments.create import create_environment
 from alf_lite.playback.recorder import has_display
-from alf_lite.trainers.seeds import derive_seeds, seed_generators
+from alf_lite.processes.seeds import derive_seeds, seed_generators
+from alf_lite.settings.conf import Conf
+from alf_lite.settings.trainer_config import TrainerConfig
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 
 from gin import config_parser
 
-from alf_lite.errors import UserError, did_you_mean
+from alf_lite.checks.errors import UserError, did_you_mean
 
 PACKAGED = Path(__file__).parent.parent / "confs"
 

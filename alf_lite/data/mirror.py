@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from alf_lite.errors import UserError
+from alf_lite.checks.errors import UserError
 
 
 class MirrorMap(NamedTuple):

@@ -23,7 +23,7 @@ import cloudpickle
 import gin
 from gin import config as gin_config
 
-from alf_lite.errors import UserError, WorkerError, WorkerLostError
+from alf_lite.checks.errors import UserError, WorkerError, WorkerLostError
 
 EXIT_SECONDS = 2.0
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from alf_lite.errors import UserError
+from alf_lite.checks.errors import UserError
 
 
 def available_cores() -> int:

@@ -1,0 +1,1 @@
+"""The errors that users get, and the checks of their values that raise them."""

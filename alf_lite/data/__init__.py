@@ -1,0 +1,1 @@
+"""The shapes of data: nests, specs, time steps and mirror maps."""

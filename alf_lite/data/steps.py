@@ -1,0 +1,109 @@
+"""The records that pass between environments, algorithms and the engine. An unused field is ``()``."""
+
+from typing import Any, NamedTuple
+
+from alf_lite.data import nest
+from alf_lite.data.nest import Nest
+
+#: The key under which a dict observation holds its mask of valid actions.
+ACTION_MASK = "action_mask"
+
+
+class StepType:
+    """Where a step lies in its episode."""
+
+    FIRST = 0
+    MID = 1
+    LAST = 2
+
+
+class TimeStep(NamedTuple):
+    """What a batch of environments returns; leaves are ``[B, ...]``.
+
+    ``reward`` is what ``prev_action`` earned. LAST holds the true final observation; its ``discount``
+    is 0 if the episode terminated and 1 if it was cut off. The action chosen on LAST is not executed.
+    """
+
+    step_type: Any = ()
+    reward: Any = ()
+    discount: Any = ()
+    observation: Nest = ()
+    prev_action: Nest = ()
+    env_id: Any = ()
+    untransformed: Any = ()
+    env_info: Nest = ()
+
+    def is_first(self) -> Any:
+        return self.step_type == StepType.FIRST
+
+    def is_mid(self) -> Any:
+        return self.step_type == StepType.MID
+
+    def is_last(self) -> Any:
+        return self.step_type == StepType.LAST
+
+    def cpu(self) -> "TimeStep":
+        return nest.map_structure(lambda leaf: leaf.cpu(), self)
+
+
+class AlgStep(NamedTuple):
+    """What a step hook returns. ``info`` may be or hold ``torch.distributions`` objects."""
+
+    output: Nest = ()
+    state: Nest = ()
+    info: Nest = ()
+
+
+class BatchInfo(NamedTuple):
+    """Where each of a replayed batch's ``[B]`` windows starts, and how much it counts."""
+
+    env_ids: Any = ()
+    positions: Any = ()
+    importance_weights: Any = ()
+
+
+class Experience(NamedTuple):
+    """Time steps with what the algorithm did on them; leaves are ``[T, B, ...]``.
+
+    ``state`` is each step's input state. ``valid`` is false where the loss must not count: on LAST,
+    on rows that only bootstrap or burn in, and for absent agents.
+    """
+
+    step_type: Any = ()
+    reward: Any = ()
+    discount: Any = ()
+    observation: Nest = ()
+    prev_action: Nest = ()
+    env_id: Any = ()
+    action: Nest = ()
+    rollout_info: Nest = ()
+    state: Nest = ()
+    valid: Any = ()
+    batch_info: Any = ()
+
+    def is_first(self) -> Any:
+        return self.step_type == StepType.FIRST
+
+    def is_mid(self) -> Any:
+        return self.step_type == StepType.MID
+
+    def is_last(self) -> Any:
+        return self.step_type == StepType.LAST
+
+    def time_step(self) -> TimeStep:
+        """The part that came from the environment."""
+        return TimeStep(*self[:6])
+
+
+class LossInfo(NamedTuple):
+    """What ``calc_loss`` returns.
+
+    ``loss`` is unreduced, ``[T, B]`` or without the rows that only bootstrap, or a dict of such named
+    losses; the framework averages it over the valid rows. ``scalar_loss`` is added as it is, ``extra``
+    is logged, and ``priority``, ``[B]``, updates prioritised replay.
+    """
+
+    loss: Nest = ()
+    scalar_loss: Any = ()
+    extra: Nest = ()
+    priority: Any = ()

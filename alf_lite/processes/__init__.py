@@ -1,0 +1,1 @@
+"""Processes and the machine under them: workers, learners, devices, threads and seeds."""

@@ -1,0 +1,1 @@
+"""The current run, and what follows it: schedules, summaries and episode metrics."""

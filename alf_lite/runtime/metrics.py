@@ -1,0 +1,152 @@
+"""Episode statistics, always from raw rewards."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from alf_lite.data import nest
+from alf_lite.data.steps import StepType, TimeStep
+
+
+class Episode(NamedTuple):
+    """A finished episode. ``info`` holds the scalar ``env_info`` values of its last step."""
+
+    env_steps: int
+    env_id: int
+    total_reward: np.ndarray
+    length: int
+    info: dict[str, float]
+
+
+class EpisodeTracker:
+    """Adds up a stream of batched time steps into episodes, and counts real transitions."""
+
+    def __init__(self) -> None:
+        self.env_steps = 0
+        self._returns = self._lengths = np.zeros(0)
+
+    def add(self, step: TimeStep) -> list[Episode]:
+        """Take the next step of every environment; return the episodes that it ends."""
+        step_type, reward = step.step_type.numpy(force=True), step.reward.numpy(force=True)
+        if self._returns.shape != reward.shape:
+            self._returns, self._lengths = np.zeros(reward.shape), np.zeros(len(reward), np.int64)
+        self._returns += reward
+        self._lengths += 1
+        first = (step_type == StepType.FIRST).nonzero()[0]
+        if len(first):
+            self._returns[first] = self._lengths[first] = 0
+        self.env_steps += len(step_type) - len(first)
+        return [self._episode(step, index) for index in (step_type == StepType.LAST).nonzero()[0].tolist()]
+
+    def _episode(self, step: TimeStep, index: int) -> Episode:
+        named = nest.flatten_with_paths(step.env_info)
+        info = {path: float(leaf[index]) for path, leaf in named if isinstance(leaf, Tensor) and leaf.ndim == 1}
+        return Episode(self.env_steps, index, np.array(self._returns[index]), int(self._lengths[index]), info)
+
+
+class EpisodeMetric:
+    """The mean of one value over the last ``buffer_size`` episodes. Call it on each ``TimeStep``."""
+
+    def __init__(self, name: str, buffer_size: int, shape: Sequence[int] = ()) -> None:
+        self.name = name
+        self._shape = tuple(shape)
+        self._values: collections.deque[Any] = collections.deque(maxlen=buffer_size)
+        self._tracker = EpisodeTracker()
+
+    def __call__(self, time_step: TimeStep) -> TimeStep:
+        for episode in self._tracker.add(time_step):
+            self.record(episode)
+        return time_step
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def record(self, episode: Episode) -> None:
+        """Take an episode that was added up elsewhere."""
+        value = self._value(episode)
+        if not np.isnan(value).any():
+            self._values.append(value)
+
+    def result(self) -> Tensor:
+        """The mean, or zeros before the first episode ends."""
+        mean = np.mean(self._values, axis=0) if self._values else np.zeros(self._shape)
+        return torch.tensor(mean, dtype=torch.float32)
+
+    def reset(self) -> None:
+        self._values.clear()
+        self._tracker = EpisodeTracker()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"values": np.array(self._values).tolist()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.reset()
+        self._values.extend(state["values"])
+
+    def _value(self, episode: Episode) -> Any:
+        raise NotImplementedError
+
+
+class AverageReturnMetric(EpisodeMetric):
+    """The undiscounted return, component by component for a vector reward."""
+
+    def __init__(self, buffer_size: int = 10, reward_shape: Sequence[int] = ()) -> None:
+        super().__init__("return", buffer_size, reward_shape)
+
+    def _value(self, episode: Episode) -> Any:
+        return episode.total_reward
+
+
+class AverageEpisodeLengthMetric(EpisodeMetric):
+    """The number of transitions in an episode."""
+
+    def __init__(self, buffer_size: int = 10) -> None:
+        super().__init__("episode_length", buffer_size)
+
+    def _value(self, episode: Episode) -> Any:
+        return episode.length
+
+
+class AverageInfoMetric(EpisodeMetric):
+    """An ``env_info`` value at the end of an episode; for ``is_success``, the success rate."""
+
+    def __init__(self, key: str, buffer_size: int = 10) -> None:
+        super().__init__(key, buffer_size)
+
+    def _value(self, episode: Episode) -> Any:
+        return episode.info.get(self.name, np.nan)
+
+
+class MetricSet:
+    """Return, length and each ``env_info`` value, over the last ``buffer_size`` episodes."""
+
+    def __init__(self, buffer_size: int, reward_shape: Sequence[int] = ()) -> None:
+        self._buffer_size = buffer_size
+        standard = AverageReturnMetric(buffer_size, reward_shape), AverageEpisodeLengthMetric(buffer_size)
+        self.metrics: dict[str, EpisodeMetric] = {metric.name: metric for metric in standard}
+
+    def record(self, episode: Episode) -> None:
+        for key in episode.info:
+            self._metric(key)
+        for metric in self.metrics.values():
+            metric.record(episode)
+
+    def results(self) -> dict[str, Any]:
+        """Plain numbers or lists by name; ``None`` before the first episode ends."""
+        return {name: metric.result().tolist() if len(metric) else None for name, metric in self.metrics.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: metric.state_dict() for name, metric in self.metrics.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, values in state.items():
+            self._metric(name).load_state_dict(values)
+
+    def _metric(self, name: str) -> EpisodeMetric:
+        if name not in self.metrics:
+            self.metrics[name] = AverageInfoMetric(name, self._buffer_size)
+        return self.metrics[name]

@@ -1,0 +1,120 @@
+"""Schedules: values that follow the current run, and so resume with it.
+
+``progress_type`` is what a schedule follows: ``"percent"`` (the run's progress, 0 to 1),
+``"env_steps"`` or ``"iterations"``. Any function of no arguments is a schedule too.
+"""
+
+import bisect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gin
+import numpy as np
+import torch
+
+from alf_lite.checks.errors import UserError
+from alf_lite.runtime import run
+
+Schedule = float | Callable[[], float]
+
+_CLOCKS = {"percent": "progress", "env_steps": "env_steps", "iterations": "iteration"}
+
+
+def value_of(schedule: Schedule) -> Any:
+    """The present value of a number or schedule: a float or, for a schedule in compiled code, a tensor."""
+    if not callable(schedule):
+        return float(schedule)
+    held = run.current().schedule_tensors
+    return float(schedule()) if held is None else held.read(schedule)
+
+
+class ScheduleTensors:
+    """The schedules that a function reads, as tensors, so that a new value needs no new compilation."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._schedules: list[Callable[[], float]] = []
+        self._tensors: dict[int, torch.Tensor] = {}
+
+    def read(self, schedule: Callable[[], float]) -> Any:
+        if torch.compiler.is_compiling():
+            return self._tensors[id(schedule)] if id(schedule) in self._tensors else float(schedule())
+        if id(schedule) not in self._tensors:
+            self._schedules.append(schedule)
+            self._tensors[id(schedule)] = torch.zeros((), device=self._device)
+        return float(schedule())
+
+    def refresh(self) -> None:
+        for schedule in self._schedules:
+            self._tensors[id(schedule)].fill_(schedule())
+
+
+class _Scheduler:
+    def __init__(self, progress_type: str) -> None:
+        if progress_type not in _CLOCKS:
+            raise UserError(f"progress_type must be one of {', '.join(_CLOCKS)}, not {progress_type!r}.")
+        self._clock = _CLOCKS[progress_type]
+
+    def _now(self) -> float:
+        return getattr(run.current(), self._clock)
+
+
+def _split(schedule: Sequence[tuple[float, float]]) -> tuple[list[float], list[float]]:
+    points = np.asarray(schedule, dtype=object)
+    if points.ndim != 2 or points.shape[1] != 2 or (np.diff(points[:, 0]) <= 0).any():
+        raise UserError(f"a schedule is a list of (time, value) pairs with rising times, not {schedule!r}.")
+    return list(points[:, 0]), list(points[:, 1])
+
+
+@gin.configurable(module="alf_lite.schedules")
+class LinearScheduler(_Scheduler):
+    """Straight lines through ``(time, value)`` points, level beyond both ends."""
+
+    def __init__(self, progress_type: str, schedule: Sequence[tuple[float, float]]) -> None:
+        super().__init__(progress_type)
+        self._times, self._values = _split(schedule)
+
+    def __call__(self) -> float:
+        # Read at every step, where np.interp would take as long as a small layer.
+        times, values, now = self._times, self._values, self._now()
+        after = bisect.bisect_right(times, now)
+        if not 0 < after < len(times):
+            return float(values[-1 if after else 0])
+        share = (now - times[after - 1]) / (times[after] - times[after - 1])
+        return values[after - 1] + share * (values[after] - values[after - 1])
+
+
+@gin.configurable(module="alf_lite.schedules")
+class StepScheduler(_Scheduler):
+    """Each ``(time, value)`` holds until its time; the last holds from then on."""
+
+    def __init__(self, progress_type: str, schedule: Sequence[tuple[float, float]]) -> None:
+        super().__init__(progress_type)
+        self._times, self._values = _split(schedule)
+
+    def __call__(self) -> float:
+        return self._values[bisect.bisect_right(self._times[:-1], self._now())]
+
+
+@gin.configurable(module="alf_lite.schedules")
+class ExponentialScheduler(_Scheduler):
+    """``initial_value * decay_rate ** (time / decay_time)``."""
+
+    def __init__(self, progress_type: str, initial_value: float, decay_rate: float, decay_time: float) -> None:
+        super().__init__(progress_type)
+        self._initial_value, self._decay_rate, self._decay_time = initial_value, decay_rate, decay_time
+
+    def __call__(self) -> float:
+        return self._initial_value * self._decay_rate ** (self._now() / self._decay_time)
+
+
+@gin.configurable(module="alf_lite.schedules")
+class CollectorScheduler:
+    """Ape-X's exploration: collector ``i`` of ``N`` keeps ``epsilon ** (1 + alpha * i / (N - 1))``."""
+
+    def __init__(self, epsilon: float = 0.4, alpha: float = 7.0) -> None:
+        self._epsilon, self._alpha = epsilon, alpha
+
+    def __call__(self) -> float:
+        rank, size = run.current().share
+        return self._epsilon ** (1 + self._alpha * rank / max(size - 1, 1))

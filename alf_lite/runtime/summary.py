@@ -1,0 +1,71 @@
+"""TensorBoard summaries of the current run. They cost nothing between summary iterations."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from alf_lite.runtime import run
+
+
+def enable_summary(flag: bool = True) -> None:
+    """Switch the current run's summaries on or off. A trainer starts with them on, a bare algorithm off."""
+    run.current().summaries_enabled = flag
+
+
+def should_record_summaries() -> bool:
+    """Whether summaries are written in this iteration; use it to skip costly ones."""
+    current = run.current()
+    return current.summaries_enabled and current.summary_due and bool(getattr(current.config, "root_dir", None))
+
+
+def get_global_counter() -> int:
+    """The number of ``train_iter`` calls in the current run."""
+    return run.current().iteration
+
+
+def scalar(name: str, data: Any, step: int | None = None) -> None:
+    """Record a number, by default against the run's environment steps."""
+    if should_record_summaries():
+        value = data.detach() if isinstance(data, torch.Tensor) else data
+        _writer().add_scalar(
+            run.current().summary_prefix + name, float(value), run.current().env_steps if step is None else step
+        )
+
+
+def histogram(name: str, data: Any, step: int | None = None) -> None:
+    """Record the distribution of a tensor's finite values."""
+    if should_record_summaries():
+        values = torch.as_tensor(data).detach().float().flatten()
+        values = values[values.isfinite()]
+        if len(values):
+            _writer().add_histogram(
+                run.current().summary_prefix + name, values, run.current().env_steps if step is None else step, bins=30
+            )
+
+
+@contextlib.contextmanager
+def scope(name: str) -> Iterator[None]:
+    """Put ``name/`` in front of the summaries recorded in the block."""
+    current = run.current()
+    outer, current.summary_prefix = current.summary_prefix, f"{current.summary_prefix}{name}/"
+    try:
+        yield
+    finally:
+        current.summary_prefix = outer
+
+
+def open_writer(folder: str, env_steps: int) -> Any:
+    """An event writer that hides whatever an interrupted run logged after ``env_steps``."""
+    from torch.utils.tensorboard import SummaryWriter
+
+    return SummaryWriter(folder, purge_step=env_steps + 1, flush_secs=10)
+
+
+def _writer() -> Any:
+    current = run.current()
+    if current.writer is None:
+        current.writer = open_writer(os.path.join(str(current.config.root_dir), "train"), current.env_steps)
+    return current.writer
