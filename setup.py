@@ -13,6 +13,8 @@ EXTRAS = {
     "onnx": ["onnx", "onnxscript", "onnxruntime"],
     "ray": ["ray~=2.61.0"],
     "tune": ["ray[tune]~=2.61.0", "optuna"],
+    "wandb": ["wandb>=0.19"],
+    "mlflow": ["mlflow-skinny>=3"],
     "remote": ["grpcio>=1.60"],
     "digits": ["scikit-learn"],
     "bullet-reference": ["pybullet_envs_gymnasium>=0.6"],
@@ -28,6 +30,7 @@ TOOLS = [
     "stable-baselines3",
     "opencv-python-headless",  # For its Atari wrappers.
     "psutil",
+    "ipython",  # The tests run a notebook's cells.
     "wheel",
 ]
 EXTRAS["dev"] = TOOLS + [package for name, packages in EXTRAS.items() if name != "fetch" for package in packages]

@@ -1,36 +1,81 @@
 """alf_lite: reinforcement learning in PyTorch. Subclass ``Algorithm``; the rest is given."""
 
+from typing import TYPE_CHECKING
+
 from alf_lite.processes.lazy_imports import lazy_exports
 
-_MODULES = [
+if TYPE_CHECKING:
+    from alf_lite import (
+        algorithms,
+        callbacks,
+        common,
+        environments,
+        metrics,
+        nest,
+        networks,
+        ops,
+        optimizers,
+        replay,
+        schedules,
+        sources,
+        summary,
+        transformers,
+        tuning,
+    )
+    from alf_lite.algorithms.algorithm import Algorithm
+    from alf_lite.algorithms.checking import check_algorithm
+    from alf_lite.api.loading import load
+    from alf_lite.api.policy import Policy
+    from alf_lite.api.training import train
+    from alf_lite.callbacks.callback import Callback
+    from alf_lite.checks.errors import UserError
+    from alf_lite.data.specs import BoundedTensorSpec, TensorSpec
+    from alf_lite.data.steps import AlgStep, Experience, LossInfo, StepType, TimeStep
+    from alf_lite.distributed.collectors import Collectors
+    from alf_lite.playback.player import play
+    from alf_lite.playback.recorder import VideoRecorder
+    from alf_lite.settings.conf import Conf
+    from alf_lite.settings.trainer_config import TrainerConfig
+    from alf_lite.storage.checkpointer import Checkpointer
+    from alf_lite.trainers.rl_trainer import RLTrainer
+else:
+    __getattr__ = lazy_exports(__name__, __file__)
+
+__all__ = [
+    "AlgStep",
+    "Algorithm",
+    "BoundedTensorSpec",
+    "Callback",
+    "Checkpointer",
+    "Collectors",
+    "Conf",
+    "Experience",
+    "LossInfo",
+    "Policy",
+    "RLTrainer",
+    "StepType",
+    "TensorSpec",
+    "TimeStep",
+    "TrainerConfig",
+    "UserError",
+    "VideoRecorder",
     "algorithms",
+    "callbacks",
+    "check_algorithm",
     "common",
     "environments",
+    "load",
     "metrics",
     "nest",
     "networks",
     "ops",
     "optimizers",
+    "play",
     "replay",
     "schedules",
+    "sources",
     "summary",
+    "train",
     "transformers",
     "tuning",
 ]
-_SOURCES = {
-    **{name: name for name in _MODULES},
-    **dict.fromkeys(["AlgStep", "Experience", "LossInfo", "StepType", "TimeStep"], "data.steps"),
-    **dict.fromkeys(["BoundedTensorSpec", "TensorSpec"], "data.specs"),
-    "Algorithm": "algorithms.algorithm",
-    "Checkpointer": "trainers.checkpointer",
-    "Collectors": "distributed.collectors",
-    "Conf": "settings.conf",
-    "RLTrainer": "trainers.rl_trainer",
-    "TrainerConfig": "settings.trainer_config",
-    "UserError": "checks.errors",
-    "VideoRecorder": "playback.recorder",
-    "check_algorithm": "algorithms.checking",
-    "play": "playback.player",
-}
-__all__ = sorted(_SOURCES)
-__getattr__ = lazy_exports(__name__, _SOURCES)

@@ -12,6 +12,7 @@ import psutil
 from gymnasium.envs.classic_control import CartPoleEnv
 
 from alf_lite import Conf, RLTrainer, TrainerConfig
+from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.distributed.packing import pack, unpack
 
 SLEEPY = [
@@ -86,7 +87,7 @@ def costs() -> None:
     }
     for name, (confs, params) in jobs.items():
         with started(confs, [*params, "TrainerConfig.collectors = None"]) as trainer:
-            print(f"{name}: {_costs_of(trainer._algorithm)}", flush=True)
+            print(f"{name}: {_costs_of(trainer.algorithm)}", flush=True)
 
 
 def _costs_of(algorithm: Any) -> str:
@@ -99,7 +100,7 @@ def _costs_of(algorithm: Any) -> str:
         return 1e3 * statistics.median(times)
 
     def collect() -> Any:
-        return algorithm._loop.collect(algorithm.config.unroll_length, with_graph=False, bootstrap=True)
+        return engine_of(algorithm).local.collect(algorithm.config.unroll_length, with_graph=False, bootstrap=True)
 
     message = pack(collect())
     collecting = milliseconds(lambda: pack(collect()))

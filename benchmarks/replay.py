@@ -8,14 +8,18 @@ import psutil
 import torch
 
 from alf_lite import Conf, Experience, RLTrainer, TrainerConfig
+from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.replay import ReplayBuffer
 
 
 def atari_gigabytes() -> float:
     """The growth of this process while ``dqn_pong.gin``'s buffer is filled, with one unroll over and over."""
     with tempfile.TemporaryDirectory() as folder, Conf("dqn_pong").applied():
-        algorithm = RLTrainer(TrainerConfig(folder))._algorithm
-    rows, buffer = algorithm._loop.unroll(50, with_graph=False).raw, algorithm._learner.replay.buffer
+        algorithm = RLTrainer(TrainerConfig(folder)).algorithm
+    rows, buffer = (
+        engine_of(algorithm).local.collect(50, with_graph=False)[0].raw,
+        engine_of(algorithm).source.shards.buffer,
+    )
     before = psutil.Process().memory_info().rss
     while buffer.position < buffer.capacity:
         buffer.add(rows)

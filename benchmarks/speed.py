@@ -19,7 +19,8 @@ import torch
 from alf_lite import Conf, RLTrainer, TrainerConfig
 from alf_lite.environments import create_environment
 from alf_lite.processes.machine import available_cores
-from alf_lite.processes.worker import Parcel, ProcessWorker
+from alf_lite.processes.worker import ProcessWorker
+from alf_lite.settings.parcel import Parcel
 from benchmarks.jobs import JOBS, Job
 
 THREADS = sorted({1, min(available_cores(), 4), available_cores()})

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from alf_lite import Algorithm, AlgStep, Experience, LossInfo, RLTrainer, TrainerConfig, optimizers
+from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.algorithms.building import build_algorithm
 from alf_lite.engine.evaluation import run_episodes
 from alf_lite.environments import create_environment
@@ -36,6 +37,10 @@ def trained(ctor, env, iterations, **config):
     for _ in range(iterations):
         algorithm.train_iter()
     return algorithm
+
+
+def collected(algorithm, length, with_graph, **options):
+    return engine_of(algorithm).local.collect(length, with_graph, **options)[0]
 
 
 def mean_return(algorithm, episodes=20, epsilon=0.0):

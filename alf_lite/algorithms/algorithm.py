@@ -13,18 +13,18 @@ from alf_lite.data import nest, specs
 from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
 from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
-from alf_lite.engine.collector import Unroll
-from alf_lite.engine.learner import Learner
-from alf_lite.engine.loop import TrainingLoop
-from alf_lite.engine.ownership import Claim, Ownership, nearest_children
-from alf_lite.engine.reduction import reduce_losses
+from alf_lite.engine.loop import Engine, LocalSupplier
+from alf_lite.engine.suppliers import NoSteps, OwnUnroll
 from alf_lite.ops import distributions
+from alf_lite.ops.losses import reduce_losses
 from alf_lite.ops.sequences import scan
 from alf_lite.optimizers import Optimizer
 from alf_lite.optimizers.groups import minimize
+from alf_lite.optimizers.ownership import Claim, Ownership, nearest_children
 from alf_lite.runtime import run
 from alf_lite.runtime.metrics import Episode, EpisodeMetric
 from alf_lite.settings.trainer_config import TrainerConfig
+from alf_lite.sources.base import BatchSource, Unroll
 from alf_lite.transformers.base import create_data_transformer
 
 
@@ -76,6 +76,10 @@ class Algorithm(nn.Module):
     def is_on_policy(self) -> bool:
         """True: one update through the rollout's own graph. False: ``train_step`` on stored steps."""
         return True
+
+    def batch_sources(self) -> Sequence[str | type[BatchSource]]:
+        """The values of ``TrainerConfig.batch_source`` that it can learn from, or one class that it always uses."""
+        return ("unroll",) if self.is_on_policy() else ("epochs", "buffer", "replay", "dataset")
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         """Choose actions while collecting."""
@@ -138,6 +142,10 @@ class Algorithm(nn.Module):
         """Further numbers about a finished episode, to log beside its ``env_info`` values."""
         return {}
 
+    def actor_keys(self) -> Sequence[str] | None:
+        """The keys of a dict observation that acting needs, or ``None`` for all. A ``Policy`` asks for no others."""
+        return None
+
     # Given.
 
     @property
@@ -199,42 +207,35 @@ class Algorithm(nn.Module):
         return self._children
 
     def unroll(self, unroll_length: int) -> Experience:
-        """Collect that many rows, transformed; on-policy, ``rollout_info`` keeps its graph."""
-        unroll = self._loop.unroll(unroll_length, self.is_on_policy() and torch.is_grad_enabled())
-        return (
-            unroll.experience
-            if unroll.train_info is None
-            else unroll.experience._replace(rollout_info=unroll.train_info)
-        )
+        """Collect that many rows, transformed; on-policy, ``rollout_info`` keeps its graph.
+
+        Training uses an override of this. It then gets one more row, to bootstrap from, unless it uses replay.
+        """
+        return engine_of(self).unroll(unroll_length)
 
     def train_iter(self) -> int:
         """Collect one unroll and train; returns the environment steps that it took."""
-        return self._loop.iterate(self)
+        return training_engine_of(self).iterate()
 
     def train_on(self, unroll: Unroll) -> None:
         """The training half of ``train_iter``."""
-        self._learner.train_on(unroll)
+        training_engine_of(self).train_on(unroll)
 
     def uses_replay(self) -> bool:
         """Whether steps are kept beyond the iteration that collects them."""
-        return self._learner.replay is not None
+        return engine_of(self).source.keeps_steps
 
     def get_step_metrics(self) -> list[EpisodeMetric]:
         """The average return, episode length and ``env_info`` values of recent training episodes."""
-        return list(self._loop.metrics.metrics.values())
+        return list(engine_of(self).metrics.metrics.values())
 
     def checkpoint_parts(self, part: str) -> dict[str, Any]:
         """What ``Checkpointer`` keeps beside the weights, in its ``"optimizer"`` or ``"replay"`` part."""
         if part == "optimizer":
-            return {
-                "moments": self._ownership,
-                **({"run": self._run, "metrics": self._loop.metrics} if self._run else {}),
-            }
-        return {"buffer": self._learner.replay} if self._run and self.config and self._learner.replay else {}
-
-    @property
-    def _replay_source(self) -> Any:
-        return self._learner.replay if self.uses_replay() else None
+            counters = {"run": self._run, "metrics": engine_of(self).metrics} if self._run else {}
+            return {"moments": self._ownership, **counters}
+        source = engine_of(self).source if self._run and self.config else None
+        return {"buffer": source} if source and source.keeps_steps else {}
 
     @functools.cached_property
     def _children(self) -> dict[str, "Algorithm"]:
@@ -246,15 +247,27 @@ class Algorithm(nn.Module):
             self, self._claims, self.default_optimizer, [child._ownership for child in self._children.values()]
         )
 
-    @functools.cached_property
-    def _learner(self) -> Learner:
-        if self.env is None or self.config is None:
-            raise UserError(f"{self.name} cannot train without env= and config=; pass them on to Algorithm.__init__.")
-        self._ownership.check_complete()
-        return Learner(self, self.config, self.env)
 
-    @functools.cached_property
-    def _loop(self) -> TrainingLoop:
-        if self._run is None:
-            raise UserError(f"{self.name} has no environment; pass env= on to Algorithm.__init__.")
-        return TrainingLoop(self, self._run)
+def engine_of(algorithm: Algorithm) -> Engine:
+    """The engine that the algorithm's run holds for it."""
+    own = algorithm._run
+    if own is None:
+        raise UserError(f"{algorithm.name} has no environment; pass env= on to Algorithm.__init__.")
+    if algorithm not in own.engines:
+        overrides = type(algorithm).unroll is not Algorithm.unroll
+        supplier = NoSteps if own.config.dataset else OwnUnroll if overrides else LocalSupplier
+        own.engines[algorithm] = Engine(algorithm, own, supplier(algorithm, own))
+    return own.engines[algorithm]
+
+
+def training_engine_of(algorithm: Algorithm) -> Engine:
+    """That engine, ready to train. Raises ``UserError`` if the algorithm cannot be trained as it is configured."""
+    engine = algorithm._run and algorithm._run.engines.get(algorithm)
+    if not (engine and engine.is_built):
+        if algorithm.env is None or algorithm.config is None:
+            raise UserError(
+                f"{algorithm.name} cannot train without env= and config=; pass them on to Algorithm.__init__."
+            )
+        algorithm._ownership.check_complete()
+        (engine := engine_of(algorithm)).build()
+    return engine

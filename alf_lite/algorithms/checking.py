@@ -15,6 +15,7 @@ from alf_lite.engine.debugging import watching_for_nan
 from alf_lite.ops.sequences import select_rows
 from alf_lite.runtime import run
 from alf_lite.settings.trainer_config import TrainerConfig
+from alf_lite.sources import Window
 
 _STEPS = 8
 _ITERATIONS = 4
@@ -74,8 +75,7 @@ def _check_training(algorithm: Algorithm, env: Any) -> list[str]:
     idle = {name: (each, each.detach().clone()) for name, each in algorithm.named_parameters() if each.requires_grad}
     config = algorithm.config
     assert config is not None
-    window = config.burn_in_length + (config.mini_batch_length or config.unroll_length) + algorithm.bootstrap_rows
-    for _ in range(_ITERATIONS + window // config.unroll_length):
+    for _ in range(_ITERATIONS + Window.of(config, algorithm).rows // config.unroll_length):
         algorithm.train_iter()
         # An update that moves parameters by hand needs no gradient.
         idle = {name: (each, start) for name, (each, start) in idle.items() if each.grad is None and each.equal(start)}

@@ -1,39 +1,47 @@
 """``MultiAgentAlgorithm``: several policies, each any ``Algorithm``, in one PettingZoo environment."""
 
-import dataclasses
 import fnmatch
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import gin
 import torch
 from torch import nn
 
-from alf_lite.algorithms.algorithm import Algorithm
+from alf_lite.algorithms.algorithm import Algorithm, engine_of, training_engine_of
 from alf_lite.algorithms.building import build_algorithm
 from alf_lite.algorithms.team import Team
 from alf_lite.checks.errors import UserError, did_you_mean
 from alf_lite.data.nest import Nest
-from alf_lite.data.steps import AlgStep, Experience, TimeStep
-from alf_lite.engine.collector import Unroll
+from alf_lite.data.steps import AlgStep, TimeStep
+from alf_lite.engine.collector import Acting, Row
 from alf_lite.ops import tensors
-from alf_lite.ops.choosing import reset_state_if_necessary
-from alf_lite.runtime import run, summary
+from alf_lite.runtime import summary
 from alf_lite.runtime.metrics import Episode
+from alf_lite.settings.trainer_config import TrainerConfig, changed
+from alf_lite.sources import BatchSource, Unroll
 from alf_lite.transformers.base import create_data_transformer
 
 Constructor = Callable[..., Algorithm]
 
+_SHARING_NEEDS_REPLAY = "the policies in share_samples must be off-policy ones that learn from replay."
 _OF_THE_RUN = ("num_iterations", "num_env_steps", "max_seconds", "unroll_length", "initial_collect_steps")
 
 
-class _Turn(NamedTuple):
-    """What one policy saw and did on a step, over its team's batch."""
+class _OwnSources(BatchSource):
+    """Stands for the policies' sources: it builds their engines at start-up, and reports their losses."""
 
-    time_step: tuple[Any, ...]
-    action: Nest
-    info: Nest
-    state: Nest
+    def __init__(self, algorithm: "MultiAgentAlgorithm", config: TrainerConfig, env: Any) -> None:
+        super().__init__(algorithm, config, env)
+        if config.dataset:
+            raise UserError(f"{algorithm.name} cannot train on a dataset.")
+        self._engines = {name: training_engine_of(algorithm.policies[name]) for name in algorithm._peers}
+        if not all(self._engines[name].source.keeps_steps for name in algorithm._sharing):
+            raise UserError(_SHARING_NEEDS_REPLAY)
+
+    def statistics(self) -> dict[str, Any]:
+        losses = {name: engine.learner.losses() for name, engine in self._engines.items()}
+        return {key.replace("/", f"/{name}/", 1): value for name, own in losses.items() for key, value in own.items()}
 
 
 @gin.configurable
@@ -80,44 +88,39 @@ class MultiAgentAlgorithm(Algorithm):
         self._peers = {
             name: list(share_samples) if name in share_samples else [name] for name in members if name not in frozen
         }
-        self.policies = nn.ModuleDict()
+        self._sharing, self.policies, training_run = list(share_samples), nn.ModuleDict(), engine_of(self).run
         for name in members:
             if not name or "." in name or hasattr(self.policies, name):
                 raise UserError(f"torch cannot give a module the name {name!r}. Choose another in agent_to_policy.")
             if isinstance(policies, Mapping) and name not in policies:
                 raise UserError(f"policies has no constructor for {name!r}.{did_you_mean(name, policies)}")
             ctor = policies[name] if isinstance(policies, Mapping) else policies
-            config = dataclasses.replace(self.config, algorithm_ctor=ctor)
+            config = changed(self.config, algorithm_ctor=ctor)
             for field, value in policy_configs.get(name, {}).items():
                 if field in _OF_THE_RUN:
                     raise UserError(f"policy_configs cannot set {field}, which all policies share.")
                 setattr(config, field, value)
             learns_from = Team(self.env, [agent for peer in self._peers.get(name, [name]) for agent in members[peer]])
-            with run.current().active():
+            with training_run.active():
                 self.policies[name] = policy = build_algorithm(config, learns_from)
             policy.default_optimizer = policy.default_optimizer or self.default_optimizer
             if name in frozen:
                 policy.requires_grad_(False)
-        if any(name in frozen or not self.policies[name].uses_replay() for name in share_samples):
-            raise UserError("the policies in share_samples must be off-policy ones that learn from replay.")
+        if any(name in frozen or self.policies[name].is_on_policy() for name in share_samples):
+            raise UserError(_SHARING_NEEDS_REPLAY)
 
     def is_on_policy(self) -> bool:
         return any(self.policies[name].is_on_policy() for name in self._peers)
 
-    def uses_replay(self) -> bool:
-        """Each policy keeps its own; they are all handed whole unrolls."""
-        for name in self._peers:
-            self.policies[name].uses_replay()
-        return False
+    def batch_sources(self) -> Sequence[str | type[BatchSource]]:
+        return (_OwnSources,)
 
     def get_initial_rollout_state(self, batch_size: int) -> Nest:
-        return {
-            name: team.by_environment(self._initial(name, batch_size, name in self._peers))
-            for name, team in self._teams.items()
-        }
+        return {name: team.by_environment(self._acting(name, batch_size).initial) for name, team in self._teams.items()}
 
     def get_initial_predict_state(self, batch_size: int) -> Nest:
-        return {name: team.by_environment(self._initial(name, batch_size, False)) for name, team in self._teams.items()}
+        teams = self._teams.items()
+        return {name: team.by_environment(self._acting(name, batch_size, 0.0).initial) for name, team in teams}
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         return self._step(time_step, state, None)
@@ -151,41 +154,33 @@ class MultiAgentAlgorithm(Algorithm):
             for key, each in self.policies[name].checkpoint_parts(part).items()
         }
 
-    def _initial(self, name: str, batch_size: int, collects: bool) -> Nest:
-        policy, size = self.policies[name], batch_size * len(self._teams[name].agents)
-        own = policy.get_initial_rollout_state if collects else policy.get_initial_predict_state
-        return policy.get_initial_transform_state(size), own(size)
+    def _acting(self, name: str, batch_size: int, epsilon_greedy: float | None = None) -> Acting:
+        """A frozen policy plays while the others collect."""
+        epsilon_greedy = epsilon_greedy if name in self._peers else epsilon_greedy or 0.0
+        return Acting(self.policies[name], batch_size * len(self._teams[name].agents), epsilon_greedy)
 
     def _step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float | None) -> AlgStep:
         actions, new_state, infos = {}, {}, {}
         for name, team in self._teams.items():
-            policy, raw = self.policies[name], team.view(time_step)
+            acting = self._acting(name, time_step.step_type.shape[0], epsilon_greedy)
+            seen, transform_state, own_state = acting.see(team.view(time_step), team.by_agent(state[name]))
             collects = epsilon_greedy is None and name in self._peers
-            initial = self._initial(name, len(time_step.step_type), collects)
-            transform_state, own_state = reset_state_if_necessary(team.by_agent(state[name]), initial, raw.is_first())
-            seen, transform_state = policy.transform_timestep(raw, transform_state)
-            with torch.set_grad_enabled(torch.is_grad_enabled() and collects and policy.is_on_policy()):
-                step = (
-                    policy.rollout_step(seen, own_state)
-                    if collects
-                    else policy.predict_step(seen, own_state, epsilon_greedy or 0.0)
-                )
+            with torch.set_grad_enabled(torch.is_grad_enabled() and collects and self.policies[name].is_on_policy()):
+                step = acting.act(seen, own_state)
             actions.update(team.split(step.output))
             new_state[name] = team.by_environment((transform_state, step.state))
-            if collects or epsilon_greedy is not None:
-                infos[name] = _Turn(seen[:6], step.output, step.info, own_state) if collects else step.info
+            if collects:  # The collector stacks these rows; their raw steps are views of its own.
+                infos[name] = Row(TimeStep(), TimeStep(*seen[:6]), own_state, step._replace(state=()))
+            elif epsilon_greedy is not None:
+                infos[name] = step.info
         return AlgStep(actions, new_state, infos)
 
     def _unroll_of(self, name: str, unroll: Unroll) -> Unroll:
-        team, turns = self._teams[name], unroll.experience.rollout_info[name]
-        steps = team.view(unroll.raw.time_step())
-        valid = unroll.raw.valid.repeat_interleave(len(team.agents), 1) & ~steps.is_last()
-        raw, seen = (
-            Experience(*fields)._replace(action=turns.action, rollout_info=turns.info, state=turns.state, valid=valid)
-            for fields in (steps[:6], turns.time_step)
-        )
-        graph = unroll.train_info[name].info if unroll.train_info and self.policies[name].is_on_policy() else None
-        return Unroll(raw, seen, unroll.length, graph, unroll.origins)
+        team, has_graph = self._teams[name], bool(unroll.train_info) and self.policies[name].is_on_policy()
+        raw = team.view(unroll.raw.time_step())
+        rows = (unroll.train_info if has_graph else unroll.experience.rollout_info)[name]._replace(raw=raw)
+        valid = unroll.raw.valid.repeat_interleave(len(team.agents), 1) & ~raw.is_last()
+        return rows.as_unroll(valid, unroll.length, has_graph)._replace(origins=unroll.origins)
 
 
 def _policy_of(agent: str, mapping: Mapping[str, str] | Callable[[str], str] | None) -> str:

@@ -74,10 +74,11 @@ class BehaviorCloningAlgorithm(_PolicyAlgorithm):
 
     def __init__(self, observation_spec: Nest, action_spec: Nest, **kwargs: Any) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
-        if self.config and not (self.config.demonstrations and self.config.demonstration_share == 1):
+        config = self.config
+        if config and not (config.dataset or (config.demonstrations and config.demonstration_share == 1)):
             raise UserError(
                 "behaviour cloning needs TrainerConfig.demonstrations, a folder that play --out wrote or a Minari "
-                "dataset, and TrainerConfig.demonstration_share = 1."
+                "dataset, and TrainerConfig.demonstration_share = 1; or such a folder as TrainerConfig.dataset."
             )
 
     def is_on_policy(self) -> bool:

@@ -1,5 +1,6 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import gin
@@ -16,6 +17,7 @@ from alf_lite.ops import distributions, losses
 from alf_lite.optimizers import Optimizer
 from alf_lite.runtime import summary
 from alf_lite.runtime.schedules import Schedule, value_of
+from alf_lite.sources import BatchSource
 
 _LR_SCALE_RANGE = (0.01, 10.0)
 _KL_PENALTY_RANGE = (1e-4, 1e4)
@@ -81,6 +83,10 @@ class PPOAlgorithm(ActorCriticAlgorithm):
 
     def is_on_policy(self) -> bool:
         return False
+
+    def batch_sources(self) -> Sequence[str | type[BatchSource]]:
+        """Advantages run to the end of an unroll, so windows that were sampled from replay would cut them short."""
+        return [each for each in super().batch_sources() if each not in ("replay", "dataset")]
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         info, state = self.evaluate(time_step.observation, state, value=self._values_each_step)

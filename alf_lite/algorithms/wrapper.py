@@ -1,11 +1,12 @@
 """``AlgorithmWrapper``: the base of an algorithm that changes one thing about another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.sources import BatchSource
 
 
 class AlgorithmWrapper(Algorithm):
@@ -35,6 +36,13 @@ class AlgorithmWrapper(Algorithm):
 
     def is_on_policy(self) -> bool:
         return self.inner.is_on_policy()
+
+    def batch_sources(self) -> Sequence[str | type[BatchSource]]:
+        same_kind = self.is_on_policy() == self.inner.is_on_policy()
+        return self.inner.batch_sources() if same_kind else super().batch_sources()
+
+    def actor_keys(self) -> Sequence[str] | None:
+        return self.inner.actor_keys()
 
     def get_initial_train_state(self, batch_size: int) -> Nest:
         return self.inner.get_initial_train_state(batch_size)

@@ -1,9 +1,7 @@
 """What the commands share: common flags, finding a run, and reporting errors."""
 
 import argparse
-import datetime
 import logging
-import secrets
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -11,12 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from alf_lite.checks.errors import UserError, WorkerError
-from alf_lite.settings.trainer_config import CONFIG_FILE, SEED
+from alf_lite.settings.trainer_config import CONFIG_FILE, RUNS
 
 if TYPE_CHECKING:
     from alf_lite.settings.conf import Conf
-
-RUNS = Path("runs")
 
 
 def parser_for(name: str, description: str | None, root_dir_help: str | None = None) -> argparse.ArgumentParser:
@@ -54,37 +50,29 @@ def count(text: str) -> int:
 
 
 def checkpoint_step(text: str) -> int | str:
-    return text if text == "latest" else count(text)
+    return count(text) if text[:1].isdigit() else text
 
 
 def read_conf(files: Sequence[str | Path], flags: argparse.Namespace) -> "Conf":
     from alf_lite.settings.conf import Conf
+    from alf_lite.settings.starting import bind_environment
 
     conf = Conf(files, flags.conf_param)
     if flags.env:
-        conf.bind("create_environment.env_name", flags.env)
-        for servers in ("create_environment.addresses", "create_environment.eval_addresses"):
-            if conf.get(servers):
-                logging.getLogger("alf_lite").warning("--env makes %s here, in place of %s.", flags.env, servers)
-                conf.bind(servers, [])
+        bind_environment(conf, flags.env)
     return conf
 
 
 def starting_conf(flags: argparse.Namespace) -> tuple["Conf", "Conf | None"]:
     """The conf to run, with a seed; and the one that ``--root_dir`` already holds, which is the default."""
-    saved = flags.root_dir and flags.root_dir / CONFIG_FILE
-    before = read_conf([saved], argparse.Namespace(conf_param=[], env=None)) if saved and saved.is_file() else None
+    from alf_lite.settings.starting import bind_seed, saved_conf
+
+    before = saved_conf(flags.root_dir)
     if not (flags.conf or before):
         raise UserError("give a conf, such as --conf ppo, or the --root_dir of a run to resume.")
-    conf = read_conf(flags.conf or [saved], flags)
-    seeds = flags.seed, conf.get(SEED), before and before.get(SEED), secrets.randbelow(2**31)
-    conf.bind(SEED, next(seed for seed in seeds if seed is not None))
+    conf = read_conf(flags.conf or [flags.root_dir / CONFIG_FILE], flags)
+    bind_seed(conf, flags.seed, before)
     return conf, before
-
-
-def new_folder(parent: Path, conf_name: str) -> Path:
-    """The random part keeps runs apart that start in the same second."""
-    return parent / f"{Path(conf_name).stem}-{datetime.datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
 
 
 def find_run(root_dir: Path | None) -> Path:

@@ -16,7 +16,7 @@ def make_parser() -> argparse.ArgumentParser:
         type=command.checkpoint_step,
         default="latest",
         metavar="N",
-        help="the iteration to load (default: latest)",
+        help="the iteration to load, or best (default: latest)",
     )
     parser.add_argument("--out", type=Path, metavar="policy.onnx", help="default: policy.onnx in the run folder")
     return parser
@@ -28,7 +28,7 @@ def export(flags: argparse.Namespace) -> None:
 
     from alf_lite.playback.export import export_onnx
     from alf_lite.playback.opening import opened_run
-    from alf_lite.playback.player import load_weights
+    from alf_lite.storage.weights import load_weights
 
     with opened_run(root_dir, conf, flags.seed) as (env, algorithm):
         load_weights(root_dir, algorithm, flags.checkpoint_step)

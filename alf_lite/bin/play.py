@@ -21,7 +21,7 @@ def make_parser() -> argparse.ArgumentParser:
         type=command.checkpoint_step,
         default="latest",
         metavar="N",
-        help="the iteration to load (default: latest)",
+        help="the iteration to load, or best (default: latest)",
     )
     add(
         "--epsilon_greedy",

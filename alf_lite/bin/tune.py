@@ -21,14 +21,16 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def tune(flags: argparse.Namespace) -> None:
+    from alf_lite.settings.starting import new_folder
+
     conf, before = command.starting_conf(flags)
-    root = flags.root_dir or command.new_folder(_SWEEPS, flags.conf[0])
+    root = flags.root_dir or new_folder(_SWEEPS, flags.conf[0])
     for change in conf.changes_from(before) if before else ():
         if not change.startswith(_MAY_CHANGE):
             raise UserError(f"{root} holds trials that this change would not match: {change}. Choose another root_dir.")
 
     from alf_lite.distributed.ray_workers import connect
-    from alf_lite.trainers.run_folder import locked, write_atomically
+    from alf_lite.storage.run_folder import locked, write_atomically
     from alf_lite.tuning.record import Record
     from alf_lite.tuning.sweep import Sweep
     from alf_lite.tuning.trial import Trial

@@ -18,10 +18,11 @@ class WorkerLostError(WorkerError):
     """A worker died without saying why."""
 
 
-def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """`` Did you mean 'x'?`` for the closest known word, or nothing."""
+def did_you_mean(word: str, known: Iterable[str], nearest: bool = False) -> str:
+    """`` Did you mean 'x'?`` for a known word that is close, or with ``nearest`` however far; or else nothing."""
     known = sorted(known)
     close = difflib.get_close_matches(word, known, n=1) or [name for name in known if name.startswith(word)]
+    close = close or difflib.get_close_matches(word, known if nearest else [], n=1, cutoff=0)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 

@@ -9,11 +9,11 @@ import gin
 
 from alf_lite.checks.errors import UserError
 from alf_lite.checks.numbers import whole_number
-from alf_lite.distributed.collector_process import Actor
+from alf_lite.distributed.collector_process import CollectorProcess
 from alf_lite.distributed.fleet import Fleet
 from alf_lite.distributed.ray_workers import Placement
-from alf_lite.processes.worker import Parcel
-from alf_lite.settings.trainer_config import TrainerConfig
+from alf_lite.settings.parcel import Parcel
+from alf_lite.settings.trainer_config import TrainerConfig, changed
 
 _MOST_PROCESSES = 512
 _MOST_ACTORS = 10_000
@@ -59,5 +59,5 @@ class Collectors:
         for option in ("complete_episodes", "save_trajectories"):
             if getattr(config, option):
                 raise UserError(f"TrainerConfig.{option} works only without collectors.")
-        own = dataclasses.replace(config, collectors=None, data_parallel=False, device="cpu", replay_device=None)
-        return functools.partial(Fleet, self, Parcel(functools.partial(Actor, own, make_environment)))
+        own = changed(config, collectors=None, data_parallel=False, device="cpu", replay_device=None, callbacks=())
+        return functools.partial(Fleet, self, Parcel(functools.partial(CollectorProcess, own, make_environment)))

@@ -1,1 +1,1 @@
-"""The engine: one unroll loop, the sources of batches, and the learner's step."""
+"""The engine: one loop over a supplier of unrolls, a source of batches and a learner."""

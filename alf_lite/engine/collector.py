@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
 
 from alf_lite.checks.errors import UserError
-from alf_lite.data import nest, specs
+from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import AlgStep, Experience, StepType, TimeStep
+from alf_lite.engine import step_checks
 from alf_lite.engine.compiling import Compiled
-from alf_lite.engine.protocol import Policy
+from alf_lite.engine.protocol import Acts
 from alf_lite.ops import tensors
 from alf_lite.ops.choosing import reset_state_if_necessary
-from alf_lite.ops.sequences import select_rows
 from alf_lite.runtime.metrics import Episode, EpisodeTracker
+from alf_lite.sources.base import Unroll
 
 
 class Row(NamedTuple):
@@ -28,57 +28,52 @@ class Row(NamedTuple):
     state: Nest
     policy_step: AlgStep
 
+    def as_unroll(self, valid: Tensor, length: int, has_graph: bool) -> Unroll:
+        """The unroll of rows that have been stacked to ``[T, B]``."""
+        taken = self.policy_step.output, self.policy_step.info, self.state
+        taken = tensors.detach(taken) if has_graph else taken
+        raw, seen = (Experience._make((*steps[:6], *taken, valid, ())) for steps in (self.raw, self.time_step))
+        return Unroll(raw, seen, length, self.policy_step.info if has_graph else None)
 
-class Origin(NamedTuple):
-    """The collector that some of an unroll's columns came from, and whether they follow its last ones.
 
-    ``priorities``, ``[N, B]``, are for the newest replay windows that end in those columns.
+class Acting:
+    """How an algorithm takes a batch's steps: with ``rollout_step``, or ``predict_step`` if given an epsilon.
+
+    Whoever acts goes through this: collectors, the policies of many agents, a ``Policy`` and an export.
     """
 
-    rank: int = 0
-    continues: bool = True
-    priorities: Tensor | None = None
+    def __init__(self, algorithm: Acts, batch_size: int, epsilon_greedy: float | None = None) -> None:
+        self._algorithm = algorithm
+        self.act: Callable[[TimeStep, Nest], AlgStep]
+        if epsilon_greedy is None:
+            self.act, state = algorithm.rollout_step, algorithm.get_initial_rollout_state(batch_size)
+        else:
+            self.act = lambda step, state: algorithm.predict_step(step, state, epsilon_greedy)
+            state = algorithm.get_initial_predict_state(batch_size)
+        #: The transformers' state and the algorithm's, at the start of an episode.
+        self.initial = algorithm.get_initial_transform_state(batch_size), state
+        self.has_state = not nest.is_empty(self.initial)
 
-
-class Unroll(NamedTuple):
-    """``length`` steps of its own, and one more row if it was collected to bootstrap.
-
-    ``train_info`` is ``experience.rollout_info`` with its graph, where one was recorded. ``origins`` share
-    the columns equally, in order.
-    """
-
-    raw: Experience
-    experience: Experience
-    length: int
-    train_info: Nest = None
-    origins: tuple[Origin, ...] = (Origin(),)
-
-    def executed(self) -> Experience:
-        """The raw steps, without the row that opens the next unroll."""
-        return self.raw if self.raw.valid.shape[0] == self.length else select_rows(self.raw, slice(self.length))
+    def see(self, raw: TimeStep, states: tuple[Nest, Nest]) -> tuple[TimeStep, Nest, Nest]:
+        """The transformed step, the transformers' next state, and the state to act from. FIRST resets both."""
+        if self.has_state and (torch.compiler.is_compiling() or raw.is_first().any()):
+            states = reset_state_if_necessary(states, self.initial, raw.is_first())
+        return *self._algorithm.transform_timestep(raw, states[0]), states[1]
 
 
 class Collector:
-    """Runs ``rollout_step``, or ``predict_step`` if given an ``epsilon_greedy``.
+    """Each step of the environment is checked, counted and transformed once, when it arrives.
 
-    Each step of the environment is checked, counted and transformed once, when it arrives. ``decide``
-    changes nothing, so it can run on one step again after the weights have moved.
+    ``decide`` changes nothing, so it can run on one step again after the weights have moved.
     """
 
-    def __init__(self, env: Any, policy: Policy, epsilon_greedy: float | None = None, compile: bool = False) -> None:
+    def __init__(self, env: Any, policy: Acts, epsilon_greedy: float | None = None, compile: bool = False) -> None:
         self._env, self._policy, self._device = env, policy, policy.device
-        self._act: Callable[[TimeStep, Nest], AlgStep]
-        if epsilon_greedy is None:
-            self._hook, self._act = "rollout_step", policy.rollout_step
-            self._initial_state = policy.get_initial_rollout_state(env.batch_size)
-        else:
-            self._hook, self._act = "predict_step", lambda step, state: policy.predict_step(step, state, epsilon_greedy)
-            self._initial_state = policy.get_initial_predict_state(env.batch_size)
+        self._acting = Acting(policy, env.batch_size, epsilon_greedy)
+        self._hook = f"{type(policy).__name__}.{'rollout_step' if epsilon_greedy is None else 'predict_step'}"
         # On a CPU, checking a compiled step's guards costs more than compiling saves.
         captures = compile and self._device.type == "cuda"
-        self._act_without_graph = Compiled(self._act, self._device) if captures else self._act
-        self._initial_transform_state = policy.get_initial_transform_state(env.batch_size)
-        self._has_state = not nest.is_empty((self._initial_state, self._initial_transform_state))
+        self._act_without_graph = Compiled(self._acting.act, self._device) if captures else self._acting.act
         # An environment may reuse or change the tensors that it returns and gets, unless it says otherwise.
         self._copies = not getattr(env, "shares_no_tensors", False) or self._device.type != "cpu"
         self._checked = self._started = False
@@ -86,19 +81,19 @@ class Collector:
         self.tracker = EpisodeTracker()
         #: Episodes that have ended; whoever drives the collector empties this.
         self.episodes: list[Episode] = []
-        #: Each is called with every row, before its action is executed.
+        #: Functions that see each row before its action is executed.
         self.observers: list[Callable[[Row], None]] = []
 
     def restart(self) -> None:
         """Reset every environment."""
-        self._state, self._transform_state, self._started = self._initial_state, self._initial_transform_state, True
+        (self._transform_state, self._state), self._started = self._acting.initial, True
         self._arrive(self._env.reset())
 
     def decide(self) -> Row:
         """Run the policy on the current step."""
         if not self._started:
             self.restart()
-        act = self._act if torch.is_grad_enabled() else self._act_without_graph
+        act = self._acting.act if torch.is_grad_enabled() else self._act_without_graph
         policy_step = act(self._time_step, self._state)
         if not self._checked:
             if problems := self.problems_with(policy_step):
@@ -136,72 +131,45 @@ class Collector:
         if complete_episodes:  # No later unroll opens with that row, so it belongs to this one.
             length = len(rows)
             self._show(rows[-1])
-        if self._has_state:
+        if self._acting.has_state:
             self._state = tensors.detach(self._state)
         return _stacked(rows, length, complete_episodes)
 
     def problems_with(self, step: AlgStep, strict: bool = False) -> list[str]:
-        """How the policy's answer departs from the specs; ``strict`` also wants the action's kind of dtype."""
-        source, outer = f"{type(self._policy).__name__}.{self._hook} returned", (self._env.batch_size,)
-        if not isinstance(step, AlgStep):
-            return [f"{source} a {type(step).__name__}, not an AlgStep."]
-        state_spec = nest.map_structure(lambda leaf: specs.TensorSpec(leaf.shape[1:], leaf.dtype), self._initial_state)
-        problems = specs.mismatches(step.output, self._env.action_spec(), outer, "output", dtypes=strict)
-        problems += specs.mismatches(step.state, state_spec, outer, "state")
-        stored = not torch.is_grad_enabled()  # On-policy, info is only stacked, which any shape allows.
-        for path, leaf in nest.flatten_with_paths(step.info, "info") if self._hook == "rollout_step" else ():
-            if not isinstance(leaf, Tensor | Distribution):
-                problems.append(f"{path} as a {type(leaf).__name__}; it must be a tensor or a distribution")
-            elif stored and any(not part.ndim or len(part) % outer[0] for part in tensors.take_apart(leaf)[0]):
-                problems.append(f"{path} without the batch, of size {outer[0]}, as its first dimension")
-        return [f"{source} {problem}." for problem in problems]
+        return step_checks.problems_with(step, self._hook, self._env, self._acting.initial[1], strict)
 
     def _show(self, row: Row) -> None:
         for observer in self.observers:
             observer(row)
 
     def _arrive(self, raw: TimeStep) -> None:
-        self._check_finite(raw)
+        leaves = [*nest.flatten(raw.observation), raw.reward]
+        if not all(np.isfinite(leaf.numpy(force=True)).all() for leaf in leaves if leaf.dtype.is_floating_point):
+            step_checks.refuse_infinite(raw, self._steps_taken)
         for episode in self.tracker.add(raw):
             self.episodes.append(episode._replace(info={**episode.info, **self._policy.describe_episode(episode)}))
         self._env_device = raw.step_type.device
         if self._copies:
             copies = nest.map_structure(lambda leaf: leaf.detach().to(self._device, copy=True), raw[:6])
             raw = TimeStep(*copies)._replace(env_info=raw.env_info)
-        if self._has_state and (first := raw.is_first()).any():
-            self._state = reset_state_if_necessary(self._state, self._initial_state, first)
-            self._transform_state = reset_state_if_necessary(
-                self._transform_state, self._initial_transform_state, first
-            )
         self._raw = raw
-        self._time_step, self._transform_state = self._policy.transform_timestep(raw, self._transform_state)
-
-    def _check_finite(self, step: TimeStep) -> None:
-        leaves = [*nest.flatten(step.observation), step.reward]
-        if all(np.isfinite(leaf.numpy(force=True)).all() for leaf in leaves if leaf.dtype.is_floating_point):
-            return
-        fields = {"observation": step.observation, "reward": step.reward, "action": step.prev_action}
-        for path, leaf in nest.flatten_with_paths(fields):
-            for index in (~leaf.isfinite()).nonzero()[:1].tolist():
-                value = "NaN" if leaf[tuple(index)].isnan() else "infinity"
-                verb = "was given" if path.startswith("action") else "returned"
-                raise UserError(f"environment {index[0]} {verb} {value} in {path} at step {self._steps_taken}.")
+        self._time_step, self._transform_state, self._state = self._acting.see(
+            raw, (self._transform_state, self._state)
+        )
 
 
 def _stacked(rows: list[Row], length: int, complete_episodes: bool) -> Unroll:
-    raw = tensors.stack([row.raw[:6] for row in rows])
+    raw = TimeStep(*tensors.stack([row.raw[:6] for row in rows]))
     changed = {
         field: tensors.stack([row.time_step[index] for row in rows])
         for index, field in enumerate(TimeStep._fields[:6])
         if rows[0].time_step[index] is not rows[0].raw[index]
     }
     action, info, state = tensors.stack([(row.policy_step.output, row.policy_step.info, row.state) for row in rows])
-    has_graph = torch.is_grad_enabled()
-    experience = Experience(*raw, *(tensors.detach((action, info, state)) if has_graph else (action, info, state)))
-    valid: Tensor = experience.step_type != StepType.LAST
+    valid: Tensor = raw.step_type != StepType.LAST
     if complete_episodes:
-        valid &= experience.is_last().flip(0).cumsum(0).flip(0) > 0
+        valid &= raw.is_last().flip(0).cumsum(0).flip(0) > 0
     if length < len(rows):
         valid[length:] = False
-    experience = experience._replace(valid=valid)
-    return Unroll(experience, experience._replace(**changed), length, info if has_graph else None)
+    stacked = Row(raw, raw._replace(**changed), state, AlgStep(action, (), info))
+    return stacked.as_unroll(valid, length, torch.is_grad_enabled())

@@ -1,7 +1,8 @@
 """Whole episodes of ``predict_step``, for evaluation and play."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -32,9 +33,7 @@ def run_episodes(
     limited = _CutOff(env)
     collector = Collector(limited, algorithm, epsilon_greedy)
     episodes: list[Episode] = []
-    was_training = algorithm.training
-    algorithm.eval()
-    try:
+    with evaluating(algorithm):
         steps_left = num_steps or math.inf
         while steps_left > 0 and (wanted := num_episodes - len(episodes) if num_episodes else env.batch_size):
             playing = list(range(min(wanted, env.batch_size)))
@@ -52,9 +51,20 @@ def run_episodes(
                 collector.episodes.clear()
                 if playing:
                     collector.execute(row)
-    finally:
-        algorithm.train(was_training)
     return episodes
+
+
+@contextlib.contextmanager
+def evaluating(algorithm: Any) -> Iterator[None]:
+    """Have the algorithm's modules in evaluation mode within the block."""
+    was_training = algorithm.training
+    if was_training:
+        algorithm.eval()
+    try:
+        yield
+    finally:
+        if was_training:
+            algorithm.train()
 
 
 class _CutOff:

@@ -1,4 +1,4 @@
-"""``TrainingLoop``: collect, count, learn."""
+"""``Engine``: the training loop. A supplier brings unrolls, a source cuts batches, and a learner trains on them."""
 
 import functools
 import math
@@ -7,16 +7,20 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from alf_lite.engine.collector import Collector, Unroll
-from alf_lite.engine.protocol import Policy
+from alf_lite.data.steps import Experience
+from alf_lite.engine.collector import Collector
+from alf_lite.engine.learner import Learner
+from alf_lite.engine.protocol import Trainable
 from alf_lite.processes.machine import torch_threads
 from alf_lite.runtime.metrics import Episode, MetricSet
 from alf_lite.runtime.run import Run
+from alf_lite.sources.base import BatchSource, Unroll
+from alf_lite.sources.choosing import source_for
 
 _EPISODES_AVERAGED = 50
 
 
-class Tally(NamedTuple):
+class StepCounts(NamedTuple):
     """The steps that an unroll took, and the episodes that ended in it, timed from its start."""
 
     steps: int
@@ -24,73 +28,120 @@ class Tally(NamedTuple):
 
 
 class Supplier(Protocol):
-    """Collectors in other processes."""
+    """Where unrolls come from: this process, collectors in others, or nowhere."""
 
-    def take(self) -> tuple[Unroll | None, list[Tally]]:
-        """What to train on next, or ``None`` once they have all stopped; and all that they did meanwhile."""
+    def take(self) -> tuple[Unroll | None, list[StepCounts]]:
+        """What to train on next, or ``None`` if nothing more will come; and all the steps taken meanwhile."""
 
-    def statistics(self) -> dict[str, float]: ...
+    def statistics(self) -> dict[str, float]:
+        """Further entries for ``metrics.jsonl``."""
 
 
-class TrainingLoop:
-    """The collector and metrics of the algorithm that owns a run's environment."""
+class Engine:
+    """Trains one algorithm in its run. Acting needs no source and no learner, so ``build`` makes those."""
 
-    def __init__(self, policy: Policy, run: Run) -> None:
-        self._policy, self.run = policy, run
+    def __init__(self, algorithm: Trainable, run: Run, local: "LocalSupplier") -> None:
+        self.algorithm, self.run, self.local = algorithm, run, local
+        self.supplier: Supplier = local
+        self.is_built = False
         self.metrics = MetricSet(_EPISODES_AVERAGED, run.env.reward_spec().shape)
-        #: Each is called with every finished episode.
+        #: Functions that see each finished episode.
         self.observers: list[Callable[[Episode], None]] = [self.metrics.record]
-        self.supplier: Supplier | None = None
 
-    @functools.cached_property
-    def collector(self) -> Collector:
-        return Collector(self.run.env, self._policy, compile=self.run.config.compile)
-
-    def collect(
-        self, length: int, with_graph: bool, bootstrap: bool = False, complete_episodes: bool = False
-    ) -> tuple[Unroll, Tally]:
-        """An unroll that the run has not counted yet."""
-        collector, first_id = self.collector, self.run.share.rank * self.run.env.batch_size
-        collector.tracker.env_steps = 0
-        with self.run.active(), torch.set_grad_enabled(with_graph):
-            unroll = collector.unroll(length, bootstrap, complete_episodes)
-        episodes = [episode._replace(env_id=first_id + episode.env_id) for episode in collector.episodes]
-        collector.episodes.clear()
-        return unroll, Tally(collector.tracker.env_steps, episodes)
-
-    def unroll(self, length: int, with_graph: bool, bootstrap: bool = False, complete_episodes: bool = False) -> Unroll:
-        unroll, tally = self.collect(length, with_graph, bootstrap, complete_episodes)
-        self._count(unroll, [tally])
-        return unroll
-
-    def iterate(self, algorithm: Any) -> int:
+    def iterate(self) -> int:
         """One iteration; returns the environment steps that it took."""
         run, before = self.run, self.run.env_steps
         run.summary_due = (run.iteration + 1) % run.config.summary_interval == 0 or run.iteration == 0
         # While collecting, other threads would only take cores from the environment's workers.
         with run.active(), torch_threads(1):
-            unroll = self._count(*self.supplier.take()) if self.supplier else self._own_unroll(algorithm)
+            unroll = self._counted(*self.supplier.take())
             if unroll:
                 with torch_threads(run.config.num_threads), torch.enable_grad():
-                    algorithm.train_on(unroll)
+                    self.algorithm.train_on(unroll)  # This is the method below, unless it is overridden.
         run.iteration += 1
-        run.exhausted = unroll is None
+        run.stopped |= unroll is None
         return run.env_steps - before
 
-    def _own_unroll(self, algorithm: Any) -> Unroll:
-        run, config = self.run, self.run.config
-        keeps_steps, length = algorithm.uses_replay(), config.unroll_length
-        if not keeps_steps:
-            missing = config.initial_collect_steps - run.env_steps
-            length = max(length, math.ceil(missing / (run.env.batch_size * run.learners.size)))
-        return self.unroll(length, algorithm.is_on_policy(), not keeps_steps, config.complete_episodes)
+    def train_on(self, unroll: Unroll) -> None:
+        source, learner = self.source, self.learner
+        if not source.keeps_steps:
+            unroll = unroll._replace(experience=self.algorithm.preprocess_experience(unroll.experience))
+        source.add(unroll)
+        for batch in source.batches():
+            # Only the unroll itself can be trained through the graph that collecting it recorded.
+            source.feedback(batch, learner.update(batch, unroll.train_info if batch is unroll.experience else None))
+        learner.finish(unroll)
 
-    def _count(self, unroll: Unroll | None, tallies: Sequence[Tally]) -> Unroll | None:
+    def unroll(self, length: int) -> Experience:
+        """Collect and count that many rows; on-policy, ``rollout_info`` keeps its graph."""
+        unroll, counts = self.local.unroll(length)
+        self._counted(unroll, counts)
+        return unroll.experience._replace(**{} if unroll.train_info is None else {"rollout_info": unroll.train_info})
+
+    def statistics(self) -> dict[str, Any]:
+        parts = self.metrics.results(), self.supplier.statistics(), self.source.statistics(), self.learner.losses()
+        return {name: value for part in parts for name, value in part.items()}
+
+    def build(self) -> None:
+        """Build the parts that train, which refuse what cannot be trained."""
+        self.learner, _ = Learner(self.algorithm, self.run.config), self.source
+        self.is_built = True
+
+    @functools.cached_property
+    def source(self) -> BatchSource:
+        return source_for(self.algorithm, self.run.config, self.run.env)
+
+    def _counted(self, unroll: Unroll | None, counts: Sequence[StepCounts]) -> Unroll | None:
         """Count what all learners took; returns the unroll only if each of them has one."""
-        reports = self.run.learners.gather((unroll is not None, tallies))
-        for steps, episodes in (tally for _, theirs in reports for tally in theirs):
+        reports = self.run.learners.gather((unroll is not None, counts))
+        for steps, episodes in (each for _, theirs in reports for each in theirs):
             for episode in episodes:
                 for observer in self.observers:
                     observer(episode._replace(env_steps=self.run.env_steps + episode.env_steps))
             self.run.env_steps += steps
         return unroll if all(has_one for has_one, _ in reports) else None
+
+
+class LocalSupplier:
+    """Unrolls of the run's own environment."""
+
+    def __init__(self, algorithm: Trainable, run: Run) -> None:
+        self._algorithm, self._run = algorithm, run
+
+    @functools.cached_property
+    def collector(self) -> Collector:
+        return Collector(self._run.env, self._algorithm, compile=self._run.config.compile)
+
+    def take(self) -> tuple[Unroll | None, list[StepCounts]]:
+        algorithm, run, config = self._algorithm, self._run, self._run.config
+        length, bootstrap = config.unroll_length, not algorithm.uses_replay()
+        if bootstrap:  # Nothing keeps the steps of a warm-up, so they are one long unroll.
+            missing = config.initial_collect_steps - run.env_steps
+            length = max(length, math.ceil(missing / (run.env.batch_size * run.learners.size)))
+        return self.for_training(length, algorithm.is_on_policy(), bootstrap, config.complete_episodes)
+
+    def statistics(self) -> dict[str, float]:
+        return {}
+
+    def unroll(self, length: int) -> tuple[Unroll, list[StepCounts]]:
+        """What ``Algorithm.unroll`` collects."""
+        return self.collect(length, self._algorithm.is_on_policy() and torch.is_grad_enabled())
+
+    def example(self) -> Unroll:
+        """One row whose action is not executed. Only a step of the policy shows which fields it stores."""
+        return self.collect(0, with_graph=False, bootstrap=True)[0]
+
+    def collect(
+        self, length: int, with_graph: bool, bootstrap: bool = False, complete_episodes: bool = False
+    ) -> tuple[Unroll, list[StepCounts]]:
+        """An unroll that the run has not counted yet."""
+        collector, first_id = self.collector, self._run.share.rank * self._run.env.batch_size
+        collector.tracker.env_steps = 0
+        with self._run.active(), torch.set_grad_enabled(with_graph):
+            unroll = collector.unroll(length, bootstrap, complete_episodes)
+        episodes = [episode._replace(env_id=first_id + episode.env_id) for episode in collector.episodes]
+        collector.episodes.clear()
+        return unroll, [StepCounts(collector.tracker.env_steps, episodes)]
+
+    #: The same, for an iteration; a subclass may put the algorithm's own ``unroll`` here.
+    for_training = collect

@@ -7,10 +7,11 @@ import torch
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.runtime.metrics import Episode
+from alf_lite.sources.base import Unroll
 from alf_lite.transformers import DataTransformer
 
 
-class Policy(Protocol):
+class Acts(Protocol):
     """What acting needs."""
 
     @property
@@ -31,11 +32,8 @@ class Policy(Protocol):
     def describe_episode(self, episode: Episode) -> dict[str, float]: ...
 
 
-class Trainable(Protocol):
+class Trainable(Acts, Protocol):
     """What learning needs."""
-
-    @property
-    def device(self) -> torch.device: ...
 
     @property
     def bootstrap_rows(self) -> int: ...
@@ -44,6 +42,12 @@ class Trainable(Protocol):
     def data_transformer(self) -> DataTransformer: ...
 
     def is_on_policy(self) -> bool: ...
+
+    def uses_replay(self) -> bool: ...
+
+    def unroll(self, unroll_length: int) -> Experience: ...
+
+    def train_on(self, unroll: Unroll) -> None: ...
 
     def get_stored_train_state(self, experience: Experience) -> Nest: ...
 

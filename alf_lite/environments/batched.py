@@ -17,15 +17,17 @@ from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.specs import BoundedTensorSpec, TensorSpec
 from alf_lite.data.steps import StepType, TimeStep
+from alf_lite.environments.access import Reachable, Request
 from alf_lite.environments.shards import Shard, StepArrays, common_description
 from alf_lite.environments.spaces import Leaf, leaves_of
-from alf_lite.processes.worker import Parcel, ProcessWorker, count_as_read
+from alf_lite.processes.worker import Portable, ProcessWorker
+from alf_lite.settings.parcel import Parcel, count_as_read
 
 # Waking a sleeping core takes a tenth of a fast step, so both ends poll this long before they sleep.
 _SPIN_SECONDS = 0.002
 
 
-class BatchedEnvironment:
+class BatchedEnvironment(Reachable):
     """Each shard is ``(rows, constructor)``. With ``step_in_caller``, the first stays in this process.
 
     Steps pass through an unnamed file of shared memory, which goes with the last process that holds it.
@@ -64,6 +66,7 @@ class BatchedEnvironment:
             self._finalizer = weakref.finalize(self, resources.pop_all().close)
 
         self.mirror_map, self.render_fps = description.mirror_map, description.render_fps
+        self.gym_spaces = description.observation_space, description.action_space
         self._observation_spec = nest.map_structure(_spec, leaves_of(description.observation_space, "observation"))
         self._action_spec = nest.map_structure(_spec, leaves_of(description.action_space, "action"))
         self._reward_spec = TensorSpec(description.reward_shape)
@@ -114,9 +117,19 @@ class BatchedEnvironment:
     def close(self) -> None:
         self._finalizer()
 
-    def _advance(self, method: str) -> TimeStep:
+    def _reach(self, request: Request) -> list[Any]:
+        self._check_open()
+        answers = self._local.reach(request) if self._local else []
+        return answers + [
+            each for worker in self._workers for each in worker.call("reach_from_afar", Portable(request))
+        ]
+
+    def _check_open(self) -> None:
         if self._workers and not self._finalizer.alive:
             raise UserError("this environment has been closed, as a trainer's is when train() ends.")
+
+    def _advance(self, method: str) -> TimeStep:
+        self._check_open()
         for worker in self._workers:
             worker.send(method)
         if self._local:

@@ -2,30 +2,35 @@
 
 import collections
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import gin
+import gymnasium as gym
 import numpy as np
 import torch
+from gymnasium.envs.registration import EnvSpec
 
 from alf_lite.checks.errors import UserError
 from alf_lite.checks.numbers import whole_number
+from alf_lite.environments import given
 from alf_lite.environments.batched import BatchedEnvironment
 from alf_lite.environments.recipe import Recipe
-from alf_lite.environments.registry import find_spec
 from alf_lite.environments.remote.client import RemoteShard
 from alf_lite.environments.remote.wire import RemoteOptions
+from alf_lite.environments.vector_shard import VectorShard
 from alf_lite.processes.machine import available_cores
+from alf_lite.settings.gin_state import configurable
+from alf_lite.settings.trainer_config import TrainerConfig
 
 _MOST_ENVIRONMENTS = 65_536
 _MOST_WORKERS = 512
 
 
-@gin.configurable
+@configurable
 def create_environment(
-    env_name: str = "CartPole-v1",
+    env_name: Any = "CartPole-v1",
     num_parallel_environments: int = 1,
     num_workers: int | None = 0,
     env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
@@ -42,7 +47,9 @@ def create_environment(
     """A batch of Gymnasium environments.
 
     Args:
-        env_name: any Gymnasium id, or ``module:Id`` to import ``module`` first.
+        env_name: any Gymnasium id, or ``module:Id`` to import ``module`` first; a class or function that makes an
+            environment, or its ``module:name``; or an instance, which is copied. A vector environment that is
+            already made, or a batch of our own protocol, keeps its own size.
         num_parallel_environments: the size of the batch.
         num_workers: processes that share the environments. 0 keeps them in the caller's;
             ``None`` uses one process a core, the caller's among them.
@@ -80,7 +87,22 @@ def create_environment(
     if max_episode_steps is not None:
         max_episode_steps = whole_number("max_episode_steps", max_episode_steps)
 
-    recipe = Recipe(find_spec(env_name), max_episode_steps, gym_env_wrappers, info_keys, render_mode)
+    offers = {"num_envs": count, "seed": seed, "batch_size": batch_size, "share": share, "render_mode": render_mode}
+    found = given.resolve(env_name, kwargs[0], offers)
+    if isinstance(found, BatchedEnvironment):  # Another call of this function made it, under the same bindings.
+        return found
+    if not isinstance(found, EnvSpec):
+        if gym_env_wrappers or max_episode_steps or len(kwargs) > 1:
+            raise UserError(
+                f"{found} is a batch: it takes no gym_env_wrappers, max_episode_steps or list of env_kwargs."
+            )
+        if not isinstance(found, gym.vector.VectorEnv):
+            return found
+        shard = functools.partial(VectorShard, lambda: found, _seeds(seed, found.num_envs), info_keys, seed_each=False)
+        return BatchedEnvironment([(range(found.num_envs), shard)], step_in_caller=True)
+    if isinstance(found, given.Sole):
+        count, processes, num_workers = 1, 1, 0
+    recipe = Recipe(found, max_episode_steps, gym_env_wrappers, info_keys, render_mode)
     seeds = _seeds(seed, count)
     edges = [count * index // processes for index in range(processes + 1)]
     shards = [
@@ -88,6 +110,13 @@ def create_environment(
         for rows in itertools.starmap(range, itertools.pairwise(edges))
     ]
     return BatchedEnvironment(shards, step_in_caller=not num_workers)
+
+
+def make_environment(config: TrainerConfig, **options: Any) -> Any:
+    """A batch from ``config.environment_ctor``, or else from the conf; ``options`` are ``create_environment``'s."""
+    ctor = create_environment if config.environment_ctor is None else config.environment_ctor
+    is_ours = inspect.unwrap(getattr(ctor, "func", ctor)) is inspect.unwrap(create_environment)
+    return ctor(**options) if is_ours else create_environment(ctor, **options)
 
 
 def _seeds(seed: int, count: int) -> list[int]:

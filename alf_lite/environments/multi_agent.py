@@ -7,7 +7,6 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
 from alf_lite.data.steps import StepType
 
@@ -22,12 +21,7 @@ class ParallelEnvAdapter(gym.Env[Any, Any]):
     metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
 
     def __init__(self, constructor: Callable[..., Any], **kwargs: Any) -> None:
-        self._env = env = constructor(**kwargs)
-        if not hasattr(env, "possible_agents") or hasattr(env, "agent_iter"):
-            raise UserError(
-                f"a function as env_name must return a PettingZoo parallel environment, not a {type(env).__name__}. "
-                "Name its parallel_env; for Gymnasium, name a class or a registered id."
-            )
+        self.parallel_env = env = constructor(**kwargs)
         self._agents = dict(sorted((str(agent), agent) for agent in env.possible_agents))
         self.render_mode, self.metadata = kwargs.get("render_mode"), {**env.metadata, **self.metadata}
         status = {"step_type": spaces.Discrete(3), "discount": spaces.Box(0, 1, ()), "present": spaces.Discrete(2)}
@@ -46,27 +40,29 @@ class ParallelEnvAdapter(gym.Env[Any, Any]):
         self._acting: set[Any] = set()
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        observations, _ = self._env.reset(seed=seed, options=options)
+        observations, _ = self.parallel_env.reset(seed=seed, options=options)
         self._acting = set()
         return self._observe(observations, {}, {}), {}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         chosen = {agent: action[name] for name, agent in self._agents.items() if agent in self._acting}
-        observations, rewards, terminations, truncations, _ = self._env.step(chosen)
+        observations, rewards, terminations, truncations, _ = self.parallel_env.step(chosen)
         observation = self._observe(observations, terminations, truncations)
         reward = np.array([rewards.get(agent, 0.0) for agent in self._agents.values()])
-        ended, cut_off = not self._env.agents, any(truncations.values())
+        ended, cut_off = not self.parallel_env.agents, any(truncations.values())
         return observation, reward, ended and not cut_off, ended and cut_off, {}
 
     def render(self) -> Any:
-        return self._env.render()
+        return self.parallel_env.render()
 
     def close(self) -> None:
-        self._env.close()
+        self.parallel_env.close()
 
     def _observe(self, observations: Any, terminations: Any, truncations: Any) -> dict[str, Any]:
         before = self._acting
-        self._acting = {agent for agent in self._env.agents if not (terminations.get(agent) or truncations.get(agent))}
+        self._acting = {
+            agent for agent in self.parallel_env.agents if not (terminations.get(agent) or truncations.get(agent))
+        }
         entries = {}
         for name, agent in self._agents.items():
             acts, acted = agent in self._acting, agent in before

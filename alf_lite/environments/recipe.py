@@ -10,7 +10,9 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from alf_lite.checks.errors import UserError
 from alf_lite.environments import atari, bullet, registry
-from alf_lite.environments.shards import ListShard, Shard, VectorShard
+from alf_lite.environments.list_shard import ListShard
+from alf_lite.environments.shards import Shard
+from alf_lite.environments.vector_shard import VectorShard
 
 Kwargs = Mapping[str, Any]
 

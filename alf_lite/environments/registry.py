@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import re
+from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -12,7 +13,6 @@ from gymnasium.envs.registration import EnvSpec
 
 from alf_lite.checks.errors import UserError, import_extra, install_hint
 from alf_lite.environments import bullet, tasks
-from alf_lite.environments.multi_agent import ParallelEnvAdapter
 
 _OWN = bullet.SPECS | tasks.SPECS
 # Ids that an optional package registers when it is imported: pattern, module, extra.
@@ -25,10 +25,14 @@ _FAMILIES = (
 _EXTRAS = {"pettingzoo": "multiagent", "mpe2": "multiagent"} | {module: extra for _, module, extra in _FAMILIES}
 
 
-def find_spec(env_name: str) -> EnvSpec:
-    """The spec of ``Id``, ``module:Id``, ``module:Class`` or PettingZoo's ``module:parallel_env``.
+class Factory(functools.partial[gym.Env[Any, Any]]):
+    """The entry point of an environment that was not registered."""
 
-    The class is a Gymnasium ``Env`` or ``VectorEnv``. A bare Bullet locomotion id means our batched task.
+
+def find_spec(env_name: str) -> Any:
+    """The spec of ``Id`` or ``module:Id``, or the class or function that ``module:name`` names.
+
+    A bare Bullet locomotion id means our batched task.
     """
     if env_name in _OWN:
         return _OWN[env_name]
@@ -36,11 +40,7 @@ def find_spec(env_name: str) -> EnvSpec:
     if module:
         constructor = getattr(_import_named(module, env_name), env_id, None)
         if env_id not in gym.registry and callable(constructor):
-            if isinstance(constructor, type) and issubclass(constructor, gym.Env):
-                return EnvSpec(env_id, env_name)
-            if isinstance(constructor, type) and issubclass(constructor, gym.vector.VectorEnv):
-                return EnvSpec(env_id, vector_entry_point=env_name)
-            return EnvSpec(env_id, functools.partial(ParallelEnvAdapter, constructor))
+            return constructor
     elif env_id not in gym.registry:
         for pattern, package, extra in _FAMILIES:
             if re.fullmatch(pattern, env_id):
@@ -55,18 +55,29 @@ def find_spec(env_name: str) -> EnvSpec:
 
 
 def make(spec: EnvSpec, **kwargs: Any) -> gym.Env[Any, Any]:
-    """``gym.make``, with a missing dependency or a wrong argument reported as the user's to mend."""
+    with reporting_mistakes(spec.id, kwargs):
+        if not isinstance(spec.entry_point, Factory):
+            return gym.make(spec, disable_env_checker=True, **kwargs)
+        # gym.make would write its own spec over that of the environment which the factory returns.
+        limit = kwargs.pop("max_episode_steps", -1)
+        env = spec.entry_point(**kwargs)
+        return env if limit == -1 else gym.wrappers.TimeLimit(env, limit)
+
+
+@contextlib.contextmanager
+def reporting_mistakes(name: str, kwargs: Mapping[str, Any]) -> Iterator[None]:
+    """Around making an environment: a missing dependency or a wrong argument is the user's to mend."""
     try:
-        return gym.make(spec, disable_env_checker=True, **kwargs)
+        yield
     except gym.error.DependencyNotInstalled as error:
         hint = install_hint("mujoco") if "mujoco" in str(error).lower() else str(error)
-        raise UserError(f"{spec.id} needs a package that is not installed. {hint}") from None
+        raise UserError(f"{name} needs a package that is not installed. {hint}") from None
     except TypeError as error:
         match = re.search(r"unexpected keyword argument '(\w+)'", str(error))
         if not (match and match[1] in kwargs):
             raise
         fix = "it cannot be shown or recorded; use --norender" if match[1] == "render_mode" else "check env_kwargs"
-        raise UserError(f"{spec.id} takes no argument {match[1]!r}: {fix}.") from None
+        raise UserError(f"{name} takes no argument {match[1]!r}: {fix}.") from None
 
 
 def import_entry_point(spec: EnvSpec) -> None:

@@ -10,6 +10,7 @@ from PIL import Image
 
 from alf_lite.checks.errors import UserError
 from alf_lite.data.steps import ACTION_MASK
+from alf_lite.settings.gin_state import configurable
 
 __all__ = [
     "ActionMaskFromInfo",
@@ -25,31 +26,31 @@ __all__ = [
 Env = gym.Env[Any, Any]
 
 
-@gin.configurable
+@configurable
 def TimeLimit(env: Env, max_episode_steps: int) -> Env:
     """Cut episodes off at this point of the wrapper stack."""
     return gym.wrappers.TimeLimit(env, max_episode_steps)
 
 
-@gin.configurable
+@configurable
 def FlattenObservation(env: Env) -> Env:
     """One vector in place of a dict or tuple observation."""
     return gym.wrappers.FlattenObservation(env)
 
 
-@gin.configurable
+@configurable
 def RescaleAction(env: Env, min_action: float = -1.0, max_action: float = 1.0) -> Env:
     """Present a ``Box`` action in another range."""
     return gym.wrappers.RescaleAction(env, np.float32(min_action), np.float32(max_action))
 
 
-@gin.configurable
+@configurable
 def DiscretizeAction(env: Env, bins: int = 5, multidiscrete: bool = False) -> Env:
     """Choose among ``bins`` levels of each ``Box`` dimension: one joint choice, or one a dimension."""
     return gym.wrappers.DiscretizeAction(env, bins, multidiscrete)
 
 
-@gin.configurable
+@configurable
 def RenderObservation(env: Env) -> Env:
     """Observe the rendered ``[H, W, 3]`` picture and nothing else."""
     if env.render_mode != "rgb_array":
@@ -57,7 +58,7 @@ def RenderObservation(env: Env) -> Env:
     return gym.wrappers.AddRenderObservation(env, render_only=True)
 
 
-@gin.configurable
+@configurable
 def ResizeImage(env: Env, height: int = 84, width: int = 84, grayscale: bool = True) -> Env:
     """Turn an ``[H, W, 3]`` byte picture into ``[channels, height, width]``, as convolutions take it."""
 
@@ -70,7 +71,7 @@ def ResizeImage(env: Env, height: int = 84, width: int = 84, grayscale: bool = T
     )
 
 
-@gin.configurable
+@configurable
 def SelectObservation(env: Env, indices: list[int]) -> Env:
     """Keep only these entries of a vector observation."""
     box: Any = env.observation_space

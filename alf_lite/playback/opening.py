@@ -1,4 +1,4 @@
-"""Build the environment and algorithm of a saved run from its conf."""
+"""Build the algorithm of a saved run from its conf, on its environment or on the specs that it stored."""
 
 import contextlib
 import os
@@ -8,25 +8,43 @@ from typing import Any
 
 from alf_lite.algorithms import Algorithm
 from alf_lite.algorithms.building import build_algorithm
-from alf_lite.environments.create import create_environment
+from alf_lite.environments.create import make_environment
 from alf_lite.playback.recorder import has_display
 from alf_lite.processes.seeds import derive_seeds, seed_generators
 from alf_lite.settings.conf import Conf
 from alf_lite.settings.trainer_config import TrainerConfig
+from alf_lite.storage.stored_specs import StoredSpecs
 
 
 @contextlib.contextmanager
 def opened_run(
-    root_dir: Path, conf: Conf, seed: int | None = None, renders: bool = False
+    root_dir: Path, conf: Conf, seed: int | None = None, renders: bool = False, device: str | None = None
 ) -> Iterator[tuple[Any, Algorithm]]:
     """One environment and the algorithm, whose checkpoint is not loaded yet. ``seed`` defaults to the run's."""
     if not has_display():
         os.environ.setdefault("MUJOCO_GL", "egl")
-    with conf.applied():
-        config = TrainerConfig(root_dir=str(root_dir))
+    with _config_for_acting(root_dir, conf, device) as config:
         # These streams are apart from all that training drew from.
         env_seed, own_seed = derive_seeds(config.random_seed if seed is None else seed, 2, 0, 1)
         rendering: dict[str, Any] = {"render_mode": "rgb_array"} if renders else {}
-        with contextlib.closing(create_environment(seed=env_seed, batch_size=1, **rendering)) as env:
+        with contextlib.closing(make_environment(config, seed=env_seed, batch_size=1, **rendering)) as env:
             seed_generators(own_seed)
             yield env, build_algorithm(config, env)
+
+
+def algorithm_for(root_dir: Path, conf: Conf, specs: StoredSpecs, device: str) -> Algorithm:
+    """The same algorithm with no environment, whose module is not even imported."""
+    conf = conf.without("create_environment").without("TrainerConfig.environment_ctor")
+    with _config_for_acting(root_dir, conf, device) as config:
+        return build_algorithm(config, specs)
+
+
+@contextlib.contextmanager
+def _config_for_acting(root_dir: Path, conf: Conf, device: str | None) -> Iterator[TrainerConfig]:
+    """Without what only training reads, which may be an object that has no importable name."""
+    for field in ("callbacks", "collectors", "hindsight", "batch_source"):
+        conf = conf.without(f"TrainerConfig.{field}")
+    with conf.applied():
+        config = TrainerConfig(root_dir=str(root_dir))
+        config.device, config.data_parallel = device or config.device, False
+        yield config

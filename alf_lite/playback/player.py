@@ -16,8 +16,7 @@ from alf_lite.engine.evaluation import run_episodes
 from alf_lite.playback.recorder import VideoRecorder, WindowViewer
 from alf_lite.processes.machine import torch_threads
 from alf_lite.replay import TrajectoryWriter
-from alf_lite.trainers.checkpointer import Checkpointer
-from alf_lite.trainers.run_folder import checkpoint_dir
+from alf_lite.storage.weights import load_weights
 
 
 def play(
@@ -73,14 +72,3 @@ def play(
     }
     returns, lengths = [each.total_reward.tolist() for each in episodes], [each.length for each in episodes]
     return {**infos, "returns": returns, "lengths": lengths, "checkpoint_step": step}
-
-
-def load_weights(
-    root_dir: str | os.PathLike[str],
-    algorithm: Algorithm,
-    step: int | str = "latest",
-    ignored_prefixes: Sequence[str] = (),
-) -> int:
-    """Load a run's weights and statistics, and nothing that only training needs; returns their step."""
-    checkpointer = Checkpointer(checkpoint_dir(root_dir), algorithm=algorithm)
-    return checkpointer.load(step, ignored_prefixes, including_optimizer=False, including_replay_buffer=False)

@@ -5,7 +5,6 @@ started, because forking after torch has used threads can hang.
 """
 
 import contextlib
-import importlib
 import os
 import pickle
 import select
@@ -15,13 +14,11 @@ import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, Protocol
 
 import cloudpickle
-import gin
-from gin import config as gin_config
 
 from alf_lite.checks.errors import UserError, WorkerError, WorkerLostError
 
@@ -31,48 +28,26 @@ EXIT_SECONDS = 2.0
 Answer = tuple[type[Exception] | None, Any]
 
 
-class Parcel:
-    """A function that another process can call as this one would now: with its import path and gin bindings.
+class Builder(Protocol):
+    """Builds a worker's object, as a ``Parcel`` does."""
 
-    A ``light`` one imports only what unpickling the function does, and skips the bindings of all else.
-    """
+    def __call__(self, *arguments: Any) -> Any: ...
 
-    def __init__(self, function: Callable[..., Any], light: bool = False) -> None:
-        known = {each.wrapped.__module__ for _, each in gin_config._REGISTRY.items()}
-        self._modules = [] if light else sorted(name for name in known if getattr(sys.modules.get(name), "__spec__", 0))
-        # gin's text leaves out what it could not read back, such as infinity and objects bound from Python.
-        unwritten = {
-            (*target, name): value
-            for target, values in gin_config._CONFIG.items()
-            for name, value in values.items()
-            if not gin_config._is_literally_representable(value)
-        }
-        self._path, self._bindings = [os.path.abspath(folder) for folder in sys.path], gin.config_str()
+    def reads(self) -> Any:
+        """The settings that building it has read."""
+
+
+class Portable:
+    """A value for a worker's call or answer, which may be of a class that a script or notebook defined."""
+
+    def __init__(self, value: Any) -> None:
         try:
-            self._content = cloudpickle.dumps((function, unwritten))
+            self._pickled = cloudpickle.dumps(value)
         except (TypeError, pickle.PicklingError) as error:
-            raise UserError(
-                f"the settings cannot be sent to another process ({error}). Define configurable classes in a "
-                "module, not in the script that is run, and bind no open files or locks."
-            ) from None
+            raise UserError(f"a value cannot be sent to another process ({error}).") from None
 
-    def __call__(self, *arguments: Any) -> Any:
-        sys.path += [folder for folder in self._path if folder not in sys.path]
-        for module in self._modules:
-            importlib.import_module(module)
-        function, unwritten = pickle.loads(self._content)
-        gin.parse_config(self._bindings, skip_unknown=True)
-        for key, value in unwritten.items():
-            if gin_config._REGISTRY.matching_selectors(key[1]):
-                gin.bind_parameter(key, value)
-        return function(*arguments)
-
-
-def count_as_read(bindings: dict[Any, list[str]]) -> None:
-    """Keep the bindings that only a worker has read from being reported as unused."""
-    for target, names in bindings.items():
-        known = gin_config._OPERATIVE_CONFIG.setdefault(target, {})
-        known.update({name: ... for name in names if name not in known})
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._pickled,)
 
 
 class Host:
@@ -85,7 +60,7 @@ class Host:
         try:
             if name == "__init__":
                 self._guest = arguments[0](*arguments[1:])
-                return None, {target: list(read) for target, read in gin_config._OPERATIVE_CONFIG.items()}
+                return None, arguments[0].reads()
             member = getattr(self._guest, name)
             return None, member(*arguments) if callable(member) else member
         except UserError as error:
@@ -104,7 +79,7 @@ class Worker:
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def build(self, parcel: Parcel, *arguments: Any) -> None:
+    def build(self, parcel: Builder, *arguments: Any) -> None:
         """Start to build the object; ``receive`` waits for that, and gives the bindings that it read."""
         self.send("__init__", parcel, *arguments)
 

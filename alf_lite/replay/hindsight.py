@@ -39,7 +39,8 @@ class Hindsight:
     ) -> None:
         if strategy not in ("future", "final") or not 0 <= proportion <= 1:
             raise UserError("Hindsight.strategy must be 'future' or 'final', and its proportion from 0 to 1.")
-        self._strategy, self._proportion = strategy, proportion
+        self.strategy, self.proportion = strategy, proportion
+        self.achieved_goal_field, self.desired_goal_field = achieved_goal_field, desired_goal_field
         self._achieved, self._desired = achieved_goal_field, desired_goal_field
 
     def check(self, observation_spec: object, env: object) -> None:
@@ -53,14 +54,14 @@ class Hindsight:
         env_ids = batch.batch_info.env_ids
         start = batch.batch_info.positions + anchor - buffer.history
         goal_position = _episode_ends(buffer, start, env_ids)
-        if self._strategy == "future":
+        if self.strategy == "future":
             goal_position = (
                 goal_position - (torch.rand(len(start), device=start.device) * (goal_position - start)).long()
             )
         goal = buffer.stored.observation[self._achieved][buffer.slots(goal_position, env_ids)]
 
         episode = batch.is_first().cumsum(0)
-        chosen = (episode == episode[anchor]) & (torch.rand(len(start), device=start.device) < self._proportion)
+        chosen = (episode == episode[anchor]) & (torch.rand(len(start), device=start.device) < self.proportion)
         achieved, desired = batch.observation[self._achieved], batch.observation[self._desired]
         relabelled = where(chosen, goal[None].expand_as(desired), desired)
         verdicts = judge.judge_goals(

@@ -28,8 +28,12 @@ class Run:
         self.iteration = 0
         self.env_steps = 0
         self.seconds = 0.0
-        #: Whether all collectors have stopped, which ends the run.
-        self.exhausted = False
+        #: Whether the run has ended before its limit: it was asked to, or all its collectors have stopped.
+        self.stopped = False
+        #: The seed that the run drew, if its config has none.
+        self.seed = self.config.random_seed
+        #: The engine of each algorithm that trains in this run.
+        self.engines: dict[Any, Any] = {}
         self.summaries_enabled = False
         self.summary_due = True
         self.summary_prefix = ""
@@ -48,12 +52,17 @@ class Run:
             (self.seconds, config.max_seconds),
         )
         shares = [used / limit for used, limit in limits if limit]
-        return 1.0 if self.exhausted else min(1.0, max(shares, default=self.iteration / _DEFAULT_ITERATIONS))
+        return 1.0 if self.stopped else min(1.0, max(shares, default=self.iteration / _DEFAULT_ITERATIONS))
 
     @property
     def warming_up(self) -> bool:
         """Whether ``initial_collect_steps`` are still being collected."""
-        return self.env_steps < self.config.initial_collect_steps
+        return self.env_steps < self.config.initial_collect_steps and not self.config.dataset
+
+    @property
+    def step(self) -> int:
+        """What curves are drawn against: environment steps, or iterations in a run that takes none."""
+        return self.iteration if self.config.dataset else self.env_steps
 
     @contextlib.contextmanager
     def active(self, stays: bool = True) -> Iterator["Run"]:

@@ -53,7 +53,7 @@ class _Scheduler:
     def __init__(self, progress_type: str) -> None:
         if progress_type not in _CLOCKS:
             raise UserError(f"progress_type must be one of {', '.join(_CLOCKS)}, not {progress_type!r}.")
-        self._clock = _CLOCKS[progress_type]
+        self.progress_type, self._clock = progress_type, _CLOCKS[progress_type]
 
     def _now(self) -> float:
         return getattr(run.current(), self._clock)
@@ -72,6 +72,7 @@ class LinearScheduler(_Scheduler):
 
     def __init__(self, progress_type: str, schedule: Sequence[tuple[float, float]]) -> None:
         super().__init__(progress_type)
+        self.schedule = schedule
         self._times, self._values = _split(schedule)
 
     def __call__(self) -> float:
@@ -90,6 +91,7 @@ class StepScheduler(_Scheduler):
 
     def __init__(self, progress_type: str, schedule: Sequence[tuple[float, float]]) -> None:
         super().__init__(progress_type)
+        self.schedule = schedule
         self._times, self._values = _split(schedule)
 
     def __call__(self) -> float:
@@ -102,10 +104,10 @@ class ExponentialScheduler(_Scheduler):
 
     def __init__(self, progress_type: str, initial_value: float, decay_rate: float, decay_time: float) -> None:
         super().__init__(progress_type)
-        self._initial_value, self._decay_rate, self._decay_time = initial_value, decay_rate, decay_time
+        self.initial_value, self.decay_rate, self.decay_time = initial_value, decay_rate, decay_time
 
     def __call__(self) -> float:
-        return self._initial_value * self._decay_rate ** (self._now() / self._decay_time)
+        return self.initial_value * self.decay_rate ** (self._now() / self.decay_time)
 
 
 @gin.configurable(module="alf_lite.schedules")
@@ -113,8 +115,8 @@ class CollectorScheduler:
     """Ape-X's exploration: collector ``i`` of ``N`` keeps ``epsilon ** (1 + alpha * i / (N - 1))``."""
 
     def __init__(self, epsilon: float = 0.4, alpha: float = 7.0) -> None:
-        self._epsilon, self._alpha = epsilon, alpha
+        self.epsilon, self.alpha = epsilon, alpha
 
     def __call__(self) -> float:
         rank, size = run.current().share
-        return self._epsilon ** (1 + self._alpha * rank / max(size - 1, 1))
+        return self.epsilon ** (1 + self.alpha * rank / max(size - 1, 1))

@@ -18,7 +18,7 @@ def enable_summary(flag: bool = True) -> None:
 def should_record_summaries() -> bool:
     """Whether summaries are written in this iteration; use it to skip costly ones."""
     current = run.current()
-    return current.summaries_enabled and current.summary_due and bool(getattr(current.config, "root_dir", None))
+    return current.summaries_enabled and current.summary_due and bool(current.config.root_dir)
 
 
 def get_global_counter() -> int:
@@ -31,7 +31,7 @@ def scalar(name: str, data: Any, step: int | None = None) -> None:
     if should_record_summaries():
         value = data.detach() if isinstance(data, torch.Tensor) else data
         _writer().add_scalar(
-            run.current().summary_prefix + name, float(value), run.current().env_steps if step is None else step
+            run.current().summary_prefix + name, float(value), run.current().step if step is None else step
         )
 
 
@@ -42,7 +42,7 @@ def histogram(name: str, data: Any, step: int | None = None) -> None:
         values = values[values.isfinite()]
         if len(values):
             _writer().add_histogram(
-                run.current().summary_prefix + name, values, run.current().env_steps if step is None else step, bins=30
+                run.current().summary_prefix + name, values, run.current().step if step is None else step, bins=30
             )
 
 
@@ -57,15 +57,15 @@ def scope(name: str) -> Iterator[None]:
         current.summary_prefix = outer
 
 
-def open_writer(folder: str, env_steps: int) -> Any:
-    """An event writer that hides whatever an interrupted run logged after ``env_steps``."""
+def open_writer(folder: str, step: int) -> Any:
+    """An event writer that hides whatever an interrupted run logged after ``step``."""
     from torch.utils.tensorboard import SummaryWriter
 
-    return SummaryWriter(folder, purge_step=env_steps + 1, flush_secs=10)
+    return SummaryWriter(folder, purge_step=step + 1, flush_secs=10)
 
 
 def _writer() -> Any:
     current = run.current()
     if current.writer is None:
-        current.writer = open_writer(os.path.join(str(current.config.root_dir), "train"), current.env_steps)
+        current.writer = open_writer(os.path.join(str(current.config.root_dir), "train"), current.step)
     return current.writer

@@ -1,7 +1,4 @@
-"""Check a binding against the configurable that it names, before gin takes it.
-
-gin offers no public view of its registry, so this reads it; the dependency is pinned to 0.5.
-"""
+"""Check a binding against the configurable that it names, before gin takes it."""
 
 import dataclasses
 import inspect
@@ -9,54 +6,53 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
-from gin import config as gin_config
-
 from alf_lite.checks.errors import UserError, did_you_mean
+from alf_lite.settings import gin_state
 from alf_lite.settings.reading import Binding, Reference, references_in
 
 _PLAIN_TYPES = {"int": int, "float": float, "bool": bool, "str": str, "None": type(None)}
 
 
-def checked(binding: Binding, macros: Collection[str]) -> Binding:
-    """The binding, with ``1e6`` made an integer where one is wanted."""
+def checked(binding: Binding, macros: Collection[str], is_plain: bool = True) -> Binding:
+    """The binding, with ``1e6`` made an integer where one is wanted. Only a plain value's type is checked."""
     for reference in references_in(binding.value):
         name = reference.text[1:].removesuffix("()")
         if reference.text.startswith("@"):
             configurable(name.rpartition("/")[2], binding.place)
-        elif name not in macros and not gin_config._CONSTANTS.matching_selectors(name):
+        elif name not in macros and not gin_state.is_constant(name):
             raise UserError(f"{binding.place}: no macro is named {name!r}.{did_you_mean(name, macros)}")
     if not binding.parameter:
         return binding
     target = configurable(binding.selector, binding.place).wrapped
-    parameters, open_ended = _parameters(target)
+    parameters, open_ended = parameters_of(target)
     if binding.parameter not in parameters:
         if open_ended:
             return binding
         hint = did_you_mean(binding.parameter, parameters)
         raise UserError(f"{binding.place}: {binding.selector} has no parameter {binding.parameter!r}.{hint}")
-    is_ours = target.__module__.startswith("alf_lite.")
+    is_ours = target.__module__.startswith("alf_lite.") and is_plain
     return dataclasses.replace(binding, value=_typed(binding, parameters[binding.parameter], is_ours))
 
 
 def configurable(selector: str, place: str) -> Any:
-    matches = gin_config._REGISTRY.matching_selectors(selector)
+    matches = gin_state.REGISTRY.matching_selectors(selector)
     if len(matches) > 1:
         raise UserError(f"{place}: {selector!r} could be any of {sorted(matches)}. Write more of its name.")
     if not matches:
-        known = {name.rpartition(".")[2] for name, _ in gin_config._REGISTRY.items()}
+        known = {entry.name for entry in gin_state.registered()}
         hint = did_you_mean(selector, known) or " Does the conf import its module?"
         raise UserError(f"{place}: nothing configurable is named {selector!r}.{hint}")
-    return gin_config._REGISTRY[matches[0]]
+    return gin_state.REGISTRY[matches[0]]
 
 
 def takes_schedule(key: str) -> bool:
     """Whether the parameter that ``scope/Name.arg`` names may be a function. One with no annotation may."""
     selector, _, parameter = key.rpartition("/")[2].rpartition(".")
-    annotation = _parameters(configurable(selector, key).wrapped)[0].get(parameter, Any)
+    annotation = parameters_of(configurable(selector, key).wrapped)[0].get(parameter, Any)
     return annotation in (Any, inspect.Parameter.empty) or bool(re.search("Callable|Schedule", str(annotation)))
 
 
-def _parameters(target: Any) -> tuple[dict[str, Any], bool]:
+def parameters_of(target: Any) -> tuple[dict[str, Any], bool]:
     """Annotations by name, following ``**kwargs`` up the base classes; and whether any name may do."""
     functions = (
         [vars(base)["__init__"] for base in target.__mro__[:-1] if "__init__" in vars(base)]

@@ -17,6 +17,8 @@ PACKAGED = Path(__file__).parent.parent / "confs"
 _MOST_BYTES = 1_000_000
 #: A comment line that names a folder in which to look for the conf's modules.
 IMPORT_PATH = "# import path: "
+#: A comment line that names a configurable which the training script itself defined.
+IN_SCRIPT = "# defined in the script: "
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Binding:
     parameter: str
     value: Any
     place: str = dataclasses.field(compare=False)
+    #: For a value that was given in Python and is no literal: what gin gets. ``value`` then only records it.
+    held: Any = dataclasses.field(default=None, compare=False)
 
     @property
     def target(self) -> str:
@@ -58,7 +62,12 @@ class Import:
     place: str
 
 
-Statement = Binding | Import | Path
+@dataclasses.dataclass(frozen=True)
+class InScript:
+    name: str
+
+
+Statement = Binding | Import | InScript | Path
 
 
 class _Delegate(config_parser.ParserDelegate):
@@ -108,6 +117,7 @@ def read_text(
         yield from (
             Path(ast.literal_eval(line.removeprefix(IMPORT_PATH))) for line in lines if line.startswith(IMPORT_PATH)
         )
+        yield from (InScript(line.removeprefix(IN_SCRIPT)) for line in lines if line.startswith(IN_SCRIPT))
         statements = list(config_parser.ConfigParser(text + "\n", _Delegate()))
     except tokenize.TokenError as error:
         raise UserError(f"{source}: a bracket or quote is never closed ({error.args[0]}).") from None

@@ -1,11 +1,13 @@
 """``TrainerConfig``: what to train, for how long, and in what batches."""
 
+import copy
 import dataclasses
 import math
 import numbers
 import os
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import gin
 
@@ -15,6 +17,8 @@ from alf_lite.checks.numbers import whole_number
 #: The name of a run folder's conf, and the binding in it that holds the seed.
 CONFIG_FILE = "config.gin"
 SEED = "TrainerConfig.random_seed"
+#: Where a run goes that is given no folder.
+RUNS = Path("runs")
 
 _AT_LEAST_ONE = {
     "unroll_length",
@@ -31,9 +35,20 @@ _AT_LEAST_ONE = {
 _AT_MOST_ONE = {"epsilon_greedy", "demonstration_share"}
 
 
+class _KnowsWhatWasGiven:
+    __slots__ = ("_given",)  # A slot keeps it out of vars(config), which holds the settings alone.
+    _given: frozenset[str]
+
+    def __new__(cls, *arguments: Any, **named: Any) -> Self:
+        # This runs before gin adds its bindings, so it sees what Python code gave, which the run must record.
+        config = super().__new__(cls)
+        config._given = frozenset([*list(TrainerConfig.__dataclass_fields__)[: len(arguments)], *named])
+        return config
+
+
 @gin.configurable(module="alf_lite.config")
 @dataclasses.dataclass
-class TrainerConfig:
+class TrainerConfig(_KnowsWhatWasGiven):
     """The settings of a run, checked whenever one is set. docs/confs.md describes each."""
 
     root_dir: str | None
@@ -89,11 +104,35 @@ class TrainerConfig:
     save_trajectories: bool = False
     save_trajectory_infos: bool = False
 
+    callbacks: Any = ()
+    environment_ctor: Any = None
+    batch_source: Any = None
+    dataset: str | None = None
+    init_from: str | None = None
+    keep_best: bool | str = False
+
     def __setattr__(self, name: str, value: Any) -> None:
         fields = self.__dataclass_fields__
+        if name == "_given":
+            return super().__setattr__(name, value)
         if name not in fields:
             raise UserError(f"TrainerConfig has no field {name!r}.{did_you_mean(name, fields)}")
+        if name in vars(self):
+            self._given |= {name}
         super().__setattr__(name, _checked(name, fields[name].type, value))
+
+
+def given_in_python(config: TrainerConfig) -> frozenset[str]:
+    """The fields that were passed or assigned, and so did not come from gin or from their defaults."""
+    return config._given
+
+
+def changed(config: TrainerConfig, **changes: Any) -> TrainerConfig:
+    """A copy with other values. Unlike ``dataclasses.replace``, it has gin build nothing again."""
+    config = copy.copy(config)
+    for name, value in changes.items():
+        setattr(config, name, value)
+    return config
 
 
 def default_config() -> TrainerConfig:
@@ -121,6 +160,8 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
         return os.path.expanduser(value)
     if name == "algorithm_ctor" and not (value is None or _is_constructor(value)):
         raise UserError(f"{label} must be a constructor, such as @PPOAlgorithm without parentheses.")
+    if name == "keep_best" and not isinstance(value, bool | str):
+        raise UserError(f"{label} must be True, False or the name of a metric, not {value!r}.")
     if name == "collectors" and isinstance(value, type | int | str):
         raise UserError(f"{label} must be made by @Collectors(), with the parentheses, not {value!r}.")
     return value

@@ -1,1 +1,1 @@
-"""Training a run to its budget: evaluation, the run folder and checkpoints."""
+"""``RLTrainer``, which builds a run and trains it to its budget."""

@@ -1,33 +1,52 @@
-"""``RLTrainer``: train an algorithm to its budget, with logs, evaluation and checkpoints."""
+"""``RLTrainer``: build a run, and drive its engine and its callbacks until a limit is reached."""
 
 import contextlib
-import dataclasses
 import functools
+import json
 import logging
+import secrets
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from alf_lite.algorithms.algorithm import Algorithm, training_engine_of
 from alf_lite.algorithms.building import build_algorithm
+from alf_lite.callbacks.best import BestKeeper, metric_to_maximise
+from alf_lite.callbacks.callback import Callback, checked
+from alf_lite.callbacks.logs import RunLogs
+from alf_lite.callbacks.progress import ProgressDisplay
+from alf_lite.callbacks.saving import Saver
+from alf_lite.callbacks.tensorboard import TensorBoardLogger
+from alf_lite.callbacks.trajectories import TrajectorySaver
 from alf_lite.checks.errors import UserError
 from alf_lite.engine.debugging import watching_for_nan
-from alf_lite.engine.evaluation import check_same_task, run_episodes
-from alf_lite.environments.create import create_environment
+from alf_lite.engine.evaluation import check_same_task
+from alf_lite.environments.access import TrainingEnvironments
+from alf_lite.environments.create import make_environment
 from alf_lite.processes.learners import Learners, Share
-from alf_lite.processes.machine import Generators, torch_threads
+from alf_lite.processes.machine import torch_threads
 from alf_lite.processes.seeds import derive_seeds, seed_generators
-from alf_lite.replay import TrajectoryWriter
 from alf_lite.runtime import run
-from alf_lite.runtime.metrics import MetricSet
-from alf_lite.settings.trainer_config import TrainerConfig
-from alf_lite.trainers import run_folder
-from alf_lite.trainers.checkpointer import Checkpointer
-from alf_lite.trainers.progress import ProgressDisplay
-from alf_lite.trainers.saving import Saver
+from alf_lite.runtime.metrics import Episode
+from alf_lite.settings import gin_state, record, values
+from alf_lite.settings.conf import refuse_missing
+from alf_lite.settings.trainer_config import CONFIG_FILE, TrainerConfig, changed
+from alf_lite.storage import run_folder
+from alf_lite.storage.checkpointer import Checkpointer
+from alf_lite.storage.stored_specs import StoredSpecs
+from alf_lite.storage.weights import start_from
+from alf_lite.trainers.reports import Reporter
 from alf_lite.trainers.signals import stop_requests
 
 _log = logging.getLogger(__name__)
+
+
+class _OfTheTrainer(staticmethod):
+    """Through a trainer, the method speaks of that trainer's run; through the class, of the current one."""
+
+    def __get__(self, trainer: Any, kind: Any = None) -> Callable[[], float]:
+        return self.__func__ if trainer is None else lambda: trainer._run.progress
 
 
 class RLTrainer:
@@ -38,42 +57,65 @@ class RLTrainer:
     """
 
     def __init__(self, config: TrainerConfig) -> None:
+        refuse_missing()
+        learners = Learners(config.data_parallel)
+        seed = learners.gather(secrets.randbelow(2**31) if config.random_seed is None else config.random_seed)[0]
+        self._conf = record.conf_of(config, seed)
+        if type(self)._create_environment is not RLTrainer._create_environment:
+            self._conf.bind("TrainerConfig.environment_ctor", values.unnamed(type(self)._create_environment))
         if config.debug:
             config.collectors, config.compile = None, False
+        if config.keep_best:
+            metric_to_maximise(config)
         self._config, self._envs, self._restored = config, contextlib.ExitStack(), False
+        self._own_callbacks, self._callbacks = checked(config.callbacks), list[Callback]()
         self._folder = run_folder.checkpoint_dir(config.root_dir) if config.root_dir else None
-        self._logs: run_folder.RunLogs | None = None
-        learners, count = Learners(config.data_parallel), config.collectors.count if config.collectors else 1
+        self._saver: Saver | None = None
+        count = config.collectors.count if config.collectors else 1
         self._share = Share(learners.rank * count, learners.size * count)
-        # A resumed run draws new episodes, not the first ones again.
-        resumed_at = max([0, *(Checkpointer(self._folder).steps() if self._folder else ())])
-        seeds = derive_seeds(config.random_seed, 3 * learners.size, resumed_at)
-        train_seed, eval_seed, own_seed = seeds[3 * learners.rank :][:3]
-        if config.collectors:
-            alone = dataclasses.replace(config, collectors=None)
-            make_environment = functools.partial(_environment_of, type(self), alone)
-            self._start_collectors = config.collectors.prepare(config, make_environment)
-        try:
-            env = self._create_environment(random_seed=train_seed)
-            evaluates = config.evaluate and learners.rank == 0
-            self._eval_env = self._create_environment(nonparallel=True, random_seed=eval_seed) if evaluates else None
-            if self._eval_env is not None:
-                check_same_task(env, self._eval_env)
-            seed_generators(own_seed)
-            self._algorithm = build_algorithm(config, env)
-            self._run = self._algorithm._loop.run
-            self._algorithm.uses_replay()  # Builds the learner, which refuses what cannot be trained.
-        except BaseException:
-            self._envs.close()
-            raise
+        with contextlib.ExitStack() as on_failure, gin_state.reads() as read:
+            on_failure.callback(self._envs.close)
+            self._build(seed, learners)
+            on_failure.pop_all()
+        self._settings = record.settings_of(config, self._conf, read)
 
-    @staticmethod
+    # These are cached, and not read-only, so that a subclass may have attributes of the same names.
+
+    @functools.cached_property
+    def algorithm(self) -> Algorithm:
+        return self._algorithm
+
+    @functools.cached_property
+    def config(self) -> TrainerConfig:
+        return self._config
+
+    @functools.cached_property
+    def env(self) -> TrainingEnvironments:
+        """The training environments, whose ``call``, ``get_attr`` and ``set_attr`` reach workers and collectors."""
+        return self._training_envs
+
+    @functools.cached_property
+    def eval_env(self) -> TrainingEnvironments | None:
+        """The same for evaluation's environments, which are separate; ``None`` if this trainer does not evaluate."""
+        return None if self._eval_env is None else TrainingEnvironments(self._eval_env, has_collectors=False)
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        """Every setting that building the run used, defaults included, by its name in a conf."""
+        return self._settings
+
+    @functools.cached_property
+    def is_main(self) -> bool:
+        """Whether this is the one learner that evaluates and writes."""
+        return self._run.learners.rank == 0
+
+    @_OfTheTrainer
     def progress() -> float:
-        """The current run's progress, from 0 to 1."""
+        """From 0 to 1: of this trainer's run or, called on the class, of the current run."""
         return run.current().progress
 
     def train(self, show_progress: bool = True, on_start: Callable[[], None] | None = None) -> None:
-        """Train until a limit is reached, then close the environments.
+        """Train until a limit is reached or ``stop`` is called, then close the environments.
 
         Ctrl-C and SIGTERM finish the iteration, save, and raise ``KeyboardInterrupt``. ``on_start`` is
         called once the folder is locked and its checkpoint is known to fit.
@@ -85,41 +127,41 @@ class RLTrainer:
                     "this run has reached its limit. To go on, raise num_env_steps, num_iterations or max_seconds."
                 )
                 return
-            display = None
             if show_progress and current.learners.rank == 0:
-                display = ProgressDisplay(current, self._algorithm.get_step_metrics()[0])
-                stack.callback(display.close)
-            stop = stack.enter_context(stop_requests())
+                self._start_callback(ProgressDisplay(current, self._algorithm.get_step_metrics()[0]), stack)
+            signalled = stack.enter_context(stop_requests())
             while current.progress < 1:
-                if self._iterate(stop.is_set) and current.progress < 1:
+                if self._iterate(signalled.is_set) and current.progress < 1:
                     raise KeyboardInterrupt(
                         f"saved at iteration {current.iteration}; train on {self._config.root_dir} again to resume"
                     )
-                if display:
-                    display.update()
 
     @contextlib.contextmanager
     def started(self, on_start: Callable[[], None] | None = None) -> Iterator[None]:
-        """Hold the folder, resume, and start any collectors, for a loop of your own over ``train_iter``."""
+        """Hold the folder, resume, and start collectors and callbacks, for a loop of your own over ``train_iter``."""
         config, current = self._config, self._run
         folder = config.root_dir if current.learners.rank == 0 else None
         with self._envs, contextlib.ExitStack() as stack:
             if folder:
                 stack.enter_context(run_folder.locked(folder))
-            if not self._restored:
-                self._restore_checkpoint()
-            self._check_replay()
-            self._agree_on_start()
+            self._resume()
+            if folder and (current.progress < 1 or not Path(folder, CONFIG_FILE).exists()):
+                self._write_record(Path(folder))
             if on_start and current.learners.rank == 0:
                 on_start()
+            self._reporter = Reporter(self._engine, self._eval_env)
+            self._engine.observers.append(self._episodes.append)
+            stack.callback(self._engine.observers.remove, self._episodes.append)
             if current.progress < 1:
-                if folder:
-                    self._open_folder(folder, stack)
                 if config.debug:
                     stack.enter_context(watching_for_nan(self._algorithm))
                 if config.collectors:
-                    self._algorithm._loop.supplier = fleet = self._start_collectors(self._algorithm)
+                    self._engine.supplier = self._training_envs.fleet = fleet = self._start_collectors(self._algorithm)
+                    stack.callback(setattr, self._training_envs, "fleet", None)
                     stack.callback(fleet.close)
+                with current.active():
+                    for callback in self._callbacks_for(folder):
+                        self._start_callback(callback, stack)
             self._started_at = time.monotonic() - current.seconds
             yield
 
@@ -131,80 +173,122 @@ class RLTrainer:
         self._started_at = time.monotonic() - self._run.seconds
         self._iterate(lambda: False)
 
+    def stop(self) -> None:
+        """End the run after this iteration, with its last metrics and a checkpoint. It can be resumed."""
+        self._stopping = True
+
     def save(self) -> None:
         """Within ``started()``: write a checkpoint now, unless this iteration has one."""
-        if self._logs:
+        if self._saver:
             self._saver.save()
 
     def metrics(self) -> dict[str, Any]:
         """Within ``started()``: a line of ``metrics.jsonl`` as of now, evaluated if the config evaluates."""
-        return run_folder.metrics_line(self._run, self._training_results(), self._evaluate())
+        return self._reporter.line(evaluates=self._eval_env is not None)
 
     def close(self) -> None:
         """Close the environments of a trainer that will not be started."""
         self._envs.close()
 
-    def _iterate(self, is_stopping: Callable[[], bool]) -> bool:
-        config, current = self._config, self._run
+    def _iterate(self, is_signalled: Callable[[], bool]) -> bool:
+        """Returns whether a signal has interrupted the run."""
+        current = self._run
         with current.active(), torch_threads(1):
             self._algorithm.train_iter()
-            # Learners must reach their limit, and stop, at the same iteration.
-            views = current.learners.gather((time.monotonic() - self._started_at, is_stopping()))
-            current.seconds, stopping = views[0][0], any(stops for _, stops in views)
-            ending = current.progress >= 1
-            evaluates = self._eval_env is not None and (ending or current.iteration % config.eval_interval == 0)
-            if self._logs:
-                if ending or stopping or evaluates or current.iteration % config.summary_interval == 0:
-                    self._logs.add_metrics(self._training_results(), self._evaluate() if evaluates else {})
-                self._saver.save() if stopping else self._saver.save_if_due()
-        return stopping
+            # Learners must reach their limit at the same iteration, and stop at the same one.
+            current.seconds = current.learners.gather(time.monotonic() - self._started_at)[0]
+            episodes, self._episodes[:] = [(each,) for each in self._episodes], []
+            self._notify("on_episode", *episodes)
+            self._report()
+            self._notify("on_iteration", ())
+            stopping, signalled = map(any, zip(*current.learners.gather((self._stopping, is_signalled())), strict=True))
+            if stopping or signalled:
+                current.stopped |= stopping
+                self._report(interrupted=signalled)
+                self.save()
+        return signalled
 
-    def _check_replay(self) -> None:
-        """Only a step of the policy shows which fields it stores, so try one, without executing its action."""
-        if self._run.iteration and (replay := self._algorithm._replay_source):
-            replay.prepare(self._algorithm._loop.collect(0, with_graph=False, bootstrap=True)[0].raw)
+    def _report(self, interrupted: bool = False) -> None:
+        if self._callbacks and (line := self._reporter.next_line(interrupted)):
+            self._notify("on_metrics", (line,))
 
-    def _agree_on_start(self) -> None:
-        """Every learner starts from the first one's weights."""
-        learners = self._run.learners
+    def _notify(self, hook: str, *calls: tuple[Any, ...]) -> None:
+        """Each callback gets all of the calls before the next one does, so the logs are whole if one raises."""
+        for callback in self._callbacks:
+            try:
+                for arguments in calls:
+                    getattr(callback, hook)(self, *arguments)
+            except Exception:
+                if callback is not self._saver:
+                    self.save()
+                raise
+
+    def _callbacks_for(self, folder: str | None) -> list[Callback]:
+        """The user's callbacks come after the logs and before saving, so a checkpoint holds what they change."""
+        if not folder:
+            return self._own_callbacks
+        config, current, algorithm = self._config, self._run, self._algorithm
+        before: list[Callback] = [logs := RunLogs(folder, current), TensorBoardLogger(folder, current)]
+        if config.save_trajectories:
+            before.append(TrajectorySaver(folder, self._engine.local.collector, config.save_trajectory_infos))
+        if config.keep_best:
+            before.append(BestKeeper(folder, algorithm, current))
+        self._saver = Saver(
+            run_folder.checkpoint_dir(folder),
+            algorithm,
+            current,
+            logs.flush,
+            lambda path: self._notify("on_checkpoint", (path,)),
+        )
+        return [*before, *self._own_callbacks, self._saver]
+
+    def _start_callback(self, callback: Callback, stack: contextlib.ExitStack) -> None:
+        callback.on_start(self)
+        self._callbacks.append(callback)
+        stack.callback(self._callbacks.pop)
+        stack.callback(callback.on_end, self)
+
+    def _build(self, seed: int, learners: Learners) -> None:
+        config = self._config
+        # A resumed run draws new episodes, not the first ones again.
+        saved = Checkpointer(self._folder).steps() if self._folder else []
+        train_seed, eval_seed, own_seed = derive_seeds(seed, 3 * learners.size, max([0, *saved]))[3 * learners.rank :][
+            :3
+        ]
+        if config.collectors:
+            self._start_collectors = config.collectors.prepare(config, self._environment_for_collector)
+        env = self._create_environment(random_seed=train_seed)
+        evaluates = config.evaluate and learners.rank == 0
+        self._eval_env = self._create_environment(nonparallel=True, random_seed=eval_seed) if evaluates else None
+        if self._eval_env is not None:
+            check_same_task(env, self._eval_env)
+        seed_generators(own_seed)
+        self._algorithm = build_algorithm(config, env)
+        self._engine = training_engine_of(self._algorithm)
+        self._run, self._training_envs = self._engine.run, TrainingEnvironments(env, bool(config.collectors))
+        self._run.seed, self._stopping, self._episodes = seed, False, list[Episode]()
+        if config.init_from and not saved:
+            start_from(config.init_from, self._algorithm)
+
+    def _resume(self) -> None:
+        current, learners = self._run, self._run.learners
+        if not self._restored:
+            self._restore_checkpoint()
+        if current.iteration and self._engine.source.keeps_steps:
+            self._engine.source.prepare(self._engine.local.example().raw)
         if learners.size > 1:
-            if len(set(learners.gather(self._run.iteration))) > 1:
+            if len(set(learners.gather(current.iteration))) > 1:
                 raise UserError(
                     f"the learners see different checkpoints. Put {self._config.root_dir} on a shared disk."
                 )
-            weights = None if learners.rank else self._algorithm.state_dict()
-            self._algorithm.load_state_dict(learners.gather(weights)[0])
+            # Every learner starts from the first one's weights.
+            self._algorithm.load_state_dict(learners.gather(None if learners.rank else self._algorithm.state_dict())[0])
 
-    def _open_folder(self, folder: str, stack: contextlib.ExitStack) -> None:
-        loop, config = self._algorithm._loop, self._config
-        self._logs = logs = stack.enter_context(contextlib.closing(run_folder.RunLogs(folder, self._run)))
-        self._saver = Saver(run_folder.checkpoint_dir(folder), self._algorithm, self._run, logs.flush)
-        loop.observers.append(logs.add_episode)
-        stack.callback(loop.observers.pop)
-        if config.save_trajectories:
-            writer = TrajectoryWriter(Path(folder, "trajectories"), config.save_trajectory_infos)
-            loop.collector.observers.append(lambda row: writer.add(row.raw, row.policy_step))
-            stack.callback(loop.collector.observers.pop)
-
-    def _training_results(self) -> dict[str, Any]:
-        loop, replay = self._algorithm._loop, self._algorithm._replay_source
-        return {
-            **loop.metrics.results(),
-            **(loop.supplier.statistics() if loop.supplier else {}),
-            **({"replay_ratio": replay.ratio} if replay and not self._config.whole_replay_buffer_training else {}),
-        }
-
-    def _evaluate(self) -> dict[str, Any]:
-        config = self._config
-        if self._eval_env is None:
-            return {}
-        metrics = MetricSet(config.num_eval_episodes, self._algorithm.reward_spec.shape)
-        with self._run.active(), Generators():
-            for episode in run_episodes(
-                self._eval_env, self._algorithm, config.epsilon_greedy, config.num_eval_episodes
-            ):
-                metrics.record(episode)
-        return metrics.results()
+    def _write_record(self, folder: Path) -> None:
+        used = {"settings": self._settings, "versions": record.versions()}
+        run_folder.write_atomically(folder / run_folder.SETTINGS_FILE, json.dumps(used, indent=1) + "\n")
+        StoredSpecs.of(self._run.env).write(folder)
+        run_folder.write_atomically(folder / CONFIG_FILE, self._conf.text())
 
     def _restore_checkpoint(self) -> None:
         self._restored = True
@@ -217,10 +301,11 @@ class RLTrainer:
     ) -> Any:
         """The training environment or, if ``nonparallel``, the one for evaluation.
 
-        A collector calls this too, on a trainer that has only its ``_config`` and its ``_share``.
+        ``TrainerConfig.environment_ctor`` does the same with no subclass, and lets ``play`` make one too.
         """
         options: dict[str, Any] = {"batch_size": self._config.num_eval_envs} if nonparallel else {"share": self._share}
-        env = create_environment(seed=random_seed, **options, **({"num_workers": 0} if self._config.debug else {}))
+        options |= {"num_workers": 0} if self._config.debug else {}
+        env = make_environment(self._config, seed=random_seed, **options)
         if register:
             self._register_env(env)
         return env
@@ -229,8 +314,10 @@ class RLTrainer:
         """Have ``env`` closed when training ends."""
         self._envs.callback(env.close)
 
+    def _environment_for_collector(self, seed: int, share: Share) -> Any:
+        self._share, self._envs = share, contextlib.ExitStack()
+        return self._create_environment(random_seed=seed, register=False)
 
-def _environment_of(kind: type[RLTrainer], config: TrainerConfig, seed: int, share: Share) -> Any:
-    trainer = kind.__new__(kind)
-    trainer._config, trainer._share, trainer._envs = config, share, contextlib.ExitStack()
-    return trainer._create_environment(random_seed=seed, register=False)
+    def __getstate__(self) -> dict[str, Any]:
+        """A trainer travels to its collectors only to make their environments, which takes no more than this."""
+        return {"_config": changed(self._config, collectors=None, callbacks=())}

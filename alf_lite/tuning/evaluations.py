@@ -14,8 +14,9 @@ import torch
 from alf_lite.checks.errors import UserError, WorkerLostError
 from alf_lite.distributed.ray_workers import Placement
 from alf_lite.processes.machine import Generators
-from alf_lite.processes.worker import Parcel, Worker
-from alf_lite.trainers.run_folder import write_atomically
+from alf_lite.processes.restarting import RestartingWorker
+from alf_lite.settings.parcel import Parcel
+from alf_lite.storage.run_folder import write_atomically
 
 Architecture = dict[str, Any]
 Evaluator = Callable[[Architecture], float]
@@ -31,8 +32,8 @@ class Evaluations:
     def __init__(self, evaluator: Evaluator, num_workers: int, placement: Placement) -> None:
         self._local, self._count, self._placement = _Judge(evaluator), num_workers, placement
         self._parcel = Parcel(lambda: _Judge(evaluator)) if num_workers else None
-        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-        self._workers: list[Worker] = []
+        self._idle: queue.SimpleQueue[RestartingWorker] = queue.SimpleQueue()
+        self._workers: list[RestartingWorker] = []
         self._read_up_to = 0
         self.outcomes: dict[str, Outcome] = {}
 
@@ -78,31 +79,23 @@ class Evaluations:
                 write_atomically(folder / "best_architectures.json", json.dumps(best, indent=1))
 
     def _in_workers(self, architectures: list[Architecture]) -> list[Outcome]:
-        started = [self._start() for _ in range(self._count - len(self._workers))]
-        for worker in started:
-            worker.receive()
-            self._idle.put(worker)
+        assert self._parcel
+        while len(self._workers) < self._count:
+            self._workers.append(RestartingWorker(lambda: self._placement.start("an evaluator"), self._parcel))
+            self._idle.put(self._workers[-1])
         with ThreadPoolExecutor(self._count) as pool:
             return list(pool.map(self._in_a_worker, architectures))
 
     def _in_a_worker(self, architecture: Architecture) -> Outcome:
         worker = self._idle.get()
         try:
-            return worker.call("judge", architecture)
-        except WorkerLostError as error:
-            self._workers.remove(worker)
-            worker.close()
-            worker = self._start()
-            worker.receive()
-            return {"architecture": architecture, "score": None, "error": str(error)}
+            worker.call()  # A worker that cannot even start says nothing about the architecture.
+            try:
+                return worker.call("judge", architecture)
+            except WorkerLostError as error:
+                return {"architecture": architecture, "score": None, "error": str(error)}
         finally:
             self._idle.put(worker)
-
-    def _start(self) -> Worker:
-        assert self._parcel
-        self._workers.append(worker := self._placement.start("an evaluator"))
-        worker.build(self._parcel)
-        return worker
 
 
 class _Judge:

@@ -19,7 +19,7 @@ class InnerTrainer:
 
     @property
     def progress(self) -> float:
-        return self._trainer._run.progress
+        return self._trainer.progress()
 
     def train_until(self, progress: float = 1.0, most_iterations: float = float("inf")) -> None:
         with self._generators:

@@ -16,7 +16,8 @@ from alf_lite.checks.errors import UserError, did_you_mean
 from alf_lite.checks.numbers import whole_number
 from alf_lite.settings.checking import takes_schedule
 from alf_lite.settings.conf import Conf
-from alf_lite.settings.trainer_config import CONFIG_FILE, TrainerConfig
+from alf_lite.settings.trainer_config import TrainerConfig
+from alf_lite.settings.values import Held
 from alf_lite.tuning.inner_trainer import InnerTrainer
 
 
@@ -123,7 +124,7 @@ class OnlineTuneEnv(gym.Env[Any, Any]):
             for key in self._controls:
                 if not takes_schedule(key):
                     raise UserError(f"{key} cannot be a control: it takes a fixed value, not a schedule.")
-                gin.bind_parameter(key, self._schedule(key))
+                gin.bind_parameter(key, Held(self._schedule(key), literal=self._controls[key].start))
             trainer = InnerTrainer(TrainerConfig(self._new_folder()))
             for key in itertools.filterfalse(self._conf.is_used, self._controls):
                 trainer.close()
@@ -131,16 +132,13 @@ class OnlineTuneEnv(gym.Env[Any, Any]):
         return trainer
 
     def _schedule(self, key: str) -> Any:
-        # gin deep-copies what it hands out, but not the inside of a function.
         return lambda: self._values[key]
 
     def _new_folder(self) -> str | None:
         if self._output_dir is None:
             return None
         Path(self._output_dir).mkdir(parents=True, exist_ok=True)
-        folder = tempfile.mkdtemp(prefix=f"{time.strftime('%Y%m%d-%H%M%S')}-", dir=self._output_dir)
-        Path(folder, CONFIG_FILE).write_text(self._conf.text(), encoding="utf-8")
-        return folder
+        return tempfile.mkdtemp(prefix=f"{time.strftime('%Y%m%d-%H%M%S')}-", dir=self._output_dir)
 
     def _observe(self) -> tuple[np.ndarray, dict[str, Any]]:
         metrics = [np.interp(self._metrics[name], ends, (-1, 1)) for name, ends in self._ranges.items()]

@@ -6,7 +6,7 @@ import math
 from pathlib import Path
 
 from alf_lite.checks.errors import UserError
-from alf_lite.trainers.run_folder import write_atomically
+from alf_lite.storage.run_folder import write_atomically
 
 FORMAT_VERSION = 1
 

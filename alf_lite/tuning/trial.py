@@ -12,7 +12,7 @@ import numpy as np
 from alf_lite.checks.errors import UserError, did_you_mean
 from alf_lite.settings.conf import Conf
 from alf_lite.settings.trainer_config import CONFIG_FILE, SEED, TrainerConfig
-from alf_lite.trainers.run_folder import write_atomically
+from alf_lite.storage.run_folder import write_atomically
 from alf_lite.tuning.inner_trainer import InnerTrainer
 from alf_lite.tuning.space import Setting
 from alf_lite.tuning.sweep import Sweep

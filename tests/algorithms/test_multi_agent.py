@@ -5,6 +5,7 @@ from torch.testing import assert_close
 
 from alf_lite import Checkpointer, Collectors, UserError, algorithms, play
 from alf_lite.algorithms import MultiAgentAlgorithm
+from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.transformers import ObservationNormalizer
 from tests.building import (
     REPLAY,
@@ -30,13 +31,13 @@ def stay(start, end):
 def test_an_agent_that_leaves_gives_no_more_samples_and_keeps_its_own_return():
     trainer = trainer_for(lambda: world("Party"), multi(Spy), num_iterations=3, unroll_length=4)
     trainer.train()
-    early, late = trainer._algorithm.policies.values()
+    early, late = trainer.algorithm.policies.values()
     assert (early.transitions(), late.transitions()) == (stay(0, 2) * 2, stay(0, 5) * 2)
     assert (metrics_of()[-1]["return/early"], metrics_of()[-1]["return/late"]) == (2, 5)
     result = play(
         "run",
         world("Party", render_mode="rgb_array"),
-        trainer._algorithm,
+        trainer.algorithm,
         num_episodes=1,
         record_file="party.mp4",
         render_prediction=True,
@@ -81,7 +82,7 @@ def test_policies_of_different_kinds_learn_side_by_side_and_a_frozen_one_does_no
     Checkpointer("run/train/algorithm", algorithm=algorithm).save(40)
     assert play("run", env, restored, num_episodes=1, render=False)["returns"][0][:3] == [6, 6, 6]
     Checkpointer("run/train/algorithm", algorithm=restored).load()
-    assert restored.policies["dqn"]._learner.replay.buffer.position == 320
+    assert engine_of(restored.policies["dqn"]).source.shards.buffer.position == 320
 
 
 @pytest.mark.parametrize(("shared", "end"), [([], 2), (["early", "late"], 5)])
@@ -111,4 +112,4 @@ def test_a_collector_brings_each_policy_all_its_steps_whatever_the_others_train_
     options = {"collectors": Collectors(1), "priority_replay": True, "unroll_length": 3, "num_iterations": 2, **REPLAY}
     trainer = trainer_for(lambda: world("Party"), multi(OffPolicySpy, policy_configs=own), **options)
     trainer.train()
-    assert set(trainer._algorithm.policies["late"].transitions()) == set(stay(0, 5))
+    assert set(trainer.algorithm.policies["late"].transitions()) == set(stay(0, 5))

@@ -6,14 +6,14 @@ from torch import nn
 
 from alf_lite import algorithms, networks, optimizers
 from alf_lite.environments import create_environment
-from tests.building import build, first_prediction, mean_return, trained, with_adam, world
+from tests.building import build, collected, first_prediction, mean_return, trained, with_adam, world
 
 
 @pytest.mark.parametrize("encoder", [None, networks.EncodingNetwork])
 def test_a_cut_off_unroll_bootstraps_from_the_value_of_its_last_row(encoder):
     env = world("Counter", 1, {"length": 4, "rewards": (1.0, 1.0, 1.0, 1.0)})
     ppo = build(with_adam(algorithms.PPOAlgorithm, gamma=1.0, td_lambda=1.0, encoder_ctor=encoder), env)
-    unroll = ppo._loop.unroll(2, False, bootstrap=True).experience
+    unroll = collected(ppo, 2, False, bootstrap=True).experience
     last = ppo.evaluate_unroll(unroll).value[2].item()
     targets = ppo.preprocess_experience(unroll).rollout_info.value_target[:2, 0]
     assert targets.tolist() == pytest.approx([2 + last, 1 + last], abs=1e-5) and abs(last) > 1e-4
@@ -22,7 +22,7 @@ def test_a_cut_off_unroll_bootstraps_from_the_value_of_its_last_row(encoder):
 def test_a_reward_on_the_edge_of_an_unroll_reaches_all_four_targets():
     env = world("Counter", 1, {"length": 4, "terminates": True, "rewards": (0.0, 0.0, 0.0, 1.0)})
     ppo = build(with_adam(algorithms.PPOAlgorithm, gamma=1.0, td_lambda=1.0), env)
-    batch = ppo.preprocess_experience(ppo._loop.unroll(4, False, bootstrap=True).experience)
+    batch = ppo.preprocess_experience(collected(ppo, 4, False, bootstrap=True).experience)
     assert batch.rollout_info.value_target[batch.valid].tolist() == pytest.approx([1, 1, 1, 1], abs=1e-5)
 
 
@@ -64,7 +64,7 @@ def test_reinforce_weights_each_step_by_its_standardised_return():
     pg = build(
         with_adam(algorithms.PolicyGradientAlgorithm, gamma=0.5), world("Counter", 1, {"length": 3, "terminates": True})
     )
-    unroll = pg._loop.unroll(3, True, bootstrap=True)
+    unroll = collected(pg, 3, True, bootstrap=True)
     loss = pg.calc_loss(unroll.experience, unroll.train_info).loss
     log_prob = unroll.train_info.action_distribution.log_prob(unroll.experience.action)[:-1]
     # The returns 1.75, 1.5 and 1 have mean 1.4167 and deviation 0.3118.
@@ -74,7 +74,7 @@ def test_reinforce_weights_each_step_by_its_standardised_return():
 def test_ars_takes_the_papers_step():
     ctor = functools.partial(algorithms.ArsAlgorithm, optimizer=optimizers.SGD(lr=0.1), noise=0.01)
     ars = build(ctor, world("Aim", 2), complete_episodes=True, unroll_length=1)
-    unroll = ars._loop.unroll(1, True, complete_episodes=True)
+    unroll = collected(ars, 1, True, complete_episodes=True)
     direction = ars._directions.item()
     ars.train_on(unroll)
     # With one pair, (r+ - r-) / std(r) is 2 with the sign of the better side; the aim lies above the centre.

@@ -175,4 +175,4 @@ def test_a_new_process_plays_with_the_statistics_that_training_ended_with():
         trainer.train()
         Path("run/config.gin").write_text(gin.config_str())
     run_python("-m", "alf_lite.bin.play", "--root_dir=run", "--norender", "--result_file=r.json")
-    assert json.loads(Path("r.json").read_text())["returns"] == pytest.approx([mean_return(trainer._algorithm)] * 10)
+    assert json.loads(Path("r.json").read_text())["returns"] == pytest.approx([mean_return(trainer.algorithm)] * 10)

@@ -8,18 +8,19 @@ import pytest
 import torch
 
 from alf_lite import Collectors, TrainerConfig, UserError, algorithms, schedules
+from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.bin import train
-from alf_lite.distributed.collector_process import Actor
+from alf_lite.distributed.collector_process import CollectorProcess
 from alf_lite.distributed.packing import pack, unpack
 from alf_lite.processes.learners import Share
-from alf_lite.processes.worker import Parcel
+from alf_lite.settings.parcel import Parcel
 from alf_lite.transformers import ObservationNormalizer
 from tests.building import REPLAY, Spy, build, metrics_of, trainer_for, with_adam, world
 
 
 def actor_for(ctor, share=(0, 1), for_replay=True, **config):
     config = TrainerConfig(None, algorithm_ctor=ctor, device="cpu", **{**REPLAY, **config})
-    return Actor(config, lambda seed, share: world("Counter", 2, seed=seed), Share(*share), 0, for_replay)
+    return CollectorProcess(config, lambda seed, share: world("Counter", 2, seed=seed), Share(*share), 0, for_replay)
 
 
 def counters(env_steps=0):
@@ -29,7 +30,7 @@ def counters(env_steps=0):
 def test_apex_gives_each_collector_its_epsilon():
     epsilons = []
     for rank in range(3):
-        with actor_for(Spy, (rank, 3))._loop.run.active():
+        with actor_for(Spy, (rank, 3)).engine.run.active():
             epsilons.append(schedules.CollectorScheduler(0.4, 7)())
     assert epsilons == pytest.approx([0.4, 0.016, 0.00066], rel=0.02)
 
@@ -41,10 +42,10 @@ def test_a_collector_follows_the_learners_clock_weights_and_statistics():
     learner = build(ctor, world("Counter", 2), **REPLAY, **options)
     learner.data_transformer.stages[0].moments[0].update(torch.tensor([[-3.0], [-1.0]]))
     learner.q.values.bias.data = torch.tensor([0.0, 99.0])
-    unroll, tally, _ = unpack(actor_for(ctor, (1, 2), **options).collect(pack(learner.state_dict()), counters(600)))
+    unroll, counts, _ = unpack(actor_for(ctor, (1, 2), **options).collect(pack(learner.state_dict()), counters(600)))
     assert seen == pytest.approx([0.4] * 8)
     assert unroll.experience.observation[:3, 0, 0].tolist() == [2, 3, 4] and (unroll.raw.action == 1).all()
-    assert tally.steps == 12 and {episode.env_id for episode in tally.episodes} == {2, 3}
+    assert counts.steps == 12 and {episode.env_id for episode in counts.episodes} == {2, 3}
 
 
 def test_initial_priorities_are_the_errors_of_the_windows_that_they_land_on():
@@ -53,7 +54,7 @@ def test_initial_priorities_are_the_errors_of_the_windows_that_they_land_on():
     learner, actor = build(ctor, world("Counter", 2), **REPLAY, **options), actor_for(ctor, **options)
     for parameter in learner.parameters():
         parameter.data.zero_()
-    buffer = learner._learner.replay.buffer
+    buffer = engine_of(learner).source.shards.buffer
     for _ in range(2):
         unroll, _, priorities = unpack(actor.collect(pack(learner.state_dict()), counters()))
         buffer.add(unroll.raw, priorities)
@@ -73,7 +74,7 @@ def test_a_two_hook_algorithm_sees_every_transition_once_from_a_subclassed_train
     options = {"collectors": Collectors(1), "num_iterations": 3, "unroll_length": 3}
     trainer = trainer_for(lambda: world("Counter", 2), Spy, **options)
     trainer.train(show_progress=False)
-    assert sorted(trainer._algorithm.transitions()) == [(0, 1, 1)] * 6 + [(1, 2, 1)] * 4 + [(2, 3, 1)] * 4
+    assert sorted(trainer.algorithm.transitions()) == [(0, 1, 1)] * 6 + [(1, 2, 1)] * 4 + [(2, 3, 1)] * 4
     assert metrics_of()[-1]["env_steps"] == 14 and metrics_of()[-1]["policy_lag"] == 0
 
 

@@ -7,12 +7,13 @@ import pytest
 import torch
 
 from alf_lite import Collectors, UserError
+from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.checks.errors import WorkerError, WorkerLostError
 from alf_lite.distributed.fleet import Fleet
 from alf_lite.distributed.packing import pack
-from alf_lite.engine.collector import Unroll
-from alf_lite.engine.loop import Tally
+from alf_lite.engine.loop import StepCounts
 from alf_lite.processes.worker import Worker
+from alf_lite.sources.base import Unroll
 from tests.building import REPLAY, OffPolicySpy, Spy, build, rows_of, world
 
 
@@ -37,7 +38,7 @@ class Scripted(Worker):
             return self.fault()
         rows = rows_of([1, 1, 1], [self.steps, self.steps + 1, self.steps + 2])._replace(action=torch.zeros(3, 1))
         self.steps += 3
-        return None, pack((Unroll(rows, rows, 3), Tally(3, []), None))
+        return None, pack((Unroll(rows, rows, 3), StepCounts(3, []), None))
 
 
 @contextlib.contextmanager
@@ -46,7 +47,7 @@ def fleet_of(ctor=Spy, config=None, fault=None, **options):
     collectors.placement.start = lambda name: Scripted(name, calls, fault)
     algorithm = build(ctor, world("Counter"), collectors=collectors, **config or {})
     with contextlib.closing(Fleet(collectors, None, algorithm)) as fleet:
-        algorithm._loop.supplier, fleet.calls = fleet, calls
+        engine_of(algorithm).supplier, fleet.calls = fleet, calls
         yield fleet, algorithm
 
 
@@ -89,7 +90,7 @@ def test_the_learner_replays_while_no_unroll_arrives():
     with fleet_of(OffPolicySpy, config, count=1, synchronous=False) as (fleet, spy):
         spy.train_iter()
         gate = threading.Event()
-        fleet._workers[0].fault = lambda: gate.wait() and (UserError, "released")
+        fleet._workers[0]._worker.fault = lambda: gate.wait() and (UserError, "released")
         steps = [spy.train_iter() for _ in range(10)]
         gate.set()
     assert len(spy.batches) == 11 and steps.count(0) >= 7

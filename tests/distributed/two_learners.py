@@ -8,7 +8,7 @@ from alf_lite.bin import train
 from alf_lite.ops import tensors
 from alf_lite.processes.learners import Learners
 from alf_lite.transformers import ObservationNormalizer, RewardNormalizer
-from tests.building import build, world
+from tests.building import build, collected, world
 
 CASES = {
     algorithms.PPOAlgorithm: {"kl_target": 1e-4, "adaptive_lr": True},
@@ -33,7 +33,7 @@ def compare(kind, arguments, rank):
     whole, half = made(False), made(True)
     start = {name: value.clone() for name, value in whole.state_dict().items()}
     for _ in range(3):
-        unroll = whole._loop.unroll(8, with_graph=False, bootstrap=True)
+        unroll = collected(whole, 8, with_graph=False, bootstrap=True)
         raw, experience = tensors.split(unroll[:2], 2, 1)[rank]
         for algorithm, batch in ((whole, unroll), (half, unroll._replace(raw=raw, experience=experience))):
             with algorithm._run.active():

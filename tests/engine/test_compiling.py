@@ -6,8 +6,9 @@ from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
 from alf_lite import UserError, algorithms, networks, optimizers, schedules
+from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.engine.compiling import Compiled
-from tests.building import REPLAY, build, mean_return, trained, world
+from tests.building import REPLAY, build, collected, mean_return, trained, trainer_for, world
 
 TINY = {"fc_layer_params": (8,)}
 CRITIC = {"critic_network_ctor": functools.partial(networks.CriticNetwork, joint_fc_layer_params=(8,))}
@@ -51,7 +52,7 @@ def test_compiled_updates_match_eager_ones_in_one_graph_while_the_rate_falls(nam
 
     eager, compiled = built(False), built(True)
     for iteration in range(3):
-        unroll = eager._loop.unroll(8, with_graph=False, bootstrap=not eager.uses_replay())
+        unroll = collected(eager, 8, with_graph=False, bootstrap=not eager.uses_replay())
         for algorithm in (eager, compiled):
             torch.manual_seed(iteration)
             algorithm._run.iteration = iteration
@@ -65,7 +66,7 @@ def test_a_compiled_rollout_follows_its_schedule():
     epsilon = schedules.StepScheduler("iterations", [(1, 1.0), (2, 0.0)])
     ctor, env, config = made("dqn")
     dqn = build(functools.partial(ctor, epsilon=epsilon), env, **config)
-    dqn._loop.collector._act_without_graph = Compiled(dqn.rollout_step, dqn.device)  # As it is on CUDA.
+    engine_of(dqn).local.collector._act_without_graph = Compiled(dqn.rollout_step, dqn.device)  # As it is on CUDA.
     dqn.q.values.bias.data[2] = 99
     with torch.compiler.set_stance(force_backend="eager"):
         assert dqn.unroll(8).action[2:].unique().tolist() == [0, 1, 2]
@@ -88,7 +89,7 @@ def test_compiling_without_a_compiler_is_refused_at_the_start(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     ctor, env, config = made("dqn")
     with pytest.raises(UserError, match="needs a C\\+\\+ compiler"):
-        build(ctor, env, compile=True, **config).uses_replay()
+        trainer_for(lambda: env, ctor, compile=True, **config)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -98,10 +99,10 @@ def test_captured_graphs_learn_on_cuda_and_an_update_never_waits_for_the_host(na
     algorithm = trained(ctor, env, 200, device="cuda", compile=True, **config)
     assert mean_return(algorithm) > (0.9 if CASES[name][1] == "Bandit" else -0.3)
     assert not counters["inductor"]["cudagraph_skips"]
-    if replay := algorithm._learner.replay:
+    if algorithm.uses_replay():
         torch.cuda.set_sync_debug_mode("error")
         try:
             with algorithm._run.active():
-                algorithm._learner._update(replay.sample(), None)
+                engine_of(algorithm).learner.update(engine_of(algorithm).source.sample())
         finally:
             torch.cuda.set_sync_debug_mode("default")

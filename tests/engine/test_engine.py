@@ -18,6 +18,7 @@ from alf_lite import (
     optimizers,
     summary,
 )
+from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.engine.evaluation import run_episodes
 from alf_lite.transformers import RewardScaling
 from examples.greedy import Greedy, ReplayedGreedy
@@ -117,7 +118,7 @@ def test_state_resets_for_each_environment_alone_and_is_replayed_as_stored(confi
 def test_only_whole_episodes_are_logged():
     spy = build(Spy, world("Counter", 2, [{"length": 2}, {"length": 5}]), unroll_length=3)
     episodes = []
-    spy._loop.observers.append(episodes.append)
+    engine_of(spy).observers.append(episodes.append)
     for _ in range(6):
         spy.train_iter()
     assert {(each.env_id, each.total_reward.item(), each.length) for each in episodes} == {(0, 2, 2), (1, 5, 5)}
@@ -132,7 +133,7 @@ def test_complete_episodes_reach_replay_and_trajectories_with_their_last_step():
     options = {"unroll_length": 1, "complete_episodes": True, "save_trajectories": True, "num_iterations": 2}
     trainer = trainer_for(lambda: world("Counter", 1, {"terminates": True}), OffPolicySpy, **options, **REPLAY)
     trainer.train()
-    assert set(trainer._algorithm.transitions()) == {(0, 1, 1), (1, 2, 1), (2, 3, 0)}
+    assert set(trainer.algorithm.transitions()) == {(0, 1, 1), (1, 2, 1), (2, 3, 0)}
     assert len(list(Path("run/trajectories").iterdir())) == 2
 
 

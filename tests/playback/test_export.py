@@ -49,8 +49,8 @@ def test_a_recurrent_policy_with_transformers_matches_play(cell):
         data_transformer_ctor=chain,
     )
     trainer.train()
-    play("run", make(), trainer._algorithm, num_episodes=1, render=False, out="episodes")
-    export_onnx(trainer._algorithm, make(), Path("policy.onnx"))
+    play("run", make(), trainer.algorithm, num_episodes=1, render=False, out="episodes")
+    export_onnx(trainer.algorithm, make(), Path("policy.onnx"))
     episode = np.load("episodes/episode-000000.npz")
     np.testing.assert_allclose(replayed("policy.onnx", episode), episode["action"], atol=1e-5, rtol=0)
 

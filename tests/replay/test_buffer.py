@@ -6,11 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from alf_lite import Checkpointer, UserError
+from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.data.steps import BatchInfo
-from alf_lite.engine.collector import Origin
 from alf_lite.ops.sequences import select_rows
 from alf_lite.replay import Hindsight, ReplayBuffer
 from alf_lite.replay.priorities import Priorities
+from alf_lite.sources.base import Origin
 from alf_lite.transformers import FrameStacker
 from tests.building import REPLAY, OffPolicySpy, build, rows_of, run_python, trained, world
 
@@ -96,16 +97,16 @@ def test_no_episode_is_spliced_across_a_restart():
     Checkpointer("saved", algorithm=before).save(1)
     Checkpointer("saved", algorithm=after).load()
     after.train_iter()
-    assert after._learner.replay.buffer.position == 10
+    assert engine_of(after).source.shards.buffer.position == 10
     assert set(after.transitions()) == {(start, start + 1, 1) for start in range(4)}
 
 
 def test_no_stack_reaches_across_a_dropped_unroll():
     stacker = functools.partial(FrameStacker, stack_size=2)
-    replay = build(OffPolicySpy, world("Counter"), data_transformer_ctor=stacker, **REPLAY)._learner.replay
+    replay = engine_of(build(OffPolicySpy, world("Counter"), data_transformer_ctor=stacker, **REPLAY)).source.shards
     replay.add(rows_of([0, 1], [1, 2]))
     replay.add(rows_of([1, 1], [7, 8]), [Origin(continues=False)])
-    assert replay.everything().observation[:, 0].tolist() == [[1, 1], [1, 2], [7, 7], [7, 8]]
+    assert replay.transformed(replay.buffer.everything()).observation[:, 0].tolist() == [[1, 1], [1, 2], [7, 7], [7, 8]]
 
 
 def test_a_buffer_that_cannot_fit_is_refused_at_once_with_its_size():

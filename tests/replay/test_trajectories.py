@@ -15,7 +15,7 @@ from tests.worlds import Bandit
 def recorded(make_env, ctor=Spy, **options):
     trainer = trainer_for(make_env, ctor, num_iterations=1)
     trainer.train()
-    return play("run", make_env(), trainer._algorithm, render=False, out="episodes", **options)
+    return play("run", make_env(), trainer.algorithm, render=False, out="episodes", **options)
 
 
 def load(env, path="episodes"):

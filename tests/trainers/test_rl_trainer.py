@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.testing import assert_close
 
 from alf_lite import Checkpointer, RLTrainer, UserError, algorithms, common, optimizers, play, schedules, summary
-from alf_lite.trainers import run_folder
+from alf_lite.storage import run_folder
 from alf_lite.transformers import ObservationNormalizer
 from tests.building import REPLAY, OffPolicySpy, Spy, first_prediction, metrics_of, trainer_for, with_adam, world
 
@@ -111,7 +111,7 @@ def test_a_resumed_run_takes_its_learning_rate_from_the_conf():
     for iterations, lr in ((1, 0.001), (2, 0.002)):
         trainer = trainer_for(counter(), functools.partial(Descending, lr), num_iterations=iterations)
         trainer.train()
-    assert trainer._algorithm.weight.item() == pytest.approx(-0.003)
+    assert trainer.algorithm.weight.item() == pytest.approx(-0.003)
 
 
 def test_nan_stops_the_run_by_environment_step_and_field_and_the_checkpoint_is_clean():
@@ -126,7 +126,7 @@ def test_nan_stops_the_run_by_environment_step_and_field_and_the_checkpoint_is_c
 
 def test_a_checkpoint_acts_as_it_did_whatever_the_statistics_did_later():
     env = world("Counter", 1, {"action_space": spaces.Box(-1, 1, (1,))})
-    algorithm = trainer_for(lambda: env, PPO, data_transformer_ctor=ObservationNormalizer)._algorithm
+    algorithm = trainer_for(lambda: env, PPO, data_transformer_ctor=ObservationNormalizer).algorithm
     algorithm.train_iter()
     Checkpointer("saved", algorithm=algorithm).save(1)
     before = first_prediction(algorithm).output
@@ -148,7 +148,7 @@ def test_evaluation_and_play_change_neither_statistics_nor_training():
             **config,
         )
         trainer.train()
-        return trainer._algorithm
+        return trainer.algorithm
 
     plain, evaluated = run("plain"), run("run", evaluate=True, eval_interval=2, epsilon_greedy=1.0)
     assert [row["iteration"] for row in metrics_of() if "eval_return" in row] == [2, 4]
@@ -179,7 +179,7 @@ def test_play_never_reads_replay_and_only_the_newest_checkpoints_keep_it():
     files = sorted(Path("run/train/algorithm").glob("*/replay.pt"))
     assert [file.parent.name for file in files] == ["ckpt-3", "ckpt-4"]
     files[-1].write_bytes(b"ruined")
-    assert play("run", world("Counter"), trainer._algorithm, render=False)["checkpoint_step"] == 4
+    assert play("run", world("Counter"), trainer.algorithm, render=False)["checkpoint_step"] == 4
 
 
 def test_a_trainer_can_live_inside_anothers_iteration():

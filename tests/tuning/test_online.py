@@ -24,7 +24,7 @@ def test_actions_multiply_the_inner_trainers_controls_and_rewards_add_up_to_its_
     steps, used = [], []
     for action in ([2, 0], [2, 0], [0, 2]):
         steps.append(env.step(np.array(action)))
-        inner = env._trainer._trainer._algorithm
+        inner = env._trainer._trainer.algorithm
         used.append((value_of(inner.default_optimizer.lr), value_of(inner.gamma)))
     observations, rewards, terminated, truncated, infos = zip(*steps, strict=True)
     np.testing.assert_allclose(used, [(0.01, 0.95), (0.015, 0.975), (0.0075, 0.95)])

@@ -93,7 +93,7 @@ def test_a_clone_has_its_parents_weights_and_moments_and_steps_at_the_mutated_ra
     child.become_mutant_of(Path("copy"), np.random.default_rng(0))
     child.train_until(0.25)
     assert child.setting() == {"SGD.lr": 0.002}
-    ours, theirs = ([each._trainer._algorithm for each in trial._trainers] for trial in (child, parent))
+    ours, theirs = ([each._trainer.algorithm for each in trial._trainers] for trial in (child, parent))
     for own, other in zip(ours, theirs, strict=True):
         torch.testing.assert_close(own.state_dict(), other.state_dict())
         torch.testing.assert_close(own._ownership.state_dict(), other._ownership.state_dict())

@@ -1,6 +1,6 @@
-"""Minibatches that together cover a batch of experience."""
+"""``Epochs``: minibatches that together cover an unroll, several times over."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -8,31 +8,38 @@ from torch import Tensor
 from alf_lite.data.steps import Experience, StepType
 from alf_lite.ops import tensors
 from alf_lite.ops.sequences import take_rows
+from alf_lite.sources.base import BatchSource, Window
 
 
-def sliding_windows(experience: Experience, window: int, burn_in: int, bootstrap_rows: int) -> Experience:
-    """Every run of ``window`` rows as a column, ordered by its first row and then by environment."""
-    batch = tensors.map_tensors(lambda leaf: leaf.unfold(0, window, 1).movedim(-1, 0).flatten(1, 2), experience)
-    rows = torch.arange(window, device=batch.valid.device)[:, None]
-    return batch._replace(valid=(rows >= burn_in) & (rows < window - bootstrap_rows) & ~batch.is_last())
+class Epochs(BatchSource):
+    """``num_updates_per_train_iter`` passes over each unroll."""
+
+    def batches(self) -> Iterable[Experience]:
+        return self.epochs_over(self.unroll.experience)
+
+    def epochs_over(self, experience: Experience) -> Iterable[Experience]:
+        config, (rows, width) = self.config, experience.valid.shape
+        window = Window.of(config, self.algorithm)
+        if config.complete_episodes and not config.mini_batch_length:
+            window = window._replace(length=rows)
+        return minibatches(experience, config.num_updates_per_train_iter, window, config.mini_batch_size or width)
 
 
-def minibatches(
-    experience: Experience, epochs: int, length: int, size: int, burn_in: int, bootstrap_rows: int
-) -> Iterator[Experience]:
+def minibatches(experience: Experience, epochs: int, window: Window, size: int) -> Iterator[Experience]:
     """Shuffled windows, about ``size`` to a minibatch, in which each step is valid once an epoch.
 
-    The last row of ``experience`` only bootstraps. A window is ``burn_in + length + bootstrap_rows`` rows.
+    The last row of ``experience`` only bootstraps.
     """
     steps, width = len(experience.valid) - 1, experience.valid.shape[1]
-    device, length = experience.valid.device, min(length, steps)
-    if bootstrap_rows > 1:
+    device, length = experience.valid.device, min(window.length, steps)
+    if window.bootstrap > 1:
         # Windows are padded with copies of the last row, and a multi-step return must stop short of them.
         step_type = experience.step_type.clone()
         step_type[-1] = StepType.LAST
         experience = experience._replace(step_type=step_type)
     starts = torch.arange(0, steps, length, device=device)
-    rows = (starts - burn_in).clamp(min=0) + torch.arange(burn_in + length + bootstrap_rows, device=device)[:, None]
+    offsets = torch.arange(window._replace(length=length).rows, device=device)[:, None]
+    rows = (starts - window.burn_in).clamp(min=0) + offsets
     trained = (rows >= starts) & (rows < (starts + length).clamp(max=steps))
     rows = rows.clamp(max=steps)
 

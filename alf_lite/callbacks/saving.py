@@ -3,26 +3,35 @@
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
+from alf_lite.callbacks.callback import Callback
 from alf_lite.checks.errors import UserError
 from alf_lite.runtime.run import Run
-from alf_lite.trainers.checkpointer import Checkpointer
+from alf_lite.storage.checkpointer import Checkpointer
 
 # The newest checkpoint may turn out to be damaged, so the one before it stays complete too.
 _COMPLETE = 2
 
 
-class Saver:
+class Saver(Callback):
     """``num_checkpoints`` are spread over the run. Interim ones, on a clock, last until two newer ones exist."""
 
-    def __init__(self, folder: Path, algorithm: nn.Module, run: Run, flush_logs: Callable[[], None]) -> None:
-        self._checkpointer = Checkpointer(folder, algorithm=algorithm)
-        self._algorithm, self._run, self._flush_logs = algorithm, run, flush_logs
+    def __init__(
+        self,
+        folder: Path,
+        algorithm: nn.Module,
+        run: Run,
+        flush_logs: Callable[[], None],
+        saved: Callable[[Path], None],
+    ) -> None:
+        self._folder, self._checkpointer = folder, Checkpointer(folder, algorithm=algorithm)
+        self._algorithm, self._run, self._flush_logs, self._saved = algorithm, run, flush_logs, saved
         self._saved_share, self._saved_at, self._saved_iteration = self._share, time.monotonic(), run.iteration
 
-    def save_if_due(self) -> None:
+    def on_iteration(self, trainer: Any) -> None:
         config = self._run.config
         if self._run.progress >= 1 or self._saved_share < self._share < config.num_checkpoints:
             self.save()
@@ -33,9 +42,7 @@ class Saver:
         run, checkpointer = self._run, self._checkpointer
         if run.iteration == self._saved_iteration:
             return
-        for name, parameter in self._algorithm.named_parameters():
-            if not parameter.isfinite().all():
-                raise UserError(f"training diverged: {name} is not finite. Try a lower learning rate, or --debug.")
+        refuse_diverged(self._algorithm)
         self._flush_logs()
         checkpointer.save(run.iteration, interim)
         self._saved_share, self._saved_at, self._saved_iteration = self._share, time.monotonic(), run.iteration
@@ -46,7 +53,14 @@ class Saver:
                 checkpointer.remove(step)
             elif age >= _COMPLETE:
                 checkpointer.remove_replay(step)
+        self._saved(self._folder / f"ckpt-{run.iteration}")
 
     @property
     def _share(self) -> int:
         return int(self._run.progress * self._run.config.num_checkpoints + 1e-9)
+
+
+def refuse_diverged(algorithm: nn.Module) -> None:
+    for name, parameter in algorithm.named_parameters():
+        if not parameter.isfinite().all():
+            raise UserError(f"training diverged: {name} is not finite. Try a lower learning rate, or --debug.")

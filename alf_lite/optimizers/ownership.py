@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from alf_lite.checks.errors import UserError
-from alf_lite.optimizers import Optimizer
 from alf_lite.optimizers.groups import ParameterGroup, load_moments, moments_by_name
+from alf_lite.optimizers.rules import Optimizer
 
 
 class Claim(NamedTuple):

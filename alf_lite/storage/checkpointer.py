@@ -86,7 +86,10 @@ class Checkpointer:
         """
         steps = self.steps()
         if not steps or not self.has_checkpoint(global_step):
-            there = f"; there are {', '.join(map(str, steps))}" if steps else ". Train first, or check the folder"
+            there = ". Train first, or check the folder"
+            if steps:
+                nearest = min(steps, key=lambda step: abs(step - int(global_step)))
+                there = f"; there are {', '.join(map(str, steps))}. The nearest is {nearest}"
             raise UserError(
                 f"no checkpoint{'' if global_step == 'latest' else f' {global_step}'} in {self._folder}{there}."
             )

@@ -4,10 +4,12 @@ import datetime
 import math
 import sys
 import time
+from typing import Any
 
 import numpy as np
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from alf_lite.callbacks.callback import Callback
 from alf_lite.runtime.metrics import EpisodeMetric
 from alf_lite.runtime.run import Run
 
@@ -15,11 +17,14 @@ _SECONDS_BETWEEN_LINES = 10.0
 _SECONDS_BETWEEN_REDRAWS = 0.25
 
 
-class ProgressDisplay:
+class ProgressDisplay(Callback):
     def __init__(self, run: Run, returns: EpisodeMetric) -> None:
         self._run, self._returns = run, returns
-        self._start = run.seconds, run.env_steps, run.progress
-        self._shown_at, self._bar = -math.inf, None
+        self._shown_at = -math.inf
+        self._bar: Progress | None = None
+
+    def on_start(self, trainer: Any) -> None:
+        self._start = self._run.seconds, self._run.env_steps, self._run.progress
         if sys.stdout.isatty():
             self._bar = Progress(
                 BarColumn(20), TaskProgressColumn(), TextColumn("{task.description}"), auto_refresh=False
@@ -27,11 +32,11 @@ class ProgressDisplay:
             self._task = self._bar.add_task("starting", total=1.0)
             self._bar.start()
 
-    def update(self) -> None:
+    def on_iteration(self, trainer: Any) -> None:
         if time.monotonic() - self._shown_at >= (_SECONDS_BETWEEN_REDRAWS if self._bar else _SECONDS_BETWEEN_LINES):
             self._show()
 
-    def close(self) -> None:
+    def on_end(self, trainer: Any) -> None:
         self._show()
         if self._bar:
             self._bar.stop()
@@ -42,6 +47,8 @@ class ProgressDisplay:
         left = datetime.timedelta(seconds=round(min((1 - run.progress) * seconds / progress, 1e9))) if progress else "?"
         mean = f"{self._returns.result().sum():,.1f}" if len(self._returns) else "-"
         text = f"{run.env_steps:,} steps  {steps / (seconds or math.inf):,.0f} steps/s  return {mean}  {left} left"
+        if run.config.dataset:
+            text = f"{run.iteration:,} iterations  {left} left"
         if self._bar:
             self._bar.update(self._task, completed=run.progress, description=text, refresh=True)
         else:

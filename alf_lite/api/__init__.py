@@ -1,0 +1,1 @@
+"""The short way in from Python: ``train``, ``load`` and ``Policy``."""

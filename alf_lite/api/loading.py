@@ -1,0 +1,54 @@
+"""``load``: from a run folder to a ``Policy``."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from alf_lite.algorithms.algorithm import engine_of
+from alf_lite.api.policy import Policy, policy_for
+from alf_lite.api.training import plain_errors
+from alf_lite.checks.errors import UserError, did_you_mean
+from alf_lite.playback.opening import algorithm_for, opened_run
+from alf_lite.processes.machine import Generators
+from alf_lite.runtime import run
+from alf_lite.settings.starting import saved_conf
+from alf_lite.settings.trainer_config import CONFIG_FILE
+from alf_lite.storage.stored_specs import StoredSpecs
+from alf_lite.storage.weights import find_checkpoint, load_counters, load_weights
+
+
+def load(
+    root_dir: str | os.PathLike[str],
+    checkpoint: int | str = "latest",
+    device: str = "cpu",
+    *,
+    params: Mapping[str, Any] | None = None,
+) -> Policy:
+    """The policy of a saved run. It makes no environment, unless the run stored no specs.
+
+    A run's conf can import modules, so load only folders that you trust.
+
+    Args:
+        root_dir: the run folder.
+        checkpoint: ``"latest"``, ``"best"`` or an iteration.
+        device: where the policy runs, such as ``"cuda"``.
+        params: as for ``train``. Pass here again what the run recorded as having no importable name.
+    """
+    folder = Path(root_dir).expanduser()
+    # Loading leaves the caller's current run and random streams as they were.
+    with plain_errors(), run.current().active(), Generators():
+        if not (conf := saved_conf(folder)):
+            hint = did_you_mean(str(folder), (str(each.parent) for each in folder.parent.glob(f"*/{CONFIG_FILE}")))
+            raise UserError(f"{folder} holds no run: it has no {CONFIG_FILE}.{hint}")
+        find_checkpoint(folder, checkpoint)
+        for key, value in (params or {}).items():
+            conf.bind(key, value, f"params[{key!r}]")
+        if specs := StoredSpecs.read(folder):
+            algorithm = algorithm_for(folder, conf, specs, device)
+        else:
+            with opened_run(folder, conf, device=device) as (_, algorithm):
+                pass
+        iteration = load_weights(folder, algorithm, checkpoint)
+        load_counters(find_checkpoint(folder, checkpoint)[0], iteration, engine_of(algorithm).run)
+    return policy_for(algorithm.eval(), folder)

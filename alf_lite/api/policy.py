@@ -1,0 +1,144 @@
+"""``Policy``: a trained algorithm as a function from observations to actions."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from alf_lite.algorithms import Algorithm, MultiAgentAlgorithm
+from alf_lite.algorithms.algorithm import engine_of
+from alf_lite.checks.errors import UserError, did_you_mean
+from alf_lite.data import nest, specs
+from alf_lite.data.steps import StepType, TimeStep
+from alf_lite.engine.collector import Acting
+from alf_lite.engine.evaluation import evaluating
+from alf_lite.ops.choosing import reset_state_if_necessary
+from alf_lite.playback.conversion import Conversion, keys_not_needed
+
+
+class Policy:
+    """Takes observations as the environment gives them, and returns members of its action space.
+
+    It takes one observation or a batch, as NumPy or torch, and answers in the same form. It holds the data
+    transformers, any recurrent state and the previous action, so call ``reset`` when an episode starts. Keys that
+    only a critic reads may be left out. ``train`` and ``load`` return one; ``Policy(trainer.algorithm)`` follows a
+    run as it trains.
+    """
+
+    # What ``_start`` sets up for a batch.
+    _first: torch.Tensor
+    _ids: torch.Tensor
+    _previous: Any
+    _states: Any
+    _zeros: Any
+
+    def __init__(self, algorithm: Algorithm, root_dir: str | os.PathLike[str] | None = None) -> None:
+        self.algorithm, self.root_dir = algorithm, Path(root_dir) if root_dir else None
+        self._run = engine_of(algorithm).run
+        self._env = env = self._run.env
+        self._unread = keys_not_needed(algorithm, env.observation_spec())
+        self._conversion = Conversion(env, algorithm.device, self._unread)
+        self.reset()
+
+    def reset(self, mask: ArrayLike | torch.Tensor | None = None) -> None:
+        """Start a new episode with the next call: everywhere, or where a batch's ``mask`` is true."""
+        if mask is None:
+            self._size = 0
+        elif self._size:
+            chosen = torch.as_tensor(mask, device=self.algorithm.device).reshape(-1)
+            if len(chosen) != self._size or not ((chosen == 0) | (chosen == 1)).all():
+                raise UserError(
+                    f"a reset's mask needs True or False for each of {self._size} environments, not {mask}."
+                )
+            self._first |= chosen.bool()
+
+    def __call__(self, observation: Any, reward: Any = 0.0, sample: bool = False) -> Any:
+        """The most likely action, or with ``sample`` a random one. ``reward`` is what the last action earned."""
+        observation, outer, like = self._conversion.read(observation)
+        with torch.no_grad(), self._run.active(stays=False), evaluating(self.algorithm):
+            action = self._act(observation, reward, outer[0] if outer else 1, float(sample))
+        return self._conversion.members(action, outer, like)
+
+    def _act(self, observation: Any, reward: Any, size: int, epsilon_greedy: float) -> Any:
+        device = self.algorithm.device
+        if size != self._size:
+            self._start(size)
+        shape = size, *self._env.reward_spec().shape
+        try:
+            reward = torch.as_tensor(reward, dtype=torch.float32, device=device).broadcast_to(shape)
+        except (RuntimeError, TypeError, ValueError):
+            raise UserError(f"reward must be a number, or numbers of shape {shape}, not {reward!r}.") from None
+        reward, previous = reset_state_if_necessary((reward, self._previous), self._zeros, self._first)
+        step_type = torch.where(self._first, StepType.FIRST, StepType.MID).int()
+        raw = TimeStep(step_type, reward, torch.ones(size, device=device), observation, previous, self._ids)
+        acting = self._acting[epsilon_greedy]
+        time_step, transform_state, state = acting.see(raw, self._states)
+        if self._unread and any(
+            leaf.isnan().any()
+            for key in self.algorithm.actor_keys() or ()
+            for leaf in nest.flatten(time_step.observation[key])
+        ):
+            raise UserError(f"a data transformer makes the actor's input from {self._unread}, so they must be given.")
+        step = acting.act(time_step, state)
+        self._states, self._previous, self._first = (
+            (transform_state, step.state),
+            step.output,
+            torch.zeros_like(self._first),
+        )
+        return step.output
+
+    def _start(self, size: int) -> None:
+        acting, device = {each: Acting(self.algorithm, size, each) for each in (0.0, 1.0)}, self.algorithm.device
+        if self._size and acting[0.0].has_state:
+            raise UserError(
+                f"this policy remembers {self._size} episodes, but got {size} observations. Call reset() first."
+            )
+        self._acting, self._size, self._states = acting, size, acting[0.0].initial
+        self._zeros = specs.zeros((self._env.reward_spec(), self._env.action_spec()), (size,), device)
+        self._previous, self._first = self._zeros[1], torch.ones(size, dtype=torch.bool, device=device)
+        self._ids = torch.arange(size, dtype=torch.int32, device=device)
+
+
+class AgentsPolicy(Policy):
+    """For a PettingZoo parallel environment: observations, rewards and actions are dicts by agent.
+
+    It plays one environment. An agent's episode starts when the agent first appears.
+    """
+
+    def reset(self, mask: ArrayLike | torch.Tensor | None = None) -> None:
+        if mask is None or torch.as_tensor(mask).any():
+            self._present: set[str] = set()
+        super().reset(mask)
+
+    def __call__(self, observation: Any, reward: Any = 0.0, sample: bool = False) -> Any:
+        spaces = self._env.gym_spaces[0]
+        if not isinstance(observation, Mapping):
+            raise UserError(f"the observation must be a dict by agent, with any of {list(spaces)}.")
+        agents = {str(agent): agent for agent in observation}
+        for name in agents.keys() - spaces.keys():
+            raise UserError(f"there is no agent {name!r}.{did_you_mean(name, spaces, nearest=True)}")
+        entries = {}
+        for name, spec in self._env.observation_spec().items():
+            here, own = name in agents, spec["observation"]
+            entries[name] = {
+                "observation": observation[agents[name]]
+                if here
+                else nest.map_structure(lambda each: np.zeros(each.shape), own),
+                "step_type": StepType.LAST if not here else StepType.MID if name in self._present else StepType.FIRST,
+                "discount": float(here),
+                "present": int(here),
+            }
+        if isinstance(reward, Mapping):
+            by_name = {str(agent): value for agent, value in reward.items()}
+            reward = [by_name.get(name, 0.0) for name in sorted(spaces)]
+        actions, self._present = super().__call__(entries, reward, sample), set(agents)
+        return {agent: actions[name] for name, agent in agents.items()}
+
+
+def policy_for(algorithm: Algorithm, root_dir: str | os.PathLike[str] | None) -> Policy:
+    has_agents = isinstance(algorithm, MultiAgentAlgorithm) and getattr(algorithm.env, "gym_spaces", None)
+    return (AgentsPolicy if has_agents else Policy)(algorithm, root_dir)

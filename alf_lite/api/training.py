@@ -1,0 +1,149 @@
+"""``train``: from a conf and an environment to a trained ``Policy``."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from alf_lite.algorithms.algorithm import Algorithm
+from alf_lite.api.policy import Policy, policy_for
+from alf_lite.checks.errors import UserError, did_you_mean
+from alf_lite.processes.learners import Learners, started_by_torchrun
+from alf_lite.settings import gin_state, reading, starting
+from alf_lite.settings.checking import parameters_of
+from alf_lite.settings.conf import Conf
+from alf_lite.settings.trainer_config import CONFIG_FILE, RUNS, SEED, TrainerConfig
+from alf_lite.trainers.rl_trainer import RLTrainer
+
+Name = str | os.PathLike[str]
+
+_log = logging.getLogger("alf_lite.train")
+
+
+def train(
+    conf: Name | Sequence[Name] | Callable[..., Algorithm] | None,
+    env: Any = None,
+    *,
+    root_dir: Name | None = None,
+    seed: int | None = None,
+    params: Mapping[str, Any] | None = None,
+    show_progress: bool = True,
+    **trainer_config: Any,
+) -> Policy:
+    """Train, or resume the run in ``root_dir``, and return the policy that it ends with.
+
+    Args:
+        conf: a conf's name or file, a list of them, or an ``Algorithm`` class. A class starts from the general conf
+            of the built-in algorithm that it derives from, if any. ``None`` is the conf that ``root_dir`` holds.
+        env: an id, a class, a function that makes an environment, an instance, a vector environment, or a batch
+            of our own protocol. By default it is the conf's.
+        root_dir: the run folder; by default a new one under ``runs/``.
+        seed: by default the conf's, or the folder's, or else a new one.
+        params: Python values by their names in a conf, such as ``{"PPOAlgorithm.gamma": 0.98}``.
+        show_progress: print a progress bar, or lines where there is no terminal.
+        trainer_config: fields of ``TrainerConfig``, such as ``num_env_steps`` or ``callbacks``.
+    """
+    fields = [field.name for field in dataclasses.fields(TrainerConfig)]
+    for keyword in trainer_config.keys() - set(fields):
+        raise UserError(f"train has no keyword {keyword!r}.{_hint_for(keyword, fields)}")
+    folder = None if root_dir is None else Path(root_dir).expanduser()
+    with plain_errors():
+        before, params = starting.saved_conf(folder), dict(params or {})
+        if conf is None and not (folder and before):
+            raise UserError("give a conf, such as 'ppo', or the root_dir of a run to resume.")
+        whole, name = _conf_for(Path(str(folder), CONFIG_FILE) if conf is None else conf, params)
+        for key, value in params.items():
+            whole.bind(key, value, f"params[{key!r}]")
+        for keyword, value in trainer_config.items():
+            whole.bind(f"TrainerConfig.{keyword}", value, f"{keyword}=")
+        if env is not None:
+            starting.bind_environment(whole, env)
+        starting.bind_seed(whole, seed, before)
+        trainer = train_conf(whole, folder, before, name, show_progress=show_progress)
+    return policy_for(trainer.algorithm.eval(), trainer.config.root_dir)
+
+
+def train_conf(
+    conf: Conf, root_dir: Path | None, before: Conf | None, name: str, debug: bool = False, show_progress: bool = True
+) -> RLTrainer:
+    """Run a conf to its end. ``before`` is the one that its folder held, and ``name`` is for a new folder."""
+    folder = Path(root_dir or conf.get("TrainerConfig.root_dir") or starting.new_folder(RUNS, name)).expanduser()
+    learners = Learners(started_by_torchrun())
+    folder, seed = learners.gather((folder, conf.get(SEED)))[0]
+    conf.bind(SEED, seed)
+    if learners.rank:
+        logging.getLogger("alf_lite").setLevel(logging.ERROR)
+    for change in conf.changes_from(before) if before else ():
+        _log.info("changed since this run's last start: %s", change)
+    with conf.applied():
+        config = TrainerConfig(root_dir=str(folder), data_parallel=started_by_torchrun())
+        config.debug |= debug
+        trainer = RLTrainer(config)
+        for binding in conf.unused():
+            if not (binding.endswith("TrainerConfig.root_dir") or binding.startswith(f"{folder / CONFIG_FILE} line")):
+                _log.warning("%s has not been used. Check its scope, and that what it names is built.", binding)
+        trainer.train(
+            show_progress, on_start=lambda: print(f"Run folder: {folder}", flush=True) if show_progress else None
+        )
+    return trainer
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    """Raise a user's mistake without the calls that gin appends to its message."""
+    try:
+        yield
+    except UserError as error:
+        if type(error) is UserError or not error.args:
+            raise
+        raise UserError(error.args[0]).with_traceback(error.__traceback__) from None
+
+
+def _conf_for(given: Any, params: dict[str, Any]) -> tuple[Conf, str]:
+    """The conf, and a name for the run. The ``params`` of a class that gin does not know become its arguments."""
+    if not callable(given):
+        files = [given] if isinstance(given, str | os.PathLike) else given
+        if not (isinstance(files, Sequence) and files and all(isinstance(each, str | os.PathLike) for each in files)):
+            raise UserError(
+                f"conf must be a conf's name or file, a list of them, or an Algorithm class, not {given!r}."
+            )
+        return Conf([os.fspath(each) for each in files]), os.fspath(files[0])
+    kind = getattr(given, "func", given)
+    if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
+        raise UserError(f"conf must be a conf or an Algorithm class, not {given!r}. An environment goes in env=.")
+    # A general conf has no task in its name, and so no underscore.
+    general = {
+        repr(each.value): path.stem
+        for path in reading.PACKAGED.glob("*.gin")
+        if "_" not in path.stem
+        for each in reading.read_file(path)
+        if isinstance(each, reading.Binding) and each.key == "TrainerConfig.algorithm_ctor"
+        if each.place.startswith(str(path))
+    }
+    bases = (f"@{base.__name__}" for base in kind.__mro__ if base.__module__.startswith("alf_lite."))
+    conf = Conf([reading.PACKAGED / general[base] for base in bases if base in general][:1])
+    if not any(entry.wrapper is kind for entry in gin_state.registered()):
+        known, open_ended = parameters_of(kind)
+        own = {key.partition(".")[2]: params.pop(key) for key in list(params) if key.startswith(f"{kind.__name__}.")}
+        for name in () if open_ended else own.keys() - known.keys():
+            raise UserError(f"{kind.__name__} has no parameter {name!r}.{did_you_mean(name, known)}")
+        given = functools.partial(given, **own) if own else given
+    conf.bind("TrainerConfig.algorithm_ctor", given)
+    return conf, kind.__name__
+
+
+def _hint_for(keyword: str, fields: list[str]) -> str:
+    with Conf().applied():
+        owners = [
+            each.name
+            for each in gin_state.registered()
+            if each.module.startswith("alf_lite") and keyword in parameters_of(each.wrapped)[0]
+        ]
+    if owners:
+        return f" Give it by its name in a conf, as in params={{'{owners[0]}.{keyword}': ...}}."
+    return did_you_mean(keyword, [*fields, *inspect.signature(train).parameters], nearest=True)

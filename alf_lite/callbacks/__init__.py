@@ -1,0 +1,6 @@
+"""Callbacks: code that runs as training goes on. The logs, the progress bar and saving are callbacks too."""
+
+from alf_lite.callbacks.callback import Callback
+from alf_lite.callbacks.trackers import MlflowLogger, WandbLogger
+
+__all__ = ["Callback", "MlflowLogger", "WandbLogger"]

@@ -1,0 +1,59 @@
+"""``BestKeeper``: the checkpoint with the highest value of a metric."""
+
+import math
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from alf_lite.callbacks.callback import Callback
+from alf_lite.callbacks.saving import refuse_diverged
+from alf_lite.checks.errors import UserError, did_you_mean
+from alf_lite.runtime.run import Run
+from alf_lite.settings.trainer_config import TrainerConfig
+from alf_lite.storage.checkpointer import Checkpointer
+from alf_lite.storage.run_folder import best_dir
+from alf_lite.storage.weights import WeightsAndCounters
+
+
+def metric_to_maximise(config: TrainerConfig) -> str:
+    """What ``keep_best`` names; for ``True``, the return of evaluation where there is any, else that of training."""
+    name = config.keep_best if isinstance(config.keep_best, str) else "eval_return" if config.evaluate else "return"
+    if not config.evaluate and (name.startswith("eval_") or (config.dataset and name == "return")):
+        raise UserError(f"TrainerConfig.keep_best = {config.keep_best!r} needs TrainerConfig.evaluate = True here.")
+    return name
+
+
+class BestKeeper(Callback):
+    """Keeps weights, statistics and counters, with the score, in one checkpoint. A vector counts as its sum."""
+
+    def __init__(self, root_dir: str, algorithm: nn.Module, run: Run) -> None:
+        self._algorithm, self._run, self._folder = algorithm, run, best_dir(root_dir)
+        self._metric, self._score = metric_to_maximise(run.config), -math.inf
+
+    def on_start(self, trainer: Any) -> None:
+        if (saved := Checkpointer(self._folder, best=self)).has_checkpoint():
+            saved.load()
+
+    def on_metrics(self, trainer: Any, metrics: dict[str, Any]) -> None:
+        # An info value is among the metrics only once an episode of the same kind has ended.
+        episodes = metrics.get("eval_return" if self._metric.startswith("eval_") else "return")
+        if self._metric not in metrics and episodes is not None:
+            hint = did_you_mean(self._metric, metrics)
+            raise UserError(f"TrainerConfig.keep_best names {self._metric!r}, which is not among the metrics.{hint}")
+        score = float(np.sum(np.array(metrics.get(self._metric), float)))
+        if score > self._score:
+            refuse_diverged(self._algorithm)
+            self._score = score
+            checkpointer = Checkpointer(
+                self._folder, algorithm=WeightsAndCounters(self._algorithm, self._run), best=self
+            )
+            checkpointer.save(self._run.iteration)
+            for step in set(checkpointer.steps()) - {self._run.iteration}:
+                checkpointer.remove(step)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"metric": self._metric, "score": self._score}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._score = state["score"] if state["metric"] == self._metric else -math.inf

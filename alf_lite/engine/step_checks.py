@@ -1,0 +1,40 @@
+"""Say what is wrong with a policy's answer, or with an environment's step."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from alf_lite.checks.errors import UserError
+from alf_lite.data import nest, specs
+from alf_lite.data.nest import Nest
+from alf_lite.data.steps import AlgStep, TimeStep
+from alf_lite.ops import tensors
+
+
+def problems_with(step: AlgStep, hook: str, env: Any, state: Nest, strict: bool = False) -> list[str]:
+    """How the answer of ``Class.hook`` to ``state`` departs from the specs; ``strict`` adds the action's dtype."""
+    outer = (env.batch_size,)
+    if not isinstance(step, AlgStep):
+        return [f"{hook} returned a {type(step).__name__}, not an AlgStep."]
+    state_spec = nest.map_structure(lambda leaf: specs.TensorSpec(leaf.shape[1:], leaf.dtype), state)
+    problems = specs.mismatches(step.output, env.action_spec(), outer, "output", dtypes=strict)
+    problems += specs.mismatches(step.state, state_spec, outer, "state")
+    stored = not torch.is_grad_enabled()  # On-policy, info is only stacked, which any shape allows.
+    for path, leaf in nest.flatten_with_paths(step.info, "info") if hook.endswith("rollout_step") else ():
+        if not isinstance(leaf, Tensor | Distribution):
+            problems.append(f"{path} as a {type(leaf).__name__}; it must be a tensor or a distribution")
+        elif stored and any(not part.ndim or len(part) % outer[0] for part in tensors.take_apart(leaf)[0]):
+            problems.append(f"{path} without the batch, of size {outer[0]}, as its first dimension")
+    return [f"{hook} returned {problem}." for problem in problems]
+
+
+def refuse_infinite(step: TimeStep, number: int) -> None:
+    """Raise an error that names the first value of a step that is NaN or infinite."""
+    fields = {"observation": step.observation, "reward": step.reward, "action": step.prev_action}
+    for path, leaf in nest.flatten_with_paths(fields):
+        for index in (~leaf.isfinite()).nonzero()[:1].tolist():
+            value = "NaN" if leaf[tuple(index)].isnan() else "infinity"
+            verb = "was given" if path.startswith("action") else "returned"
+            raise UserError(f"environment {index[0]} {verb} {value} in {path} at step {number}.")

@@ -1,0 +1,149 @@
+"""From whatever names an environment, an id, a class, a function or an instance, to what a batch is made from."""
+
+import copy
+import functools
+import inspect
+import logging
+import pickle
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import cloudpickle
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from alf_lite.checks.errors import UserError
+from alf_lite.environments.multi_agent import ParallelEnvAdapter
+from alf_lite.environments.registry import Factory, find_spec, reporting_mistakes
+
+_BATCH_MEMBERS = ("batch_size", "observation_spec", "action_spec", "reward_spec", "reset", "step")
+
+_log = logging.getLogger(__name__)
+
+
+class Sole(EnvSpec):
+    """The spec of one Gymnasium environment that cannot be copied."""
+
+
+def resolve(given: Any, kwargs: Mapping[str, Any], offers: Mapping[str, Any]) -> Any:
+    """An ``EnvSpec`` to make many from, a Gymnasium vector environment, or a batch of our own protocol.
+
+    A factory gets ``kwargs``, and those of ``offers`` that it has parameters for.
+    """
+    given = find_spec(given) if isinstance(given, str) else given
+    if isinstance(given, EnvSpec):
+        return given
+    name = getattr(given, "__name__", type(given).__name__)
+    if isinstance(given, type) and issubclass(given, gym.Env):
+        return EnvSpec(_as_id(name), Factory(given))
+    if isinstance(given, type) and issubclass(given, gym.vector.VectorEnv):
+        return EnvSpec(_as_id(name), vector_entry_point=functools.partial(given))
+    if isinstance(given, type) or (callable(given) and not hasattr(given, "step")):
+        return _from_factory(given, name, kwargs, offers)
+    if kwargs:
+        raise UserError(f"env_kwargs cannot reach {given}, which is already made. Give its class, or no env_kwargs.")
+    return _from_instance(given, name, needs_copy=bool(offers.get("batch_size")))
+
+
+def _from_factory(factory: Callable[..., Any], name: str, kwargs: Mapping[str, Any], offers: Mapping[str, Any]) -> Any:
+    """Only what it returns shows its kind, so one is made here."""
+    parameters = inspect.signature(factory).parameters
+    arguments = {key: value for key, value in offers.items() if key in parameters and value is not None} | dict(kwargs)
+    with reporting_mistakes(name, arguments):
+        made = factory(**arguments)
+    if not _is_single(made, name):
+        return made
+    made.close()
+    renders = "render_mode" in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    make = factory if renders else functools.partial(_without_render_mode, factory)
+    return EnvSpec(_as_id(name), Factory(make) if isinstance(made, gym.Env) else Factory(ParallelEnvAdapter, make))
+
+
+def _without_render_mode(factory: Callable[..., Any], render_mode: str | None = None, **kwargs: Any) -> Any:
+    """A factory that takes none may have set its own."""
+    return factory(**kwargs)
+
+
+def _from_instance(env: Any, name: str, needs_copy: bool) -> Any:
+    """The caller keeps its instance, which is never closed. Evaluation ``needs_copy``, or it would end episodes."""
+    is_single = _is_single(env, name)
+    try:
+        cloudpickle.dumps(env)
+    except (TypeError, ValueError, RuntimeError, NotImplementedError, pickle.PicklingError) as error:
+        if needs_copy:
+            raise UserError(
+                f"evaluation needs a second environment, but {env} cannot be copied ({error}). Give its class, or a "
+                "function that makes one."
+            ) from None
+        if not is_single:
+            return _borrowed(env)
+        _log.warning("%s cannot be copied (%s), so it runs as a batch of one.", env, error)
+        return Sole(_as_id(name), Factory(_lent, env))
+    if not is_single:
+        return copy.deepcopy(env) if needs_copy else _borrowed(env)
+    if isinstance(getattr(env, "unwrapped", env), gym.utils.EzPickle) and not needs_copy:
+        _log.warning("copies of %s are made from its arguments, without later changes. A function can make those.", env)
+    return EnvSpec(_as_id(name), Factory(_copy_of, env))
+
+
+def _is_single(env: Any, name: str) -> bool:
+    """Whether it is one Gymnasium or PettingZoo environment, and not a batch."""
+    if hasattr(env, "agent_iter"):
+        raise UserError(f"{name} takes turns, but training needs PettingZoo's parallel API. Name its parallel_env.")
+    if isinstance(env, gym.Env) or hasattr(env, "possible_agents"):
+        return True
+    if isinstance(env, gym.vector.VectorEnv) or all(hasattr(env, member) for member in _BATCH_MEMBERS):
+        return False
+    raise UserError(
+        "an environment must be a Gymnasium id, Env or VectorEnv, a PettingZoo parallel environment, a batch with "
+        f"{', '.join(_BATCH_MEMBERS)}, or a class or function that makes one; not {type(env).__name__}."
+    )
+
+
+def _copy_of(env: Any, render_mode: str | None = None) -> gym.Env[Any, Any]:
+    return _as_gymnasium(copy.deepcopy(env))
+
+
+def _lent(env: Any, render_mode: str | None = None) -> gym.Env[Any, Any]:
+    return _LeftOpen(_as_gymnasium(env))
+
+
+def _borrowed(batch: Any) -> Any:
+    return _VectorLeftOpen(batch) if isinstance(batch, gym.vector.VectorEnv) else _Borrowed(batch)
+
+
+def _as_gymnasium(env: Any) -> gym.Env[Any, Any]:
+    return env if isinstance(env, gym.Env) else ParallelEnvAdapter(lambda: env)
+
+
+def _as_id(name: str) -> str:
+    return "".join(filter(str.isalnum, name)) or "Environment"
+
+
+class _LeftOpen(gym.Wrapper[Any, Any, Any, Any]):
+    def close(self) -> None:
+        """Its owner closes it."""
+
+
+class _VectorLeftOpen(gym.vector.VectorWrapper):
+    def close(self, **kwargs: Any) -> None:
+        """Its owner closes it."""
+
+
+class _Borrowed:
+    """A batch that its owner closes."""
+
+    def __init__(self, env: Any) -> None:
+        vars(self)["_env"] = env
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._env, name, value)
+
+    def __dir__(self) -> list[str]:
+        return dir(self._env)
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,103 @@
+"""``ListShard``: separate Gymnasium environments, stepped one by one."""
+
+import random
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from alf_lite.checks.errors import UserError
+from alf_lite.data.nest import Nest
+from alf_lite.data.steps import StepType
+from alf_lite.environments.access import Request
+from alf_lite.environments.shards import Shard, common_description, describe
+from alf_lite.environments.spaces import assembler
+
+
+class ListShard(Shard):
+    """Separate Gymnasium environments. Whatever one returns is copied before the next one runs."""
+
+    def __init__(
+        self, makers: Sequence[Callable[[], gym.Env[Any, Any]]], seeds: Sequence[int], info_keys: Sequence[str]
+    ) -> None:
+        _seed_global_generators(seeds[0])
+        self._envs = [make() for make in makers]
+        descriptions = [describe(env, env.observation_space, env.action_space, info_keys) for env in self._envs]
+        super().__init__(common_description(descriptions), seeds)
+        self._assemble = assembler(self.description.action_space)
+        self.reseed(seeds)
+
+    def reseed(self, seeds: Sequence[int]) -> None:
+        super().reseed(seeds)
+        _seed_global_generators(seeds[0])
+        for env, seed in zip(self._envs, seeds, strict=True):
+            env.action_space.seed(seed + 1)
+            env.observation_space.seed(seed + 2)
+
+    def render(self) -> Any:
+        return self._envs[0].render() if self._envs[0].render_mode else None
+
+    def reach(self, request: Request) -> list[Any]:
+        return [request.answered_by(env) for env in self._envs]
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()
+
+    def judge_goals(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        env: Any = self._envs[0].unwrapped
+        if not hasattr(env, "compute_reward"):
+            raise UserError(f"hindsight needs compute_reward(achieved, desired, info), which {env} lacks.")
+        if hasattr(env, "compute_terminated"):
+            ended = env.compute_terminated(achieved, desired, {})
+        else:
+            # panda-gym ends on success, and keeps that test in its task.
+            ended = env.task.is_success(achieved, desired) if hasattr(env, "task") else False
+        return env.compute_reward(achieved, desired, {}), np.broadcast_to(ended, len(achieved))
+
+    def _reset(self, seeds: Sequence[int] | None) -> None:
+        for index in range(len(self._envs)):
+            self._start_episode(index, seeds[index] if seeds else None)
+
+    def _step(self, actions: Nest) -> None:
+        for index, step_type in enumerate(self._arrays.step_type.tolist()):
+            if step_type == StepType.LAST:
+                self._start_episode(index, None)
+                continue
+            observation, reward, terminated, truncated, info = self._envs[index].step(self._assemble(actions, index))
+            step_type = StepType.LAST if terminated or truncated else StepType.MID
+            self._write(index, step_type, reward, not terminated, observation, info)
+
+    def _start_episode(self, index: int, seed: int | None) -> None:
+        observation, info = self._envs[index].reset(seed=seed)
+        self._write(index, StepType.FIRST, 0.0, True, observation, info)
+
+    def _write(self, index: int, step_type: int, reward: Any, discount: bool, observation: Any, info: Any) -> None:
+        arrays = self._arrays
+        arrays.step_type[index], arrays.discount[index] = step_type, discount
+        if isinstance(reward, float) and (arrays.reward.ndim == 1 or step_type == StepType.FIRST):
+            arrays.reward[index] = reward
+        else:
+            _store(arrays.reward, index, reward, "reward")
+        for leaf, array in self._observations:
+            _store(array, index, leaf.read(observation), leaf.name)
+        for key, array in arrays.info.items():
+            _store(array, index, info.get(key, np.nan), f"info[{key!r}]")
+
+
+def _store(array: np.ndarray, index: int, value: Any, name: str) -> None:
+    value = np.asarray(value)
+    if value.shape != array.shape[1:]:
+        if value.size != array[index].size or value.squeeze().shape != array[index].squeeze().shape:
+            raise UserError(f"the environment returned {name} of shape {value.shape}; it declares {array.shape[1:]}.")
+        value = value.reshape(array.shape[1:])
+    array[index] = value
+
+
+def _seed_global_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(seed)

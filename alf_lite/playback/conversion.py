@@ -1,0 +1,118 @@
+"""Between what an environment gives and takes, and the batched tensors of an algorithm."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from alf_lite.checks.errors import UserError, did_you_mean
+from alf_lite.data import nest
+from alf_lite.data.nest import Nest
+from alf_lite.data.specs import BoundedTensorSpec, TensorSpec
+from alf_lite.data.steps import ACTION_MASK
+from alf_lite.environments.spaces import Leaf, assembler, leaves_of
+
+
+def keys_not_needed(algorithm: Any, observation_spec: Nest) -> list[str]:
+    """The keys of a dict observation that the actor does not read."""
+    keys = algorithm.actor_keys()
+    if keys is None or not isinstance(observation_spec, dict):
+        return []
+    return [key for key in observation_spec if key not in (*keys, ACTION_MASK)]
+
+
+class Conversion:
+    """Reads one observation or a batch, of NumPy or torch, and gives actions back in the same form."""
+
+    def __init__(self, env: Any, device: torch.device, optional_keys: list[str]) -> None:
+        self._specs, self._action_spec, self._device = env.observation_spec(), env.action_spec(), device
+        self._has_spaces = bool(getattr(env, "gym_spaces", None))
+        own = env.gym_spaces if self._has_spaces else (_space_of(self._specs), _space_of(self._action_spec))
+        self._observations = nest.flatten(leaves_of(own[0], "observation"))
+        self._actions, self._assemble = leaves_of(own[1], "action"), assembler(own[1])
+        self._optional = optional_keys
+
+    def read(self, observation: Any) -> tuple[Nest, tuple[int, ...], Tensor | None]:
+        """The batched observation; its batch's shape, ``()`` for one; and one of its tensors, if it came as torch."""
+        given = {
+            leaf.name: _array(leaf, observation)
+            for leaf in self._observations
+            if not (leaf.keys and leaf.keys[0] in self._optional and leaf.keys[0] not in _keys_of(observation))
+        }
+        outer: tuple[int, ...] | None = None
+        for leaf in (each for each in self._observations if each.name in given):
+            shape = tuple(given[leaf.name].shape)
+            outer = shape[: max(0, len(shape) - len(leaf.shape))][:1] if outer is None else outer
+            if shape != (*outer, *leaf.shape):
+                batch = "".join(f", {size}" for size in leaf.shape) or ","
+                wanted = f"{leaf.shape}, or (N{batch}) for a batch"
+                raise UserError(
+                    f"{leaf.name} has shape {shape}. It must be {wanted}{', like the rest' * (len(given) > 1)}."
+                )
+        size = outer[0] if outer else 1
+        pairs = zip(self._observations, nest.flatten(self._specs), strict=True)
+        leaves = [self._tensor(leaf, spec, given.get(leaf.name), size) for leaf, spec in pairs]
+        sample = next((each for each in given.values() if isinstance(each, Tensor)), None)
+        return nest.pack_sequence_as(self._specs, leaves), outer or (), sample
+
+    def members(self, action: Nest, outer: tuple[int, ...], like: Tensor | None) -> Any:
+        """Members of the action space: clipped, in its dtype, and as tensors on the device of ``like`` if given."""
+        pairs = zip(nest.flatten(self._actions), nest.flatten(action), strict=True)
+        batch = nest.pack_sequence_as(self._actions, [leaf.members(each.numpy(force=True)) for leaf, each in pairs])
+        result = batch if outer else self._assemble(batch, 0)
+        if not self._has_spaces:  # A spec may be a list or a namedtuple, which no space is.
+            result = nest.pack_sequence_as(self._action_spec, nest.flatten(result))
+        return (
+            result
+            if like is None
+            else nest.map_structure(lambda each: torch.as_tensor(each, device=like.device), result)
+        )
+
+    def _tensor(self, leaf: Leaf, spec: TensorSpec, value: Any, size: int) -> Tensor:
+        if value is None:  # A transformer that does read it then spreads NaN, which is noticed.
+            return torch.full(
+                (size, *spec.shape), torch.nan if spec.is_continuous else 0, dtype=spec.dtype, device=self._device
+            )
+        given = value.detach() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+        tensor = given.to(self._device, spec.dtype, copy=True)
+        if not (tensor.isfinite().all() if spec.is_continuous else (tensor == given.to(self._device)).all()):
+            raise UserError(
+                f"{leaf.name} must hold {'finite numbers' if spec.is_continuous else spec.dtype}, not {value}."
+            )
+        return tensor.reshape(size, *spec.shape)
+
+
+def _keys_of(observation: Any) -> Any:
+    return observation if isinstance(observation, Mapping) else ()
+
+
+def _array(leaf: Leaf, observation: Any) -> Any:
+    try:
+        value = leaf.read(observation)
+        value = value if isinstance(value, Tensor) else np.asarray(value)
+    except KeyError as error:
+        given = (key for path, _ in nest.flatten_with_paths(observation) for key in path.split("."))
+        hint = did_you_mean(str(error.args[0]), given).replace("Did you mean", "Is it misspelt as")
+        raise UserError(f"{leaf.name} is missing.{hint}") from None
+    except (IndexError, TypeError, ValueError):
+        value = np.array(None)
+    if not isinstance(value, Tensor) and value.dtype.kind not in "biuf":
+        hint = " Pass the observation without the info that reset returns." * isinstance(observation, tuple)
+        raise UserError(f"{leaf.name} must be numbers of shape {leaf.shape}; got a {type(observation).__name__}.{hint}")
+    return value
+
+
+def _space_of(spec: Nest) -> spaces.Space[Any]:
+    if isinstance(spec, dict):
+        return spaces.Dict({key: _space_of(part) for key, part in spec.items()})
+    if not isinstance(spec, TensorSpec):
+        return spaces.Tuple(map(_space_of, spec or ()))
+    dtype = spec.zeros().numpy().dtype
+    if isinstance(spec, BoundedTensorSpec):
+        bottom, top = spec.bounds()
+        return spaces.Box(bottom.numpy(), top.numpy(), spec.shape, dtype)
+    low, high = {"b": (0, 1), "u": (0, 255)}.get(dtype.kind, (-np.inf, np.inf))
+    return spaces.Box(low, high, spec.shape, dtype)

@@ -1,0 +1,81 @@
+"""gin's registry and tables, and a typed ``configurable``.
+
+gin offers no public view of these, so this is the one module that reads its private names. It is pinned to 0.5.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import gin
+from gin import config as gin_config
+
+#: A scope and the full name of a configurable.
+Target = tuple[str, str]
+Table = dict[Target, dict[str, Any]]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+REGISTRY: Any = gin_config._REGISTRY
+#: What is bound, and what the calls so far have read, defaults included.
+BOUND: Table = gin_config._CONFIG
+READ: Table = gin_config._OPERATIVE_CONFIG
+IMPORTS: set[Any] = gin_config._IMPORTS
+MACRO = "gin.macro"
+
+is_writable: Callable[[Any], bool] = gin_config._is_literally_representable
+
+
+def configurable(function: Function) -> Function:
+    """``gin.configurable``, under which a function keeps its type for a type checker."""
+    return gin.configurable(function)
+
+
+def is_constant(name: str) -> bool:
+    return bool(gin_config._CONSTANTS.matching_selectors(name))
+
+
+def registered() -> list[Any]:
+    """gin's entry for each configurable, with its ``name``, ``module``, ``selector``, ``wrapped`` and ``wrapper``."""
+    return [entry for _, entry in REGISTRY.items()]
+
+
+def is_wrapper(value: Any) -> bool:
+    """Whether this is the function that gin puts around a configurable one, or around a class's ``__init__``."""
+    return getattr(getattr(value, "__code__", None), "co_name", None) == "gin_wrapper"
+
+
+def entries(table: Table) -> dict[tuple[str, str, str], Any]:
+    """Each value by its scope, configurable and parameter."""
+    return {(*target, name): value for target, values in table.items() for name, value in values.items()}
+
+
+def key_of(scope: str, selector: str, parameter: str) -> str:
+    """The shortest way to write that binding's name."""
+    return scope if selector == MACRO else f"{scope}/{REGISTRY.minimal_selector(selector)}.{parameter}".lstrip("/")
+
+
+@contextlib.contextmanager
+def emptied() -> Iterator[None]:
+    """Start the block with no bindings, and put the earlier ones back after it."""
+    tables: tuple[Any, ...] = BOUND, READ, IMPORTS
+    saved = [table.copy() for table in tables]
+    try:
+        for table in tables:
+            table.clear()
+        yield
+    finally:
+        for table, before in zip(tables, saved, strict=True):
+            table.clear()
+            table.update(before)
+
+
+@contextlib.contextmanager
+def reads() -> Iterator[Table]:
+    """A table that, after the block, holds what was read within it."""
+    before, within = READ.copy(), Table()
+    READ.clear()
+    try:
+        yield within
+    finally:
+        within.update({target: dict(values) for target, values in READ.items()})
+        READ.update({target: {**values, **within.get(target, {})} for target, values in before.items()})

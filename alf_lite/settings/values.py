@@ -1,0 +1,183 @@
+"""Python values as literals that a conf can hold, and back. docs/run-folder.md gives the format.
+
+``{'@': 'module:Name'}`` is that object. With ``'args'`` or ``'kwargs'`` it is the result of calling it, and
+``{'@': None, 'was': ...}`` stands for an object that has no importable name.
+"""
+
+import dataclasses
+import enum
+import functools
+import importlib
+import inspect
+import math
+import os
+import pkgutil
+import sys
+from typing import Any
+
+import gin
+import numpy as np
+from gymnasium import spaces
+
+from alf_lite.checks.errors import UserError
+from alf_lite.settings.checking import parameters_of
+from alf_lite.settings.reading import Reference
+
+_TAG = "@"
+_SPACE_ARGUMENTS: dict[type, tuple[str, ...]] = {
+    spaces.Discrete: ("n", "start", "dtype"),
+    spaces.MultiDiscrete: ("nvec", "start", "dtype"),
+    spaces.MultiBinary: ("n",),
+    spaces.Box: ("low", "high", "shape", "dtype"),
+    spaces.Tuple: ("spaces",),
+    spaces.OneOf: ("spaces",),
+}
+
+
+class Held:
+    """A value to bind in gin, which would otherwise hand out deep copies. ``literal`` is how a run records it."""
+
+    def __init__(self, value: Any, literal: Any) -> None:
+        self.value, self.literal = value, literal
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        if isinstance(self.value, Missing) and not self.value.was_callable:
+            self.value()
+        return self.value
+
+
+class Missing:
+    """Stands for an object that cannot be had. A run opens until something needs it."""
+
+    def __init__(self, key: str, cause: str, was_callable: bool) -> None:
+        how = {
+            "create_environment.env_name": "as env= in Python, or as --env module:Name",
+            "TrainerConfig.environment_ctor": "as env= in Python, or as --env module:Name",
+            "TrainerConfig.callbacks": "as callbacks= in Python, or drop it: --conf_param TrainerConfig.callbacks=[]",
+        }.get(key, f"as params={{{key!r}: ...}} in Python, or with --conf_param")
+        self.message, self.was_callable = f"{key} was {cause}. Pass it again, {how}.", was_callable
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        raise UserError(self.message)
+
+
+def encode(value: Any) -> Any:
+    """A literal from which ``decode`` builds an equal value, or which says that it cannot."""
+    if isinstance(value, Held):
+        return value.literal
+    if isinstance(value, enum.Enum):
+        return _call(type(value), value.value)
+    if isinstance(value, np.generic | os.PathLike):
+        return encode(value.item() if isinstance(value, np.generic) else os.fspath(value))
+    if isinstance(value, float) and math.isnan(value):
+        return _call(float, "nan")
+    if isinstance(value, bool | int | float | str | bytes | Reference | None):
+        return value
+    if isinstance(value, gin.config.ConfigurableReference):
+        return Reference(repr(value))
+    if type(value) in (list, tuple):
+        return type(value)(map(encode, value))
+    if isinstance(value, dict):
+        return {encode(key): encode(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        uniform = value.size > 1 and (value == value.flat[0]).all()
+        return _call(*(np.full, value.shape, value.flat[0]) if uniform else (np.array, value.tolist()), value.dtype)
+    if isinstance(value, np.dtype):
+        return value.name
+    if type(value) is functools.partial:
+        return _call(functools.partial, value.func, *value.args, **value.keywords)
+    if type(value) in (range, set, frozenset):
+        return (
+            _call(range, value.start, value.stop, value.step) if type(value) is range else _call(type(value), [*value])
+        )
+    if name := _importable_name(value):
+        return {_TAG: name}
+    arguments = _arguments_of(value)
+    return unnamed(value) if arguments is None else _call(type(value), **arguments)
+
+
+def unnamed(value: Any) -> dict[str, Any]:
+    """The literal for an object that has no importable name."""
+    was = getattr(value, "__qualname__", None) or f"an instance of {type(value).__qualname__}"
+    return {_TAG: None, "was": str(was), "callable": callable(value)}
+
+
+def decode(literal: Any, key: str, missing: list[Missing]) -> Any:
+    """The value of the binding ``key``. What cannot be had is added to ``missing``, and stands in its own place."""
+    if isinstance(literal, list | tuple):
+        return type(literal)(decode(item, key, missing) for item in literal)
+    if not isinstance(literal, dict):
+        return literal
+    if _TAG not in literal:
+        return {decode(name, key, missing): decode(item, key, missing) for name, item in literal.items()}
+    name, called = literal[_TAG], "args" in literal or "kwargs" in literal
+    try:
+        found = name and pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        found, cause = None, f"{name}, which cannot be imported ({error})"
+    if not name or (found is None and name.startswith("__main__:")):
+        found, cause = None, f"{literal.get('was') or name.partition(':')[2]}, which has no importable name"
+    if found is None:
+        missing.append(Missing(key, cause, literal.get("callable", not called)))
+        return missing[-1]
+    if not called:
+        return found
+    before = len(missing)
+    arguments, named = decode((literal.get("args", []), literal.get("kwargs", {})), key, missing)
+    return next((each for each in missing[before:] if not each.was_callable), None) or found(*arguments, **named)
+
+
+def names_in(literal: Any) -> list[str | None]:
+    """The ``module:Name`` of each Python object in a literal; ``None`` for one that has no name."""
+    if isinstance(literal, dict):
+        return ([literal[_TAG]] if _TAG in literal else []) + names_in([*literal.values()])
+    return [name for item in literal for name in names_in(item)] if isinstance(literal, list | tuple) else []
+
+
+def _call(function: Any, /, *arguments: Any, **named: Any) -> dict[str, Any]:
+    if not (name := _importable_name(function)):
+        return {**unnamed(function), "was": f"an instance of {function.__qualname__}", "callable": False}
+    parts = {"args": encode(list(arguments)), "kwargs": encode(named)}
+    return {_TAG: name, **({key: part for key, part in parts.items() if part} or {"args": []})}
+
+
+def _importable_name(value: Any) -> str | None:
+    """For an object of this package it is the public name, which outlives a move of its module."""
+    if type(value).__module__ == "torch" and type(value).__name__ == "dtype":
+        return str(value).replace(".", ":")
+    name, module = getattr(value, "__qualname__", None), getattr(value, "__module__", None)
+    if not (isinstance(name, str) and isinstance(module, str)):
+        return None
+    candidates = [(module, name), (module, getattr(value, "__name__", name))]
+    if module.startswith("alf_lite."):
+        root = importlib.import_module("alf_lite")
+        homes = [root.__name__, *(f"alf_lite.{each}" for each in module.split(".")[1:] if each in root.__all__)]
+        homes.append("alf_lite.environments")
+        candidates = [(home, name) for home in homes if name in importlib.import_module(home).__all__] + candidates
+    for home, path in candidates:
+        if (
+            functools.reduce(lambda owner, part: getattr(owner, part, None), path.split("."), sys.modules.get(home))
+            is value
+        ):
+            return f"{home}:{path}"
+    return None
+
+
+def _arguments_of(value: Any) -> dict[str, Any] | None:
+    """The arguments that build an instance again, where they are known to be its attributes of the same names."""
+    kind, names = type(value), None
+    if kind is spaces.Dict:  # Pairs keep their order, where Gymnasium would sort a dict.
+        return {"spaces": list(value.items())}
+    if kind in _SPACE_ARGUMENTS:
+        names = _SPACE_ARGUMENTS[kind]
+    elif isinstance(value, tuple):
+        names = getattr(value, "_fields", None)
+    elif dataclasses.is_dataclass(kind):
+        names = tuple(field.name for field in dataclasses.fields(kind) if field.init)
+    elif kind.__module__.startswith("alf_lite.") and not hasattr(value, "state_dict"):
+        names = tuple(parameters_of(kind)[0])
+    elif getattr(value, "__dict__", None) == {} and inspect.getattr_static(kind, "__init__") is object.__init__:
+        names = None if inspect.isroutine(value) or inspect.isclass(value) else ()
+    if names is None or not all(hasattr(value, name) for name in names):
+        return None
+    return {name: getattr(value, name) for name in names}

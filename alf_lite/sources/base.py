@@ -1,0 +1,101 @@
+"""``BatchSource``, the unrolls that it takes in, and the windows that it hands out."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from alf_lite.data.nest import Nest
+from alf_lite.data.steps import Experience, LossInfo
+from alf_lite.ops.sequences import select_rows
+from alf_lite.settings.trainer_config import TrainerConfig
+
+
+class Origin(NamedTuple):
+    """The collector that some of an unroll's columns came from, and whether they follow its last ones.
+
+    ``priorities``, ``[N, B]``, are for the newest replay windows that end in those columns.
+    """
+
+    rank: int = 0
+    continues: bool = True
+    priorities: Tensor | None = None
+
+
+class Unroll(NamedTuple):
+    """``length`` steps of its own, and one more row if it was collected to bootstrap.
+
+    ``raw`` is as the environment gave it, and ``experience`` as the algorithm saw it. ``train_info`` is
+    ``experience.rollout_info`` with its graph, where one was recorded. ``origins`` share the columns equally.
+    """
+
+    raw: Experience
+    experience: Experience
+    length: int
+    train_info: Nest = None
+    origins: tuple[Origin, ...] = (Origin(),)
+
+    def executed(self) -> Experience:
+        """The raw steps, without the row that opens the next unroll."""
+        return self.raw if self.raw.valid.shape[0] == self.length else select_rows(self.raw, slice(self.length))
+
+
+class Window(NamedTuple):
+    """A batch's rows: ``burn_in`` that warm the state up, ``length`` to train, and ``bootstrap`` for the targets."""
+
+    burn_in: int
+    length: int
+    bootstrap: int
+
+    @classmethod
+    def of(cls, config: TrainerConfig, algorithm: Any) -> "Window":
+        return cls(config.burn_in_length, config.mini_batch_length or config.unroll_length, algorithm.bootstrap_rows)
+
+    @property
+    def rows(self) -> int:
+        return sum(self)
+
+    def trained(self, device: torch.device) -> Tensor:
+        """A ``[rows, 1]`` mask of the rows that have a loss."""
+        rows = torch.arange(self.rows, device=device)[:, None]
+        return (rows >= self.burn_in) & (rows < self.burn_in + self.length)
+
+
+class BatchSource:
+    """In each iteration, the engine calls ``add``, trains on each of the ``batches``, and gives ``feedback`` on each.
+
+    This base class is the on-policy source: its one batch is the unroll. Name a subclass as
+    ``TrainerConfig.batch_source``, or among an algorithm's ``batch_sources()``.
+    """
+
+    #: False: an unroll arrives preprocessed, with a last row that only bootstraps. True: it has no such row, the
+    #: source calls ``preprocess_experience`` on what it hands out, and checkpoints hold its ``state_dict``.
+    keeps_steps = False
+
+    def __init__(self, algorithm: Any, config: TrainerConfig, env: Any) -> None:
+        self.algorithm, self.config, self.env = algorithm, config, env
+
+    def prepare(self, example: Experience) -> None:
+        """Before a resumed run trains: refuse restored steps that have other fields than these raw ones."""
+
+    def add(self, unroll: Unroll) -> None:
+        """Take in what was just collected."""
+        self.unroll = unroll
+
+    def batches(self) -> Iterable[Experience]:
+        """This iteration's ``[T, B]`` batches, with ``valid`` set."""
+        return [self.unroll.experience]
+
+    def feedback(self, batch: Experience, loss_info: LossInfo) -> None:
+        """Write back what an update found, such as priorities."""
+
+    def statistics(self) -> dict[str, Any]:
+        """Further entries for ``metrics.jsonl``."""
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore ``state_dict``."""

@@ -1,0 +1,58 @@
+"""From a config and what an algorithm declares to its source of batches."""
+
+from typing import Any
+
+from alf_lite.checks.errors import UserError, did_you_mean
+from alf_lite.settings.trainer_config import TrainerConfig
+from alf_lite.sources import limits
+from alf_lite.sources.base import BatchSource
+from alf_lite.sources.epochs import Epochs
+from alf_lite.sources.sampled import Dataset, Replay, WholeBuffer
+
+SOURCES: dict[str, type[BatchSource]] = {
+    "unroll": BatchSource,
+    "epochs": Epochs,
+    "buffer": WholeBuffer,
+    "replay": Replay,
+    "dataset": Dataset,
+}
+#: The settings that only some sources read.
+_READ_BY = {
+    "priority_replay": ("replay",),
+    "demonstrations": ("replay",),
+    "hindsight": ("replay", "dataset"),
+    "dataset": ("dataset",),
+}
+
+
+def source_for(algorithm: Any, config: TrainerConfig, env: Any) -> BatchSource:
+    """Refuses a source that the algorithm cannot learn from, and settings that the source would ignore."""
+    declared = algorithm.batch_sources()
+    for own in (*declared, config.batch_source):
+        if callable(own):
+            return own(algorithm, config, env)
+    name = _name_in(config, algorithm.is_on_policy())
+    if name not in SOURCES:
+        raise UserError(
+            f"TrainerConfig.batch_source must be a BatchSource class or one of {list(SOURCES)}, not {name!r}."
+            f"{did_you_mean(str(name), SOURCES)}"
+        )
+    learns_from = f"{algorithm.name} learns from {' or '.join(map(repr, declared))}"
+    if name not in declared:
+        raise UserError(f"{learns_from}, but TrainerConfig asks for {name!r}.")
+    for option, readers in _READ_BY.items():
+        if getattr(config, option) and name not in readers:
+            remedy = f"Set TrainerConfig.batch_source = {readers[0]!r}" if readers[0] in declared else learns_from
+            raise UserError(f"TrainerConfig.{option} needs batches from {readers[0]!r}, not {name!r}. {remedy}.")
+    limits.check(SOURCES[name], algorithm, config, env)
+    return SOURCES[name](algorithm, config, env)
+
+
+def _name_in(config: TrainerConfig, on_policy: bool) -> str:
+    if config.batch_source or config.dataset:
+        return config.batch_source or "dataset"
+    if on_policy:
+        return "unroll"
+    if config.whole_replay_buffer_training:
+        return "epochs" if config.clear_replay_buffer else "buffer"
+    return "replay"

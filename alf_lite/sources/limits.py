@@ -1,0 +1,47 @@
+"""Refuse at start-up the settings that a source cannot train with."""
+
+from typing import Any
+
+from alf_lite.checks.errors import UserError
+from alf_lite.data import nest
+from alf_lite.processes.machine import check_fits, resolve_device
+from alf_lite.replay.buffer import check_buffer_fits
+from alf_lite.settings.trainer_config import TrainerConfig
+from alf_lite.sources.base import BatchSource, Window
+from alf_lite.sources.epochs import Epochs
+from alf_lite.sources.sampled import Dataset, Replay, WholeBuffer
+
+# The tensor objects of one row of an unroll take at least this much, whatever they hold.
+_ROW_BYTES = 2000
+
+
+def check(kind: type[BatchSource], algorithm: Any, config: TrainerConfig, env: Any) -> None:
+    if config.data_parallel and config.complete_episodes and kind is not BatchSource:
+        raise UserError("several learners cannot run epochs over complete_episodes, whose lengths differ.")
+    if kind is WholeBuffer and config.collectors:
+        raise UserError("collectors cannot fill a buffer that is trained on whole and never cleared.")
+    if kind is Dataset:
+        if not config.dataset or config.collectors:
+            raise UserError("training on a dataset needs a path as TrainerConfig.dataset, and no collectors.")
+        if config.num_env_steps and not (config.num_iterations or config.max_seconds):
+            raise UserError("a dataset takes no environment steps. Set TrainerConfig.num_iterations or max_seconds.")
+    _check_sizes(kind, algorithm, config, env)
+
+
+def _check_sizes(kind: type[BatchSource], algorithm: Any, config: TrainerConfig, env: Any) -> None:
+    """These are lower bounds: only observations and actions are counted."""
+    specs = nest.flatten((env.observation_spec(), env.action_spec(), env.action_spec()))
+    step_bytes, device = sum(spec.numel * spec.dtype.itemsize for spec in specs), algorithm.device
+    width = env.batch_size * (config.collectors.count if config.collectors else 1)
+    if kind in (Replay, WholeBuffer):
+        place = resolve_device(config.replay_device) if config.replay_device else device
+        check_buffer_fits(width * config.replay_buffer_length, step_bytes, place)
+    steps = max(config.unroll_length * env.batch_size, 0 if kind.keeps_steps else config.initial_collect_steps)
+    remedy = "Lower TrainerConfig.unroll_length or initial_collect_steps."
+    check_fits("an unroll", steps, step_bytes + _ROW_BYTES // env.batch_size, device, remedy)
+    if kind is not BatchSource:
+        window, size = Window.of(config, algorithm), config.mini_batch_size or width
+        if issubclass(kind, Epochs):  # Epochs cut their minibatches from what there is.
+            window, size = window._replace(length=min(window.length, config.unroll_length)), min(size, width)
+        remedy = "Lower TrainerConfig.mini_batch_size, mini_batch_length or burn_in_length."
+        check_fits("a minibatch", size * window.rows, step_bytes, device, remedy)

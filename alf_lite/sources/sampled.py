@@ -1,0 +1,158 @@
+"""The sources that read stored steps: sampled replay, epochs over all of replay, and a dataset."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from alf_lite.checks.errors import UserError
+from alf_lite.data.steps import BatchInfo, Experience, LossInfo, StepType
+from alf_lite.ops import tensors
+from alf_lite.processes import learners
+from alf_lite.runtime import run
+from alf_lite.settings.trainer_config import TrainerConfig
+from alf_lite.sources.base import BatchSource, Unroll, Window
+from alf_lite.sources.epochs import Epochs
+from alf_lite.sources.stores import Episodes, Rewrite, Shards, Store
+
+
+class Sampled(BatchSource):
+    """``num_updates_per_train_iter`` batches, in each of which every store fills its number of windows."""
+
+    keeps_steps = True
+    stores: dict[Store, int]
+
+    def __init__(self, algorithm: Any, config: TrainerConfig, env: Any) -> None:
+        super().__init__(algorithm, config, env)
+        self.window, self.batch_size = Window.of(config, algorithm), config.mini_batch_size or env.batch_size
+        self._trained_rows = self.window.trained(algorithm.device)
+        self._rewrites: list[Rewrite] = []
+        if hindsight := config.hindsight:
+            hindsight.check(env.observation_spec(), env)
+            first = algorithm.data_transformer.history_length + self.window.burn_in
+            self._rewrites.append(lambda batch, buffer: hindsight.relabel(batch, buffer, env, first))
+
+    def prepare(self, example: Experience) -> None:
+        for store in self.stores:
+            store.prepare(example)
+
+    def batches(self) -> Iterable[Experience]:
+        for _ in range(self.config.num_updates_per_train_iter):
+            if self.can_sample:
+                yield self.algorithm.preprocess_experience(self.sample())
+
+    @property
+    def can_sample(self) -> bool:
+        return True
+
+    def sample(self) -> Experience:
+        batch, *others = parts = [store.sample(count) for store, count in self.stores.items() if count]
+        if others:
+            batch = tensors.concat([part._replace(batch_info=()) for part in parts], 1)
+            batch = batch._replace(batch_info=tensors.concat([part.batch_info for part in parts], 0))
+        batch = next(iter(self.stores)).transformed(batch)
+        return batch._replace(valid=self._trained_rows & (batch.step_type != StepType.LAST))
+
+
+class Replay(Sampled):
+    """Windows of the run's own steps, and then those of any demonstrations."""
+
+    def __init__(self, algorithm: Any, config: TrainerConfig, env: Any) -> None:
+        super().__init__(algorithm, config, env)
+        arguments = algorithm, config, self.window.rows, self._rewrites
+        shown = round(config.demonstration_share * self.batch_size) if config.demonstrations else 0
+        self.shards = Shards(*arguments)
+        self.stores = {self.shards: self.batch_size - shown}
+        if config.demonstrations:
+            self.stores[Episodes(config.demonstrations, *arguments)] = shown
+        self._steps_added = self._steps_sampled = 0
+
+    def add(self, unroll: Unroll) -> None:
+        steps = unroll.executed()
+        if not self._steps_added:
+            self.prepare(steps)
+        self._steps_added += steps.valid.numel()
+        self.shards.add(steps, unroll.origins)
+
+    def batches(self) -> Iterable[Experience]:
+        return super().batches() if _all_can_train(self.shards) else ()
+
+    @property
+    def can_sample(self) -> bool:
+        """Whether one more batch keeps within ``max_replay_ratio``."""
+        limit = self.config.max_replay_ratio
+        return not limit or self._steps_sampled + self.batch_size * self.window.length <= limit * self._steps_added
+
+    def sample(self) -> Experience:
+        self._steps_sampled += self.batch_size * self.window.length
+        return super().sample()
+
+    def feedback(self, batch: Experience, loss_info: LossInfo) -> None:
+        if self.config.priority_replay and (own := self.stores[self.shards]):
+            if not isinstance(loss_info.priority, Tensor) or loss_info.priority.shape != (self.batch_size,):
+                raise UserError("priority_replay needs calc_loss to return a priority of shape [B].")
+            where = BatchInfo(batch.batch_info.env_ids[:own], batch.batch_info.positions[:own])
+            self.shards.buffer.update_priorities(where, loss_info.priority[:own])
+
+    def statistics(self) -> dict[str, Any]:
+        """Steps sampled for each step added, since this process started."""
+        return {"replay_ratio": self._steps_sampled / max(self._steps_added, 1)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.shards.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.shards.load_state_dict(state)
+
+
+class Dataset(Sampled):
+    """Windows of ``TrainerConfig.dataset`` alone. A new run first fits its normalisers to all of it."""
+
+    def __init__(self, algorithm: Any, config: TrainerConfig, env: Any) -> None:
+        super().__init__(algorithm, config, env)
+        self._episodes = Episodes(str(config.dataset), algorithm, config, self.window.rows, self._rewrites)
+        self.stores = {self._episodes: self.batch_size}
+
+    def add(self, unroll: Unroll) -> None:
+        """The unroll has no step, and only shows the fields that the algorithm stores."""
+        self.prepare(unroll.raw)
+        if run.current().iteration == 0 and self.algorithm.data_transformer.learns:
+            steps = tensors.map_tensors(
+                lambda leaf: leaf[:, None].to(self.algorithm.device), self._episodes.buffer.stored
+            )
+            self.algorithm.data_transformer.observe(steps._replace(valid=~steps.is_last()))
+
+
+class WholeBuffer(Epochs):
+    """Epochs over all that replay holds."""
+
+    keeps_steps = True
+
+    def __init__(self, algorithm: Any, config: TrainerConfig, env: Any) -> None:
+        super().__init__(algorithm, config, env)
+        # Nothing is sampled, and one transition is enough to train on.
+        self.shards = Shards(algorithm, config, rows=2)
+
+    def prepare(self, example: Experience) -> None:
+        self.shards.prepare(example)
+
+    def add(self, unroll: Unroll) -> None:
+        self.shards.add(unroll.executed(), unroll.origins)
+
+    def batches(self) -> Iterable[Experience]:
+        if not _all_can_train(self.shards):
+            return ()
+        batch = self.shards.transformed(self.shards.buffer.everything())
+        valid = ~batch.is_last()
+        valid[-1] = False
+        return self.epochs_over(self.algorithm.preprocess_experience(batch._replace(valid=valid)))
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.shards.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.shards.load_state_dict(state)
+
+
+def _all_can_train(shards: Shards) -> bool:
+    return not run.is_warming_up() and all(learners.in_force.gather(shards.is_ready))

@@ -1,0 +1,45 @@
+"""The run folder: where its files lie, and how they are held and replaced. docs/run-folder.md gives the formats."""
+
+import contextlib
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from alf_lite.checks.errors import UserError
+
+SETTINGS_FILE = "settings.json"
+
+
+def checkpoint_dir(root_dir: str | os.PathLike[str]) -> Path:
+    return Path(root_dir, "train", "algorithm")
+
+
+def best_dir(root_dir: str | os.PathLike[str]) -> Path:
+    return Path(root_dir, "train", "best")
+
+
+@contextlib.contextmanager
+def locked(root_dir: str) -> Iterator[None]:
+    """Make the folder, and hold it against other trainers. The lock dies with its process."""
+    try:
+        os.makedirs(root_dir, exist_ok=True)
+        tempfile.TemporaryFile(dir=root_dir).close()
+        descriptor = os.open(root_dir, os.O_RDONLY)
+    except OSError as error:
+        raise UserError(f"cannot use {root_dir} as a run folder: {error.strerror}. Choose another root_dir.") from None
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"another trainer is using {root_dir}. Stop it, or choose another root_dir.") from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8", newline="")
+    partial.replace(path)

@@ -1,0 +1,75 @@
+"""The weights and statistics of a saved run, without what only training needs."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from alf_lite.checks.errors import UserError, did_you_mean
+from alf_lite.runtime.run import Run
+from alf_lite.storage.checkpointer import Checkpointer
+from alf_lite.storage.run_folder import best_dir, checkpoint_dir
+
+
+class WeightsAndCounters:
+    """For ``Checkpointer``: an algorithm without its optimizers and its replay, or with ``None`` the counters alone."""
+
+    def __init__(self, algorithm: nn.Module | None, run: Run) -> None:
+        self._algorithm, self._run = algorithm, run
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._algorithm.state_dict() if self._algorithm else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._algorithm:
+            self._algorithm.load_state_dict(state)
+
+    def checkpoint_parts(self, part: str) -> dict[str, Any]:
+        return {"run": self._run} if part == "optimizer" else {}
+
+
+def find_checkpoint(root_dir: str | os.PathLike[str], name: int | str) -> tuple[Path, int | str]:
+    """The folder and the step for ``Checkpointer`` of ``"latest"``, ``"best"`` or an iteration."""
+    if name == "best":
+        if not Checkpointer(best_dir(root_dir)).has_checkpoint():
+            raise UserError(f"{root_dir} has no best checkpoint. Use 'latest', or train with TrainerConfig.keep_best.")
+        return best_dir(root_dir), "latest"
+    if name != "latest" and not re.fullmatch(r"-?\d+(\.0)?", str(name)):
+        steps = [str(step) for step in Checkpointer(checkpoint_dir(root_dir)).steps()]
+        hint = did_you_mean(str(name).removeprefix("ckpt-"), ["latest", "best", *steps])
+        raise UserError(f"a checkpoint is 'latest', 'best' or an iteration ({', '.join(steps)}), not {name!r}.{hint}")
+    return checkpoint_dir(root_dir), name
+
+
+def load_weights(
+    root_dir: str | os.PathLike[str], algorithm: nn.Module, name: int | str = "latest", ignored: Sequence[str] = ()
+) -> int:
+    """Returns the checkpoint's iteration. Weights whose names start with an ``ignored`` prefix stay as they are."""
+    folder, step = find_checkpoint(root_dir, name)
+    return _load(folder, step, algorithm, ignored)
+
+
+def load_counters(folder: Path, iteration: int, run: Run) -> None:
+    """Put the run's schedules where they were at that checkpoint, unless its optimizer part has been taken out."""
+    if (folder / f"ckpt-{iteration}/optimizer.pt").exists():
+        Checkpointer(folder, algorithm=WeightsAndCounters(None, run)).load(iteration, including_replay_buffer=False)
+
+
+def start_from(path: str, algorithm: nn.Module) -> None:
+    """Take the weights of a run's latest checkpoint, or of the one checkpoint or ``best`` folder at ``path``."""
+    source = Path(path)
+    if not source.is_dir():
+        hint = did_you_mean(str(source), map(str, source.parent.glob("*/")))
+        raise UserError(f"TrainerConfig.init_from names {source}, which is no folder.{hint}")
+    if match := re.fullmatch(r"ckpt-(\d+)", source.name):
+        _load(source.parent, int(match[1]), algorithm)
+    else:
+        _load(source if Checkpointer(source).has_checkpoint() else checkpoint_dir(source), "latest", algorithm)
+
+
+def _load(folder: Path, step: int | str, algorithm: nn.Module, ignored: Sequence[str] = ()) -> int:
+    checkpointer = Checkpointer(folder, algorithm=algorithm)
+    return checkpointer.load(step, ignored, including_optimizer=False, including_replay_buffer=False)
