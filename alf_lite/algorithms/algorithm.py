@@ -18,7 +18,7 @@ from alf_lite.engine.suppliers import NoSteps, OwnUnroll
 from alf_lite.ops import distributions
 from alf_lite.ops.losses import reduce_losses
 from alf_lite.ops.sequences import scan
-from alf_lite.optimizers import Optimizer
+from alf_lite.optimizers.from_torch import OptimizerLike
 from alf_lite.optimizers.groups import minimize
 from alf_lite.optimizers.ownership import Claim, Ownership, nearest_children
 from alf_lite.runtime import run
@@ -37,7 +37,8 @@ class Algorithm(nn.Module):
         train_state_spec, rollout_state_spec, predict_state_spec: the state of each step hook. Each
             defaults to the one before it.
         env, config: what it trains on, and how. An algorithm inside another gets neither.
-        optimizer: for the parameters that no ``add_optimizer`` claims.
+        optimizer: for the parameters that no ``add_optimizer`` claims. It is one of ``alf_lite.optimizers``, or a
+            class of ``torch.optim``.
     """
 
     #: How many rows at the end of a replayed batch only bootstrap: ``n`` for n-step returns, and 0 if
@@ -54,7 +55,7 @@ class Algorithm(nn.Module):
         predict_state_spec: Nest = None,
         env: Any = None,
         config: TrainerConfig | None = None,
-        optimizer: Optimizer | None = None,
+        optimizer: OptimizerLike | None = None,
         debug_summaries: bool = False,
         name: str | None = None,
     ) -> None:
@@ -194,7 +195,7 @@ class Algorithm(nn.Module):
         return transformed._replace(untransformed=time_step), state
 
     def add_optimizer(
-        self, optimizer: Optimizer | None, modules: Sequence[nn.Module | nn.Parameter], loss: str | None = None
+        self, optimizer: OptimizerLike | None, modules: Sequence[nn.Module | nn.Parameter], loss: str | None = None
     ) -> None:
         """Give modules or parameters an optimizer of their own; ``None`` means that ``update`` moves them by hand.
 

@@ -29,6 +29,21 @@ class ParameterGroup:
             moments = self.moments[parameter] = {"step": torch.zeros((), device=parameter.device), **zeros}
         return moments
 
+    def prepare(self) -> None:
+        """Raise ``UserError`` now if the group could not step."""
+
+    def state_by_parameter(self) -> dict[Tensor, Any]:
+        """The state for a checkpoint. Hyperparameters are not in it: they come from the conf."""
+        return self.moments
+
+    def load(self, saved: Mapping[Tensor, Any]) -> None:
+        """Restore that state. A parameter that it lacks, or had under another rule, starts afresh."""
+        self.moments.clear()
+        for parameter in self.parameters:
+            if parameter in saved and saved[parameter].keys() == self.moments_of(parameter).keys():
+                for name, moment in self.moments_of(parameter).items():
+                    moment.copy_(saved[parameter][name])
+
     def step(self) -> None:
         moved: list[Any] = [parameter for parameter in self.parameters if parameter.grad is not None]
         if moved and self.rule:
@@ -71,20 +86,3 @@ def _backward(loss: Tensor, parameters: list[Tensor], retain_graph: bool) -> Non
     gradients = torch.autograd.grad(loss, parameters, retain_graph=retain_graph, allow_unused=True)
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.grad = None if gradient is None else gradient.clone()
-
-
-def moments_by_name(groups: Sequence[ParameterGroup], module: nn.Module) -> dict[str, Moments]:
-    """The optimizers' state for a checkpoint. Hyperparameters are not in it: they come from the conf."""
-    names: dict[Tensor, str] = {parameter: name for name, parameter in module.named_parameters()}
-    return {names[parameter]: moments for group in groups for parameter, moments in group.moments.items()}
-
-
-def load_moments(groups: Sequence[ParameterGroup], module: nn.Module, saved: Mapping[str, Moments]) -> None:
-    """Restore ``moments_by_name``. A parameter that it lacks, or had under another rule, starts afresh."""
-    names: dict[Tensor, str] = {parameter: name for name, parameter in module.named_parameters()}
-    for group in groups:
-        group.moments.clear()
-        for parameter in group.parameters:
-            if names[parameter] in saved and saved[names[parameter]].keys() == group.moments_of(parameter).keys():
-                for name, moment in group.moments_of(parameter).items():
-                    moment.copy_(saved[names[parameter]][name])

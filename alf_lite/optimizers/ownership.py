@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from alf_lite.checks.errors import UserError
-from alf_lite.optimizers.groups import ParameterGroup, load_moments, moments_by_name
-from alf_lite.optimizers.rules import Optimizer
+from alf_lite.optimizers.from_torch import OptimizerLike, TorchGroup, TorchOptimizer, as_rule
+from alf_lite.optimizers.groups import ParameterGroup
 
 
 class Claim(NamedTuple):
-    optimizer: Optimizer | None
+    optimizer: OptimizerLike | None
     modules: list[nn.Module | nn.Parameter]
     loss: str | None
 
@@ -20,17 +20,14 @@ class Ownership:
     """A parameter goes to a child's optimizer, else to the first claim on it, else to the default."""
 
     def __init__(
-        self, module: nn.Module, claims: Sequence[Claim], default: Optimizer | None, children: Sequence["Ownership"]
+        self, module: nn.Module, claims: Sequence[Claim], default: OptimizerLike | None, children: Sequence["Ownership"]
     ) -> None:
         self._module = module
         self.groups: list[ParameterGroup] = list(dict.fromkeys(group for child in children for group in child.groups))
         self._owned = {parameter for group in self.groups for parameter in group.parameters}
         known = set(module.parameters())
         for optimizer, modules, loss in [*claims, *([Claim(default, [module], None)] if default else [])]:
-            if not isinstance(optimizer, Optimizer | None):
-                raise UserError(
-                    f"{optimizer!r} is not an optimizer such as optimizers.Adam(); in a conf, write @Adam()."
-                )
+            rule = as_rule(optimizer)
             found = (
                 each for part in modules for each in (part.parameters() if isinstance(part, nn.Module) else [part])
             )
@@ -40,10 +37,13 @@ class Ownership:
                     f"{type(module).__name__}.add_optimizer got a module that is not one of its attributes."
                 )
             if parameters:
-                self.groups.append(ParameterGroup(optimizer, parameters, loss))
+                kind: Any = TorchGroup if isinstance(rule, TorchOptimizer) else ParameterGroup
+                self.groups.append(kind(rule, parameters, loss))
                 self._owned.update(parameters)
 
     def check_complete(self) -> None:
+        for group in self.groups:
+            group.prepare()
         orphans = [
             name for name, each in self._module.named_parameters() if each.requires_grad and each not in self._owned
         ]
@@ -55,10 +55,13 @@ class Ownership:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        return moments_by_name(self.groups, self._module)
+        names: dict[Any, str] = {parameter: name for name, parameter in self._module.named_parameters()}
+        return {names[each]: state for group in self.groups for each, state in group.state_by_parameter().items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        load_moments(self.groups, self._module, state)
+        saved: dict[Any, Any] = {each: state[name] for name, each in self._module.named_parameters() if name in state}
+        for group in self.groups:
+            group.load(saved)
 
 
 def nearest_children(module: nn.Module, kind: type) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from alf_lite.runtime.schedules import Schedule, value_of
 Moments = dict[str, list[Tensor]]
 
 
+@gin.configurable
 class Optimizer:
     """The base of the rules.
 

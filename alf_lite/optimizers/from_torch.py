@@ -1,0 +1,169 @@
+"""``TorchOptimizer``: any class of ``torch.optim``, or one written like them, as an update rule."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import gin
+import torch
+from torch import Tensor, nn
+
+from alf_lite.checks.errors import UserError, did_you_mean
+from alf_lite.optimizers.groups import ParameterGroup
+from alf_lite.optimizers.rules import Optimizer
+from alf_lite.runtime.schedules import Schedule, value_of
+
+#: One of our rules, or a class or function that makes a ``torch.optim.Optimizer`` from a list of parameters.
+OptimizerLike = Optimizer | Callable[..., torch.optim.Optimizer]
+
+
+@gin.configurable
+class TorchOptimizer(Optimizer):
+    """Adds a schedule and clipping to a ``torch.optim`` class, which can also be the ``optimizer`` by itself.
+
+    Each update gives it one gradient, so ``LBFGS`` takes one step with no line search. ``Muon`` moves matrices
+    only, and ``torch.optim.AdamW`` moves the other parameters at the same learning rate.
+
+    Args:
+        optimizer_class: a class, its name in ``torch.optim``, or a function of the list of parameters.
+        lr: the learning rate; by default the class's own.
+        options: further arguments of the class, such as ``{'weight_decay': 0.01}``.
+        gradient_clipping, clip_by_global_norm: as for ``Optimizer``.
+    """
+
+    def __init__(
+        self,
+        optimizer_class: Callable[..., torch.optim.Optimizer] | str,
+        lr: Schedule | None = None,
+        options: Mapping[str, Any] | None = None,
+        gradient_clipping: Schedule | None = None,
+        clip_by_global_norm: bool = True,
+    ) -> None:
+        super().__init__(0.0 if lr is None else lr, 0.0, gradient_clipping, clip_by_global_norm)
+        if isinstance(optimizer_class, str):
+            known = [name for name in torch.optim.__all__ if name[0].isupper()]
+            if optimizer_class not in known:
+                hint = did_you_mean(optimizer_class, known, nearest=True)
+                raise UserError(f"torch.optim has no {optimizer_class!r}.{hint}")
+            optimizer_class = getattr(torch.optim, optimizer_class)
+        self.optimizer_class: Any = optimizer_class
+        self.lr: Any = lr
+        self.options, self.factors = dict(options or {}), list[Callable[[], float]]()
+
+    def scaled(self, factor: Callable[[], float]) -> Optimizer:
+        scaled = copy.copy(self)
+        scaled.factors = [*self.factors, factor]
+        return scaled
+
+
+def as_rule(given: Any) -> Optimizer | None:
+    if isinstance(given, Optimizer | None):
+        return given
+    if isinstance(given, torch.optim.Optimizer):
+        kind = type(given).__name__
+        raise UserError(f"an optimizer is given without parameters: write {kind} or functools.partial({kind}, lr=...).")
+    kind = getattr(given, "func", given)
+    if not callable(given) or (isinstance(kind, type) and issubclass(kind, Optimizer)):
+        raise UserError(f"{given!r} is not an optimizer such as optimizers.Adam(); in a conf, write @Adam().")
+    return TorchOptimizer(given, None, None, None, True)
+
+
+class TorchGroup(ParameterGroup):
+    """A group that a ``torch.optim`` object moves. That object holds the moments."""
+
+    rule: TorchOptimizer
+
+    def __init__(self, rule: TorchOptimizer, parameters: Sequence[nn.Parameter], loss: str | None) -> None:
+        super().__init__(rule, parameters, loss)
+        self._uncompiled_step = torch.compiler.disable(self._step)
+
+    def prepare(self) -> None:
+        _ = self._initial
+
+    def step(self) -> None:
+        self._uncompiled_step()
+
+    def state_by_parameter(self) -> dict[Tensor, Any]:
+        """Settings come from the conf, so only those that the optimizer has changed by itself are kept."""
+        found = {}
+        for (optimizer, group), initial in zip(self._groups, self._initial, strict=True):
+            changed = {
+                key: value
+                for key, value in group.items()
+                if key not in ("params", "lr") and repr(value) != repr(initial.get(key))
+            }
+            for parameter in group["params"]:
+                state = dict(optimizer.state.get(parameter, {}))
+                found[parameter] = {"rule": type(optimizer).__name__, "state": state, "group": changed}
+        return found
+
+    def load(self, saved: Mapping[Tensor, Any]) -> None:
+        self.prepare()
+        for optimizer in self._optimizers:
+            whole = {"state": {}, "param_groups": optimizer.state_dict()["param_groups"]}
+            for group, packed in zip(optimizer.param_groups, whole["param_groups"], strict=True):
+                for parameter, index in zip(group["params"], packed["params"], strict=True):
+                    if (own := saved.get(parameter, {})).get("rule") == type(optimizer).__name__:
+                        whole["state"] |= {index: own["state"]} if own["state"] else {}
+                        packed.update(own["group"])
+            optimizer.load_state_dict(whole)
+
+    def _step(self) -> None:
+        gradients = [each.grad for each in self.parameters if each.grad is not None]
+        if not gradients:
+            return
+        rule = self.rule
+        self.prepare()
+        rule.clip(gradients)
+        for (_, group), initial in (
+            zip(self._groups, self._initial, strict=True) if rule.lr is not None or rule.factors else ()
+        ):
+            group["lr"] = float(initial["lr"] if rule.lr is None else value_of(rule.lr))
+            for factor in rule.factors:
+                group["lr"] *= factor()
+        for optimizer in self._optimizers:
+            if isinstance(optimizer, torch.optim.SparseAdam):
+                for each in self.parameters:
+                    each.grad = None if each.grad is None else each.grad.to_sparse()
+            # In a single iteration, LBFGS reads the gradient that is already there, and makes no use of the loss.
+            optimizer.step(*[lambda: 0.0] * isinstance(optimizer, torch.optim.LBFGS))
+
+    @property
+    def _groups(self) -> list[tuple[Any, dict[str, Any]]]:
+        return [(optimizer, group) for optimizer in self._optimizers for group in optimizer.param_groups]
+
+    @functools.cached_property
+    def _initial(self) -> list[dict[str, Any]]:
+        return [copy.deepcopy({**group, "params": ()}) for _, group in self._groups]
+
+    @functools.cached_property
+    def _optimizers(self) -> list[Any]:
+        rule, make = self.rule, self.rule.optimizer_class
+        # A schedule is read at each step. Until then any rate will do, and some classes refuse 0.
+        options = rule.options | ({} if rule.lr is None else {"lr": 1e-3})
+        is_muon = getattr(make, "func", make) is torch.optim.Muon
+        others = [each for each in self.parameters if is_muon and each.ndim != 2]
+        own = [each for each in self.parameters if not is_muon or each.ndim == 2]
+        try:
+            made = [make(own, **options)] if own else []
+        except (TypeError, ValueError) as error:
+            raise UserError(f"the optimizer {make!r} could not be made: {error}") from error
+        for optimizer in made:
+            _check(optimizer, make)
+        if others:
+            made.append(torch.optim.AdamW(others, **{"lr": made[0].defaults["lr"]} if made else {}))
+        return made
+
+
+def _check(optimizer: Any, make: Any) -> None:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise UserError(f"{make!r} made a {type(optimizer).__name__}, not a torch.optim.Optimizer.")
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if isinstance(optimizer, torch.optim.LBFGS) and not optimizer.defaults["line_search_fn"]:
+        optimizer.param_groups[0]["max_iter"] = 1
+    elif closure and closure.default is closure.empty:
+        raise UserError(
+            f"{type(optimizer).__name__} would compute the loss again, but an update gives it one gradient."
+        )
