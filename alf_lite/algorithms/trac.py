@@ -7,7 +7,6 @@ from typing import Any
 import gin
 import torch
 
-from alf_lite import common
 from alf_lite.algorithms.actor_critic import ActorCriticAlgorithm
 from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.algorithms.wrapper import AlgorithmWrapper
@@ -16,6 +15,7 @@ from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import Experience, LossInfo
 from alf_lite.ops import distributions, tensors
+from alf_lite.processes.learners import batch_mean
 from alf_lite.runtime import summary
 from alf_lite.runtime.schedules import Schedule, value_of
 
@@ -59,7 +59,7 @@ class TracAlgorithm(AlgorithmWrapper):
             share, safe, unsafe = 1.0, 0.0, 1.0
             for _ in range(_MOST_TRIES):
                 policy = self._policy(self.train_sequence(experience, self.get_stored_train_state(experience)))
-                kl = float(common.batch_mean(distributions.kl_divergence(old_policy, policy), experience.valid))
+                kl = float(batch_mean(distributions.kl_divergence(old_policy, policy), experience.valid))
                 safe, unsafe = (share, unsafe) if kl <= max_kl else (safe, share)
                 if safe == 1 or max_kl / 2 <= kl <= max_kl:
                     break

@@ -6,13 +6,13 @@ import gin
 import torch
 from torch import Tensor
 
-from alf_lite import common
 from alf_lite.algorithms.actor_critic import ActorCriticAlgorithm, ActorCriticInfo
 from alf_lite.checks.errors import UserError
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.ops import distributions, tensors
 from alf_lite.ops.linear import conjugate_gradient
+from alf_lite.processes.learners import batch_mean, mean_over_learners
 from alf_lite.runtime import summary
 from alf_lite.runtime.schedules import Schedule, value_of
 
@@ -77,14 +77,14 @@ class TrpoAlgorithm(ActorCriticAlgorithm):
             if weight := value_of(self.entropy_regularization or 0):
                 gain = gain + weight * distributions.entropy(policy)[:-1]
             kl = distributions.kl_divergence(rollout.action_distribution, policy)
-            return common.batch_mean(gain, experience.valid), common.batch_mean(kl, experience.valid)
+            return batch_mean(gain, experience.valid), batch_mean(kl, experience.valid)
 
         def gradient(output: Tensor, create_graph: bool = False) -> Tensor:
             parts = torch.autograd.grad(
                 output, parameters, retain_graph=True, create_graph=create_graph, materialize_grads=True
             )
             own = torch.cat([part.flatten() for part in parts])
-            return own if create_graph else common.mean_over_learners(own)
+            return own if create_graph else mean_over_learners(own)
 
         gain, kl = gain_and_kl()
         kl_gradient, max_kl = gradient(kl, create_graph=True), value_of(self._max_kl)
