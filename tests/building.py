@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+import alf_lite
 from alf_lite import Algorithm, AlgStep, Experience, LossInfo, RLTrainer, TrainerConfig, optimizers
 from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.algorithms.building import build_algorithm
@@ -62,6 +63,12 @@ def trainer_for(make_env, ctor, root_dir="run", **config):
             return env
 
     return Trainer(TrainerConfig(root_dir, algorithm_ctor=ctor, **{"random_seed": 0, "device": "cpu", **config}))
+
+
+def quickly(conf="ppo", env="tests.worlds:Bandit", **arguments):
+    """A short, seeded ``alf_lite.train`` into the folder ``run``."""
+    short = {"root_dir": "run", "seed": 0, "num_iterations": 2, "unroll_length": 8, "device": "cpu"}
+    return alf_lite.train(conf, env, **{**short, **arguments})
 
 
 def metrics_of(root_dir="run"):

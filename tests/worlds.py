@@ -243,3 +243,37 @@ class Located(Bandit):
                 os.kill(os.getpid(), signal.SIGKILL)
         network = os.stat("/proc/self/ns/net").st_ino if sys.platform == "linux" else 0
         return *super().step(action)[:4], {"network": network % 10**6, "seed": self.first_seed % 10**6}
+
+
+class Recall(gym.Env):
+    """Shows a cue once, and two steps later pays 1 for repeating it. ``secret`` always holds the cue."""
+
+    observation_space = spaces.Dict({"cue": spaces.Box(-1, 1, (1,)), "secret": spaces.Box(-1, 1, (1,))})
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, delay=2):
+        self.delay = delay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.count = int(self.np_random.integers(2)), 0
+        return self._observe(), {}
+
+    def step(self, action):
+        self.count += 1
+        ended = self.count > self.delay
+        return self._observe(), float(ended and action == self.cue), ended, False, {}
+
+    def process_id(self, offset=0):
+        return os.getpid() + offset
+
+    def _observe(self):
+        sign = np.float32([2 * self.cue - 1])
+        return {"cue": sign * (self.count == 0), "secret": sign}
+
+
+class SteeredRecall(Recall):
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def step(self, action):
+        return super().step(action[0] > 0)

@@ -13,6 +13,7 @@ from alf_lite.algorithms.multi_agent import MultiAgentAlgorithm
 from alf_lite.algorithms.policy_only import BehaviorCloningAlgorithm, PolicyGradientAlgorithm
 from alf_lite.algorithms.ppo import PPOAlgorithm
 from alf_lite.algorithms.sac import SacAlgorithm
+from alf_lite.algorithms.temporal_difference import Rows, TemporalDifferenceAlgorithm
 from alf_lite.algorithms.trac import TracAlgorithm
 from alf_lite.algorithms.trpo import TrpoAlgorithm
 from alf_lite.algorithms.wrapper import AlgorithmWrapper
@@ -33,8 +34,10 @@ __all__ = [
     "PPOAlgorithm",
     "PolicyGradientAlgorithm",
     "RNDAlgorithm",
+    "Rows",
     "SacAlgorithm",
     "Td3Algorithm",
+    "TemporalDifferenceAlgorithm",
     "TracAlgorithm",
     "TrpoAlgorithm",
     "check_algorithm",

@@ -1,17 +1,19 @@
 """Advantage actor-critic (Mnih et al., 2016), with generalised advantage estimation."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import gin
-from torch import Tensor, nn
+from torch import Tensor
 
 from alf_lite.algorithms.algorithm import Algorithm
-from alf_lite.data import nest
 from alf_lite.data.nest import Nest
-from alf_lite.data.steps import ACTION_MASK, AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.networks import ActorDistributionNetwork, ValueNetwork, state_spec_of
+from alf_lite.networks.building import Keys, NetworkCtor, build_network, key_list
 from alf_lite.networks.network import call
+from alf_lite.networks.roles import with_mask
 from alf_lite.ops import distributions, losses, returns
 from alf_lite.runtime.schedules import Schedule, value_of
 
@@ -32,35 +34,47 @@ class ActorCriticAlgorithm(Algorithm):
     """Minimises ``-A log pi(a) + td_loss_weight * (R - V)^2 - entropy_regularization * H(pi)``.
 
     Args:
-        actor_network_ctor: called with the observation and action specs.
-        value_network_ctor: called with the observation spec.
-        encoder_ctor: a network, such as an ``EncodingNetwork``, whose output both of those read.
+        actor_network_ctor, value_network_ctor: make the two networks; ``networks.build_network`` has the contract.
+        encoder_ctor: makes a network, such as an ``EncodingNetwork``, whose output both of those read. If they read
+            different keys, each gets one of its own.
         gamma, td_lambda: the discount, and GAE's lambda.
         normalize_advantages: standardise the advantages of each batch.
+        actor_observation_keys, critic_observation_keys: what the actor, and the value network, read of a dict
+            observation: one key, or a list. By default each reads all of it.
     """
 
     def __init__(
         self,
         observation_spec: Nest,
         action_spec: Nest,
-        actor_network_ctor: Callable[..., nn.Module] = ActorDistributionNetwork,
-        value_network_ctor: Callable[..., nn.Module] = ValueNetwork,
-        encoder_ctor: Callable[..., nn.Module] | None = None,
+        actor_network_ctor: NetworkCtor = ActorDistributionNetwork,
+        value_network_ctor: NetworkCtor = ValueNetwork,
+        encoder_ctor: NetworkCtor | None = None,
         gamma: Schedule = 0.99,
         td_lambda: Schedule = 0.95,
         entropy_regularization: Schedule | None = 0.0,
         td_loss_weight: float = 0.5,
         normalize_advantages: bool = False,
+        actor_observation_keys: Keys = None,
+        critic_observation_keys: Keys = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
-        self.encoder = encoder_ctor and encoder_ctor(observation_spec)
-        feature_spec = self.encoder.output_spec if self.encoder else observation_spec
-        self.actor = actor_network_ctor(self._with_mask(feature_spec, observation_spec), action_spec)
-        self.value = value_network_ctor(feature_spec)
+        self._actor_keys = key_list(actor_observation_keys)
+        actor_keys, critic_keys, spec = actor_observation_keys, critic_observation_keys, observation_spec
+        self.encoder = None
+        if encoder_ctor is not None and self._actor_keys == key_list(critic_keys):
+            self.encoder = build_network(encoder_ctor, "encoder", spec, keys=actor_keys, owner=self)
+            spec, encoder_ctor, actor_keys, critic_keys = self.encoder.output_spec, None, None, None
+        build = functools.partial(build_network, encoder_ctor=encoder_ctor, owner=self)
+        self.actor = build(actor_network_ctor, "actor", with_mask(spec, observation_spec), action_spec, keys=actor_keys)
+        self.value = build(value_network_ctor, "value", spec, keys=critic_keys)
         self.train_state_spec = ActorCriticState(*map(state_spec_of, (self.encoder, self.actor, self.value)))
         self.gamma, self.td_lambda, self.normalize_advantages = gamma, td_lambda, normalize_advantages
         self.entropy_regularization, self.td_loss_weight = entropy_regularization, td_loss_weight
+
+    def actor_keys(self) -> Sequence[str] | None:
+        return self._actor_keys
 
     def evaluate(
         self,
@@ -72,10 +86,10 @@ class ActorCriticAlgorithm(Algorithm):
     ) -> tuple[ActorCriticInfo, ActorCriticState]:
         """The policy and the value, or one of them, for a step or, with ``is_first``, a sequence."""
         features, encoder_state = (
-            call(self.encoder, observation, state.encoder, is_first) if self.encoder else (observation, ())
+            call(self.encoder, observation, state.encoder, is_first) if self.encoder is not None else (observation, ())
         )
         skipped = (), ()
-        actor = call(self.actor, self._with_mask(features, observation), state.actor, is_first) if policy else skipped
+        actor = call(self.actor, with_mask(features, observation), state.actor, is_first) if policy else skipped
         critic = call(self.value, features, state.value, is_first) if value else skipped
         return ActorCriticInfo(actor[0], critic[0]), ActorCriticState(encoder_state, actor[1], critic[1])
 
@@ -119,7 +133,3 @@ class ActorCriticAlgorithm(Algorithm):
             extra["entropy"] = distributions.entropy(train_info.action_distribution)[:rows]
             loss = loss - value_of(self.entropy_regularization) * extra["entropy"]
         return LossInfo(loss, extra={"policy_loss": policy_loss, "value_loss": value_loss, **extra})
-
-    def _with_mask(self, features: Nest, observation: Nest) -> Nest:
-        mask = None if features is observation else nest.get_field(observation, ACTION_MASK)
-        return features if mask is None else {"features": features, ACTION_MASK: mask}

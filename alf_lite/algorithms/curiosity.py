@@ -3,7 +3,6 @@
 Each pays the error of a prediction, divided by the running mean of that error.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import gin
@@ -15,10 +14,12 @@ from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
 from alf_lite.data.steps import Experience, LossInfo
 from alf_lite.networks import ActorDistributionNetwork, EncodingNetwork, run_sequence
+from alf_lite.networks.building import NetworkCtor, build_network, refuse_copies
 from alf_lite.ops import distributions, tensors
 from alf_lite.ops.losses import masked_mean
 
 
+@gin.configurable
 class _Curiosity(Algorithm):
     """``train_sequence`` gives a ``surprise`` about the observation that follows each row."""
 
@@ -54,7 +55,7 @@ class _Features(nn.Module):
         self.encoder, self.output = encoder, nn.Linear(encoder.output_spec.numel, size)
 
     def forward(self, inputs: Nest, is_first: Tensor) -> Tensor:
-        return self.output(run_sequence(self.encoder, inputs, (), is_first))
+        return self.output(run_sequence(self.encoder, inputs, (), is_first).reshape(*is_first.shape, -1))
 
 
 @gin.configurable
@@ -65,13 +66,16 @@ class RNDAlgorithm(_Curiosity):
         self,
         observation_spec: Nest,
         action_spec: Nest,
-        encoder_ctor: Callable[..., nn.Module] = EncodingNetwork,
+        encoder_ctor: NetworkCtor = EncodingNetwork,
         feature_size: int = 32,
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
-        self.predictor = _Features(encoder_ctor(observation_spec), feature_size)
-        self.target = _Features(encoder_ctor(observation_spec), feature_size).requires_grad_(False)
+        refuse_copies(encoder_ctor, "RNDAlgorithm.encoder_ctor", "the predictor must not start as its target")
+        self.predictor = _Features(build_network(encoder_ctor, "encoder", observation_spec), feature_size)
+        self.target = _Features(build_network(encoder_ctor, "encoder", observation_spec), feature_size).requires_grad_(
+            False
+        )
 
     def train_sequence(self, experience: Experience, state: Nest) -> CuriosityInfo:
         inputs = experience.rollout_info, experience.is_first()
@@ -91,7 +95,7 @@ class ICMAlgorithm(_Curiosity):
         self,
         observation_spec: Nest,
         action_spec: Nest,
-        encoder_ctor: Callable[..., nn.Module] = EncodingNetwork,
+        encoder_ctor: NetworkCtor = EncodingNetwork,
         feature_size: int = 32,
         hidden_size: int = 64,
         forward_weight: float = 0.2,
@@ -99,7 +103,7 @@ class ICMAlgorithm(_Curiosity):
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
         features, sizes = TensorSpec((feature_size,)), {"fc_layer_params": (hidden_size,), "lstm_hidden_size": None}
-        self.features = _Features(encoder_ctor(observation_spec), feature_size)
+        self.features = _Features(build_network(encoder_ctor, "encoder", observation_spec), feature_size)
         self.forward_model = _Features(EncodingNetwork((features, action_spec), **sizes), feature_size)  # type: ignore[arg-type]
         self.inverse_model = ActorDistributionNetwork((features, features), action_spec, **sizes)  # type: ignore[arg-type]
         self._forward_weight = forward_weight

@@ -7,16 +7,17 @@ import gin
 import torch
 from torch import Tensor, nn
 
-from alf_lite import common
 from alf_lite.algorithms.temporal_difference import ActorAndCriticsState, TemporalDifferenceAlgorithm
 from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
-from alf_lite.networks import ActorNetwork, CriticNetwork, Ensemble, TargetNetwork, state_spec_of
+from alf_lite.networks import ActorNetwork, CriticNetwork, TargetNetwork, state_spec_of
 from alf_lite.networks.action_range import ActionRange
+from alf_lite.networks.building import NetworkCtor
 from alf_lite.ops.distributions import with_chance
-from alf_lite.optimizers import Optimizer
+from alf_lite.optimizers.from_torch import OptimizerLike
+from alf_lite.runtime.run import is_warming_up
 from alf_lite.runtime.schedules import Schedule, value_of
 
 
@@ -44,24 +45,24 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
         self,
         observation_spec: Nest,
         action_spec: Nest,
-        actor_network_ctor: Callable[..., nn.Module] = ActorNetwork,
-        critic_network_ctor: Callable[..., nn.Module] = CriticNetwork,
+        actor_network_ctor: NetworkCtor = ActorNetwork,
+        critic_network_ctor: NetworkCtor = CriticNetwork,
         num_critic_replicas: int = 1,
         exploration_noise: Schedule = 0.1,
         target_noise: float = 0.0,
         target_noise_clip: float = 0.5,
         policy_delay: int = 1,
         target_update_tau: float = 0.005,
-        actor_optimizer: Optimizer | None = None,
-        critic_optimizer: Optimizer | None = None,
+        actor_optimizer: OptimizerLike | None = None,
+        critic_optimizer: OptimizerLike | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
         if any(spec.is_discrete for spec in nest.flatten(action_spec)):
             raise UserError(f"{self.name} needs continuous actions, not {action_spec}. Use DQN, SAC or PPO.")
         self.ranges = nn.ModuleList(ActionRange(spec, self.name) for spec in nest.flatten(action_spec))
-        self.actor = actor_network_ctor(observation_spec, action_spec)
-        self.critics = Ensemble(lambda: critic_network_ctor((observation_spec, action_spec)), num_critic_replicas)
+        self.actor = self.build_actor(actor_network_ctor, "deterministic_actor")
+        self.critics = self.build_critics(critic_network_ctor, action_spec, num_critic_replicas)
         self.target_actor = TargetNetwork(self.actor, target_update_tau, policy_delay)
         self.target_critics = TargetNetwork(self.critics, target_update_tau, policy_delay)
         self.train_state_spec = ActorAndCriticsState(state_spec_of(self.actor), self.critics.state_spec)
@@ -72,7 +73,7 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         action, actor_state = self.actor(time_step.observation, state.actor)
-        if common.is_warming_up():
+        if is_warming_up():
             action = self._per_tensor(action, lambda bounds, leaf: bounds.uniform_like(leaf))
         else:
             action = self._with_noise(action, value_of(self._exploration_noise))

@@ -1,14 +1,12 @@
 """Deep Q-learning (Mnih et al., 2015), with the switches that make up Rainbow (Hessel et al., 2018)."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import gin
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import smooth_l1_loss
 
-from alf_lite import common
 from alf_lite.algorithms.temporal_difference import TemporalDifferenceAlgorithm
 from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
@@ -16,9 +14,11 @@ from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
 from alf_lite.data.steps import ACTION_MASK, AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.networks import QNetwork, TargetNetwork, state_spec_of
+from alf_lite.networks.building import NetworkCtor, key_list
 from alf_lite.networks.projections import choices_of
 from alf_lite.ops import distributions
 from alf_lite.ops.losses import project_onto_support
+from alf_lite.runtime.run import is_warming_up
 from alf_lite.runtime.schedules import Schedule, value_of
 
 
@@ -48,7 +48,7 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
         self,
         observation_spec: Nest,
         action_spec: Nest,
-        q_network_ctor: Callable[..., nn.Module] = QNetwork,
+        q_network_ctor: NetworkCtor = QNetwork,
         epsilon: Schedule = 0.1,
         double: bool = True,
         dueling: bool = False,
@@ -67,9 +67,12 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
         self._lowest, _ = choices_of(action_spec)
         self._epsilon, self._double, self._is_distributional = epsilon, double, num_atoms > 1
         switches = {"dueling": dueling, "noisy": noisy, "num_atoms": self._is_distributional and num_atoms}
-        self.q = q_network_ctor(
-            observation_spec, action_spec, **{name: value for name, value in switches.items() if value}
-        )
+        if self._actor_keys and self._critic_keys and key_list(self._actor_keys) != key_list(self._critic_keys):
+            raise UserError(
+                f"{self.name} acts with its one critic, so its actor and critic observation keys cannot differ."
+            )
+        self._actor_keys = self._actor_keys or self._critic_keys
+        self.q = self.build_actor(q_network_ctor, "q", **{name: value for name, value in switches.items() if value})
         self.target_q = TargetNetwork(self.q, target_update_tau, target_update_period)
         self.train_state_spec = state_spec_of(self.q)
         self.register_buffer("support", torch.linspace(*value_range, num_atoms), persistent=False)
@@ -79,7 +82,7 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
         return AlgStep(action + self._lowest, state, {"q_values": values, "value": _at(values, action)})
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        epsilon = 1.0 if common.is_warming_up() else value_of(self._epsilon)
+        epsilon = 1.0 if is_warming_up() else value_of(self._epsilon)
         action, _, state = self._choose(time_step.observation, state, epsilon)
         return AlgStep(action + self._lowest, state)
 

@@ -1,11 +1,10 @@
 """Algorithms with a policy and no critic: vanilla policy gradient and behaviour cloning."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import gin
 import torch
-from torch import nn
 
 from alf_lite.algorithms.actor_critic import ActorCriticInfo
 from alf_lite.algorithms.algorithm import Algorithm
@@ -13,21 +12,36 @@ from alf_lite.checks.errors import UserError
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.networks import ActorDistributionNetwork, run_sequence, state_spec_of
+from alf_lite.networks.building import Keys, NetworkCtor, build_network, key_list
 from alf_lite.ops import distributions, losses, returns
 from alf_lite.runtime.schedules import Schedule, value_of
 
 
+@gin.configurable
 class _PolicyAlgorithm(Algorithm):
     def __init__(
         self,
         observation_spec: Nest,
         action_spec: Nest,
-        actor_network_ctor: Callable[..., nn.Module] = ActorDistributionNetwork,
+        actor_network_ctor: NetworkCtor = ActorDistributionNetwork,
+        actor_observation_keys: Keys = None,
+        encoder_ctor: NetworkCtor | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
-        self.actor = actor_network_ctor(observation_spec, action_spec)
-        self.train_state_spec = state_spec_of(self.actor)
+        self.actor = build_network(
+            actor_network_ctor,
+            "actor",
+            observation_spec,
+            action_spec,
+            keys=actor_observation_keys,
+            encoder_ctor=encoder_ctor,
+            owner=self,
+        )
+        self.train_state_spec, self._actor_keys = state_spec_of(self.actor), key_list(actor_observation_keys)
+
+    def actor_keys(self) -> Sequence[str] | None:
+        return self._actor_keys
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         policy, state = self.actor(time_step.observation, state)

@@ -7,14 +7,14 @@ import gin
 import torch
 from torch import Tensor
 
-from alf_lite import common
 from alf_lite.algorithms.actor_critic import ActorCriticAlgorithm, ActorCriticInfo
 from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.ops import distributions, losses
-from alf_lite.optimizers import Optimizer
+from alf_lite.optimizers.from_torch import OptimizerLike, as_rule
+from alf_lite.processes.learners import batch_mean
 from alf_lite.runtime import summary
 from alf_lite.runtime.schedules import Schedule, value_of
 from alf_lite.sources import BatchSource
@@ -58,7 +58,7 @@ class PPOAlgorithm(ActorCriticAlgorithm):
         kl_penalty: float = 0.0,
         kl_target: Schedule | None = None,
         adaptive_lr: bool = False,
-        actor_optimizer: Optimizer | None = None,
+        actor_optimizer: OptimizerLike | None = None,
         normalize_advantages: bool = True,
         **kwargs: Any,
     ) -> None:
@@ -74,10 +74,10 @@ class PPOAlgorithm(ActorCriticAlgorithm):
         # One call on the whole unroll is quicker, unless it would repeat a shared encoder or lose a state.
         self._values_each_step = self.encoder is not None or not nest.is_empty(self.train_state_spec.value)
         if adaptive_lr:
-            actor_optimizer = actor_optimizer or self.default_optimizer
-            if kl_target is None or actor_optimizer is None:
+            rule = as_rule(actor_optimizer or self.default_optimizer)
+            if kl_target is None or rule is None:
                 raise UserError("PPOAlgorithm.adaptive_lr needs a kl_target and an optimizer.")
-            actor_optimizer = actor_optimizer.scaled(lambda: float(self.lr_scale))
+            actor_optimizer = rule.scaled(lambda: float(self.lr_scale))
         if actor_optimizer:
             self.add_optimizer(actor_optimizer, [self.actor])
 
@@ -121,7 +121,7 @@ class PPOAlgorithm(ActorCriticAlgorithm):
             return
         policy = self.evaluate_unroll(experience, value=False).action_distribution
         divergence = distributions.kl_divergence(experience.rollout_info.action_distribution, policy)
-        kl, target = float(common.batch_mean(divergence, experience.valid)), value_of(self._kl_target)
+        kl, target = float(batch_mean(divergence, experience.valid)), value_of(self._kl_target)
         if self._kl_penalty:
             self.kl_scale.mul_(2.0 if kl > 1.5 * target else 0.5 if kl < target / 1.5 else 1.0).clamp_(
                 *_KL_PENALTY_RANGE

@@ -8,7 +8,6 @@ import gin
 import torch
 from torch import Tensor, nn
 
-from alf_lite import common
 from alf_lite.algorithms.temporal_difference import ActorAndCriticsState, Rows, TemporalDifferenceAlgorithm
 from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
@@ -17,15 +16,16 @@ from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.networks import (
     ActorDistributionNetwork,
     CriticNetwork,
-    Ensemble,
     NormalProjectionNetwork,
     TargetNetwork,
     state_spec_of,
 )
 from alf_lite.networks.action_range import ActionRange
+from alf_lite.networks.building import NetworkCtor
 from alf_lite.networks.projections import choices_of
 from alf_lite.ops import distributions
-from alf_lite.optimizers import Optimizer
+from alf_lite.optimizers.from_torch import OptimizerLike
+from alf_lite.runtime.run import is_warming_up
 
 
 class SacInfo(NamedTuple):
@@ -57,17 +57,17 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         self,
         observation_spec: Nest,
         action_spec: Nest,
-        actor_network_ctor: Callable[..., nn.Module] = ActorDistributionNetwork,
-        critic_network_ctor: Callable[..., nn.Module] = CriticNetwork,
+        actor_network_ctor: NetworkCtor = ActorDistributionNetwork,
+        critic_network_ctor: NetworkCtor = CriticNetwork,
         num_critic_replicas: int = 2,
         initial_log_alpha: float = 0.0,
         target_entropy: float | None = None,
         target_entropy_share: float = 0.3,
         use_entropy_reward: bool = True,
         target_update_tau: float = 0.005,
-        actor_optimizer: Optimizer | None = None,
-        critic_optimizer: Optimizer | None = None,
-        alpha_optimizer: Optimizer | None = None,
+        actor_optimizer: OptimizerLike | None = None,
+        critic_optimizer: OptimizerLike | None = None,
+        alpha_optimizer: OptimizerLike | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
@@ -78,13 +78,11 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
             )
         self.ranges = nn.ModuleList(ActionRange(spec, self.name) for spec in continuous)
         self._lowest, choices = choices_of(discrete[0]) if discrete else (0, 0)
-        actor_network_ctor = _squashing(actor_network_ctor)
-        self.actor = actor_network_ctor(observation_spec, action_spec)
-        critic_inputs, outputs = (
-            (observation_spec, self._continuous(action_spec)),
-            {"num_outputs": choices} if discrete else {},
+        self.actor = self.build_actor(_squashing(actor_network_ctor), "squashed_actor")
+        outputs = {"num_outputs": choices} if discrete else {}
+        self.critics = self.build_critics(
+            critic_network_ctor, self._continuous(action_spec), num_critic_replicas, **outputs
         )
-        self.critics = Ensemble(lambda: critic_network_ctor(critic_inputs, **outputs), num_critic_replicas)
         self.target_critics = TargetNetwork(self.critics, target_update_tau)
         self.log_alpha = nn.Parameter(torch.full((2,), float(initial_log_alpha)))
         self.train_state_spec = ActorAndCriticsState(state_spec_of(self.actor), self.critics.state_spec)
@@ -99,7 +97,7 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         policy, actor_state = self.actor(time_step.observation, state.actor)
-        action = self._uniform(policy) if common.is_warming_up() else distributions.sample(policy)
+        action = self._uniform(policy) if is_warming_up() else distributions.sample(policy)
         critics_state = state.critics
         if not nest.is_empty(critics_state):  # They run along, so that replay can store their state.
             _, critics_state = self.critics((time_step.observation, self._continuous(action)), critics_state)

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from alf_lite import common
 from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
 from alf_lite.data.steps import StepType, TimeStep
+from alf_lite.ops.choosing import where
 
 
 class Team:
@@ -61,7 +61,7 @@ class Team:
             steps.is_last().repeat_interleave(len(self.agents), axis), StepType.LAST, own["step_type"]
         ).int()
         first = step_type == StepType.FIRST
-        reward, prev_action = common.where(
+        reward, prev_action = where(
             first,
             nest.map_structure(torch.zeros_like, pair := (steps.reward[..., self.indices].flatten(axis), prev_action)),
             pair,

@@ -1,7 +1,10 @@
 """What DQN, DDPG and SAC share: n-step targets from replay, target networks and priorities."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import gin
 import torch
 from torch import Tensor, nn
 
@@ -11,10 +14,12 @@ from alf_lite.checks.numbers import whole_number
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import Experience
-from alf_lite.networks import run_sequence
+from alf_lite.networks import Ensemble, run_sequence
+from alf_lite.networks.building import Keys, NetworkCtor, build_network, key_list, refuse_copies
+from alf_lite.networks.roles import Role
 from alf_lite.ops import returns
 from alf_lite.ops.sequences import select_rows
-from alf_lite.optimizers import Optimizer
+from alf_lite.optimizers.from_torch import OptimizerLike
 from alf_lite.runtime.schedules import Schedule, value_of
 
 
@@ -41,14 +46,48 @@ class Rows:
         return outputs if self._rows is None else select_rows(outputs, self._rows)
 
 
+@gin.configurable
 class TemporalDifferenceAlgorithm(Algorithm):
-    """An off-policy algorithm whose targets are ``n_step`` discounted rewards plus a later value."""
+    """An off-policy algorithm whose targets are ``n_step`` rewards, discounted by ``gamma``, plus a later value.
+
+    Args:
+        actor_observation_keys, critic_observation_keys: what the actor, and the critics, read of a dict observation:
+            one key, or a list. By default each reads all of it.
+        encoder_ctor: makes an encoder for each network; ``networks.build_network`` has the contract.
+    """
 
     def __init__(
-        self, observation_spec: Nest, action_spec: Nest, gamma: Schedule = 0.99, n_step: int = 1, **kwargs: Any
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        gamma: Schedule = 0.99,
+        n_step: int = 1,
+        actor_observation_keys: Keys = None,
+        critic_observation_keys: Keys = None,
+        encoder_ctor: NetworkCtor | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
         self.gamma, self.bootstrap_rows = gamma, whole_number("n_step", n_step, minimum=1)
+        self._actor_keys, self._critic_keys = actor_observation_keys, critic_observation_keys
+        # In a partial, a module that is only there to be copied does not become a submodule.
+        self._build = functools.partial(build_network, encoder_ctor=encoder_ctor)
+
+    def actor_keys(self) -> Sequence[str] | None:
+        return key_list(self._actor_keys)
+
+    def build_actor(self, ctor: NetworkCtor, role: Role, **options: Any) -> Any:
+        """The network that chooses actions, over the actor's keys."""
+        return self._build(
+            ctor, role, self.observation_spec, self.action_spec, keys=self._actor_keys, owner=self, **options
+        )
+
+    def build_critics(self, ctor: NetworkCtor, action_spec: Nest, count: int, **options: Any) -> Ensemble:
+        """That many networks of ``(observation, action)``, over the critic's keys."""
+        if count > 1:
+            refuse_copies(ctor, "critic_network_ctor", "copies of one critic would never disagree")
+        options |= {"keys": self._critic_keys, "owner": self}
+        return Ensemble(lambda: self._build(ctor, "critic", self.observation_spec, action_spec, **options), count)
 
     def is_on_policy(self) -> bool:
         return False
@@ -63,7 +102,7 @@ class TemporalDifferenceAlgorithm(Algorithm):
         later = Rows(*inputs, slice(1, None) if self.bootstrap_rows == 1 else n_step.row, not nest.is_empty(state))
         return Rows(*inputs, trained, False), select_rows(experience.action, trained), n_step, later
 
-    def tie(self, loss: str, optimizer: Optimizer | None, module: nn.Module | nn.Parameter) -> None:
+    def tie(self, loss: str, optimizer: OptimizerLike | None, module: nn.Module | nn.Parameter) -> None:
         """Have ``module`` follow only the named loss, with its own optimizer or else ``optimizer=``."""
         if not (optimizer or self.default_optimizer):
             raise UserError(f"{self.name} has no optimizer for its {loss}. Pass {loss}_optimizer= or optimizer=.")

@@ -1,6 +1,8 @@
 """Networks, each called as ``net(inputs, state=())`` and returning ``(output, state)``."""
 
+from alf_lite.networks.action_range import ActionRange
 from alf_lite.networks.actors import ActorDistributionNetwork, ActorNetwork
+from alf_lite.networks.building import build_network
 from alf_lite.networks.critics import CriticNetwork, QNetwork, ValueNetwork
 from alf_lite.networks.encoding import EncodingNetwork
 from alf_lite.networks.network import Ensemble, TargetNetwork, run_sequence, state_spec_of
@@ -8,6 +10,7 @@ from alf_lite.networks.projections import CategoricalProjectionNetwork, NormalPr
 from alf_lite.networks.symmetry import MirrorSymmetric
 
 __all__ = [
+    "ActionRange",
     "ActorDistributionNetwork",
     "ActorNetwork",
     "CategoricalProjectionNetwork",
@@ -19,6 +22,7 @@ __all__ = [
     "QNetwork",
     "TargetNetwork",
     "ValueNetwork",
+    "build_network",
     "run_sequence",
     "state_spec_of",
 ]

@@ -40,7 +40,7 @@ class ActorDistributionNetwork(EncodingNetwork):
             )
             for spec in nest.flatten(action_spec)
         )
-        self._masked = _masked_actions(nest.get_field(input_tensor_spec, ACTION_MASK), action_spec)
+        self._masked = masked_actions(nest.get_field(input_tensor_spec, ACTION_MASK), action_spec)
 
     def head(self, features: Tensor, inputs: Nest) -> Nest:
         options: list[dict[str, Tensor]] = [{} for _ in self.projections]
@@ -77,7 +77,7 @@ class _Squashed(nn.Module):
         return self.range.from_unit(self.layer(features).tanh().reshape(*features.shape[:-1], *self._shape))
 
 
-def _masked_actions(mask_spec: Nest, action_spec: Nest) -> list[int]:
+def masked_actions(mask_spec: Nest, action_spec: Nest) -> list[int]:
     """For each mask, the index of the action tensor that it belongs to."""
     discrete = {
         path: index for index, (path, spec) in enumerate(nest.flatten_with_paths(action_spec)) if spec.is_discrete

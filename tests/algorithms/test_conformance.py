@@ -129,7 +129,7 @@ def test_every_built_in_algorithm_has_a_row():
         parts = [ctor.func, *ctor.keywords.values()] if isinstance(ctor, functools.partial) else []
         return {getattr(ctor, "__name__", None)}.union(*map(classes_in, parts))
 
-    bases = {"Algorithm", "AlgorithmWrapper", "check_algorithm"}
+    bases = {"Algorithm", "AlgorithmWrapper", "Rows", "TemporalDifferenceAlgorithm", "check_algorithm"}
     # These two need demonstrations, or several agents: see test_trajectories.py and test_multi_agent.py.
     apart = {"BehaviorCloningAlgorithm", "MultiAgentAlgorithm"}
     covered = set().union(*(classes_in(each.ctor) for each in ALGORITHMS.values()))

@@ -1,0 +1,183 @@
+"""Fits a user's ``nn.Module`` to a role, and checks it against the contract that ``build_network`` states."""
+
+import copy
+import inspect
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from alf_lite.checks.errors import UserError
+from alf_lite.data import nest, specs
+from alf_lite.data.nest import Nest
+from alf_lite.data.specs import BoundedTensorSpec, TensorSpec
+from alf_lite.networks.network import state_spec_of
+from alf_lite.networks.plain import Distributions, Plain, Reshaped, parameters_shape
+from alf_lite.networks.roles import ACTORS, Role, without_mask
+
+_BATCH = 3
+# These say only how wide the output is, which a module may know by itself.
+_SIZES = ("num_outputs", "num_atoms")
+_CONTRACT = "See help(alf_lite.networks.build_network)."
+
+_log = logging.getLogger(__name__)
+
+
+def fitted(ctor: Any, role: Role, spec: Nest, action_spec: Nest, owner: nn.Module | None, **options: Any) -> Any:
+    """What ``ctor`` makes, as a network. ``spec`` is of the observation or the features that it reads."""
+    try:
+        module = _made(ctor, role, spec, action_spec, options)
+    except (AttributeError, KeyError, TypeError):
+        if without_mask(spec) is spec:
+            raise
+        # It expects the features alone, as a module without state gets them.
+        module = _made(ctor, role, without_mask(spec), action_spec, options)
+    if _is_ours(module):
+        return module
+    name = f"{type(module).__name__}, as the {role.replace('_', ' ')} network,"
+    inputs = _example((spec, action_spec) if role == "critic" else spec, 1.0)
+    network, output, state = _tried(module, role, inputs, name)
+    wanted = _output_spec(role, action_spec, options)
+    if isinstance(network, Plain) and role != "encoder":
+        _fit_head(network, role, output, spec, wanted, name)
+        output, state = _run(network, inputs)
+    problems = specs.mismatches(state, state_spec_of(module), (_BATCH,), "state")
+    if role == "encoder":
+        problems += _infer_output_spec(network, output)
+    else:
+        problems += _mismatches(role, output, wanted)
+    if role == "deterministic_actor" and isinstance(network, Plain) and not problems:
+        problems += _out_of_bounds(network, spec, action_spec)
+    for problem in problems:
+        if isinstance(network, Plain) or owner is None or _is_ours(owner):
+            raise UserError(f"{name} returned {problem}. {_CONTRACT}")
+        _log.warning("%s returned %s. %s", name, problem, _CONTRACT)
+    return network
+
+
+def _is_ours(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("alf_lite.")
+
+
+def _made(ctor: Any, role: Role, spec: Nest, action_spec: Nest, options: dict[str, Any]) -> nn.Module:
+    if not callable(ctor):
+        raise UserError(f"the {role} network must be a class, a function or an nn.Module, not {ctor!r}.")
+    parameters = {} if isinstance(ctor, nn.Module) else inspect.signature(ctor).parameters
+    kinds = [each.kind for each in parameters.values()]
+    if inspect.Parameter.VAR_KEYWORD not in kinds:
+        options = {key: value for key, value in options.items() if key in parameters or key not in _SIZES}
+        for key in options.keys() - parameters.keys():
+            raise UserError(f"{key} is set, but the {role} network {ctor!r} has no such parameter.")
+    if isinstance(ctor, nn.Module):
+        return copy.deepcopy(ctor).cpu()
+    given = [spec] if action_spec is None else [spec, action_spec]
+    if role == "critic" and "action_spec" not in parameters:
+        given = [(spec, action_spec)]
+    # A parameter with a default of its own, such as a width, is not there for a spec.
+    for index, each in enumerate(parameters.values()):
+        if each.kind is each.VAR_POSITIONAL:
+            break
+        if each.kind in (each.KEYWORD_ONLY, each.VAR_KEYWORD) or each.default not in (each.empty, None, ()):
+            given = given[:index]
+    else:
+        given = given[: len(parameters)]
+    if not isinstance(module := ctor(*given, **options), nn.Module):
+        raise UserError(f"the {role} network's constructor made a {type(module).__name__}, not an nn.Module.")
+    return module
+
+
+def _tried(module: nn.Module, role: Role, inputs: Nest, name: str) -> tuple[Any, Nest, Nest]:
+    """The module itself if it takes and returns a state, else a ``Plain``; and what that returns for the inputs."""
+    parameters = inspect.signature(module.forward).parameters
+    takes_two = len(parameters) > 1 or any(each.kind is each.VAR_POSITIONAL for each in parameters.values())
+    plain = Plain(module, role, joins=not takes_two)
+    has_state = "state" in list(parameters)[1:] or hasattr(module, "state_spec")
+    failure: Exception | None = None
+    for network in [module] if has_state else [module, plain] if takes_two else [plain]:
+        try:
+            result = _run(network, inputs)
+            if not (isinstance(result, tuple | list) and len(result) == 2):
+                raise TypeError("a forward that takes a state must return (output, state)")
+            return network, result[0], result[1]
+        except Exception as error:
+            failure = error
+    shapes = nest.map_structure(lambda leaf: f"{leaf.dtype}{list(leaf.shape)}", inputs)
+    raise UserError(f"{name} failed on the input {shapes}: {failure!r}. {_CONTRACT}") from failure
+
+
+@torch.no_grad()
+def _run(network: nn.Module, inputs: Nest) -> Any:
+    """In evaluation mode, so that the made-up inputs reach no running statistics."""
+    modes = {each: each.training for each in network.modules()}
+    try:
+        return network.eval()(inputs, specs.zeros(state_spec_of(network), (_BATCH,)))
+    finally:
+        for each, training in modes.items():
+            each.training = training
+
+
+def _example(spec: Nest, value: float) -> Nest:
+    def leaf(each: TensorSpec) -> Tensor:
+        values = torch.full((_BATCH, *each.shape), value if each.is_continuous else 1, dtype=each.dtype)
+        return (
+            values.maximum(each.bounds()[0]).minimum(each.bounds()[1])
+            if isinstance(each, BoundedTensorSpec)
+            else values
+        )
+
+    return nest.map_structure(leaf, spec)
+
+
+def _output_spec(role: Role, action_spec: Nest, options: dict[str, Any]) -> Nest:
+    """For an actor, the spec of a sample."""
+    sizes = [options[name] for name in _SIZES if name in options]
+    if role == "q":
+        return TensorSpec((*parameters_shape(action_spec), *sizes))
+    return TensorSpec(sizes) if role in ("value", "critic") else action_spec
+
+
+def _fit_head(network: Plain, role: Role, output: Nest, spec: Nest, wanted: Nest, name: str) -> None:
+    leaves, parts = nest.flatten(output), nest.flatten(wanted)
+    if len(leaves) != len(parts):
+        raise UserError(f"{name} returned {len(leaves)} values, where {len(parts)} is needed. {_CONTRACT}")
+    for leaf, part in zip(leaves, parts, strict=True):
+        if role in ACTORS and isinstance(leaf, Distribution):
+            continue
+        shape = torch.Size((_BATCH, *(parameters_shape(part) if role in ACTORS else part.shape)))
+        if not (isinstance(leaf, Tensor) and leaf.shape in (shape, (_BATCH, shape[1:].numel()))):
+            found = f"shape {tuple(leaf.shape)}" if isinstance(leaf, Tensor) else f"a {type(leaf).__name__}"
+            raise UserError(f"{name} returned {found} for {_BATCH} inputs; it must be {tuple(shape)}. {_CONTRACT}")
+    network.head = Distributions(output, spec, wanted, role == "squashed_actor") if role in ACTORS else Reshaped(wanted)
+
+
+def _mismatches(role: Role, output: Nest, wanted: Nest) -> list[str]:
+    if role not in ACTORS:
+        return specs.mismatches(output, wanted, (_BATCH,), "output")
+    if not all(isinstance(each, Distribution) for each in nest.flatten(output)):
+        return ["no distribution, which an actor that takes a state must"]
+    samples = nest.map_structure(lambda each: torch.zeros(each.batch_shape + each.event_shape), output)
+    return specs.mismatches(samples, wanted, (_BATCH,), "samples", dtypes=False)
+
+
+def _infer_output_spec(network: Any, output: Nest) -> list[str]:
+    if not all(isinstance(leaf, Tensor) and leaf.shape[:1] == (_BATCH,) for leaf in nest.flatten(output) or [None]):
+        return [f"something other than features for each of {_BATCH} inputs"]
+    if not hasattr(network, "output_spec"):
+        network.output_spec = nest.map_structure(lambda leaf: TensorSpec(leaf.shape[1:], leaf.dtype), output)
+    return specs.mismatches(output, network.output_spec, (_BATCH,), "output")
+
+
+def _out_of_bounds(network: Plain, spec: Nest, action_spec: Nest) -> list[str]:
+    """A last layer that nothing squashes stays small at first, so its weights are enlarged to show it."""
+    enlarged = copy.deepcopy(network)
+    for parameter in enlarged.parameters():
+        parameter.detach().mul_(100)
+    for sign in (1.0, -1.0):
+        actions = nest.flatten(_run(enlarged, _example(spec, sign))[0])
+        for action, own in zip(actions, nest.flatten(action_spec), strict=True):
+            low, high = own.bounds()
+            if ((action - action.clamp(low, high)).abs() > 1e-3 * (high - low)).any():
+                return [f"an action outside {own.minimum} to {own.maximum}. End it with tanh, scaled to those bounds"]
+    return []
