@@ -1,9 +1,12 @@
 """Write a run's policy, with its normalisers and state, as one ONNX file."""
 
 import argparse
+import contextlib
+import dataclasses
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from alf_lite.bin import command
 from alf_lite.settings.trainer_config import CONFIG_FILE
@@ -26,14 +29,19 @@ def export(flags: argparse.Namespace) -> None:
     root_dir = command.find_run(flags.root_dir)
     conf, path = command.read_conf([root_dir / CONFIG_FILE], flags), flags.out or root_dir / "policy.onnx"
 
-    from alf_lite.playback.export import export_onnx
-    from alf_lite.playback.opening import opened_run
+    from alf_lite.playback.export import RandomSteps, export_onnx
+    from alf_lite.playback.opening import algorithm_for, names_its_environment, opened_run
     from alf_lite.storage.weights import load_weights
 
-    with opened_run(root_dir, conf, flags.seed) as (env, algorithm):
+    with contextlib.ExitStack() as stack:
+        if not names_its_environment(conf) and (stored := RandomSteps.read(root_dir)):
+            env: Any = dataclasses.replace(stored, batch_size=1)
+            algorithm, inputs = algorithm_for(root_dir, conf, env, "cpu"), ", on random observations"
+        else:
+            (env, algorithm), inputs = stack.enter_context(opened_run(root_dir, conf, flags.seed)), ""
         load_weights(root_dir, algorithm, flags.checkpoint_step)
         difference = export_onnx(algorithm, env, path)
-    print(f"Wrote {path}; under onnxruntime its actions are within {difference:.1e} of play's.")
+    print(f"Wrote {path}; under onnxruntime its actions are within {difference:.1e} of play's{inputs}.")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -21,6 +21,9 @@ def keys_not_needed(algorithm: Any, observation_spec: Nest) -> list[str]:
     keys = algorithm.actor_keys()
     if keys is None or not isinstance(observation_spec, dict):
         return []
+    # A transformer may have made a key that the actor reads out of any of the environment's own.
+    if not set(keys) <= {*observation_spec, "prev_action", "prev_reward"}:
+        return []
     return [key for key in observation_spec if key not in (*keys, ACTION_MASK)]
 
 

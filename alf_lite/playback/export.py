@@ -4,20 +4,24 @@ import contextlib
 import io
 import logging
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from alf_lite.algorithms import Algorithm
 from alf_lite.checks.errors import UserError, import_extra
 from alf_lite.data import nest, specs
+from alf_lite.data.nest import Nest
 from alf_lite.data.steps import StepType, TimeStep
-from alf_lite.engine.collector import Row
+from alf_lite.engine.collector import Acting, Row
 from alf_lite.engine.evaluation import run_episodes
-from alf_lite.ops.choosing import reset_state_if_necessary
+from alf_lite.playback.conversion import keys_not_needed
+from alf_lite.storage.stored_specs import StoredSpecs
 
 _CHECKED_STEPS = 200
 _TOLERANCE = 1e-5
@@ -28,11 +32,12 @@ class _Step(nn.Module):
 
     def __init__(self, algorithm: Algorithm, env: Any) -> None:
         super().__init__()
-        self.algorithm = algorithm
+        self.algorithm, self.acting = algorithm, Acting(algorithm, 1, epsilon_greedy=0.0)
+        spec = env.observation_spec()
+        self._unread = {key: spec[key] for key in keys_not_needed(algorithm, spec)}
         # torch.export would take a batch of 1 for a constant.
-        step = specs.zeros((env.observation_spec(), env.action_spec(), env.reward_spec()), (2,))
-        state = algorithm.get_initial_transform_state(2), algorithm.get_initial_predict_state(2)
-        self._initial = nest.map_structure(lambda leaf: leaf[:1].clone(), state)
+        step = specs.zeros((self.needed(spec), env.action_spec(), env.reward_spec()), (2,))
+        state = Acting(algorithm, 2, epsilon_greedy=0.0).initial
         self.example = (torch.ones(2, dtype=torch.bool), *step, state)
         states = [f"state_{index}" for index in range(len(nest.flatten(state)))]
         roots = zip(("is_first", "observation", "prev_action", "reward"), self.example, strict=False)
@@ -40,16 +45,48 @@ class _Step(nn.Module):
         actions = [path for path, _ in nest.flatten_with_paths(env.action_spec(), "action")]
         self.output_names = actions + [f"next_{name}" for name in states]
 
+    def needed(self, observation: Nest) -> Nest:
+        """Without the keys that only a critic reads."""
+        return (
+            {key: part for key, part in observation.items() if key not in self._unread} if self._unread else observation
+        )
+
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        is_first, observation, prev_action, reward, state = nest.pack_sequence_as(self.example, inputs)
-        transform_state, state = reset_state_if_necessary(state, self._initial, is_first)
+        is_first, observation, prev_action, reward, states = nest.pack_sequence_as(self.example, inputs)
+        if self._unread:
+            observation |= nest.map_structure(
+                lambda spec: spec.zeros().expand(is_first.shape[0], *spec.shape), self._unread
+            )
         step_type = torch.where(is_first, StepType.FIRST, StepType.MID).int()
         raw = TimeStep(
             step_type, reward, torch.ones_like(is_first).float(), observation, prev_action, torch.zeros_like(step_type)
         )
-        time_step, transform_state = self.algorithm.transform_timestep(raw, transform_state)
-        step = self.algorithm.predict_step(time_step, state, 0.0)
+        time_step, transform_state, state = self.acting.see(raw, states)
+        step = self.acting.act(time_step, state)
         return tuple(leaf.clone() for leaf in nest.flatten((step.output, transform_state, step.state)))
+
+
+class RandomSteps(StoredSpecs):
+    """Random observations to check an export on, for a run whose environment cannot be made again."""
+
+    _EPISODE_LENGTH = 20
+
+    def reset(self) -> TimeStep:
+        self._count = -1
+        return self.step(specs.zeros(self.action, (1,)))
+
+    def step(self, action: Nest) -> TimeStep:
+        self._count = (self._count + 1) % self._EPISODE_LENGTH
+        kind = (
+            StepType.LAST
+            if self._count == self._EPISODE_LENGTH - 1
+            else StepType.MID
+            if self._count
+            else StepType.FIRST
+        )
+        observation, reward = nest.map_structure(lambda spec: spec.sample((1,)), (self.observation, self.reward))
+        step_type, env_id = torch.tensor([[kind], [0]], dtype=torch.int32)
+        return TimeStep(step_type, reward, torch.ones(1), observation, action, env_id)
 
 
 def export_onnx(algorithm: Algorithm, env: Any, path: Path) -> float:
@@ -57,8 +94,7 @@ def export_onnx(algorithm: Algorithm, env: Any, path: Path) -> float:
     runtime = [import_extra(module, "onnx") for module in ("onnx", "onnxscript", "onnxruntime")][-1]
     step = _Step(algorithm.cpu(), env).eval()
     inputs = tuple(nest.flatten(step.example))
-    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()), torch.no_grad():
-        logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with _tracing():
         program = torch.onnx.export(
             step,
             inputs,
@@ -80,14 +116,28 @@ def export_onnx(algorithm: Algorithm, env: Any, path: Path) -> float:
     return difference
 
 
+@contextlib.contextmanager
+def _tracing() -> Iterator[None]:
+    """Quiet, and without the checks of a distribution's arguments, which branch on values and cannot be traced."""
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    validates = Distribution._validate_args
+    Distribution.set_default_validate_args(False)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()), torch.no_grad():
+            yield
+    finally:
+        Distribution.set_default_validate_args(validates)
+
+
 def _difference_from_play(session: Any, step: _Step, env: Any) -> float:
     """Relative to the action's size where that is above 1."""
-    state = [leaf.numpy().repeat(env.batch_size, 0) for leaf in nest.flatten(step._initial)]
+    state = [leaf.numpy().repeat(env.batch_size, 0) for leaf in nest.flatten(step.acting.initial)]
     differences = [0.0]
 
     def compare(row: Row, playing: list[int]) -> None:
         raw, actions = row.raw, [leaf.numpy() for leaf in nest.flatten(row.policy_step.output)]
-        given = [leaf.numpy() for leaf in nest.flatten((raw.is_first(), raw.observation, raw.prev_action, raw.reward))]
+        inputs = raw.is_first(), step.needed(raw.observation), raw.prev_action, raw.reward
+        given = [leaf.numpy() for leaf in nest.flatten(inputs)]
         feed = dict(zip(step.input_names, given + state, strict=True))
         outputs = session.run(None, {each.name: feed[each.name] for each in session.get_inputs()})
         state[:] = outputs[len(actions) :]

@@ -11,6 +11,7 @@ from alf_lite.algorithms.building import build_algorithm
 from alf_lite.environments.create import make_environment
 from alf_lite.playback.recorder import has_display
 from alf_lite.processes.seeds import derive_seeds, seed_generators
+from alf_lite.settings import values
 from alf_lite.settings.conf import Conf
 from alf_lite.settings.trainer_config import TrainerConfig
 from alf_lite.storage.stored_specs import StoredSpecs
@@ -30,6 +31,12 @@ def opened_run(
         with contextlib.closing(make_environment(config, seed=env_seed, batch_size=1, **rendering)) as env:
             seed_generators(own_seed)
             yield env, build_algorithm(config, env)
+
+
+def names_its_environment(conf: Conf) -> bool:
+    """Whether another process can make it: false if only the training script or notebook had it."""
+    names = values.names_in([conf.get("TrainerConfig.environment_ctor") or conf.get("create_environment.env_name")])
+    return all(name and not name.startswith("__main__:") for name in names)
 
 
 def algorithm_for(root_dir: Path, conf: Conf, specs: StoredSpecs, device: str) -> Algorithm:
