@@ -7,8 +7,9 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from alf_lite.checks.errors import UserError, did_you_mean
+from alf_lite.data import nest
 from alf_lite.settings import gin_state
-from alf_lite.settings.reading import Binding, Reference, references_in
+from alf_lite.settings.reading import PACKAGED, Binding, Reference, references_in
 
 _PLAIN_TYPES = {"int": int, "float": float, "bool": bool, "str": str, "None": type(None)}
 
@@ -21,9 +22,15 @@ def checked(binding: Binding, macros: Collection[str], is_plain: bool = True) ->
             configurable(name.rpartition("/")[2], binding.place)
         elif name not in macros and not gin_state.is_constant(name):
             raise UserError(f"{binding.place}: no macro is named {name!r}.{did_you_mean(name, macros)}")
+    if any(_unambiguous(each, binding.place) != each for each in references_in(binding.value)):
+        value = nest.map_structure(lambda each: _unambiguous(each, binding.place), binding.value)
+        binding = dataclasses.replace(binding, value=value)
     if not binding.parameter:
         return binding
-    target = configurable(binding.selector, binding.place).wrapped
+    entry = configurable(binding.selector, binding.place)
+    if len(gin_state.REGISTRY.matching_selectors(binding.selector)) > 1:
+        binding = dataclasses.replace(binding, selector=entry.selector)
+    target = entry.wrapped
     parameters, open_ended = parameters_of(target)
     if binding.parameter not in parameters:
         if open_ended:
@@ -35,7 +42,10 @@ def checked(binding: Binding, macros: Collection[str], is_plain: bool = True) ->
 
 
 def configurable(selector: str, place: str) -> Any:
+    """A user's own configurable wins over one of ours, so that a name which a release adds breaks no conf."""
     matches = gin_state.REGISTRY.matching_selectors(selector)
+    if not place.startswith(str(PACKAGED)):
+        matches = [each for each in matches if not each.startswith("alf_lite.")] or matches
     if len(matches) > 1:
         raise UserError(f"{place}: {selector!r} could be any of {sorted(matches)}. Write more of its name.")
     if not matches:
@@ -43,6 +53,15 @@ def configurable(selector: str, place: str) -> Any:
         hint = did_you_mean(selector, known) or " Does the conf import its module?"
         raise UserError(f"{place}: nothing configurable is named {selector!r}.{hint}")
     return gin_state.REGISTRY[matches[0]]
+
+
+def _unambiguous(value: Any, place: str) -> Any:
+    """A reference with its configurable's full name, where gin could not choose between two."""
+    if isinstance(value, Reference) and value.text.startswith("@"):
+        name = value.text[1:].removesuffix("()").rpartition("/")[2]
+        if len(gin_state.REGISTRY.matching_selectors(name)) > 1:
+            return Reference(configurable(name, place).selector.join(value.text.rsplit(name, 1)))
+    return value
 
 
 def takes_schedule(key: str) -> bool:
