@@ -14,7 +14,7 @@ EXTRAS = {
     "ray": ["ray~=2.61.0"],
     "tune": ["ray[tune]~=2.61.0", "optuna"],
     "wandb": ["wandb>=0.19"],
-    "mlflow": ["mlflow-skinny>=3"],
+    "mlflow": ["mlflow-skinny>=3", "sqlalchemy", "alembic"],  # The last two are for a local database.
     "remote": ["grpcio>=1.60"],
     "digits": ["scikit-learn"],
     "bullet-reference": ["pybullet_envs_gymnasium>=0.6"],
