@@ -80,7 +80,7 @@ def parameters_of(target: Any) -> tuple[dict[str, Any], bool]:
     )
     found: dict[str, Any] = {}
     for function in functions:
-        own = inspect.signature(function).parameters.values()
+        own = list(inspect.signature(function).parameters.values())[inspect.isclass(target) :]  # Without self.
         found = {
             **{
                 each.name: each.annotation
