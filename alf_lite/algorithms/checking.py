@@ -30,7 +30,7 @@ def check_algorithm(ctor: Callable[..., Algorithm], env: Any, config: TrainerCon
     """
     config = dataclasses.replace(config or TrainerConfig(""), algorithm_ctor=ctor, initial_collect_steps=0)
     problems: list[str] = []
-    with run.current().active():
+    with run.kept():
         algorithm = build_algorithm(config, env)
         for check in (_check_acting, _check_playing, _check_train_step, _check_training):
             try:

@@ -7,7 +7,7 @@ from typing import Any
 
 from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.api.policy import Policy, policy_for
-from alf_lite.api.training import plain_errors
+from alf_lite.api.training import bind_params, plain_errors
 from alf_lite.checks.errors import UserError, did_you_mean
 from alf_lite.playback.opening import algorithm_for, opened_run
 from alf_lite.processes.machine import Generators
@@ -37,13 +37,12 @@ def load(
     """
     folder = Path(root_dir).expanduser()
     # Loading leaves the caller's current run and random streams as they were.
-    with plain_errors(), run.current().active(), Generators():
+    with plain_errors(), run.kept(), Generators():
         if not (conf := saved_conf(folder)):
             hint = did_you_mean(str(folder), (str(each.parent) for each in folder.parent.glob(f"*/{CONFIG_FILE}")))
             raise UserError(f"{folder} holds no run: it has no {CONFIG_FILE}.{hint}")
         find_checkpoint(folder, checkpoint)
-        for key, value in (params or {}).items():
-            conf.bind(key, value, f"params[{key!r}]")
+        bind_params(conf, params or {})
         if specs := StoredSpecs.read(folder):
             algorithm = algorithm_for(folder, conf, specs, device)
         else:

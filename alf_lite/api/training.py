@@ -12,7 +12,7 @@ from typing import Any
 
 from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.api.policy import Policy, policy_for
-from alf_lite.checks.errors import UserError, did_you_mean
+from alf_lite.checks.errors import UserError, did_you_mean, message_of
 from alf_lite.processes.learners import Learners, started_by_torchrun
 from alf_lite.settings import gin_state, reading, starting
 from alf_lite.settings.checking import parameters_of
@@ -50,15 +50,16 @@ def train(
     """
     fields = [field.name for field in dataclasses.fields(TrainerConfig)]
     for keyword in trainer_config.keys() - set(fields):
-        raise UserError(f"train has no keyword {keyword!r}.{_hint_for(keyword, fields)}")
+        known = [*fields, *inspect.signature(train).parameters]
+        hint = _name_in_a_conf(keyword) or did_you_mean(keyword, known, nearest=True)
+        raise UserError(f"train has no keyword {keyword!r}.{hint}")
     folder = None if root_dir is None else Path(root_dir).expanduser()
     with plain_errors():
         before, params = starting.saved_conf(folder), dict(params or {})
         if conf is None and not (folder and before):
             raise UserError("give a conf, such as 'ppo', or the root_dir of a run to resume.")
         whole, name = _conf_for(Path(str(folder), CONFIG_FILE) if conf is None else conf, params)
-        for key, value in params.items():
-            whole.bind(key, value, f"params[{key!r}]")
+        bind_params(whole, params)
         for keyword, value in trainer_config.items():
             whole.bind(f"TrainerConfig.{keyword}", value, f"{keyword}=")
         if env is not None:
@@ -93,15 +94,24 @@ def train_conf(
     return trainer
 
 
+def bind_params(conf: Conf, params: Mapping[str, Any]) -> None:
+    """A name with no dot would define a macro, which has an effect only if the conf uses it."""
+    for key, value in params.items():
+        if "." not in key and f"%{key}" not in conf.text():
+            hint = _name_in_a_conf(key) or " Write it as Name.argument."
+            raise UserError(f"params[{key!r}]: the conf uses no macro of that name.{hint}")
+        conf.bind(key, value, f"params[{key!r}]")
+
+
 @contextlib.contextmanager
 def plain_errors() -> Iterator[None]:
     """Raise a user's mistake without the calls that gin appends to its message."""
     try:
         yield
     except UserError as error:
-        if type(error) is UserError or not error.args:
+        if message_of(error) == str(error):
             raise
-        raise UserError(error.args[0]).with_traceback(error.__traceback__) from None
+        raise UserError(message_of(error)).with_traceback(error.__traceback__) from None
 
 
 def _conf_for(given: Any, params: dict[str, Any]) -> tuple[Conf, str]:
@@ -137,13 +147,11 @@ def _conf_for(given: Any, params: dict[str, Any]) -> tuple[Conf, str]:
     return conf, kind.__name__
 
 
-def _hint_for(keyword: str, fields: list[str]) -> str:
+def _name_in_a_conf(keyword: str) -> str:
     with Conf().applied():
         owners = [
             each.name
             for each in gin_state.registered()
             if each.module.startswith("alf_lite") and keyword in parameters_of(each.wrapped)[0]
         ]
-    if owners:
-        return f" Give it by its name in a conf, as in params={{'{owners[0]}.{keyword}': ...}}."
-    return did_you_mean(keyword, [*fields, *inspect.signature(train).parameters], nearest=True)
+    return f" Give it by its name in a conf, as in params={{'{owners[0]}.{keyword}': ...}}." if owners else ""

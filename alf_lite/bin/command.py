@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from alf_lite.checks.errors import UserError, WorkerError
+from alf_lite.checks.errors import UserError, WorkerError, message_of
 from alf_lite.settings.trainer_config import CONFIG_FILE, RUNS
 
 if TYPE_CHECKING:
@@ -102,12 +102,12 @@ def run_command(command: Callable[[argparse.Namespace], None], flags: argparse.N
     try:
         command(flags)
     except (UserError, WorkerError) as error:
-        print(f"error: {_message(error)}", file=sys.stderr)
+        print(f"error: {message_of(error)}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except OSError as error:
         if not _raised_here(error):
             raise
-        print(f"error: {_message(error)}", file=sys.stderr)
+        print(f"error: {message_of(error)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt as interruption:
         print(f"Stopped: {interruption}." if interruption.args else "Stopped.", file=sys.stderr)
@@ -115,11 +115,6 @@ def run_command(command: Callable[[argparse.Namespace], None], flags: argparse.N
     finally:
         logger.removeHandler(handler)
     return 0
-
-
-def _message(error: Exception) -> str:
-    """The error without the calls that gin appends to it."""
-    return str(error).split("\n  In call to configurable")[0]
 
 
 def _raised_here(error: Exception) -> bool:

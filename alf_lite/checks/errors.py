@@ -36,3 +36,8 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 def install_hint(extra: str) -> str:
     return f"In the alf_lite checkout, run: pip install '.[{extra}]'"
+
+
+def message_of(error: Exception) -> str:
+    """The error's text, without the calls that gin appends to it."""
+    return str(error).partition("\n  In call to configurable")[0]

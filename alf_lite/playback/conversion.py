@@ -1,5 +1,6 @@
 """Between what an environment gives and takes, and the batched tensors of an algorithm."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -85,7 +86,12 @@ class Conversion:
             raise UserError(
                 f"{leaf.name} must hold {'finite numbers' if spec.is_continuous else spec.dtype}, not {value}."
             )
-        return tensor.reshape(size, *spec.shape)
+        tensor = tensor.reshape(size, *spec.shape)
+        if isinstance(spec, BoundedTensorSpec) and not spec.is_continuous:
+            low, high = (bound.to(self._device) for bound in spec.bounds())
+            if ((tensor < low) | (tensor > high)).any():
+                raise UserError(f"{leaf.name} must be from {low.tolist()} to {high.tolist()}, not {value}.")
+        return tensor
 
 
 def _keys_of(observation: Any) -> Any:
@@ -97,7 +103,7 @@ def _array(leaf: Leaf, observation: Any) -> Any:
         value = leaf.read(observation)
         value = value if isinstance(value, Tensor) else np.asarray(value)
     except KeyError as error:
-        given = (key for path, _ in nest.flatten_with_paths(observation) for key in path.split("."))
+        given = (key for path, _ in nest.flatten_with_paths(observation) for key in re.split(r"[.\[]", path))
         hint = did_you_mean(str(error.args[0]), given).replace("Did you mean", "Is it misspelt as")
         raise UserError(f"{leaf.name} is missing.{hint}") from None
     except (IndexError, TypeError, ValueError):

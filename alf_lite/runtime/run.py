@@ -88,6 +88,11 @@ def current() -> Run:
     return _active[-1] if _active else _latest
 
 
+def kept() -> contextlib.AbstractContextManager[Run]:
+    """After the block, the run that is current now is current again, whatever was built or trained in it."""
+    return current().active()
+
+
 def for_algorithm(config: TrainerConfig | None, env: Any) -> Run:
     """The run of the trainer that is building an algorithm on ``env``, else a new one."""
     return _active[-1] if _active and _active[-1].env is env else Run(config, env)

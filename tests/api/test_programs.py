@@ -47,8 +47,8 @@ def score(policy):
 FIVE_LINES = """
 import alf_lite
 params = {"EncodingNetwork.lstm_hidden_size": 16, "create_environment.num_workers": 1}
-settings = {"num_env_steps": 20_000, "unroll_length": 32, "mini_batch_length": 8, "mini_batch_size": 16}
-policy = alf_lite.train("ppo", env=Memory, root_dir="run", seed=0, params=params, num_updates_per_train_iter=2, **settings)
+settings = dict(unroll_length=32, mini_batch_length=8, mini_batch_size=16, num_updates_per_train_iter=2)
+policy = alf_lite.train("ppo", env=Memory, root_dir="run", seed=0, params=params, num_env_steps=20_000, **settings)
 print("score", score(policy))
 """
 ON_COLLECTORS = """
@@ -73,7 +73,7 @@ class Look(alf_lite.Callback):
         print("prizes", set(trainer.env.get_attr("prize")), "elsewhere", os.getpid() not in trainer.env.call("process"))
 
 params = {"Mine.flavour": 3, "Paying.prize": 5.0, "create_environment.num_parallel_environments": 2}
-policy = alf_lite.train(Mine, Paying, params=params, collectors=alf_lite.Collectors(1), num_iterations=2, callbacks=[Look()])
+alf_lite.train(Mine, Paying, params=params, collectors=alf_lite.Collectors(1), num_iterations=2, callbacks=[Look()])
 """
 
 
@@ -143,5 +143,7 @@ def test_a_users_type_checker_sees_the_type_of_every_exported_name(monkeypatch):
     monkeypatch.setenv("MYPYPATH", str(ROOT))
     output = run_python("-m", "mypy", "--follow-imports=silent", "mine.py")
     types = dict(zip(names, re.findall(r'Revealed type is "(.*)"', output), strict=True))
-    assert [name for name, kind in types.items() if kind == "Any" or kind.startswith("def (*Any, **Any)")] == []
+    assert [name for name, kind in types.items() if kind == "Any" or kind.startswith("def (*Any, **Any)")] == [
+        "alf_lite.nest.Nest"  # A nest may be anything.
+    ]
     assert types["alf_lite.train"].endswith("Policy")

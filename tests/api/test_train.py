@@ -1,6 +1,7 @@
 """``alf_lite.train`` in this process: what it takes, what it records, and what it refuses."""
 
 import functools
+import importlib.metadata
 import json
 import threading
 from pathlib import Path
@@ -68,14 +69,14 @@ def test_a_second_call_keeps_no_setting_of_the_first():
     after = quickly(root_dir="after")
     assert_close(after.algorithm.state_dict(), before.algorithm.state_dict(), rtol=0, atol=0)
     assert settings_of("after") == {**settings_of("before"), "TrainerConfig.root_dir": "after"}
-    assert metrics_of()[-1]["episode_length"] == 7 and settings_of("after")["PPOAlgorithm.gamma"] == 0.99
+    assert metrics_of()[-1]["episode_length"] == 7 and settings_of("after")["ActorCriticAlgorithm.gamma"] == 0.99
     assert gin.query_parameter("PPOAlgorithm.gamma") == 0.1 and Counter().length == 3
 
 
 def test_a_run_records_defaults_versions_losses_and_speed():
     quickly(params={"PPOAlgorithm.optimizer": torch.optim.RMSprop})
     record, line = json.loads(Path("run/settings.json").read_text()), metrics_of()[-1]
-    assert record["versions"]["torch"] == torch.__version__.partition("+")[0]
+    assert record["versions"]["torch"] == importlib.metadata.version("torch")
     assert record["versions"]["gymnasium"] == gym.__version__ and "alf_lite" in record["versions"]
     assert record["settings"]["PPOAlgorithm.importance_ratio_clipping"] == 0.2
     assert record["settings"]["TrainerConfig.num_checkpoints"] == 10
@@ -113,9 +114,9 @@ def test_without_a_folder_each_run_gets_a_new_one():
 def test_an_environment_with_no_name_is_asked_for_again(capsys):
     quickly(env=lambda: Bandit())
     for command in (play, train_command):
-        assert command.main(["--root_dir=run"]) == 2
+        assert command.main(["--root_dir=run", *["--norender"] * (command is play)]) == 2
         assert "has no importable name. Pass it again" in capsys.readouterr().err
-    assert play.main(["--root_dir=run", "--env=tests.worlds:Bandit", "--num_episodes=1"]) == 0
+    assert play.main(["--root_dir=run", "--env=tests.worlds:Bandit", "--num_episodes=1", "--norender"]) == 0
     assert export.main(["--root_dir=run", "--out=policy.onnx"]) == 0
     alf_lite.train(None, lambda: Bandit(), root_dir="run", num_iterations=3)
     assert metrics_of()[-1]["iteration"] == 3
@@ -129,7 +130,7 @@ def test_the_commands_open_the_folder_of_a_trainer_that_was_built_in_python():
     assert plot.main(["run", "--out=plot.png"]) == export.main(["--root_dir=run", "--out=policy.onnx"]) == 0
     assert train_command.main(["--root_dir=run", "--conf_param=TrainerConfig.num_iterations=4"]) == 0
     assert (metrics_of()[-1]["iteration"], metrics_of()[-1]["episode_length"]) == (4, 5)
-    assert settings_of()["PPOAlgorithm.gamma"] == 0.5
+    assert alf_lite.load("run").algorithm.gamma == 0.5
 
 
 def test_a_trainer_that_makes_its_own_environment_still_loads():
@@ -146,12 +147,12 @@ def test_a_pettingzoo_policy_takes_and_gives_dicts_by_agent():
         observations, rewards, *_ = env.step(policy({agent: observations[agent] for agent in env.agents}))
         total += sum(rewards.values())
     assert total == 2 * (2 + 5)
-    with pytest.raises(UserError, match="no agent 'lat'. Did you mean 'late'"):
+    with pytest.raises(UserError, match=r"no agent 'lat'\. Did you mean 'late'"):
         policy({"lat": [0.0]})
     assert export.main(["--root_dir=run", "--out=policy.onnx"]) == 0
 
 
-PARTY = {"create_environment.env_kwargs": None}
+PARTY = {"create_environment.env_kwargs": None, "MultiAgentAlgorithm.agent_to_policy": {"*": "team"}}
 
 
 def test_a_users_configurable_wins_over_ours_of_the_same_name():

@@ -61,7 +61,7 @@ def test_stop_ends_the_run_with_a_line_and_a_checkpoint_and_it_resumes():
     quickly(callbacks=[Stop()], num_iterations=50, evaluate=True)
     assert steps_saved() == [1] and [line["iteration"] for line in metrics_of()] == [1]
     assert "eval_return" in metrics_of()[0]
-    with pytest.raises(UserError, match="callbacks was .*Stop, which has no importable name. Pass it again"):
+    with pytest.raises(UserError, match=r"callbacks was .*Stop, which has no importable name\. Pass it again"):
         alf_lite.train(None, root_dir="run")
     alf_lite.train(None, root_dir="run", callbacks=[], num_iterations=3)
     assert steps_saved()[-1] == 3
@@ -115,7 +115,7 @@ def test_the_best_checkpoint_outlives_worse_ones_and_a_resume(capsys):
     quickly(callbacks=[Pay(-2)], num_iterations=4, **options)
     assert [line["eval_return"] for line in metrics_of()] == [-15, -3, -9, -6] and steps_saved() == [4]
     assert_close(alf_lite.load("run", "best").algorithm.state_dict(), pay.weights[1], rtol=0, atol=0)
-    assert play.main(["--root_dir=run", "--checkpoint_step=best", "--num_episodes=1"]) == 0
+    assert play.main(["--root_dir=run", "--checkpoint_step=best", "--num_episodes=1", "--norender"]) == 0
     quickly(callbacks=[Pay(0)], num_iterations=5, **options)
     assert Checkpointer("run/train/best").steps() == [5]
     quickly(env=Counter, root_dir="next", init_from="run/train/best")
@@ -137,7 +137,7 @@ def test_call_get_attr_and_set_attr_reach_every_environment(conf, workers, colle
         def on_iteration(self, trainer):
             trainer.env.set_attr("delay", 5)
             self.delays, self.processes = trainer.env.get_attr("delay"), trainer.env.call("process_id", offset=1)
-            with pytest.raises(UserError, match="Recall has no attribute 'dealy'. Did you mean 'delay'"):
+            with pytest.raises(UserError, match=r"Recall has no attribute 'dealy'\. Did you mean 'delay'"):
                 trainer.env.set_attr("dealy", 1)
 
     params = {"create_environment.num_workers": workers, "create_environment.num_parallel_environments": 4}

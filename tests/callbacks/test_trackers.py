@@ -16,21 +16,30 @@ quickly(callbacks=[alf_lite.callbacks.{}], summary_interval=1)
 alf_lite.train(None, root_dir="run", num_iterations=3)
 """
 READ_WANDB = """
-import glob
+import glob, struct
 from wandb.proto.wandb_internal_pb2 import Record
-from wandb.sdk.internal.datastore import DataStore
+
+def records(path):
+    # After a 7-byte header, the file is a LevelDB log: fragments with a checksum, length and kind, in 32 KiB blocks.
+    data, at, whole = open(path, "rb").read(), 7, b""
+    while at + 7 <= len(data):
+        _, length, kind = struct.unpack_from("<IHB", data, at)
+        whole, at = whole + data[at + 7 : at + 7 + length], at + 7 + length
+        at += -at % 32768 if -at % 32768 < 7 else 0
+        if kind in (1, 4):
+            yield Record.FromString(whole)
+            whole = b""
+
 ids, settings, lines = set(), {}, []
 values = lambda items: {each.key or "/".join(each.nested_key): json.loads(each.value_json) for each in items}
 for path in sorted(glob.glob("run/wandb/offline-run-*/*.wandb")):
-    store = DataStore()
-    store.open_for_scan(path)
-    while data := store.scan_data():
-        record = Record.FromString(data)
+    for record in records(path):
         ids |= {record.run.run_id} - {""}
         settings |= values(record.config.update)
         lines += [values(record.history.item)] if record.history.item else []
 returns = [[line["env_steps"], line["return"]] for line in lines]
-json.dump({"runs": len(ids), "settings": settings, "returns": returns, "names": list(lines[-1])}, open("seen.json", "w"))
+seen = {"runs": len(ids), "settings": settings, "returns": returns, "names": list(lines[-1])}
+json.dump(seen, open("seen.json", "w"))
 """
 READ_MLFLOW = """
 import mlflow
@@ -59,7 +68,7 @@ def test_a_tracker_holds_the_settings_and_every_line_under_one_run(logger, read)
     assert seen["runs"] == 1 and seen["returns"] == [[line["env_steps"], line["return"]] for line in lines]
     assert len(lines) == 3 and set(lines[-1]) <= set(seen["names"])
     settings = {name: str(value) for name, value in seen["settings"].items()}
-    assert (settings["PPOAlgorithm.gamma"], settings["TrainerConfig.num_iterations"]) == ("0.99", "3")
+    assert (settings["ActorCriticAlgorithm.gamma"], settings["TrainerConfig.num_iterations"]) == ("0.99", "3")
 
 
 def test_tensorboard_holds_the_metrics_of_training_and_of_evaluation():

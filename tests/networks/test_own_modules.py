@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 from alf_lite import Policy, TensorSpec, UserError, algorithms, networks, transformers
 from alf_lite.algorithms import DqnAlgorithm, PPOAlgorithm, SacAlgorithm, Td3Algorithm
+from alf_lite.data import specs
 from alf_lite.playback.export import export_onnx
 from tests.building import REPLAY, build, mean_return, trained, with_adam, world
 
@@ -205,14 +206,17 @@ def test_each_network_reads_its_own_keys_and_no_others(kind, task, config, encod
         read(observation).sum().backward()
         return {key for key, value in observation.items() if value.grad is not None}
 
+    def output_of(network, inputs):
+        return network(inputs, specs.zeros(network.state_spec, (4,)))[0]
+
     def action(observation):
-        output = algorithm.actor(observation)[0]
+        output = output_of(algorithm.actor, observation)
         return output if isinstance(output, torch.Tensor) else output.log_prob(output.sample())
 
     def value(observation):
         if not config:
-            return algorithm.value(observation)[0]
-        return algorithm.critics((observation, () if task == "Recall" else torch.zeros(4, 1)))[0]
+            return output_of(algorithm.value, observation)
+        return output_of(algorithm.critics, (observation, () if task == "Recall" else torch.zeros(4, 1)))
 
     assert (gradients(action), gradients(value)) == ({"cue"}, {"secret"})
 
