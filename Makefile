@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
 DEMO_SECONDS ?= 90
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup test lint demo benchmark benchmark-gpu
+.PHONY: setup test test-slow lint demo benchmark benchmark-gpu
 
 setup: $(VENV)/.installed
 
@@ -18,7 +19,10 @@ $(VENV)/.installed: setup.py
 	touch $@
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
+	$(PYTEST) -m 'not slow'
+
+test-slow: setup
+	$(PYTEST) -m slow
 
 lint: setup
 	$(BIN)/ruff check .
