@@ -24,14 +24,21 @@ def test_links_lead_somewhere(page):
         target = page.parent / name if name else page
         assert target.exists()
         if anchor:
-            assert re.search(rf"^#+ {anchor.replace('-', '.')}$", target.read_text(), re.IGNORECASE | re.MULTILINE)
+            assert re.search(rf"^#+ {anchor.replace('-', ',?.')}$", target.read_text(), re.IGNORECASE | re.MULTILINE)
 
 
 @pytest.mark.parametrize(
-    ("page", "index", "folder"), [("confs", 0, "mine"), ("confs", 1, "by_hand"), ("migrating", 0, "cartpole")]
+    ("page", "index", "folder"),
+    [
+        ("README", 0, "cartpole"),
+        ("docs/python", 0, "python"),
+        ("docs/python", 1, "by_hand"),
+        ("docs/algorithms", 1, "own"),
+        ("docs/migrating", 0, "cartpole"),
+    ],
 )
 def test_the_python_examples_train(page, index, folder):
-    exec(blocks(f"docs/{page}.md", "python")[index], {})
+    exec(blocks(f"{page}.md", "python")[index], {})
     assert Checkpointer(f"runs/{folder}/train/algorithm").steps()[-1] >= 2
 
 
