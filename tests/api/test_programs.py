@@ -84,6 +84,7 @@ def run_cells(*cells):
     return run_python("-c", f"{shell}\nfor cell in json.load(open('cells.json')): shell.run_cell(cell).raise_error()")
 
 
+@pytest.mark.slow
 def test_five_lines_train_a_recurrent_policy_in_a_worker_and_every_command_opens_it(capsys):
     Path("memory.py").write_text(MEMORY)
     Path("script.py").write_text("from memory import Memory, score" + FIVE_LINES)
@@ -98,6 +99,7 @@ def test_five_lines_train_a_recurrent_policy_in_a_worker_and_every_command_opens
     assert all(Path(name).stat().st_size for name in ("out.mp4", "plot.png", "policy.onnx"))
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard_runs_once_with_its_own_classes_in_workers_and_collectors():
     Path("script.py").write_text(f"print('started'){MEMORY}{FIVE_LINES}{ON_COLLECTORS}")
     output = run_python("script.py")
@@ -105,6 +107,7 @@ def test_a_script_with_no_main_guard_runs_once_with_its_own_classes_in_workers_a
     assert "score 1.0" in run_python("-c", f"import alf_lite{MEMORY}print('score', score(alf_lite.load('run')))")
 
 
+@pytest.mark.slow
 def test_a_notebook_trains_its_own_classes_and_its_cells_can_run_again():
     resume = "alf_lite.train(None, Memory, root_dir='run', num_env_steps=21_000)"
     output = run_cells(
@@ -120,6 +123,7 @@ def test_a_notebook_trains_its_own_classes_and_its_cells_can_run_again():
 
 
 @pytest.mark.parametrize("name", ["curriculum", "early_stopping"])
+@pytest.mark.slow
 def test_an_example_is_short_and_does_what_it_says(name):
     script = ROOT / f"examples/{name}.py"
     output, lines = run_python(script), metrics_of(next(Path("runs").iterdir()))

@@ -28,6 +28,7 @@ def test_help_does_not_import_torch(name):
     assert f"usage: python -m alf_lite.bin.{name}" in output and not re.search(r"\| +torch\b", output)
 
 
+@pytest.mark.slow
 def test_the_main_job_runs_from_an_installed_wheel_outside_the_checkout(tmp_path):
     ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__", "*.mp4")
     source, site = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=ignored), tmp_path / "site"
@@ -63,6 +64,7 @@ def test_the_pretrained_humanoid_runs_in_our_task_and_in_the_reference(env, leng
     assert sum(file.stat().st_size for file in PRETRAINED.rglob("*")) < 2_000_000
 
 
+@pytest.mark.slow
 def test_ppo_solves_cartpole_from_its_conf():
     assert train.main(["--conf=ppo_cartpole", "--seed=0"]) == 0
     assert statistics.mean(returns_of_play("--num_episodes=20")) >= 475
@@ -73,6 +75,7 @@ def test_ppo_solves_cartpole_from_its_conf():
     ["", "TrainerConfig.algorithm_ctor = @ReplayedGreedy\nTrainerConfig.whole_replay_buffer_training = False"],
     ids=["on-policy", "replay"],
 )
+@pytest.mark.slow
 def test_a_users_class_trains_resumes_and_plays_from_elsewhere(more, tmp_path):
     mine = shutil.copytree(ROOT / "examples", tmp_path / "mine")
     (mine / "more.gin").write_text(more)

@@ -78,6 +78,7 @@ def test_a_two_hook_algorithm_sees_every_transition_once_from_a_subclassed_train
     assert metrics_of()[-1]["env_steps"] == 14 and metrics_of()[-1]["policy_lag"] == 0
 
 
+@pytest.mark.slow
 def test_apex_replaces_a_killed_collector_and_learns(capsys):
     Path("doom").touch()
     params = [

@@ -7,6 +7,7 @@ from tests.building import ROOT, Spy, metrics_of, trainer_for, world
 from tests.isolation import run_isolated
 
 
+@pytest.mark.slow
 def test_two_learners_on_half_each_match_one_on_the_whole_and_share_one_run_folder():
     launch = "torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=29500"
     output = run_isolated(*launch, ROOT / "tests/distributed/two_learners.py")

@@ -26,6 +26,7 @@ assert train.main(['--root_dir=run', '--conf_param=TrainerConfig.num_iterations=
 """
 
 
+@pytest.mark.slow
 def test_the_users_class_runs_on_a_local_cluster_and_outlives_a_killed_actor():
     Path("doom").touch()
     confs = f"--conf={ROOT}/examples/greedy.gin", "--conf=ray", "--env=tests.worlds:Located", "--root_dir=run"
@@ -34,6 +35,7 @@ def test_the_users_class_runs_on_a_local_cluster_and_outlives_a_killed_actor():
     assert metrics_of()[-1]["return"] > 0.9 and metrics_of()[-1]["replaced_collectors"] == 1
 
 
+@pytest.mark.slow
 def test_two_nodes_train_ppo_and_resume():
     Path("two.gin").write_text(PPO)
     output = run_isolated(ROOT / "tests/distributed/two_nodes.sh", "python", "-c", TRAIN_TWICE)

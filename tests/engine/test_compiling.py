@@ -44,6 +44,7 @@ def _fresh_compiler():
     ("name", "backend", "graphs"),
     [("dqn", "inductor", 1), ("ppo", "eager", 1), ("td3", "eager", 2), ("sac", "eager", 1)],
 )
+@pytest.mark.slow
 def test_compiled_updates_match_eager_ones_in_one_graph_while_the_rate_falls(name, backend, graphs):
     def built(compile):
         torch.manual_seed(0)

@@ -34,6 +34,7 @@ def test_only_the_newest_checkpoints_are_kept_if_asked():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /dev/shm")
 @pytest.mark.parametrize(("conf", "count"), [("ppo", 1), ("sac", 2)])
+@pytest.mark.slow
 def test_sigkill_costs_only_the_steps_since_the_last_save_and_leaves_nothing_running(conf, count):
     iteration, _ = kills.survive(conf, count, Path("run"), random.Random(0))
     assert iteration > 0

@@ -66,6 +66,7 @@ def test_an_evaluation_that_raises_or_kills_its_worker_is_recorded_and_the_searc
     check_failures()
 
 
+@pytest.mark.slow
 def test_evaluators_run_on_ray():
     run_isolated("python", "-c", "from tests.tuning.test_architecture_search import *; check_failures(on_ray=True)")
 
@@ -84,6 +85,7 @@ def test_the_math_function_has_its_one_optimum_where_it_says():
     assert scores[0] == pytest.approx(1 - (4**2 + 5**2 + 3**2) / 3 / 4)
 
 
+@pytest.mark.slow
 def test_an_lstm_controller_learns_a_small_search_from_asynchronous_collectors():
     params = "MathEnv.size=2", "TrainerConfig.unroll_length=3", "TrainerConfig.num_env_steps=3000"
     params += "TrainerConfig.algorithm_ctor=@AsyncPPOAlgorithm", "Collectors.synchronous=False", "Collectors.count=1"

@@ -106,6 +106,7 @@ def test_a_clone_has_its_parents_weights_and_moments_and_steps_at_the_mutated_ra
         trial.close()
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_resumes_without_repeating_and_ends_with_a_table_and_the_best_conf(capsys):
     lines = "Sweep.space = {'Adam.lr': [0.01, 1e-7, 1e-8, -1, 1e-9]}", "Sweep.search = 'grid'", "Sweep.num_reports = 4"
     write(*lines, "Sweep.scheduler = 'asha'", "Sweep.cpus_per_trial = 2", "Sweep.keep_checkpoints = 1")
@@ -132,6 +133,7 @@ def test_a_killed_sweep_resumes_without_repeating_and_ends_with_a_table_and_the_
     assert "would not match: TrainerConfig.unroll_length" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_population_replaces_its_worst_with_a_mutant_of_its_best():
     space = "Sweep.space = {'Adam.lr': ('loguniform', 1e-9, 1)}", "Sweep.start = {'Adam.lr': [0.01, 1e-9]}"
     rules = "Sweep.scheduler = 'pbt'", "Sweep.factors = [2]", "Sweep.resample_probability = 0"
