@@ -1,34 +1,28 @@
-"""``RLTrainer``: build a run, and drive its engine and its callbacks until a limit is reached."""
+"""``RLTrainer``: build a run, resume it, and train it until a limit is reached."""
 
 import contextlib
 import functools
 import json
 import logging
 import secrets
-import time
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from alf_lite.algorithms.algorithm import Algorithm, training_engine_of
 from alf_lite.algorithms.building import build_algorithm
-from alf_lite.callbacks.best import BestKeeper, metric_to_maximise
-from alf_lite.callbacks.callback import Callback, checked
-from alf_lite.callbacks.logs import RunLogs
+from alf_lite.callbacks.best import metric_to_maximise
+from alf_lite.callbacks.callback import checked
 from alf_lite.callbacks.progress import ProgressDisplay
-from alf_lite.callbacks.saving import Saver
-from alf_lite.callbacks.tensorboard import TensorBoardLogger
-from alf_lite.callbacks.trajectories import TrajectorySaver
 from alf_lite.checks.errors import UserError
 from alf_lite.engine.debugging import watching_for_nan
 from alf_lite.engine.evaluation import check_same_task
 from alf_lite.environments.access import TrainingEnvironments
 from alf_lite.environments.create import make_environment
 from alf_lite.processes.learners import Learners, Share
-from alf_lite.processes.machine import torch_threads
 from alf_lite.processes.seeds import derive_seeds, seed_generators
 from alf_lite.runtime import run
-from alf_lite.runtime.metrics import Episode
 from alf_lite.settings import gin_state, record, values
 from alf_lite.settings.conf import refuse_missing
 from alf_lite.settings.trainer_config import CONFIG_FILE, TrainerConfig, changed
@@ -36,7 +30,7 @@ from alf_lite.storage import run_folder
 from alf_lite.storage.checkpointer import Checkpointer
 from alf_lite.storage.stored_specs import StoredSpecs
 from alf_lite.storage.weights import start_from
-from alf_lite.trainers.reports import Reporter
+from alf_lite.trainers.session import Session
 from alf_lite.trainers.signals import stop_requests
 
 _log = logging.getLogger(__name__)
@@ -68,9 +62,9 @@ class RLTrainer:
         if config.keep_best:
             metric_to_maximise(config)
         self._config, self._envs, self._restored = config, contextlib.ExitStack(), False
-        self._own_callbacks, self._callbacks = checked(config.callbacks), list[Callback]()
+        self._own_callbacks = checked(config.callbacks)
         self._folder = run_folder.checkpoint_dir(config.root_dir) if config.root_dir else None
-        self._saver: Saver | None = None
+        self._session: Session | None = None
         count = config.collectors.count if config.collectors else 1
         self._share = Share(learners.rank * count, learners.size * count)
         with contextlib.ExitStack() as on_failure, gin_state.reads() as read:
@@ -121,20 +115,19 @@ class RLTrainer:
         called once the folder is locked and its checkpoint is known to fit.
         """
         current = self._run
-        with self.started(on_start), current.active(), contextlib.ExitStack() as stack:
+        with self.started(on_start), current.active():
             if current.progress >= 1:
                 _log.warning(
                     "this run has reached its limit. To go on, raise num_env_steps, num_iterations or max_seconds."
                 )
                 return
             if show_progress and current.learners.rank == 0:
-                self._start_callback(ProgressDisplay(current, self._algorithm.get_step_metrics()[0]), stack)
-            signalled = stack.enter_context(stop_requests())
-            while current.progress < 1:
-                if self._iterate(signalled.is_set) and current.progress < 1:
-                    raise KeyboardInterrupt(
-                        f"saved at iteration {current.iteration}; train on {self._config.root_dir} again to resume"
-                    )
+                self._started().start(ProgressDisplay(current, self._algorithm.get_step_metrics()[0]))
+            with stop_requests() as signalled:
+                while current.progress < 1:
+                    if self._started().iterate(self._stopping.is_set, signalled.is_set) and current.progress < 1:
+                        again = f"train on {self._config.root_dir} again to resume"
+                        raise KeyboardInterrupt(f"saved at iteration {current.iteration}; {again}")
 
     @contextlib.contextmanager
     def started(self, on_start: Callable[[], None] | None = None) -> Iterator[None]:
@@ -149,9 +142,7 @@ class RLTrainer:
                 self._write_record(Path(folder))
             if on_start and current.learners.rank == 0:
                 on_start()
-            self._reporter = Reporter(self._engine, self._eval_env)
-            self._engine.observers.append(self._episodes.append)
-            stack.callback(self._engine.observers.remove, self._episodes.append)
+            self._session = session = Session(self, self._engine, self._eval_env, stack)
             if current.progress < 1:
                 if config.debug:
                     stack.enter_context(watching_for_nan(self._algorithm))
@@ -160,9 +151,8 @@ class RLTrainer:
                     stack.callback(setattr, self._training_envs, "fleet", None)
                     stack.callback(fleet.close)
                 with current.active():
-                    for callback in self._callbacks_for(folder):
-                        self._start_callback(callback, stack)
-            self._started_at = time.monotonic() - current.seconds
+                    session.start_callbacks(self._own_callbacks, folder)
+            session.restart_clock()
             yield
 
     def train_iter(self) -> None:
@@ -170,91 +160,37 @@ class RLTrainer:
 
         The time between calls does not count in ``seconds``: other trainers may have had it.
         """
-        self._started_at = time.monotonic() - self._run.seconds
-        self._iterate(lambda: False)
+        self._started().restart_clock()
+        self._started().iterate(self._stopping.is_set, lambda: False)
 
     def stop(self) -> None:
         """End the run after this iteration, with its last metrics and a checkpoint. It can be resumed."""
-        self._stopping = True
+        self._stopping.set()
 
     def save(self) -> None:
         """Within ``started()``: write a checkpoint now, unless this iteration has one."""
-        if self._saver:
-            self._saver.save()
+        if self._session:
+            self._session.save()
 
     def metrics(self) -> dict[str, Any]:
         """Within ``started()``: a line of ``metrics.jsonl`` as of now, evaluated if the config evaluates."""
-        return self._reporter.line(evaluates=self._eval_env is not None)
+        return self._started().reporter.line(evaluates=self._eval_env is not None)
 
     def close(self) -> None:
         """Close the environments of a trainer that will not be started."""
         self._envs.close()
 
-    def _iterate(self, is_signalled: Callable[[], bool]) -> bool:
-        """Returns whether a signal has interrupted the run."""
-        current = self._run
-        with current.active(), torch_threads(1):
-            self._algorithm.train_iter()
-            # Learners must reach their limit at the same iteration, and stop at the same one.
-            current.seconds = current.learners.gather(time.monotonic() - self._started_at)[0]
-            episodes, self._episodes[:] = [(each,) for each in self._episodes], []
-            self._notify("on_episode", *episodes)
-            self._report()
-            self._notify("on_iteration", ())
-            stopping, signalled = map(any, zip(*current.learners.gather((self._stopping, is_signalled())), strict=True))
-            if stopping or signalled:
-                current.stopped |= stopping
-                self._report(interrupted=signalled)
-                self.save()
-        return signalled
-
-    def _report(self, interrupted: bool = False) -> None:
-        if self._callbacks and (line := self._reporter.next_line(interrupted)):
-            self._notify("on_metrics", (line,))
-
-    def _notify(self, hook: str, *calls: tuple[Any, ...]) -> None:
-        """Each callback gets all of the calls before the next one does, so the logs are whole if one raises."""
-        for callback in self._callbacks:
-            try:
-                for arguments in calls:
-                    getattr(callback, hook)(self, *arguments)
-            except Exception:
-                if callback is not self._saver:
-                    self.save()
-                raise
-
-    def _callbacks_for(self, folder: str | None) -> list[Callback]:
-        """The user's callbacks come after the logs and before saving, so a checkpoint holds what they change."""
-        if not folder:
-            return self._own_callbacks
-        config, current, algorithm = self._config, self._run, self._algorithm
-        before: list[Callback] = [logs := RunLogs(folder, current), TensorBoardLogger(folder, current)]
-        if config.save_trajectories:
-            before.append(TrajectorySaver(folder, self._engine.local.collector, config.save_trajectory_infos))
-        if config.keep_best:
-            before.append(BestKeeper(folder, algorithm, current))
-        self._saver = Saver(
-            run_folder.checkpoint_dir(folder),
-            algorithm,
-            current,
-            logs.flush,
-            lambda path: self._notify("on_checkpoint", (path,)),
-        )
-        return [*before, *self._own_callbacks, self._saver]
-
-    def _start_callback(self, callback: Callback, stack: contextlib.ExitStack) -> None:
-        callback.on_start(self)
-        self._callbacks.append(callback)
-        stack.callback(self._callbacks.pop)
-        stack.callback(callback.on_end, self)
+    def _started(self) -> Session:
+        if self._session is None:
+            raise UserError("the trainer has not been started. Call this within `with trainer.started():`.")
+        return self._session
 
     def _build(self, seed: int, learners: Learners) -> None:
         config = self._config
         # A resumed run draws new episodes, not the first ones again.
         saved = Checkpointer(self._folder).steps() if self._folder else []
-        train_seed, eval_seed, own_seed = derive_seeds(seed, 3 * learners.size, max([0, *saved]))[3 * learners.rank :][
-            :3
-        ]
+        seeds = derive_seeds(seed, 3 * learners.size, max([0, *saved]))
+        train_seed, eval_seed, own_seed = seeds[3 * learners.rank : 3 * learners.rank + 3]
         if config.collectors:
             self._start_collectors = config.collectors.prepare(config, self._environment_for_collector)
         env = self._create_environment(random_seed=train_seed)
@@ -266,7 +202,7 @@ class RLTrainer:
         self._algorithm = build_algorithm(config, env)
         self._engine = training_engine_of(self._algorithm)
         self._run, self._training_envs = self._engine.run, TrainingEnvironments(env, bool(config.collectors))
-        self._run.seed, self._stopping, self._episodes = seed, False, list[Episode]()
+        self._run.seed, self._stopping = seed, threading.Event()
         if config.init_from and not saved:
             start_from(config.init_from, self._algorithm)
 
