@@ -1,4 +1,4 @@
-"""Networks that estimate values. Arguments that they do not name are ``EncodingNetwork``'s."""
+"""Networks that estimate the values of actions. Arguments that they do not name are ``EncodingNetwork``'s."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,19 +14,6 @@ from alf_lite.networks.action_range import ActionRange
 from alf_lite.networks.encoding import EncodingNetwork
 from alf_lite.networks.layers import NoisyLinear
 from alf_lite.networks.projections import choices_of
-
-
-@gin.configurable
-class ValueNetwork(EncodingNetwork):
-    """``V(s)``, predicted in units of ``output_scale`` so that large returns need no large weights."""
-
-    def __init__(self, input_tensor_spec: Nest, output_scale: float = 1.0, **kwargs: Any) -> None:
-        super().__init__(input_tensor_spec, **kwargs)
-        self.value, self._output_scale = self.output_layer(1, 1.0), output_scale
-
-    def head(self, features: Tensor, inputs: Nest) -> Tensor:
-        value = self.value(features).squeeze(-1)
-        return value if self._output_scale == 1 else value * self._output_scale
 
 
 @gin.configurable

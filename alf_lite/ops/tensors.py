@@ -70,6 +70,10 @@ def split(nest: Nest, count: int, dim: int) -> list[Nest]:
     return [build(part) for part in zip(*(tensor.tensor_split(count, dim) for tensor in tensors), strict=True)]
 
 
+def sum_past(terms: Tensor, outer_rank: int) -> Tensor:
+    return terms.sum(tuple(range(outer_rank, terms.ndim))) if terms.ndim > outer_rank else terms
+
+
 def _join(join: Callable[[Any], Tensor], nests: Sequence[Nest]) -> Nest:
     first, build = take_apart(nests[0])
     rows = [first, *(take_apart(other)[0] for other in nests[1:])]

@@ -1,0 +1,22 @@
+"""``ValueNetwork``: the value of an observation."""
+
+from typing import Any
+
+import gin
+from torch import Tensor
+
+from alf_lite.data.nest import Nest
+from alf_lite.networks.encoding import EncodingNetwork
+
+
+@gin.configurable(module="alf_lite.networks.critics")
+class ValueNetwork(EncodingNetwork):
+    """``V(s)``, predicted in units of ``output_scale`` so that large returns need no large weights."""
+
+    def __init__(self, input_tensor_spec: Nest, output_scale: float = 1.0, **kwargs: Any) -> None:
+        super().__init__(input_tensor_spec, **kwargs)
+        self.value, self._output_scale = self.output_layer(1, 1.0), output_scale
+
+    def head(self, features: Tensor, inputs: Nest) -> Tensor:
+        value = self.value(features).squeeze(-1)
+        return value if self._output_scale == 1 else value * self._output_scale

@@ -1,0 +1,54 @@
+"""``ObservationNormalizer``: observations in units of their own standard deviation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gin
+import torch
+from torch import Tensor, nn
+
+from alf_lite.data.mirror import declared_by
+from alf_lite.data.nest import Nest
+from alf_lite.data.specs import TensorSpec
+from alf_lite.data.steps import Experience
+from alf_lite.runtime import run
+from alf_lite.transformers.base import present_rows
+from alf_lite.transformers.leaves import LeafTransformer
+from alf_lite.transformers.statistics import RunningMoments
+
+
+@gin.configurable(module="alf_lite.transformers.observations")
+class ObservationNormalizer(LeafTransformer):
+    """Shift and scale floats and bytes to mean 0 and deviation 1, then clip to ``±clipping`` (0: do not).
+
+    With ``mirror``, the statistics also cover each observation's mirror image, so that normalising and
+    mirroring commute, as ``MirrorSymmetric`` needs.
+    """
+
+    learns = True
+    mirror: Tensor | None
+
+    def __init__(
+        self, observation_spec: Nest, fields: Sequence[str] | None = None, clipping: float = 5.0, mirror: bool = False
+    ) -> None:
+        super().__init__(
+            observation_spec,
+            fields,
+            lambda spec: spec.is_continuous or spec.dtype == torch.uint8,
+            lambda spec: TensorSpec(spec.shape),
+        )
+        self.moments: Any = nn.ModuleList(RunningMoments(spec.shape) for spec in self.specs.values())
+        self._limit = clipping or torch.inf
+        size = sum(spec.numel for spec in self.specs.values())
+        matrix = torch.tensor(declared_by(run.get_env()).observation_matrix(size)) if mirror else None
+        self.register_buffer("mirror", matrix, persistent=False)
+
+    def transform(self, steps: Any) -> Any:
+        pairs = zip(self.moments, self.chosen(steps.observation), strict=True)
+        leaves = [moments.normalize(leaf).clamp_(-self._limit, self._limit) for moments, leaf in pairs]
+        return steps._replace(observation=self.rebuilt(steps.observation, leaves))
+
+    def observe(self, experience: Experience) -> None:
+        for moments, leaf in zip(self.moments, self.chosen(experience.observation), strict=True):
+            values = present_rows(leaf, experience)
+            moments.update(values if self.mirror is None else torch.cat([values, values @ self.mirror]))
