@@ -29,12 +29,14 @@ if TYPE_CHECKING:
     from alf_lite.api.training import train
     from alf_lite.callbacks.callback import Callback
     from alf_lite.checks.errors import UserError
+    from alf_lite.checks.ranges import Range
     from alf_lite.data.specs import BoundedTensorSpec, TensorSpec
     from alf_lite.data.steps import AlgStep, Experience, LossInfo, StepType, TimeStep
     from alf_lite.distributed.collectors import Collectors
     from alf_lite.playback.player import play
     from alf_lite.playback.recorder import VideoRecorder
     from alf_lite.settings.conf import Conf
+    from alf_lite.settings.declaring import configurable
     from alf_lite.settings.trainer_config import TrainerConfig
     from alf_lite.storage.checkpointer import Checkpointer
     from alf_lite.trainers.rl_trainer import RLTrainer
@@ -53,6 +55,7 @@ __all__ = [
     "LossInfo",
     "Policy",
     "RLTrainer",
+    "Range",
     "StepType",
     "TensorSpec",
     "TimeStep",
@@ -63,6 +66,7 @@ __all__ = [
     "callbacks",
     "check_algorithm",
     "common",
+    "configurable",
     "environments",
     "load",
     "metrics",

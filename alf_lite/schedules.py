@@ -1,10 +1,10 @@
 """The public names of ``alf_lite.runtime.schedules``."""
 
+from alf_lite.checks.ranges import Schedule
 from alf_lite.runtime.schedules import (
     CollectorScheduler,
     ExponentialScheduler,
     LinearScheduler,
-    Schedule,
     StepScheduler,
     value_of,
 )

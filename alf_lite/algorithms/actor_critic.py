@@ -4,10 +4,10 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import gin
 from torch import Tensor
 
 from alf_lite.algorithms.algorithm import Algorithm
+from alf_lite.checks.ranges import NonNegative, Schedule, ShareSchedule
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.networks import ActorDistributionNetwork, ValueNetwork, state_spec_of
@@ -15,7 +15,8 @@ from alf_lite.networks.building import Keys, NetworkCtor, build_network, key_lis
 from alf_lite.networks.network import call
 from alf_lite.networks.roles import with_mask
 from alf_lite.ops import distributions, losses, returns
-from alf_lite.runtime.schedules import Schedule, value_of
+from alf_lite.runtime.schedules import value_of
+from alf_lite.settings.declaring import configurable
 
 
 class ActorCriticState(NamedTuple):
@@ -29,7 +30,7 @@ class ActorCriticInfo(NamedTuple):
     value: Any = ()
 
 
-@gin.configurable
+@configurable
 class ActorCriticAlgorithm(Algorithm):
     """Minimises ``-A log pi(a) + td_loss_weight * (R - V)^2 - entropy_regularization * H(pi)``.
 
@@ -50,10 +51,10 @@ class ActorCriticAlgorithm(Algorithm):
         actor_network_ctor: NetworkCtor = ActorDistributionNetwork,
         value_network_ctor: NetworkCtor = ValueNetwork,
         encoder_ctor: NetworkCtor | None = None,
-        gamma: Schedule = 0.99,
-        td_lambda: Schedule = 0.95,
+        gamma: ShareSchedule = 0.99,
+        td_lambda: ShareSchedule = 0.95,
         entropy_regularization: Schedule | None = 0.0,
-        td_loss_weight: float = 0.5,
+        td_loss_weight: NonNegative = 0.5,
         normalize_advantages: bool = False,
         actor_observation_keys: Keys = None,
         critic_observation_keys: Keys = None,

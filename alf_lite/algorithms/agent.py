@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import gin
-
 from alf_lite.algorithms.actor_critic import ActorCriticAlgorithm
 from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.algorithms.wrapper import AlgorithmWrapper
+from alf_lite.checks.ranges import Schedule
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import Experience, LossInfo
 from alf_lite.ops.returns import total_reward
 from alf_lite.runtime import summary
-from alf_lite.runtime.schedules import Schedule, value_of
+from alf_lite.runtime.schedules import value_of
+from alf_lite.settings.declaring import configurable
 
 _LOSS = "intrinsic_reward_module"
 
@@ -24,7 +24,7 @@ class AgentInfo(NamedTuple):
     intrinsic_reward_module: Nest
 
 
-@gin.configurable
+@configurable
 class Agent(AlgorithmWrapper):
     """Trains ``rl_algorithm_cls`` on a weighted sum of the environment's reward and a module's.
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import gin
 import torch
 from torch import Tensor, nn
 
 from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.checks.errors import UserError
+from alf_lite.checks.ranges import PositiveSchedule, Share
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
@@ -16,10 +16,11 @@ from alf_lite.networks import EncodingNetwork
 from alf_lite.networks.action_range import ActionRange
 from alf_lite.networks.projections import choices_of
 from alf_lite.ops.returns import total_reward
-from alf_lite.runtime.schedules import Schedule, value_of
+from alf_lite.runtime.schedules import value_of
+from alf_lite.settings.declaring import configurable
 
 
-@gin.configurable
+@configurable
 class ArsAlgorithm(Algorithm):
     """A linear policy. Each pair of environments plays one episode with ``W + noise * d`` and ``W - noise * d``.
 
@@ -28,7 +29,12 @@ class ArsAlgorithm(Algorithm):
     """
 
     def __init__(
-        self, observation_spec: Nest, action_spec: Nest, noise: Schedule = 0.03, top_share: float = 0.5, **kwargs: Any
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        noise: PositiveSchedule = 0.03,
+        top_share: Share = 0.5,
+        **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
         if not isinstance(action_spec, TensorSpec) or (action_spec.is_discrete and action_spec.shape):

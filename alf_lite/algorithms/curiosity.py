@@ -5,11 +5,11 @@ Each pays the error of a prediction, divided by the running mean of that error.
 
 from typing import Any, NamedTuple
 
-import gin
 import torch
 from torch import Tensor, nn
 
 from alf_lite.algorithms.algorithm import Algorithm
+from alf_lite.checks.ranges import Share, Size
 from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
 from alf_lite.data.steps import Experience, LossInfo
@@ -17,15 +17,16 @@ from alf_lite.networks import ActorDistributionNetwork, EncodingNetwork, run_seq
 from alf_lite.networks.building import NetworkCtor, build_network, refuse_copies
 from alf_lite.ops import distributions, tensors
 from alf_lite.ops.losses import masked_mean
+from alf_lite.settings.declaring import configurable
 
 
-@gin.configurable
+@configurable
 class _Curiosity(Algorithm):
     """``train_sequence`` gives a ``surprise`` about the observation that follows each row."""
 
     mean_surprise: Tensor
 
-    def __init__(self, observation_spec: Nest, action_spec: Nest, averaging_rate: float = 0.05, **kwargs: Any) -> None:
+    def __init__(self, observation_spec: Nest, action_spec: Nest, averaging_rate: Share = 0.05, **kwargs: Any) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
         self._averaging_rate = averaging_rate
         self.register_buffer("mean_surprise", torch.zeros(()))
@@ -58,7 +59,7 @@ class _Features(nn.Module):
         return self.output(run_sequence(self.encoder, inputs, (), is_first).reshape(*is_first.shape, -1))
 
 
-@gin.configurable
+@configurable
 class RNDAlgorithm(_Curiosity):
     """Random network distillation: a predictor learns a fixed random network's features."""
 
@@ -67,7 +68,7 @@ class RNDAlgorithm(_Curiosity):
         observation_spec: Nest,
         action_spec: Nest,
         encoder_ctor: NetworkCtor = EncodingNetwork,
-        feature_size: int = 32,
+        feature_size: Size = 32,
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
@@ -85,7 +86,7 @@ class RNDAlgorithm(_Curiosity):
         return LossInfo(train_info.surprise)
 
 
-@gin.configurable
+@configurable
 class ICMAlgorithm(_Curiosity):
     """Intrinsic curiosity: a forward model predicts the next features, which an inverse model shapes
     so that they reveal the action. ``forward_weight`` is the forward model's share of the loss.
@@ -96,9 +97,9 @@ class ICMAlgorithm(_Curiosity):
         observation_spec: Nest,
         action_spec: Nest,
         encoder_ctor: NetworkCtor = EncodingNetwork,
-        feature_size: int = 32,
-        hidden_size: int = 64,
-        forward_weight: float = 0.2,
+        feature_size: Size = 32,
+        hidden_size: Size = 64,
+        forward_weight: Share = 0.2,
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)

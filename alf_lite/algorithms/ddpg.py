@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import gin
 import torch
 from torch import Tensor, nn
 
 from alf_lite.algorithms.temporal_difference import ActorAndCriticsState, TemporalDifferenceAlgorithm
 from alf_lite.checks.errors import UserError
+from alf_lite.checks.ranges import NonNegative, NonNegativeSchedule, Share, Size
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
@@ -18,7 +18,8 @@ from alf_lite.networks.building import NetworkCtor
 from alf_lite.ops.distributions import with_chance
 from alf_lite.optimizers.from_torch import OptimizerLike
 from alf_lite.runtime.run import is_warming_up
-from alf_lite.runtime.schedules import Schedule, value_of
+from alf_lite.runtime.schedules import value_of
+from alf_lite.settings.declaring import configurable
 
 
 class DdpgInfo(NamedTuple):
@@ -28,7 +29,7 @@ class DdpgInfo(NamedTuple):
     policy_q: Any
 
 
-@gin.configurable
+@configurable
 class DdpgAlgorithm(TemporalDifferenceAlgorithm):
     """Critics learn ``r + gamma * min Q'(s', mu'(s'))``, and the actor climbs ``Q(s, mu(s))``.
 
@@ -47,12 +48,12 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
         action_spec: Nest,
         actor_network_ctor: NetworkCtor = ActorNetwork,
         critic_network_ctor: NetworkCtor = CriticNetwork,
-        num_critic_replicas: int = 1,
-        exploration_noise: Schedule = 0.1,
-        target_noise: float = 0.0,
-        target_noise_clip: float = 0.5,
-        policy_delay: int = 1,
-        target_update_tau: float = 0.005,
+        num_critic_replicas: Size = 1,
+        exploration_noise: NonNegativeSchedule = 0.1,
+        target_noise: NonNegative = 0.0,
+        target_noise_clip: NonNegative = 0.5,
+        policy_delay: Size = 1,
+        target_update_tau: Share = 0.005,
         actor_optimizer: OptimizerLike | None = None,
         critic_optimizer: OptimizerLike | None = None,
         **kwargs: Any,
@@ -123,7 +124,7 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
         return nest.pack_sequence_as(action, map(function, self.ranges, nest.flatten(action)))
 
 
-@gin.configurable
+@configurable
 class Td3Algorithm(DdpgAlgorithm):
     """Twin critics, a smoothed target action and a delayed actor. Other arguments are ``DdpgAlgorithm``'s."""
 
@@ -131,9 +132,9 @@ class Td3Algorithm(DdpgAlgorithm):
         self,
         observation_spec: Nest,
         action_spec: Nest,
-        num_critic_replicas: int = 2,
-        target_noise: float = 0.2,
-        policy_delay: int = 2,
+        num_critic_replicas: Size = 2,
+        target_noise: NonNegative = 0.2,
+        policy_delay: Size = 2,
         **kwargs: Any,
     ) -> None:
         super().__init__(

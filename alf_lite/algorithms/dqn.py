@@ -2,13 +2,13 @@
 
 from typing import Any, NamedTuple
 
-import gin
 import torch
 from torch import Tensor
 from torch.nn.functional import smooth_l1_loss
 
 from alf_lite.algorithms.temporal_difference import TemporalDifferenceAlgorithm
 from alf_lite.checks.errors import UserError
+from alf_lite.checks.ranges import Interval, Share, ShareSchedule, Size
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
@@ -19,7 +19,8 @@ from alf_lite.networks.projections import choices_of
 from alf_lite.ops import distributions
 from alf_lite.ops.losses import project_onto_support
 from alf_lite.runtime.run import is_warming_up
-from alf_lite.runtime.schedules import Schedule, value_of
+from alf_lite.runtime.schedules import value_of
+from alf_lite.settings.declaring import configurable
 
 
 class DqnInfo(NamedTuple):
@@ -29,7 +30,7 @@ class DqnInfo(NamedTuple):
     target: Tensor
 
 
-@gin.configurable
+@configurable
 class DqnAlgorithm(TemporalDifferenceAlgorithm):
     """Moves ``Q(s, a)`` towards ``r + gamma * Q'(s', argmax Q(s', .))``.
 
@@ -49,14 +50,14 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
         observation_spec: Nest,
         action_spec: Nest,
         q_network_ctor: NetworkCtor = QNetwork,
-        epsilon: Schedule = 0.1,
+        epsilon: ShareSchedule = 0.1,
         double: bool = True,
         dueling: bool = False,
         noisy: bool = False,
-        num_atoms: int = 1,
-        value_range: tuple[float, float] = (-10.0, 10.0),
-        target_update_period: int = 100,
-        target_update_tau: float = 1.0,
+        num_atoms: Size = 1,
+        value_range: Interval = (-10.0, 10.0),
+        target_update_period: Size = 100,
+        target_update_tau: Share = 1.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)

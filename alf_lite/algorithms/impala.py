@@ -2,19 +2,20 @@
 
 from typing import Any
 
-import gin
 import torch
 from torch import Tensor
 
 from alf_lite.algorithms.actor_critic import ActorCriticAlgorithm, ActorCriticInfo
 from alf_lite.algorithms.ppo import PPOAlgorithm, PPOTargets
+from alf_lite.checks.ranges import NonNegative, Positive
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import Experience, LossInfo
 from alf_lite.ops import distributions, losses, returns
 from alf_lite.runtime.schedules import value_of
+from alf_lite.settings.declaring import configurable
 
 
-@gin.configurable
+@configurable
 class ImpalaAlgorithm(ActorCriticAlgorithm):
     """Actor-critic on V-trace's advantages and targets. Other arguments are ``ActorCriticAlgorithm``'s.
 
@@ -24,7 +25,12 @@ class ImpalaAlgorithm(ActorCriticAlgorithm):
     """
 
     def __init__(
-        self, observation_spec: Nest, action_spec: Nest, rho_clip: float = 1.0, c_clip: float = 1.0, **kwargs: Any
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        rho_clip: Positive = 1.0,
+        c_clip: NonNegative = 1.0,
+        **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
         self._clips = rho_clip, c_clip
@@ -35,7 +41,7 @@ class ImpalaAlgorithm(ActorCriticAlgorithm):
         return self.total_loss(train_info, -advantage * log_prob[:-1], target)
 
 
-@gin.configurable
+@configurable
 class AsyncPPOAlgorithm(PPOAlgorithm):
     """PPO that clips around the policy at the start of the iteration, not the one that acted.
 
@@ -44,7 +50,12 @@ class AsyncPPOAlgorithm(PPOAlgorithm):
     """
 
     def __init__(
-        self, observation_spec: Nest, action_spec: Nest, rho_clip: float = 1.0, c_clip: float = 1.0, **kwargs: Any
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        rho_clip: Positive = 1.0,
+        c_clip: NonNegative = 1.0,
+        **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
         self._clips = rho_clip, c_clip

@@ -4,7 +4,6 @@ import fnmatch
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import gin
 import torch
 from torch import nn
 
@@ -18,6 +17,7 @@ from alf_lite.engine.collector import Acting, Row
 from alf_lite.ops import tensors
 from alf_lite.runtime import summary
 from alf_lite.runtime.metrics import Episode
+from alf_lite.settings.declaring import configurable
 from alf_lite.settings.trainer_config import TrainerConfig, changed
 from alf_lite.sources import BatchSource, Unroll
 from alf_lite.transformers.base import create_data_transformer
@@ -44,7 +44,7 @@ class _OwnSources(BatchSource):
         return {key.replace("/", f"/{name}/", 1): value for name, own in losses.items() for key, value in own.items()}
 
 
-@gin.configurable
+@configurable
 class MultiAgentAlgorithm(Algorithm):
     """Each policy sees its agents as a batch of single-agent environments, and trains as it would alone.
 

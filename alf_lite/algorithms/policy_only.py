@@ -3,21 +3,22 @@
 from collections.abc import Sequence
 from typing import Any
 
-import gin
 import torch
 
 from alf_lite.algorithms.actor_critic import ActorCriticInfo
 from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.checks.errors import UserError
+from alf_lite.checks.ranges import Schedule, ShareSchedule
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.networks import ActorDistributionNetwork, run_sequence, state_spec_of
 from alf_lite.networks.building import Keys, NetworkCtor, build_network, key_list
 from alf_lite.ops import distributions, losses, returns
-from alf_lite.runtime.schedules import Schedule, value_of
+from alf_lite.runtime.schedules import value_of
+from alf_lite.settings.declaring import configurable
 
 
-@gin.configurable
+@configurable
 class _PolicyAlgorithm(Algorithm):
     def __init__(
         self,
@@ -51,7 +52,7 @@ class _PolicyAlgorithm(Algorithm):
         return ActorCriticInfo(run_sequence(self.actor, experience.observation, state, experience.is_first()))
 
 
-@gin.configurable
+@configurable
 class PolicyGradientAlgorithm(_PolicyAlgorithm):
     """REINFORCE (Williams, 1992): minimises ``-G log pi(a)``, with the returns ``G`` standardised.
 
@@ -63,7 +64,7 @@ class PolicyGradientAlgorithm(_PolicyAlgorithm):
         self,
         observation_spec: Nest,
         action_spec: Nest,
-        gamma: Schedule = 0.99,
+        gamma: ShareSchedule = 0.99,
         entropy_regularization: Schedule = 0.0,
         **kwargs: Any,
     ) -> None:
@@ -80,7 +81,7 @@ class PolicyGradientAlgorithm(_PolicyAlgorithm):
         return LossInfo(loss - value_of(self._entropy_regularization) * entropy, extra={"entropy": entropy})
 
 
-@gin.configurable
+@configurable
 class BehaviorCloningAlgorithm(_PolicyAlgorithm):
     """Minimises ``-log pi(a)`` on ``TrainerConfig.demonstrations``. Its own episodes only measure it."""
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import gin
 import torch
 from torch import Tensor
 
 from alf_lite.algorithms.actor_critic import ActorCriticAlgorithm, ActorCriticInfo
 from alf_lite.checks.errors import UserError
+from alf_lite.checks.ranges import NonNegative, PositiveSchedule
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
@@ -16,7 +16,8 @@ from alf_lite.ops import distributions, losses
 from alf_lite.optimizers.from_torch import OptimizerLike, as_rule
 from alf_lite.processes.learners import batch_mean
 from alf_lite.runtime import summary
-from alf_lite.runtime.schedules import Schedule, value_of
+from alf_lite.runtime.schedules import value_of
+from alf_lite.settings.declaring import configurable
 from alf_lite.sources import BatchSource
 
 _LR_SCALE_RANGE = (0.01, 10.0)
@@ -32,7 +33,7 @@ class PPOTargets(NamedTuple):
     value_target: Tensor
 
 
-@gin.configurable
+@configurable
 class PPOAlgorithm(ActorCriticAlgorithm):
     """Epochs of minibatches on the clipped objective. Other arguments are ``ActorCriticAlgorithm``'s.
 
@@ -54,9 +55,9 @@ class PPOAlgorithm(ActorCriticAlgorithm):
         self,
         observation_spec: Nest,
         action_spec: Nest,
-        importance_ratio_clipping: Schedule | None = 0.2,
-        kl_penalty: float = 0.0,
-        kl_target: Schedule | None = None,
+        importance_ratio_clipping: PositiveSchedule | None = 0.2,
+        kl_penalty: NonNegative = 0.0,
+        kl_target: PositiveSchedule | None = None,
         adaptive_lr: bool = False,
         actor_optimizer: OptimizerLike | None = None,
         normalize_advantages: bool = True,

@@ -4,12 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import gin
 import torch
 from torch import Tensor, nn
 
 from alf_lite.algorithms.temporal_difference import ActorAndCriticsState, Rows, TemporalDifferenceAlgorithm
 from alf_lite.checks.errors import UserError
+from alf_lite.checks.ranges import Share, Size
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
@@ -26,6 +26,7 @@ from alf_lite.networks.projections import choices_of
 from alf_lite.ops import distributions
 from alf_lite.optimizers.from_torch import OptimizerLike
 from alf_lite.runtime.run import is_warming_up
+from alf_lite.settings.declaring import configurable
 
 
 class SacInfo(NamedTuple):
@@ -37,7 +38,7 @@ class SacInfo(NamedTuple):
     target_entropy: Tensor
 
 
-@gin.configurable
+@configurable
 class SacAlgorithm(TemporalDifferenceAlgorithm):
     """Learns ``V(s) = E[min Q(s, a)] + alpha * H(pi)``, with each temperature tuned to a target entropy.
 
@@ -59,12 +60,12 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         action_spec: Nest,
         actor_network_ctor: NetworkCtor = ActorDistributionNetwork,
         critic_network_ctor: NetworkCtor = CriticNetwork,
-        num_critic_replicas: int = 2,
+        num_critic_replicas: Size = 2,
         initial_log_alpha: float = 0.0,
         target_entropy: float | None = None,
-        target_entropy_share: float = 0.3,
+        target_entropy_share: Share = 0.3,
         use_entropy_reward: bool = True,
-        target_update_tau: float = 0.005,
+        target_update_tau: Share = 0.005,
         actor_optimizer: OptimizerLike | None = None,
         critic_optimizer: OptimizerLike | None = None,
         alpha_optimizer: OptimizerLike | None = None,

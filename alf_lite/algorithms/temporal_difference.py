@@ -4,13 +4,12 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import gin
 import torch
 from torch import Tensor, nn
 
 from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.checks.errors import UserError
-from alf_lite.checks.numbers import whole_number
+from alf_lite.checks.ranges import ShareSchedule, Size
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import Experience
@@ -20,7 +19,8 @@ from alf_lite.networks.roles import Role
 from alf_lite.ops import returns
 from alf_lite.ops.sequences import select_rows
 from alf_lite.optimizers.from_torch import OptimizerLike
-from alf_lite.runtime.schedules import Schedule, value_of
+from alf_lite.runtime.schedules import value_of
+from alf_lite.settings.declaring import configurable
 
 
 class ActorAndCriticsState(NamedTuple):
@@ -46,7 +46,7 @@ class Rows:
         return outputs if self._rows is None else select_rows(outputs, self._rows)
 
 
-@gin.configurable
+@configurable
 class TemporalDifferenceAlgorithm(Algorithm):
     """An off-policy algorithm whose targets are ``n_step`` rewards, discounted by ``gamma``, plus a later value.
 
@@ -60,15 +60,15 @@ class TemporalDifferenceAlgorithm(Algorithm):
         self,
         observation_spec: Nest,
         action_spec: Nest,
-        gamma: Schedule = 0.99,
-        n_step: int = 1,
+        gamma: ShareSchedule = 0.99,
+        n_step: Size = 1,
         actor_observation_keys: Keys = None,
         critic_observation_keys: Keys = None,
         encoder_ctor: NetworkCtor | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
-        self.gamma, self.bootstrap_rows = gamma, whole_number("n_step", n_step, minimum=1)
+        self.gamma, self.bootstrap_rows = gamma, n_step
         self._actor_keys, self._critic_keys = actor_observation_keys, critic_observation_keys
         # In a partial, a module that is only there to be copied does not become a submodule.
         self._build = functools.partial(build_network, encoder_ctor=encoder_ctor)

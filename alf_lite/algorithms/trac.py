@@ -4,25 +4,26 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import gin
 import torch
 
 from alf_lite.algorithms.actor_critic import ActorCriticAlgorithm
 from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.algorithms.wrapper import AlgorithmWrapper
 from alf_lite.checks.errors import UserError
+from alf_lite.checks.ranges import PositiveSchedule
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import Experience, LossInfo
 from alf_lite.ops import distributions, tensors
 from alf_lite.processes.learners import batch_mean
 from alf_lite.runtime import summary
-from alf_lite.runtime.schedules import Schedule, value_of
+from alf_lite.runtime.schedules import value_of
+from alf_lite.settings.declaring import configurable
 
 _MOST_TRIES = 8
 
 
-@gin.configurable
+@configurable
 class TracAlgorithm(AlgorithmWrapper):
     """After each update, moves the parameters back towards where they were until the mean KL divergence
     of the batch's action distributions is at most ``max_kl``.
@@ -35,7 +36,7 @@ class TracAlgorithm(AlgorithmWrapper):
         observation_spec: Nest,
         action_spec: Nest,
         ac_algorithm_cls: Callable[..., Algorithm] = ActorCriticAlgorithm,
-        max_kl: Schedule = 0.01,
+        max_kl: PositiveSchedule = 0.01,
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, ac_algorithm_cls, **kwargs)

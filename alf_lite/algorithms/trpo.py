@@ -2,22 +2,23 @@
 
 from typing import Any
 
-import gin
 import torch
 from torch import Tensor
 
 from alf_lite.algorithms.actor_critic import ActorCriticAlgorithm, ActorCriticInfo
 from alf_lite.checks.errors import UserError
+from alf_lite.checks.ranges import Count, NonNegative, PositiveSchedule, Size
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.ops import distributions, tensors
 from alf_lite.ops.linear import conjugate_gradient
 from alf_lite.processes.learners import batch_mean, mean_over_learners
 from alf_lite.runtime import summary
-from alf_lite.runtime.schedules import Schedule, value_of
+from alf_lite.runtime.schedules import value_of
+from alf_lite.settings.declaring import configurable
 
 
-@gin.configurable
+@configurable
 class TrpoAlgorithm(ActorCriticAlgorithm):
     """A natural-gradient step on the actor, shortened until it gains and keeps ``KL <= max_kl``.
 
@@ -33,11 +34,11 @@ class TrpoAlgorithm(ActorCriticAlgorithm):
         self,
         observation_spec: Nest,
         action_spec: Nest,
-        max_kl: Schedule = 0.01,
-        cg_iterations: int = 10,
-        cg_damping: float = 0.1,
-        line_search_steps: int = 10,
-        value_steps: int = 10,
+        max_kl: PositiveSchedule = 0.01,
+        cg_iterations: Size = 10,
+        cg_damping: NonNegative = 0.1,
+        line_search_steps: Size = 10,
+        value_steps: Count = 10,
         normalize_advantages: bool = True,
         **kwargs: Any,
     ) -> None:

@@ -10,14 +10,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import gin
-
 from alf_lite.callbacks.callback import Callback, numbers_in
 from alf_lite.checks.errors import import_extra
+from alf_lite.settings.declaring import configurable
 from alf_lite.storage.run_folder import write_atomically
 
 
-@gin.configurable
+@configurable
 @dataclasses.dataclass
 class WandbLogger(Callback):
     """Sends the settings and each line of metrics to Weights & Biases. It needs the ``wandb`` extra.
@@ -53,7 +52,7 @@ class WandbLogger(Callback):
             self._run.finish(exit_code=int(sys.exception() is not None))
 
 
-@gin.configurable
+@configurable
 @dataclasses.dataclass
 class MlflowLogger(Callback):
     """Sends the settings and each line of metrics to MLflow. It needs the ``mlflow`` extra.

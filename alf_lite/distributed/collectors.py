@@ -5,13 +5,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import gin
-
 from alf_lite.checks.errors import UserError
-from alf_lite.checks.numbers import whole_number
+from alf_lite.checks.ranges import Count, NonNegative, Size
 from alf_lite.distributed.collector_process import CollectorProcess
 from alf_lite.distributed.fleet import Fleet
 from alf_lite.distributed.ray_workers import Placement
+from alf_lite.settings.declaring import configurable
 from alf_lite.settings.parcel import Parcel
 from alf_lite.settings.trainer_config import TrainerConfig, changed
 
@@ -19,7 +18,7 @@ _MOST_PROCESSES = 512
 _MOST_ACTORS = 10_000
 
 
-@gin.configurable
+@configurable
 @dataclasses.dataclass
 class Collectors:
     """The value of ``TrainerConfig.collectors``. Each collector has a whole batch of environments.
@@ -36,20 +35,17 @@ class Collectors:
             cluster at that address or else on a new local one.
     """
 
-    count: int = 2
+    count: Size = 2
     synchronous: bool = True
-    unrolls_per_batch: int = 1
-    queue_size: int = 1
-    max_policy_lag: int | None = None
-    max_unrolls: int | None = None
+    unrolls_per_batch: Size = 1
+    queue_size: Size = 1
+    max_policy_lag: Count | None = None
+    max_unrolls: Size | None = None
     on_ray: bool = False
     ray_address: str | None = None
-    ray_cpus: float = 0.0
+    ray_cpus: NonNegative = 0.0
 
     def __post_init__(self) -> None:
-        for name in ("count", "unrolls_per_batch", "queue_size", "max_unrolls", "max_policy_lag"):
-            if (value := getattr(self, name)) is not None:
-                setattr(self, name, whole_number(f"Collectors.{name}", value, int(name != "max_policy_lag")))
         self.placement = Placement(self.count, self.on_ray, self.ray_address, self.ray_cpus)
         if self.count > (_MOST_ACTORS if self.placement.on_ray else _MOST_PROCESSES):
             raise UserError(f"the limits are {_MOST_PROCESSES} local collectors, and {_MOST_ACTORS} on Ray.")

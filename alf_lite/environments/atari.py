@@ -2,18 +2,19 @@
 
 from typing import Any
 
-import gin
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from alf_lite.checks.errors import import_extra
+from alf_lite.checks.ranges import Count, Size
+from alf_lite.settings.declaring import configurable
 
 
 def is_atari(spec: EnvSpec) -> bool:
     return str(spec.entry_point).startswith("ale_py")
 
 
-@gin.configurable
+@configurable
 class AtariVectorEnv:
     """One grey ``[1, size, size]`` frame a step, the brighter of the last two of ``frame_skip``.
 
@@ -25,12 +26,12 @@ class AtariVectorEnv:
     def __init__(
         self,
         spec: EnvSpec,
-        num_envs: int,
-        max_episode_steps: int | None,
+        num_envs: Size,
+        max_episode_steps: Count | None,
         render_mode: str | None,
-        frame_skip: int = 4,
-        size: int = 84,
-        noop_max: int = 30,
+        frame_skip: Size = 4,
+        size: Size = 84,
+        noop_max: Count = 30,
         **ale_kwargs: Any,
     ) -> None:
         native = import_extra("ale_py.vector_env", "atari").AtariVectorEnv

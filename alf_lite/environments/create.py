@@ -5,7 +5,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import gymnasium as gym
 import numpy as np
@@ -13,7 +13,7 @@ import torch
 from gymnasium.envs.registration import EnvSpec
 
 from alf_lite.checks.errors import UserError
-from alf_lite.checks.numbers import whole_number
+from alf_lite.checks.ranges import Count, Range
 from alf_lite.environments import given
 from alf_lite.environments.batched import BatchedEnvironment
 from alf_lite.environments.recipe import Recipe
@@ -21,7 +21,7 @@ from alf_lite.environments.remote.client import RemoteShard
 from alf_lite.environments.remote.wire import RemoteOptions
 from alf_lite.environments.vector_shard import VectorShard
 from alf_lite.processes.machine import available_cores
-from alf_lite.settings.gin_state import configurable
+from alf_lite.settings.declaring import configurable
 from alf_lite.settings.trainer_config import TrainerConfig
 
 _MOST_ENVIRONMENTS = 65_536
@@ -31,13 +31,13 @@ _MOST_WORKERS = 512
 @configurable
 def create_environment(
     env_name: Any = "CartPole-v1",
-    num_parallel_environments: int = 1,
-    num_workers: int | None = 0,
+    num_parallel_environments: Annotated[int, Range(1, _MOST_ENVIRONMENTS)] = 1,
+    num_workers: Count | None = 0,
     env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
-    max_episode_steps: int | None = None,
+    max_episode_steps: Count | None = None,
     gym_env_wrappers: Sequence[Callable[..., Any]] = (),
     info_keys: Sequence[str] = (),
-    seed: int | None = None,
+    seed: Count | None = None,
     render_mode: str | None = None,
     batch_size: int | None = None,
     addresses: Sequence[str] = (),
@@ -66,26 +66,20 @@ def create_environment(
         eval_addresses: servers for evaluation and play, which otherwise make ``env_name`` here.
         share: ``(rank, size)`` of this batch among a run's; each gets an equal part of ``addresses``.
     """
-    if any(
-        isinstance(each, str) or callable(each) for each in (info_keys, gym_env_wrappers, addresses, eval_addresses)
-    ):
-        raise UserError("info_keys, gym_env_wrappers and addresses are lists: put the value in brackets.")
     seed = int(torch.randint(2**31, ())) if seed is None else seed
     if servers := _servers(addresses, eval_addresses, batch_size, share):
         connect = functools.partial(RemoteShard, servers, _seeds(seed, len(servers)), RemoteOptions())
         return BatchedEnvironment([(range(len(servers)), connect)], step_in_caller=True)
-    count = whole_number("num_parallel_environments", num_parallel_environments, minimum=1)
+    count = num_parallel_environments
     kwargs = [env_kwargs or {}] if isinstance(env_kwargs, Mapping | None) else list(env_kwargs)
     if not isinstance(env_kwargs, Mapping | None) and len(kwargs) != count:
         raise UserError(f"env_kwargs lists {len(kwargs)} dicts for {count} environments.")
     if batch_size:
         count, num_workers = batch_size, 0
-    processes = available_cores() if num_workers is None else whole_number("num_workers", num_workers)
+    processes = available_cores() if num_workers is None else num_workers
     processes = min(max(processes, 1), count)
     if count > _MOST_ENVIRONMENTS or processes > _MOST_WORKERS:
         raise UserError(f"the limits are {_MOST_ENVIRONMENTS} environments and {_MOST_WORKERS} workers.")
-    if max_episode_steps is not None:
-        max_episode_steps = whole_number("max_episode_steps", max_episode_steps)
 
     offers = {"num_envs": count, "seed": seed, "batch_size": batch_size, "share": share, "render_mode": render_mode}
     found = given.resolve(env_name, kwargs[0], offers)

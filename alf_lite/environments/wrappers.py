@@ -2,15 +2,15 @@
 
 from typing import Any
 
-import gin
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from PIL import Image
 
 from alf_lite.checks.errors import UserError
+from alf_lite.checks.ranges import Size
 from alf_lite.data.steps import ACTION_MASK
-from alf_lite.settings.gin_state import configurable
+from alf_lite.settings.declaring import configurable
 
 __all__ = [
     "ActionMaskFromInfo",
@@ -27,7 +27,7 @@ Env = gym.Env[Any, Any]
 
 
 @configurable
-def TimeLimit(env: Env, max_episode_steps: int) -> Env:
+def TimeLimit(env: Env, max_episode_steps: Size) -> Env:
     """Cut episodes off at this point of the wrapper stack."""
     return gym.wrappers.TimeLimit(env, max_episode_steps)
 
@@ -45,7 +45,7 @@ def RescaleAction(env: Env, min_action: float = -1.0, max_action: float = 1.0) -
 
 
 @configurable
-def DiscretizeAction(env: Env, bins: int = 5, multidiscrete: bool = False) -> Env:
+def DiscretizeAction(env: Env, bins: Size = 5, multidiscrete: bool = False) -> Env:
     """Choose among ``bins`` levels of each ``Box`` dimension: one joint choice, or one a dimension."""
     return gym.wrappers.DiscretizeAction(env, bins, multidiscrete)
 
@@ -59,7 +59,7 @@ def RenderObservation(env: Env) -> Env:
 
 
 @configurable
-def ResizeImage(env: Env, height: int = 84, width: int = 84, grayscale: bool = True) -> Env:
+def ResizeImage(env: Env, height: Size = 84, width: Size = 84, grayscale: bool = True) -> Env:
     """Turn an ``[H, W, 3]`` byte picture into ``[channels, height, width]``, as convolutions take it."""
 
     def resize(picture: np.ndarray) -> np.ndarray:
@@ -79,7 +79,7 @@ def SelectObservation(env: Env, indices: list[int]) -> Env:
     return gym.wrappers.TransformObservation(env, lambda observation: observation[list(indices)], space)
 
 
-@gin.configurable
+@configurable
 class ActionMaskFromInfo(gym.Wrapper[Any, Any, Any, Any]):
     """Move ``info["action_mask"]``, where Taxi has it, into the observation, where networks look."""
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import gin
 from torch import Tensor, nn
 
 from alf_lite.checks.errors import UserError
@@ -14,9 +13,10 @@ from alf_lite.data.steps import ACTION_MASK
 from alf_lite.networks.action_range import ActionRange
 from alf_lite.networks.encoding import EncodingNetwork
 from alf_lite.networks.projections import CategoricalProjectionNetwork, NormalProjectionNetwork
+from alf_lite.settings.declaring import configurable
 
 
-@gin.configurable
+@configurable
 class ActorDistributionNetwork(EncodingNetwork):
     """A distribution for each tensor of the action nest. Other arguments are ``EncodingNetwork``'s.
 
@@ -53,7 +53,7 @@ class ActorDistributionNetwork(EncodingNetwork):
         )
 
 
-@gin.configurable
+@configurable
 class ActorNetwork(EncodingNetwork):
     """A deterministic, continuous action within its bounds. Other arguments are ``EncodingNetwork``'s."""
 

@@ -1,22 +1,23 @@
 """Networks that estimate the values of actions. Arguments that they do not name are ``EncodingNetwork``'s."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import gin
 import torch
 from torch import Tensor, nn
 
+from alf_lite.checks.ranges import Size
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
 from alf_lite.networks.action_range import ActionRange
-from alf_lite.networks.encoding import EncodingNetwork
-from alf_lite.networks.layers import NoisyLinear
+from alf_lite.networks.encoding import EncodingNetwork, Widths
+from alf_lite.networks.inputs import ConvParams
+from alf_lite.networks.layers import Activation, ActivationName, Cell, NoisyLinear
 from alf_lite.networks.projections import choices_of
+from alf_lite.settings.declaring import configurable
 
 
-@gin.configurable
+@configurable
 class CriticNetwork(nn.Module):
     """``Q(s, a)`` of inputs ``(observation, action)``, for a continuous action.
 
@@ -28,13 +29,13 @@ class CriticNetwork(nn.Module):
     def __init__(
         self,
         input_tensor_spec: tuple[Nest, Nest],
-        joint_fc_layer_params: Sequence[int] = (256, 256),
-        observation_fc_layer_params: Sequence[int] = (),
-        conv_layer_params: Sequence[Sequence[int]] | None = None,
-        activation: Any = "relu",
-        lstm_hidden_size: int | Sequence[int] | None = None,
-        rnn_cell: str = "lstm",
-        num_outputs: int | None = None,
+        joint_fc_layer_params: Widths = (256, 256),
+        observation_fc_layer_params: Widths = (),
+        conv_layer_params: ConvParams | None = None,
+        activation: ActivationName | Activation = "relu",
+        lstm_hidden_size: Widths = None,
+        rnn_cell: Cell = "lstm",
+        num_outputs: Size | None = None,
     ) -> None:
         super().__init__()
         observation_spec, action_spec = input_tensor_spec
@@ -63,7 +64,7 @@ class CriticNetwork(nn.Module):
         return values.squeeze(-1) if self._squeezes else values, state
 
 
-@gin.configurable
+@configurable
 class QNetwork(EncodingNetwork):
     """``[..., actions]`` values of a discrete action, or ``[..., actions, num_atoms]`` logits for C51.
 
@@ -76,7 +77,7 @@ class QNetwork(EncodingNetwork):
         action_spec: TensorSpec,
         dueling: bool = False,
         noisy: bool = False,
-        num_atoms: int = 1,
+        num_atoms: Size = 1,
         **kwargs: Any,
     ) -> None:
         super().__init__(input_tensor_spec, **kwargs)

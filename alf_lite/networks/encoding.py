@@ -4,21 +4,25 @@ import itertools
 import math
 from collections.abc import Sequence
 
-import gin
 import torch
 from torch import Tensor, nn
 
 from alf_lite.checks.errors import UserError
+from alf_lite.checks.ranges import Size
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
 from alf_lite.networks.inputs import ConvParams, input_encoder
-from alf_lite.networks.layers import Activation, Recurrent, activation_named, initialized
+from alf_lite.networks.layers import Activation, ActivationName, Cell, Recurrent, activation_named, initialized
+from alf_lite.settings.declaring import configurable
+
+#: The width of one layer, or of each of several.
+Widths = Size | Sequence[Size] | None
 
 _MOST_WEIGHTS = 2**31
 
 
-@gin.configurable
+@configurable
 class EncodingNetwork(nn.Module):
     """Each input is made a vector; these are joined and pass through dense layers, then any memory.
 
@@ -39,10 +43,10 @@ class EncodingNetwork(nn.Module):
         self,
         input_tensor_spec: Nest,
         conv_layer_params: ConvParams | None = None,
-        fc_layer_params: Sequence[int] | None = (64, 64),
-        activation: str | Activation = "relu",
-        lstm_hidden_size: int | Sequence[int] | None = None,
-        rnn_cell: str = "lstm",
+        fc_layer_params: Widths = (64, 64),
+        activation: ActivationName | Activation = "relu",
+        lstm_hidden_size: Widths = None,
+        rnn_cell: Cell = "lstm",
         orthogonal_init: bool = True,
     ) -> None:
         super().__init__()
@@ -95,8 +99,6 @@ class EncodingNetwork(nn.Module):
 
 def _widths(input_size: int, name: str, sizes: int | Sequence[int] | None) -> list[int]:
     widths = [input_size, *([sizes] if isinstance(sizes, int) else sizes or ())]
-    if not all(isinstance(width, int) and width > 0 for width in widths[1:]):
-        raise UserError(f"{name} must be whole numbers above 0, such as (64, 64), not {sizes!r}.")
     if any(before * after > _MOST_WEIGHTS for before, after in itertools.pairwise(widths)):
         raise UserError(f"{name} {sizes!r} asks for a layer of more than {_MOST_WEIGHTS} weights.")
     return widths

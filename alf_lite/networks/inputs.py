@@ -2,15 +2,23 @@
 
 import math
 from collections.abc import Sequence
+from typing import Annotated
 
 import torch
 from torch import Tensor, nn
 
 from alf_lite.checks.errors import UserError
+from alf_lite.checks.ranges import Count, Kind
 from alf_lite.data.specs import BoundedTensorSpec, TensorSpec
 from alf_lite.networks.layers import Activation, initialized
 
-ConvParams = Sequence[Sequence[int]]
+ConvParams = Annotated[
+    Sequence[Sequence[Count]],
+    Kind(
+        "a list of (filters, kernel, stride) or (filters, kernel, stride, padding)",
+        lambda layers: all(len(layer) in (3, 4) and all(layer[:3]) for layer in layers),
+    ),
+]
 
 _DEFAULT_CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 _SMALLEST_DEFAULT_IMAGE = 36

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Callable
+from typing import Annotated
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from alf_lite.checks.arguments import checking_arguments
 from alf_lite.checks.errors import UserError
+from alf_lite.checks.ranges import one_of
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
@@ -23,13 +26,12 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu": functional.gelu,
 }
 
+ActivationName = Annotated[str, one_of(*_ACTIVATIONS)]
+Cell = Annotated[str, one_of("lstm", "gru")]
+
 
 def activation_named(activation: str | Activation) -> Activation:
-    if callable(activation):
-        return activation
-    if activation not in _ACTIVATIONS:
-        raise UserError(f"activation must be a function or one of {', '.join(_ACTIVATIONS)}, not {activation!r}.")
-    return _ACTIVATIONS[activation]
+    return activation if callable(activation) else _ACTIVATIONS[activation]
 
 
 def initialized(layer: nn.Linear | nn.Conv2d, gain: float | None, bias: float = 0.0) -> nn.Module:
@@ -61,10 +63,9 @@ class NoisyLinear(nn.Linear):
 class Recurrent(nn.Module):
     """One LSTM or GRU layer. Its state is ``(h, c)`` or ``h``."""
 
-    def __init__(self, input_size: int, hidden_size: int, cell: str) -> None:
+    @checking_arguments
+    def __init__(self, input_size: int, hidden_size: int, cell: Cell) -> None:
         super().__init__()
-        if cell not in ("lstm", "gru"):
-            raise UserError(f"rnn_cell must be 'lstm' or 'gru', not {cell!r}.")
         self.rnn = (nn.LSTM if cell == "lstm" else nn.GRU)(input_size, hidden_size)
         hidden = TensorSpec((hidden_size,))
         self.state_spec = (hidden, hidden) if cell == "lstm" else hidden

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from alf_lite.checks.arguments import checking_arguments
+from alf_lite.checks.ranges import Share, Size
 from alf_lite.data.nest import Nest
 from alf_lite.ops.sequences import scan
 
@@ -63,7 +65,8 @@ class TargetNetwork(nn.Module):
     #: Whether the next ``follow`` moves it.
     is_due: bool
 
-    def __init__(self, source: nn.Module, tau: float, period: int = 1) -> None:
+    @checking_arguments
+    def __init__(self, source: nn.Module, tau: Share, period: Size = 1) -> None:
         super().__init__()
         self.network = copy.deepcopy(source).requires_grad_(False)
         self.state_spec = state_spec_of(source)

@@ -3,30 +3,31 @@
 import math
 from typing import Any
 
-import gin
 import torch
 import torch.distributions as td
 from torch import Tensor, nn
 
 from alf_lite.checks.errors import UserError
+from alf_lite.checks.ranges import NonNegative, NonNegativeSchedule, Positive, Size
 from alf_lite.data.nest import Nest
 from alf_lite.data.specs import BoundedTensorSpec, TensorSpec
 from alf_lite.networks.action_range import ActionRange
 from alf_lite.networks.layers import initialized
 from alf_lite.ops.distributions import MASKED_LOGIT, Categorical, DiagonalNormal, SquashedNormal
-from alf_lite.runtime.schedules import Schedule, value_of
+from alf_lite.runtime.schedules import value_of
+from alf_lite.settings.declaring import configurable
 
 _MOST_CHOICES = 100_000
 _LOG_STD_RANGE = (-20.0, 2.0)
 
 
-@gin.configurable
+@configurable
 class CategoricalProjectionNetwork(nn.Module):
     """An independent choice for each entry of a discrete action, each within its own bounds."""
 
     out_of_range: Tensor | None
 
-    def __init__(self, input_size: int, action_spec: TensorSpec, output_gain: float = 0.01) -> None:
+    def __init__(self, input_size: Size, action_spec: TensorSpec, output_gain: NonNegative = 0.01) -> None:
         super().__init__()
         self._lowest, count = choices_of(action_spec)
         self._shape = (*action_spec.shape, count)
@@ -50,7 +51,7 @@ class CategoricalProjectionNetwork(nn.Module):
         return (td.Independent(choice, len(self._shape) - 1, validate_args=False) if self._shape[1:] else choice), state
 
 
-@gin.configurable
+@configurable
 class NormalProjectionNetwork(nn.Module):
     """A diagonal Gaussian over a continuous action, in the action's own units.
 
@@ -66,13 +67,13 @@ class NormalProjectionNetwork(nn.Module):
 
     def __init__(
         self,
-        input_size: int,
+        input_size: Size,
         action_spec: TensorSpec,
-        init_std: float = 0.5,
+        init_std: Positive = 0.5,
         state_dependent_std: bool = False,
         squash: bool = False,
-        output_gain: float = 0.01,
-        min_std: Schedule = 0.0,
+        output_gain: NonNegative = 0.01,
+        min_std: NonNegativeSchedule = 0.0,
     ) -> None:
         super().__init__()
         self._shape, self._squash, self._min_std = action_spec.shape, squash, min_std

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import gin
 import torch
 from torch import Tensor, nn
 
@@ -15,9 +14,10 @@ from alf_lite.data.specs import TensorSpec
 from alf_lite.networks.network import call, state_spec_of
 from alf_lite.ops import tensors
 from alf_lite.runtime import run
+from alf_lite.settings.declaring import configurable
 
 
-@gin.configurable
+@configurable
 class MirrorSymmetric(nn.Module):
     """Averages a network over an observation and its mirror image.
 

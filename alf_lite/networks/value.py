@@ -2,18 +2,19 @@
 
 from typing import Any
 
-import gin
 from torch import Tensor
 
+from alf_lite.checks.ranges import Positive
 from alf_lite.data.nest import Nest
 from alf_lite.networks.encoding import EncodingNetwork
+from alf_lite.settings.declaring import configurable_in
 
 
-@gin.configurable(module="alf_lite.networks.critics")
+@configurable_in("alf_lite.networks.critics")
 class ValueNetwork(EncodingNetwork):
     """``V(s)``, predicted in units of ``output_scale`` so that large returns need no large weights."""
 
-    def __init__(self, input_tensor_spec: Nest, output_scale: float = 1.0, **kwargs: Any) -> None:
+    def __init__(self, input_tensor_spec: Nest, output_scale: Positive = 1.0, **kwargs: Any) -> None:
         super().__init__(input_tensor_spec, **kwargs)
         self.value, self._output_scale = self.output_layer(1, 1.0), output_scale
 

@@ -6,20 +6,21 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import gin
 import torch
 from torch import Tensor, nn
 
 from alf_lite.checks.errors import UserError, did_you_mean
+from alf_lite.checks.ranges import NonNegativeSchedule, PositiveSchedule
 from alf_lite.optimizers.groups import ParameterGroup
 from alf_lite.optimizers.rules import Optimizer
-from alf_lite.runtime.schedules import Schedule, value_of
+from alf_lite.runtime.schedules import value_of
+from alf_lite.settings.declaring import configurable
 
 #: One of our rules, or a class or function that makes a ``torch.optim.Optimizer`` from a list of parameters.
 OptimizerLike = Optimizer | Callable[..., torch.optim.Optimizer]
 
 
-@gin.configurable
+@configurable
 class TorchOptimizer(Optimizer):
     """Adds a schedule and clipping to a ``torch.optim`` class, which can also be the ``optimizer`` by itself.
 
@@ -36,9 +37,9 @@ class TorchOptimizer(Optimizer):
     def __init__(
         self,
         optimizer_class: Callable[..., torch.optim.Optimizer] | str,
-        lr: Schedule | None = None,
+        lr: NonNegativeSchedule | None = None,
         options: Mapping[str, Any] | None = None,
-        gradient_clipping: Schedule | None = None,
+        gradient_clipping: PositiveSchedule | None = None,
         clip_by_global_norm: bool = True,
     ) -> None:
         super().__init__(0.0 if lr is None else lr, 0.0, gradient_clipping, clip_by_global_norm)

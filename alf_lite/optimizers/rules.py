@@ -3,21 +3,22 @@
 import copy
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
-import gin
 import torch
 from torch import Tensor
 from torch.optim.rmsprop import rmsprop
 from torch.optim.sgd import sgd
 
-from alf_lite.checks.errors import UserError
-from alf_lite.runtime.schedules import Schedule, value_of
+from alf_lite.checks.ranges import NonNegativeSchedule, PositiveSchedule, Range, Schedule
+from alf_lite.runtime.schedules import value_of
+from alf_lite.settings.declaring import configurable
 
 Moments = dict[str, list[Tensor]]
+_Decay = Annotated[Schedule, Range(0, 1, below=True)]
 
 
-@gin.configurable
+@configurable
 class Optimizer:
     """The base of the rules.
 
@@ -33,13 +34,11 @@ class Optimizer:
 
     def __init__(
         self,
-        lr: Schedule = 1e-3,
-        weight_decay: Schedule = 0.0,
-        gradient_clipping: Schedule | None = None,
+        lr: NonNegativeSchedule = 1e-3,
+        weight_decay: NonNegativeSchedule = 0.0,
+        gradient_clipping: PositiveSchedule | None = None,
         clip_by_global_norm: bool = True,
     ) -> None:
-        if not callable(lr) and (isinstance(lr, str) or not lr >= 0):
-            raise UserError(f"lr must be a number of at least 0, or a schedule, not {lr!r}.")
         self.lr, self.weight_decay = lr, weight_decay
         self.gradient_clipping, self.clip_by_global_norm = gradient_clipping, clip_by_global_norm
 
@@ -69,7 +68,7 @@ def _clip_together(gradients: list[Tensor], limit: Any) -> None:
         torch._foreach_mul_(gradients, torch.scalar_tensor(limit / norm))
 
 
-@gin.configurable
+@configurable
 class Adam(Optimizer):
     """Adam, in torch's fused kernel."""
 
@@ -77,7 +76,11 @@ class Adam(Optimizer):
     _decouples_weight_decay = False
 
     def __init__(
-        self, lr: Schedule = 1e-3, betas: tuple[Schedule, Schedule] = (0.9, 0.999), eps: Schedule = 1e-8, **kwargs: Any
+        self,
+        lr: NonNegativeSchedule = 1e-3,
+        betas: tuple[_Decay, _Decay] = (0.9, 0.999),
+        eps: NonNegativeSchedule = 1e-8,
+        **kwargs: Any,
     ) -> None:
         super().__init__(lr, **kwargs)
         self.betas, self.eps = betas, eps
@@ -104,21 +107,23 @@ class Adam(Optimizer):
             parameter.sub_(lr * first * mean / ((second * square).sqrt() + eps))
 
 
-@gin.configurable
+@configurable
 class AdamW(Adam):
     """Adam with decoupled weight decay."""
 
     _decouples_weight_decay = True
 
-    def __init__(self, lr: Schedule = 1e-3, weight_decay: Schedule = 0.01, **kwargs: Any) -> None:
+    def __init__(self, lr: NonNegativeSchedule = 1e-3, weight_decay: NonNegativeSchedule = 0.01, **kwargs: Any) -> None:
         super().__init__(lr, weight_decay=weight_decay, **kwargs)
 
 
-@gin.configurable
+@configurable
 class RMSprop(Optimizer):
     moment_names = ("square_avg",)
 
-    def __init__(self, lr: Schedule = 1e-3, alpha: Schedule = 0.99, eps: Schedule = 1e-8, **kwargs: Any) -> None:
+    def __init__(
+        self, lr: NonNegativeSchedule = 1e-3, alpha: _Decay = 0.99, eps: NonNegativeSchedule = 1e-8, **kwargs: Any
+    ) -> None:
         super().__init__(lr, **kwargs)
         self.alpha, self.eps = alpha, eps
 
@@ -140,11 +145,11 @@ class RMSprop(Optimizer):
         )
 
 
-@gin.configurable
+@configurable
 class SGD(Optimizer):
     moment_names = ("momentum",)
 
-    def __init__(self, lr: Schedule = 1e-3, momentum: Schedule = 0.0, **kwargs: Any) -> None:
+    def __init__(self, lr: NonNegativeSchedule = 1e-3, momentum: _Decay = 0.0, **kwargs: Any) -> None:
         super().__init__(lr, **kwargs)
         self.momentum = momentum
 

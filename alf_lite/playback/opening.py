@@ -8,6 +8,7 @@ from typing import Any
 
 from alf_lite.algorithms import Algorithm
 from alf_lite.algorithms.building import build_algorithm
+from alf_lite.checks.arguments import only_warning
 from alf_lite.environments.create import make_environment
 from alf_lite.playback.recorder import has_display
 from alf_lite.processes.seeds import derive_seeds, seed_generators
@@ -51,7 +52,7 @@ def _config_for_acting(root_dir: Path, conf: Conf, device: str | None) -> Iterat
     """Without what only training reads, which may be an object that has no importable name."""
     for field in ("callbacks", "collectors", "hindsight", "batch_source"):
         conf = conf.without(f"TrainerConfig.{field}")
-    with conf.applied():
+    with only_warning(), conf.applied():
         config = TrainerConfig(root_dir=str(root_dir))
         config.device, config.data_parallel = device or config.device, False
         yield config

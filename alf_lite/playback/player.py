@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from alf_lite.algorithms.algorithm import Algorithm
+from alf_lite.checks.arguments import checking_arguments
 from alf_lite.checks.errors import UserError
-from alf_lite.checks.numbers import whole_number
+from alf_lite.checks.ranges import Count, NonNegative, Share
 from alf_lite.engine.collector import Row
 from alf_lite.engine.evaluation import run_episodes
 from alf_lite.playback.recorder import VideoRecorder, WindowViewer
@@ -19,22 +20,23 @@ from alf_lite.replay import TrajectoryWriter
 from alf_lite.storage.weights import load_weights
 
 
+@checking_arguments
 def play(
     root_dir: str | os.PathLike[str],
     env: Any,
     algorithm: Algorithm,
     checkpoint_step: int | str = "latest",
-    epsilon_greedy: float = 0.0,
-    num_episodes: int = 10,
-    max_episode_length: int = 0,
-    sleep_time_per_step: float = 0.01,
+    epsilon_greedy: Share = 0.0,
+    num_episodes: Count = 10,
+    max_episode_length: Count = 0,
+    sleep_time_per_step: NonNegative = 0.01,
     record_file: str | os.PathLike[str] | None = None,
-    future_steps: int = 0,
-    append_blank_frames: int = 0,
+    future_steps: Count = 0,
+    append_blank_frames: Count = 0,
     render: bool = True,
     render_prediction: bool = False,
-    ignored_parameter_prefixes: Sequence[str] = (),
-    num_steps: int = 0,
+    ignored_parameter_prefixes: str | Sequence[str] = (),
+    num_steps: Count = 0,
     out: str | os.PathLike[str] | None = None,
     save_infos: bool = False,
 ) -> dict[str, Any]:
@@ -44,11 +46,8 @@ def play(
     ``num_episodes`` or ``num_steps``, where 0 is no limit; ``out`` is a folder for trajectories.
     """
     limits = {"num_episodes": num_episodes, "max_episode_length": max_episode_length, "num_steps": num_steps}
-    limits = {name: whole_number(name, value) for name, value in limits.items()}
-    if not (num_episodes or num_steps) or not 0 <= epsilon_greedy <= 1 or sleep_time_per_step < 0:
-        raise UserError(
-            "play needs num_episodes or num_steps above 0, epsilon_greedy from 0 to 1, and no negative sleep time."
-        )
+    if not (num_episodes or num_steps):
+        raise UserError("play needs num_episodes or num_steps above 0.")
     step = load_weights(root_dir, algorithm, checkpoint_step, ignored_parameter_prefixes)
     writer = TrajectoryWriter(out, save_infos) if out else None
     viewer: Any = None

@@ -6,30 +6,36 @@ import os
 import sys
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import imageio_ffmpeg
 import numpy as np
 
+from alf_lite.checks.arguments import checking_arguments
 from alf_lite.checks.errors import UserError
-from alf_lite.checks.numbers import whole_number
+from alf_lite.checks.ranges import Count, Range
 from alf_lite.data.steps import AlgStep, TimeStep
 from alf_lite.playback.overlays import Moment, Overlay
 
 NO_DISPLAY = "there is no display for a window. Use --record_file=out.mp4, or --norender."
 
 _VIDEO_SUFFIXES = (".mp4", ".mkv", ".mov", ".avi")
+# That many frames are held in memory.
 _MOST_FUTURE_STEPS = 1000
 
 
 class _Viewer:
     """Holds back only the ``future_steps`` frames whose plots still wait for their future."""
 
-    def __init__(self, env: Any, future_steps: int, append_blank_frames: int, render_prediction: bool) -> None:
-        self._env, self._future_steps = env, whole_number("future_steps", future_steps)
-        if future_steps > _MOST_FUTURE_STEPS:
-            raise UserError(f"future_steps is at most {_MOST_FUTURE_STEPS}, since that many frames are held in memory.")
-        self._blank_frames = whole_number("append_blank_frames", append_blank_frames)
+    @checking_arguments
+    def __init__(
+        self,
+        env: Any,
+        future_steps: Annotated[int, Range(0, _MOST_FUTURE_STEPS)],
+        append_blank_frames: Count,
+        render_prediction: bool,
+    ) -> None:
+        self._env, self._future_steps, self._blank_frames = env, future_steps, append_blank_frames
         self._overlay = Overlay(render_prediction, future_steps) if render_prediction or future_steps else None
         self._waiting: collections.deque[Moment] = collections.deque()
         self._render: Any = getattr(env, "render", lambda: None)

@@ -1,15 +1,16 @@
 """``Hindsight``: replay a step as if a goal that was reached later had been the aim (HER)."""
 
-from typing import Protocol
+from typing import Annotated, Protocol
 
-import gin
 import torch
 from torch import Tensor
 
 from alf_lite.checks.errors import UserError
+from alf_lite.checks.ranges import Share, one_of
 from alf_lite.data.steps import Experience, StepType
 from alf_lite.ops.choosing import where
 from alf_lite.replay.buffer import ReplayBuffer
+from alf_lite.settings.declaring import configurable
 
 _SEARCH_WIDTH = 64
 
@@ -19,7 +20,7 @@ class GoalJudge(Protocol):
         """The reward of each ``[N, ...]`` pair, and whether it ends the episode."""
 
 
-@gin.configurable
+@configurable
 class Hindsight:
     """Relabels a share of the sampled windows: their goal, rewards and terminations.
 
@@ -32,13 +33,11 @@ class Hindsight:
 
     def __init__(
         self,
-        strategy: str = "future",
-        proportion: float = 0.8,
+        strategy: Annotated[str, one_of("future", "final")] = "future",
+        proportion: Share = 0.8,
         achieved_goal_field: str = "achieved_goal",
         desired_goal_field: str = "desired_goal",
     ) -> None:
-        if strategy not in ("future", "final") or not 0 <= proportion <= 1:
-            raise UserError("Hindsight.strategy must be 'future' or 'final', and its proportion from 0 to 1.")
         self.strategy, self.proportion = strategy, proportion
         self.achieved_goal_field, self.desired_goal_field = achieved_goal_field, desired_goal_field
         self._achieved, self._desired = achieved_goal_field, desired_goal_field

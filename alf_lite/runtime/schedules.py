@@ -5,19 +5,25 @@
 """
 
 import bisect
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Annotated, Any
 
-import gin
-import numpy as np
 import torch
 
-from alf_lite.checks.errors import UserError
+from alf_lite.checks.ranges import Kind, NonNegative, Positive, Schedule, one_of
 from alf_lite.runtime import run
-
-Schedule = float | Callable[[], float]
+from alf_lite.settings.declaring import configurable_in
 
 _CLOCKS = {"percent": "progress", "env_steps": "env_steps", "iterations": "iteration"}
+_Clock = Annotated[str, one_of(*_CLOCKS)]
+_Points = Annotated[
+    Sequence[tuple[float, float]],
+    Kind(
+        "a list of (time, value) pairs with rising times",
+        lambda points: len(points) and all(a[0] < b[0] for a, b in itertools.pairwise(points)),
+    ),
+]
 
 
 def value_of(schedule: Schedule) -> Any:
@@ -51,29 +57,29 @@ class ScheduleTensors:
 
 class _Scheduler:
     def __init__(self, progress_type: str) -> None:
-        if progress_type not in _CLOCKS:
-            raise UserError(f"progress_type must be one of {', '.join(_CLOCKS)}, not {progress_type!r}.")
         self.progress_type, self._clock = progress_type, _CLOCKS[progress_type]
 
     def _now(self) -> float:
         return getattr(run.current(), self._clock)
 
 
-def _split(schedule: Sequence[tuple[float, float]]) -> tuple[list[float], list[float]]:
-    points = np.asarray(schedule, dtype=object)
-    if points.ndim != 2 or points.shape[1] != 2 or (np.diff(points[:, 0]) <= 0).any():
-        raise UserError(f"a schedule is a list of (time, value) pairs with rising times, not {schedule!r}.")
-    return list(points[:, 0]), list(points[:, 1])
-
-
-@gin.configurable(module="alf_lite.schedules")
-class LinearScheduler(_Scheduler):
-    """Straight lines through ``(time, value)`` points, level beyond both ends."""
-
+class _Piecewise(_Scheduler):
     def __init__(self, progress_type: str, schedule: Sequence[tuple[float, float]]) -> None:
         super().__init__(progress_type)
         self.schedule = schedule
-        self._times, self._values = _split(schedule)
+        self._times, self._values = (list(column) for column in zip(*schedule, strict=True))
+
+    def extremes(self) -> Sequence[float] | None:
+        """The values between which it stays, or ``None`` if that depends on how long the run is."""
+        return self._values
+
+
+@configurable_in("alf_lite.schedules")
+class LinearScheduler(_Piecewise):
+    """Straight lines through ``(time, value)`` points, level beyond both ends."""
+
+    def __init__(self, progress_type: _Clock, schedule: _Points) -> None:
+        super().__init__(progress_type, schedule)
 
     def __call__(self) -> float:
         # Read at every step, where np.interp would take as long as a small layer.
@@ -85,38 +91,46 @@ class LinearScheduler(_Scheduler):
         return values[after - 1] + share * (values[after] - values[after - 1])
 
 
-@gin.configurable(module="alf_lite.schedules")
-class StepScheduler(_Scheduler):
+@configurable_in("alf_lite.schedules")
+class StepScheduler(_Piecewise):
     """Each ``(time, value)`` holds until its time; the last holds from then on."""
 
-    def __init__(self, progress_type: str, schedule: Sequence[tuple[float, float]]) -> None:
-        super().__init__(progress_type)
-        self.schedule = schedule
-        self._times, self._values = _split(schedule)
+    def __init__(self, progress_type: _Clock, schedule: _Points) -> None:
+        super().__init__(progress_type, schedule)
 
     def __call__(self) -> float:
         return self._values[bisect.bisect_right(self._times[:-1], self._now())]
 
 
-@gin.configurable(module="alf_lite.schedules")
+@configurable_in("alf_lite.schedules")
 class ExponentialScheduler(_Scheduler):
     """``initial_value * decay_rate ** (time / decay_time)``."""
 
-    def __init__(self, progress_type: str, initial_value: float, decay_rate: float, decay_time: float) -> None:
+    def __init__(
+        self, progress_type: _Clock, initial_value: float, decay_rate: NonNegative, decay_time: Positive
+    ) -> None:
         super().__init__(progress_type)
         self.initial_value, self.decay_rate, self.decay_time = initial_value, decay_rate, decay_time
 
     def __call__(self) -> float:
         return self.initial_value * self.decay_rate ** (self._now() / self.decay_time)
 
+    def extremes(self) -> Sequence[float] | None:
+        if self.progress_type == "percent":
+            return self.initial_value, self.initial_value * self.decay_rate ** (1 / self.decay_time)
+        return (self.initial_value,) if self.decay_rate <= 1 else None
 
-@gin.configurable(module="alf_lite.schedules")
+
+@configurable_in("alf_lite.schedules")
 class CollectorScheduler:
     """Ape-X's exploration: collector ``i`` of ``N`` keeps ``epsilon ** (1 + alpha * i / (N - 1))``."""
 
-    def __init__(self, epsilon: float = 0.4, alpha: float = 7.0) -> None:
+    def __init__(self, epsilon: NonNegative = 0.4, alpha: NonNegative = 7.0) -> None:
         self.epsilon, self.alpha = epsilon, alpha
 
     def __call__(self) -> float:
         rank, size = run.current().share
         return self.epsilon ** (1 + self.alpha * rank / max(size - 1, 1))
+
+    def extremes(self) -> Sequence[float] | None:
+        return self.epsilon, self.epsilon ** (1 + self.alpha)

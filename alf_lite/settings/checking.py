@@ -3,15 +3,14 @@
 import dataclasses
 import inspect
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
+from alf_lite.checks import arguments
 from alf_lite.checks.errors import UserError, did_you_mean
 from alf_lite.data import nest
 from alf_lite.settings import gin_state
 from alf_lite.settings.reading import PACKAGED, Binding, Reference, references_in
-
-_PLAIN_TYPES = {"int": int, "float": float, "bool": bool, "str": str, "None": type(None)}
 
 
 def checked(binding: Binding, macros: Collection[str], is_plain: bool = True) -> Binding:
@@ -94,16 +93,10 @@ def parameters_of(target: Any) -> tuple[dict[str, Any], bool]:
     return found, bool(functions)
 
 
-def _typed(binding: Binding, annotation: Any, strict: bool) -> Any:
-    """The value to bind. If ``strict``, it is held to an annotation that is a union of plain types."""
-    names = re.split(r"\s*\|\s*", getattr(annotation, "__name__", None) or str(annotation))
-    # A schedule arrives as a reference, so only the other members of its union are left to check.
-    names, value = [name for name in names if name != str(Callable[[], float])], binding.value
-    if "int" in names and "float" not in names and isinstance(value, float) and value.is_integer():
-        return int(value)
-    if isinstance(value, Reference) or not names or not set(names) <= _PLAIN_TYPES.keys() or not strict:
-        return value
-    allowed = {_PLAIN_TYPES[name] for name in names} | ({int} if {"float", "bool"} & set(names) else set())
-    if type(value) not in allowed:
-        raise UserError(f"{binding.place}: {binding.key} must be {' or '.join(names)}, not {value!r}.")
-    return value
+def _typed(binding: Binding, annotation: Any, is_ours: bool) -> Any:
+    """The value to bind. A literal for one of our parameters is checked here already, where its line is known."""
+    value, names = binding.value, re.split(r"\s*\|\s*", getattr(annotation, "__name__", None) or str(annotation))
+    if is_ours and not list(references_in(value)):
+        return arguments.checked(f"{binding.place}: {binding.key}", annotation, value)
+    is_whole = "int" in names and "float" not in names and isinstance(value, float) and value.is_integer()
+    return int(value) if is_whole else value

@@ -105,6 +105,9 @@ class Conf:
             _applied.append(_Application(self, gin_state.entries(gin_state.BOUND), missing))
             try:
                 yield
+            except TypeError as error:
+                gin_state.explain_unbound_arguments(error)
+                raise
             finally:
                 _applied.pop()
 

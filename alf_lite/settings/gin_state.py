@@ -1,19 +1,20 @@
-"""gin's registry and tables, and a typed ``configurable``.
+"""gin's registry and tables.
 
 gin offers no public view of these, so this is the one module that reads its private names. It is pinned to 0.5.
 """
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
-import gin
 from gin import config as gin_config
+
+from alf_lite.checks.errors import UserError
 
 #: A scope and the full name of a configurable.
 Target = tuple[str, str]
 Table = dict[Target, dict[str, Any]]
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 REGISTRY: Any = gin_config._REGISTRY
 #: What is bound, and what the calls so far have read, defaults included.
@@ -23,11 +24,6 @@ IMPORTS: set[Any] = gin_config._IMPORTS
 MACRO = "gin.macro"
 
 is_writable: Callable[[Any], bool] = gin_config._is_literally_representable
-
-
-def configurable(function: Function) -> Function:
-    """``gin.configurable``, under which a function keeps its type for a type checker."""
-    return gin.configurable(function)
 
 
 def is_constant(name: str) -> bool:
@@ -42,6 +38,16 @@ def registered() -> list[Any]:
 def is_wrapper(value: Any) -> bool:
     """Whether this is the function that gin puts around a configurable one, or around a class's ``__init__``."""
     return getattr(getattr(value, "__code__", None), "co_name", None) == "gin_wrapper"
+
+
+def explain_unbound_arguments(error: TypeError) -> None:
+    """Raise ``UserError`` if gin has called a configurable whose required arguments nothing gave."""
+    pattern = r"No values supplied by Gin or caller for arguments: (\[.*?\]).*?In call to configurable '(\w+)'"
+    if match := re.search(pattern, str(error), re.DOTALL):
+        raise UserError(
+            f"{match[2]} was called without {match[1]}. Bind those or, where a conf should name a constructor, write "
+            f"@{match[2]} without parentheses."
+        ) from error
 
 
 def entries(table: Table) -> dict[tuple[str, str, str], Any]:

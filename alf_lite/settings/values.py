@@ -19,6 +19,7 @@ import gin
 import numpy as np
 from gymnasium import spaces
 
+from alf_lite.checks.arguments import CheckedSchedule
 from alf_lite.checks.errors import UserError
 from alf_lite.settings.checking import parameters_of
 from alf_lite.settings.reading import Reference
@@ -65,6 +66,8 @@ def encode(value: Any) -> Any:
     """A literal from which ``decode`` builds an equal value, or which says that it cannot."""
     if isinstance(value, Held):
         return value.literal
+    if isinstance(value, CheckedSchedule):
+        return encode(value.function)
     if isinstance(value, enum.Enum):
         return _call(type(value), value.value)
     if isinstance(value, np.generic | os.PathLike):

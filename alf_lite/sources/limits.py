@@ -1,5 +1,6 @@
 """Refuse at start-up the settings that a source cannot train with."""
 
+import logging
 from typing import Any
 
 from alf_lite.checks.errors import UserError
@@ -14,6 +15,8 @@ from alf_lite.sources.sampled import Dataset, Replay, WholeBuffer
 # The tensor objects of one row of an unroll take at least this much, whatever they hold.
 _ROW_BYTES = 2000
 
+_log = logging.getLogger(__name__)
+
 
 def check(kind: type[BatchSource], algorithm: Any, config: TrainerConfig, env: Any) -> None:
     if config.data_parallel and config.complete_episodes and kind is not BatchSource:
@@ -25,7 +28,19 @@ def check(kind: type[BatchSource], algorithm: Any, config: TrainerConfig, env: A
             raise UserError("training on a dataset needs a path as TrainerConfig.dataset, and no collectors.")
         if config.num_env_steps and not (config.num_iterations or config.max_seconds):
             raise UserError("a dataset takes no environment steps. Set TrainerConfig.num_iterations or max_seconds.")
+    else:
+        _check_warm_up(kind, config, env)
     _check_sizes(kind, algorithm, config, env)
+
+
+def _check_warm_up(kind: type[BatchSource], config: TrainerConfig, env: Any) -> None:
+    problem = f"TrainerConfig.initial_collect_steps is {config.initial_collect_steps:,}, so no update would come within"
+    if 0 < config.num_env_steps < config.initial_collect_steps:
+        raise UserError(f"{problem} num_env_steps = {config.num_env_steps:,}. Lower the one, or raise the other.")
+    steps = config.num_iterations * config.unroll_length * env.batch_size
+    is_known = kind.keeps_steps and not (config.collectors or config.data_parallel or config.complete_episodes)
+    if is_known and 0 < steps < config.initial_collect_steps:
+        _log.warning("%s num_iterations = %d.", problem, config.num_iterations)
 
 
 def _check_sizes(kind: type[BatchSource], algorithm: Any, config: TrainerConfig, env: Any) -> None:

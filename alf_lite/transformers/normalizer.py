@@ -3,21 +3,22 @@
 from collections.abc import Sequence
 from typing import Any
 
-import gin
 import torch
 from torch import Tensor, nn
 
+from alf_lite.checks.ranges import NonNegative
 from alf_lite.data.mirror import declared_by
 from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
 from alf_lite.data.steps import Experience
 from alf_lite.runtime import run
+from alf_lite.settings.declaring import configurable_in
 from alf_lite.transformers.base import present_rows
 from alf_lite.transformers.leaves import LeafTransformer
 from alf_lite.transformers.statistics import RunningMoments
 
 
-@gin.configurable(module="alf_lite.transformers.observations")
+@configurable_in("alf_lite.transformers.observations")
 class ObservationNormalizer(LeafTransformer):
     """Shift and scale floats and bytes to mean 0 and deviation 1, then clip to ``±clipping`` (0: do not).
 
@@ -29,7 +30,11 @@ class ObservationNormalizer(LeafTransformer):
     mirror: Tensor | None
 
     def __init__(
-        self, observation_spec: Nest, fields: Sequence[str] | None = None, clipping: float = 5.0, mirror: bool = False
+        self,
+        observation_spec: Nest,
+        fields: Sequence[str] | None = None,
+        clipping: NonNegative | None = 5.0,
+        mirror: bool = False,
     ) -> None:
         super().__init__(
             observation_spec,

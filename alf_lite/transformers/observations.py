@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-import gin
 import torch
 
 from alf_lite.data.nest import Nest
 from alf_lite.data.specs import BoundedTensorSpec
 from alf_lite.runtime import run
+from alf_lite.settings.declaring import configurable
 from alf_lite.transformers.base import DataTransformer
 from alf_lite.transformers.leaves import LeafTransformer
 
 
-@gin.configurable
+@configurable
 class ImageScaleTransformer(LeafTransformer):
     """Bytes become floats from ``min`` to ``max``."""
 
@@ -33,7 +33,7 @@ class ImageScaleTransformer(LeafTransformer):
         return steps._replace(observation=self.rebuilt(steps.observation, leaves))
 
 
-@gin.configurable
+@configurable
 class PreviousStepInputs(DataTransformer):
     """Add ``prev_action`` and ``prev_reward`` to a dict observation; any other goes under ``observation``."""
 

@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
-import gin
 import torch
 from torch import Tensor
 
+from alf_lite.checks.ranges import Interval, Positive, Share
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import Experience
 from alf_lite.ops.returns import discounted_sums, total_reward
+from alf_lite.settings.declaring import configurable
 from alf_lite.transformers.base import DataTransformer, present_rows
 from alf_lite.transformers.statistics import RunningMoments
 
 
-@gin.configurable
+@configurable
 class RewardScaling(DataTransformer):
     """Multiply rewards by ``scale``: a number, or a weight for each component of a vector reward."""
 
@@ -28,11 +29,11 @@ class RewardScaling(DataTransformer):
         return steps._replace(reward=steps.reward * self.scale)
 
 
-@gin.configurable
+@configurable
 class RewardClipping(DataTransformer):
     """Clip rewards to ``minmax``."""
 
-    def __init__(self, observation_spec: Nest = (), minmax: tuple[float, float] = (-1.0, 1.0)) -> None:
+    def __init__(self, observation_spec: Nest = (), minmax: Interval = (-1.0, 1.0)) -> None:
         super().__init__(observation_spec)
         self._minmax = minmax
 
@@ -40,7 +41,7 @@ class RewardClipping(DataTransformer):
         return steps._replace(reward=steps.reward.clamp(*self._minmax))
 
 
-@gin.configurable
+@configurable
 class RewardNormalizer(DataTransformer):
     """Divide rewards by the deviation of their discounted sum so far in the episode, then clip.
 
@@ -49,7 +50,7 @@ class RewardNormalizer(DataTransformer):
 
     learns = True
 
-    def __init__(self, observation_spec: Nest = (), gamma: float = 0.99, clip_value: float = 10.0) -> None:
+    def __init__(self, observation_spec: Nest = (), gamma: Share = 0.99, clip_value: Positive = 10.0) -> None:
         super().__init__(observation_spec)
         self.moments = RunningMoments(())
         self._gamma, self._limit = gamma, clip_value

@@ -2,28 +2,25 @@
 
 from collections.abc import Sequence
 
-import gin
 import torch
 
-from alf_lite.checks.errors import UserError
+from alf_lite.checks.ranges import Size
 from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
 from alf_lite.data.steps import Experience, TimeStep
 from alf_lite.ops.sequences import episode_start_rows
+from alf_lite.settings.declaring import configurable_in
 from alf_lite.transformers.leaves import LeafTransformer
 
 
-@gin.configurable(module="alf_lite.transformers.observations")
+@configurable_in("alf_lite.transformers.observations")
 class FrameStacker(LeafTransformer):
     """Join the last ``stack_size`` observations, oldest first, along their first dimension.
 
     An episode's first observation stands in for those before it.
     """
 
-    def __init__(self, observation_spec: Nest, stack_size: int = 4, fields: Sequence[str] | None = None) -> None:
-        if stack_size < 1:
-            raise UserError(f"FrameStacker.stack_size must be at least 1, not {stack_size}.")
-
+    def __init__(self, observation_spec: Nest, stack_size: Size = 4, fields: Sequence[str] | None = None) -> None:
         def stacked(spec: TensorSpec) -> TensorSpec:
             first, *rest = spec.shape or (1,)
             return spec.with_shape((stack_size * first, *rest))

@@ -6,21 +6,22 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import gin
 import gymnasium as gym
 import numpy as np
 
+from alf_lite.checks.arguments import checked
 from alf_lite.checks.errors import UserError
-from alf_lite.checks.numbers import whole_number
+from alf_lite.checks.ranges import Count, Size
 from alf_lite.data.steps import ACTION_MASK
 from alf_lite.distributed.ray_workers import Placement
 from alf_lite.runtime import run
+from alf_lite.settings.declaring import configurable
 from alf_lite.tuning.evaluations import Architecture, Evaluations, Evaluator
 
 _log = logging.getLogger(__name__)
 
 
-@gin.configurable
+@configurable
 class ArchitectureSearchEnv(gym.vector.VectorEnv[Any, Any, Any]):
     """A batch of searches in step, so that their evaluations can run at the same time.
 
@@ -47,7 +48,7 @@ class ArchitectureSearchEnv(gym.vector.VectorEnv[Any, Any, Any]):
         evaluator: Evaluator | None = None,
         reward_every_step: bool = False,
         failure_score: float = 0.0,
-        num_evaluators: int = 0,
+        num_evaluators: Count = 0,
         on_ray: bool = False,
         ray_address: str | None = None,
         ray_cpus: float = 0.0,
@@ -57,7 +58,7 @@ class ArchitectureSearchEnv(gym.vector.VectorEnv[Any, Any, Any]):
             raise UserError("ArchitectureSearchEnv needs an evaluator: @a_function, or @AClass() with parentheses.")
         self._space = _checked(search_space or getattr(evaluator, "search_space", None))
         placement = Placement(num_evaluators, on_ray, ray_address, ray_cpus)
-        count = whole_number("num_evaluators", num_evaluators, minimum=int(placement.on_ray))
+        count = checked("num_evaluators on Ray", Size, num_evaluators) if placement.on_ray else num_evaluators
         self.evaluations = Evaluations(evaluator, count, placement)
         self.num_envs, self._output_dir, self._warned = num_envs, output_dir, False
         self._every_step, self._failure_score = reward_every_step, failure_score
@@ -115,7 +116,7 @@ class ArchitectureSearchEnv(gym.vector.VectorEnv[Any, Any, Any]):
         return {"node": node, "last_choice": last_choice, ACTION_MASK: self._masks[node]}
 
 
-@gin.configurable
+@configurable
 class MathEnv(ArchitectureSearchEnv):
     """Pick each entry of a vector from ``values``, to maximise ``function``.
 

@@ -2,17 +2,18 @@
 
 from typing import Any
 
-import gin
 import torch
 from torch import nn
 
 from alf_lite.checks.errors import import_extra
+from alf_lite.checks.ranges import Size
+from alf_lite.settings.declaring import configurable
 
 _ACTIVATIONS = {"sigmoid": nn.Sigmoid, "tanh": nn.Tanh, "relu": nn.ReLU, "gelu": nn.GELU}
 _LAYERS, _TRAINING_IMAGES, _BATCH = 3, 1000, 100
 
 
-@gin.configurable
+@configurable
 class DigitsEvaluator:
     """Validation accuracy of a small dense network after a short training, less a price for its size.
 
@@ -24,7 +25,7 @@ class DigitsEvaluator:
         price_per_parameter: taken off the accuracy.
     """
 
-    def __init__(self, epochs: int = 4, price_per_parameter: float = 1e-5) -> None:
+    def __init__(self, epochs: Size = 4, price_per_parameter: float = 1e-5) -> None:
         images, labels = import_extra("sklearn.datasets", "digits").load_digits(return_X_y=True)
         order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
         self._images, self._labels = torch.tensor(images / 8 - 1).float()[order], torch.tensor(labels)[order]

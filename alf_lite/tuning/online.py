@@ -13,9 +13,10 @@ import gymnasium as gym
 import numpy as np
 
 from alf_lite.checks.errors import UserError, did_you_mean
-from alf_lite.checks.numbers import whole_number
+from alf_lite.checks.ranges import Positive, Size
 from alf_lite.settings.checking import takes_schedule
 from alf_lite.settings.conf import Conf
+from alf_lite.settings.declaring import configurable
 from alf_lite.settings.trainer_config import TrainerConfig
 from alf_lite.settings.values import Held
 from alf_lite.tuning.inner_trainer import InnerTrainer
@@ -46,7 +47,7 @@ class Control:
         return 1 - value if self.flip else value
 
 
-@gin.configurable
+@configurable
 class OnlineTuneEnv(gym.Env[Any, Any]):
     """An episode is one run of an inner trainer, to its own limit. An action multiplies each control.
 
@@ -67,23 +68,23 @@ class OnlineTuneEnv(gym.Env[Any, Any]):
         conf: str | Sequence[str] = (),
         conf_params: Sequence[str] = (),
         controls: Mapping[str, Control | Sequence[Any]] | None = None,
-        action_multipliers: Sequence[float] = (0.5, 1.0, 2.0),
-        iterations_per_step: int = 10,
+        action_multipliers: Sequence[Positive] = (0.5, 1.0, 2.0),
+        iterations_per_step: Size = 10,
         observation_metrics: Mapping[str, tuple[float, float]] | None = None,
         observe_controls: bool = True,
         reward_metric: str = "return",
         reward_scale: float = 1.0,
         output_dir: str | None = None,
     ) -> None:
-        if not (controls and action_multipliers and min(action_multipliers) > 0):
+        if not (controls and action_multipliers):
             raise UserError(
-                "OnlineTuneEnv needs controls, as in {'Adam.lr': (1e-4, 1e-6, 0.1)}, and multipliers above 0."
+                "OnlineTuneEnv needs controls, as in {'Adam.lr': (1e-4, 1e-6, 0.1)}, and action_multipliers."
             )
         self._controls = {key: each if isinstance(each, Control) else Control(*each) for key, each in controls.items()}
         self._conf, self._multipliers = Conf(conf, conf_params), action_multipliers
         for key, control in self._controls.items():
             self._conf.bind(key, control.start, f"OnlineTuneEnv.controls[{key!r}]")
-        self._iterations = whole_number("OnlineTuneEnv.iterations_per_step", iterations_per_step, minimum=1)
+        self._iterations = iterations_per_step
         self._ranges = {"progress": (0, 1)} if observation_metrics is None else observation_metrics
         self._observe_controls, self._output_dir = observe_controls, output_dir
         self._reward_metric, self._reward_scale = reward_metric, reward_scale

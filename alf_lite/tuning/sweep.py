@@ -2,63 +2,52 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
-
-import gin
+from typing import Annotated, Any
 
 from alf_lite.checks.errors import UserError
-from alf_lite.checks.numbers import whole_number
+from alf_lite.checks.ranges import Count, NonNegative, Positive, Range, Share, Size, one_of
 from alf_lite.settings.conf import Conf
+from alf_lite.settings.declaring import configurable
 from alf_lite.settings.trainer_config import TrainerConfig
 from alf_lite.trainers.rl_trainer import RLTrainer
 from alf_lite.tuning.space import Setting, Space
 
-_CHOICES = {"search": ("grid", "random", "optuna"), "scheduler": (None, "asha", "pbt"), "mode": ("max", "min")}
-_COUNTS = ("num_trials", "num_seeds", "num_reports", "grace_reports")
 _MOST_TRIALS = 100_000
 
 
-@gin.configurable
+@configurable
 @dataclasses.dataclass
 class Sweep:
     """The settings of ``python -m alf_lite.bin.tune``. docs/tuning.md describes each."""
 
     space: Any = None
-    search: str = "random"
-    scheduler: str | None = None
-    num_trials: int = 10
-    num_seeds: int = 1
+    search: Annotated[str, one_of("grid", "random", "optuna")] = "random"
+    scheduler: Annotated[str, one_of("asha", "pbt")] | None = None
+    num_trials: Size = 10
+    num_seeds: Size = 1
     metric: str = "return"
-    mode: str = "max"
-    num_reports: int = 10
-    max_seconds: float = 0.0
-    keep_checkpoints: int = 2
-    cpus_per_trial: float = 1.0
-    gpus_per_trial: float = 0.0
+    mode: Annotated[str, one_of("max", "min")] = "max"
+    num_reports: Size = 10
+    max_seconds: NonNegative = 0.0
+    keep_checkpoints: Count = 2
+    cpus_per_trial: NonNegative = 1.0
+    gpus_per_trial: NonNegative = 0.0
 
-    grace_reports: int = 1
-    reduction_factor: float = 3.0
+    grace_reports: Size = 1
+    reduction_factor: Annotated[float, Range(1, above=True)] = 3.0
 
     start: Any = None
-    quantile: float = 0.25
-    factors: Sequence[float] = (0.8, 1.25)
-    resample_probability: float = 0.25
+    quantile: Annotated[float, Range(0, 0.5, above=True)] = 0.25
+    factors: Sequence[Positive] = (0.8, 1.25)
+    resample_probability: Share = 0.25
 
     def __post_init__(self) -> None:
-        for name, allowed in _CHOICES.items():
-            if getattr(self, name) not in allowed:
-                raise UserError(f"Sweep.{name} must be one of {allowed}, not {getattr(self, name)!r}.")
-        for name in _COUNTS:
-            whole_number(f"Sweep.{name}", getattr(self, name), minimum=1)
         if self.num_trials * self.num_seeds > _MOST_TRIALS:
             raise UserError(f"a sweep has at most {_MOST_TRIALS:,} runs.")
         if self.scheduler == "pbt" and self.search == "optuna":
             raise UserError("population-based training starts its whole population at once, so Optuna cannot help it.")
-        if not (0 < self.quantile <= 0.5 and self.reduction_factor > 1 and self.grace_reports <= self.num_reports):
-            raise UserError(
-                "Sweep needs a quantile above 0 and at most 0.5, a reduction_factor above 1, and "
-                "grace_reports of at most num_reports."
-            )
+        if self.grace_reports > self.num_reports:
+            raise UserError("Sweep.grace_reports must be at most Sweep.num_reports.")
         self.whole_space = Space(self.space)
         if self.start and not Space(self.start, "Sweep.start").dimensions.keys() <= self.space.keys():
             raise UserError("Sweep.start may name only bindings that Sweep.space has.")

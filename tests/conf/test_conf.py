@@ -64,7 +64,7 @@ def test_an_include_is_the_sibling_not_the_working_folders_file():
         ("PPOAlgoritm.gamma = 1", "line 2: nothing configurable is named 'PPOAlgoritm'. Did you mean 'PPOAlgorithm'?"),
         ("PPOAlgorithm.optimizer = @Adan()", "Did you mean 'Adam'?"),
         ("PPOAlgorithm.gamma = %GAMMA", "no macro is named 'GAMMA'"),
-        ("PPOAlgorithm.gamma = '0.9'", "line 2: PPOAlgorithm.gamma must be float"),
+        ("PPOAlgorithm.gamma = '0.9'", "line 2: PPOAlgorithm.gamma must be a number"),
         ("create_environment.env_name = CartPole-v1", "line 2: cannot read the value"),
         ("EncodingNetwork.fc_layer_params = (64,", "mine.gin"),
         ("include 'mine.gin'", "includes itself"),

@@ -6,17 +6,18 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-import gin
 import numpy as np
 from gymnasium import spaces
 
 from alf_lite.checks.errors import UserError
+from alf_lite.checks.ranges import NonNegative, Positive, Range
 from alf_lite.data.mirror import MirrorMap
 from alf_lite.data.nest import Nest
 from alf_lite.environments.shards import Description
 from alf_lite.environments.spaces import Leaf, leaves_of
+from alf_lite.settings.declaring import configurable
 
 SERVICE = "alf_lite.Environment1"
 TOKEN_VARIABLE = "ALF_LITE_TOKEN"
@@ -24,7 +25,7 @@ TOKEN_VARIABLE = "ALF_LITE_TOKEN"
 _DTYPES = ("float32", "int64", "uint8")
 
 
-@gin.configurable
+@configurable
 @dataclasses.dataclass
 class RemoteOptions:
     """How an environment is served or reached.
@@ -41,9 +42,9 @@ class RemoteOptions:
     token_file: str | None = None
     certificate_file: str | None = None
     key_file: str | None = None
-    max_message_bytes: int = 4 * 2**20
-    deadline_seconds: float = 30.0
-    reconnect_seconds: float = 60.0
+    max_message_bytes: Annotated[int, Range(1, 2**31 - 1)] = 4 * 2**20
+    deadline_seconds: Positive = 30.0
+    reconnect_seconds: NonNegative = 60.0
 
     def token(self) -> str:
         text = (
@@ -55,8 +56,6 @@ class RemoteOptions:
         return token
 
     def grpc_options(self) -> list[tuple[str, int]]:
-        if not 0 < self.max_message_bytes < 2**31:
-            raise UserError(f"max_message_bytes must be from 1 to {2**31 - 1:,}, not {self.max_message_bytes}.")
         return [(f"grpc.max_{way}_message_length", self.max_message_bytes) for way in ("send", "receive")]
 
     def check_size(self, what: str, size: int) -> None:
