@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.checks.errors import UserError
 from alf_lite.checks.ranges import PositiveSchedule, Share
-from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
-from alf_lite.data.steps import ACTION_MASK, AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.networks import EncodingNetwork
 from alf_lite.networks.action_range import ActionRange
+from alf_lite.networks.masks import ActionMasks
 from alf_lite.networks.projections import choices_of
 from alf_lite.ops.returns import total_reward
 from alf_lite.runtime.schedules import value_of
@@ -45,6 +45,7 @@ class ArsAlgorithm(Algorithm):
         self.range = ActionRange(action_spec) if action_spec.is_continuous else None
         self._lowest, outputs = (0, action_spec.numel) if self.range else choices_of(action_spec)
         self.weights = nn.Parameter(torch.zeros(self.encoder.feature_size, outputs))
+        self._masks = ActionMasks(observation_spec, action_spec)
         self._noise, self._top_share = noise, top_share
         self._directions: Tensor | None = None
 
@@ -76,5 +77,4 @@ class ArsAlgorithm(Algorithm):
     def _action(self, outputs: Tensor, time_step: TimeStep) -> Tensor:
         if self.range:
             return self.range.from_unit(outputs.reshape(-1, *self.action_spec.shape))
-        mask = nest.get_field(time_step.observation, ACTION_MASK)
-        return (outputs if mask is None else outputs.masked_fill(mask == 0, -torch.inf)).argmax(-1) + self._lowest
+        return self._masks.best(outputs, time_step.observation) + self._lowest

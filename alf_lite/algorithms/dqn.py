@@ -9,12 +9,12 @@ from torch.nn.functional import smooth_l1_loss
 from alf_lite.algorithms.temporal_difference import TemporalDifferenceAlgorithm
 from alf_lite.checks.errors import UserError
 from alf_lite.checks.ranges import Interval, Share, ShareSchedule, Size
-from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
-from alf_lite.data.steps import ACTION_MASK, AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.networks import QNetwork, TargetNetwork, state_spec_of
 from alf_lite.networks.building import NetworkCtor, key_list
+from alf_lite.networks.masks import ActionMasks
 from alf_lite.networks.projections import choices_of
 from alf_lite.ops import distributions
 from alf_lite.ops.losses import project_onto_support
@@ -66,6 +66,7 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
                 f"{self.name} needs one discrete action, not {action_spec}. Use PPO, or the DiscretizeAction wrapper."
             )
         self._lowest, _ = choices_of(action_spec)
+        self._masks = ActionMasks(observation_spec, action_spec)
         self._epsilon, self._double, self._is_distributional = epsilon, double, num_atoms > 1
         switches = {"dueling": dueling, "noisy": noisy, "num_atoms": self._is_distributional and num_atoms}
         if self._actor_keys and self._critic_keys and key_list(self._actor_keys) != key_list(self._critic_keys):
@@ -91,7 +92,9 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
         now, action, n_step, later = self.split(experience, state)
         with torch.no_grad():
             ahead = later.run(self.target_q, state)
-            best = _best(self._values(later.run(self.q, state) if self._double else ahead), later.observation)
+            best = self._masks.best(
+                self._values(later.run(self.q, state) if self._double else ahead), later.observation
+            )
             ahead = later.select(_at(ahead, best))
             if self._is_distributional:
                 atoms = n_step.reward[..., None] + n_step.factor[..., None] * self.support
@@ -118,15 +121,10 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
         scores = values = self._values(output)
         if isinstance(epsilon, Tensor) or epsilon:
             scores = distributions.with_chance(epsilon, torch.rand_like(values), values)
-        return _best(scores, observation), values, state
+        return self._masks.best(scores, observation), values, state
 
     def _values(self, output: Tensor) -> Tensor:
         return output.softmax(-1) @ self.support if self._is_distributional else output
-
-
-def _best(values: Tensor, observation: Nest) -> Tensor:
-    mask = nest.get_field(observation, ACTION_MASK)
-    return (values if mask is None else values.masked_fill(mask == 0, -torch.inf)).argmax(-1)
 
 
 def _at(output: Tensor, action: Tensor) -> Tensor:

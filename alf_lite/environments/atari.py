@@ -1,13 +1,17 @@
 """Atari games on ALE's native vector environment, with the usual preprocessing and true scores."""
 
+import inspect
 from typing import Any
 
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from alf_lite.checks.errors import import_extra
+from alf_lite.checks.errors import UserError, import_extra
 from alf_lite.checks.ranges import Count, Size
 from alf_lite.settings.declaring import configurable
+
+#: What an id may be registered with, beside the settings that every id has.
+_OF_THE_GAME = ("mode", "difficulty", "full_action_space", "continuous")
 
 
 def is_atari(spec: EnvSpec) -> bool:
@@ -35,6 +39,12 @@ class AtariVectorEnv:
         **ale_kwargs: Any,
     ) -> None:
         native = import_extra("ale_py.vector_env", "atari").AtariVectorEnv
+        given = {key: spec.kwargs[key] for key in _OF_THE_GAME if spec.kwargs.get(key)} | ale_kwargs
+        for name in given.keys() - inspect.signature(native).parameters.keys():
+            raise UserError(
+                f"ALE's vector environment takes no {name!r}. With gym_env_wrappers, or a list of env_kwargs, you get "
+                "Gymnasium's plain game, which has more arguments and no preprocessing."
+            )
         settings = {
             "game": spec.kwargs["game"],
             "num_envs": num_envs,
@@ -46,7 +56,7 @@ class AtariVectorEnv:
             "reward_clipping": False,
             "img_height": size,
             "img_width": size,
-            **ale_kwargs,
+            **given,
         }
         if max_episode_steps:
             settings["max_num_frames_per_episode"] = max_episode_steps * frame_skip
@@ -56,7 +66,8 @@ class AtariVectorEnv:
             self._games.append(native(**{**settings, "img_height": 210, "img_width": 160, "grayscale": False}))
         self.single_observation_space = self._games[0].single_observation_space
         self.single_action_space = self._games[0].single_action_space
-        self.render_mode, self.metadata, self.unwrapped = render_mode, {"render_fps": 60 / frame_skip}, self
+        self.render_mode, self.unwrapped = render_mode, self
+        self.metadata = {"render_fps": 60 / frame_skip, "autoreset_mode": given.get("autoreset_mode", "NextStep")}
 
     def reset(self, seed: list[int] | None) -> Any:
         return self._keep([game.reset(seed=seed and np.array(seed)) for game in self._games])

@@ -14,7 +14,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from alf_lite.checks.errors import UserError
 from alf_lite.environments.multi_agent import ParallelEnvAdapter
-from alf_lite.environments.registry import Factory, find_spec, reporting_mistakes
+from alf_lite.environments.registry import Factory, find_spec, reporting_mistakes, takes_render_mode
 
 _BATCH_MEMBERS = ("batch_size", "observation_spec", "action_spec", "reward_spec", "reset", "step")
 
@@ -54,8 +54,7 @@ def _from_factory(factory: Callable[..., Any], name: str, kwargs: Mapping[str, A
     if not _is_single(made, name):
         return made
     made.close()
-    renders = "render_mode" in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    make = factory if renders else functools.partial(_without_render_mode, factory)
+    make = factory if takes_render_mode(factory) else functools.partial(_without_render_mode, factory)
     return EnvSpec(_as_id(name), Factory(make) if isinstance(made, gym.Env) else Factory(ParallelEnvAdapter, make))
 
 

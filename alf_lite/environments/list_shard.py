@@ -11,6 +11,7 @@ import numpy as np
 from alf_lite.checks.errors import UserError
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import StepType
+from alf_lite.environments import boundary
 from alf_lite.environments.access import Request
 from alf_lite.environments.shards import Shard, common_description, describe
 from alf_lite.environments.spaces import assembler
@@ -36,7 +37,7 @@ class ListShard(Shard):
             env.action_space.seed(seed + 1)
             env.observation_space.seed(seed + 2)
 
-    def render(self) -> Any:
+    def _render(self) -> Any:
         return self._envs[0].render() if self._envs[0].render_mode else None
 
     def reach(self, request: Request) -> list[Any]:
@@ -66,13 +67,14 @@ class ListShard(Shard):
             if step_type == StepType.LAST:
                 self._start_episode(index, None)
                 continue
-            observation, reward, terminated, truncated, info = self._envs[index].step(self._assemble(actions, index))
+            result = self._envs[index].step(self._assemble(actions, index))
+            observation, reward, terminated, truncated, info = boundary.step_result(result)
+            terminated, truncated = boundary.flag(terminated, "terminated"), boundary.flag(truncated, "truncated")
             step_type = StepType.LAST if terminated or truncated else StepType.MID
             self._write(index, step_type, reward, not terminated, observation, info)
 
     def _start_episode(self, index: int, seed: int | None) -> None:
-        observation, info = self._envs[index].reset(seed=seed)
-        self._write(index, StepType.FIRST, 0.0, True, observation, info)
+        self._write(index, StepType.FIRST, 0.0, True, *boundary.reset_result(self._envs[index].reset(seed=seed)))
 
     def _write(self, index: int, step_type: int, reward: Any, discount: bool, observation: Any, info: Any) -> None:
         arrays = self._arrays
@@ -80,20 +82,11 @@ class ListShard(Shard):
         if isinstance(reward, float) and (arrays.reward.ndim == 1 or step_type == StepType.FIRST):
             arrays.reward[index] = reward
         else:
-            _store(arrays.reward, index, reward, "reward")
+            boundary.store(arrays.reward[index, ...], reward, "reward")
         for leaf, array in self._observations:
-            _store(array, index, leaf.read(observation), leaf.name)
+            boundary.store_observation(array[index, ...], observation, leaf)
         for key, array in arrays.info.items():
-            _store(array, index, info.get(key, np.nan), f"info[{key!r}]")
-
-
-def _store(array: np.ndarray, index: int, value: Any, name: str) -> None:
-    value = np.asarray(value)
-    if value.shape != array.shape[1:]:
-        if value.size != array[index].size or value.squeeze().shape != array[index].squeeze().shape:
-            raise UserError(f"the environment returned {name} of shape {value.shape}; it declares {array.shape[1:]}.")
-        value = value.reshape(array.shape[1:])
-    array[index] = value
+            boundary.store_info(array[index, ...], info, key)
 
 
 def _seed_global_generators(seed: int) -> None:

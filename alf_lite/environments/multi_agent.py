@@ -9,6 +9,8 @@ from gymnasium import spaces
 
 from alf_lite.data import nest
 from alf_lite.data.steps import StepType
+from alf_lite.environments import boundary
+from alf_lite.environments.spaces import assembler, leaves_of
 
 
 class ParallelEnvAdapter(gym.Env[Any, Any]):
@@ -33,14 +35,11 @@ class ParallelEnvAdapter(gym.Env[Any, Any]):
         )
         self.action_space = spaces.Dict({name: env.action_space(agent) for name, agent in self._agents.items()})
         self.reward_space = spaces.Box(-np.inf, np.inf, (len(self._agents),))
-        self._blanks = {
-            agent: nest.map_structure(np.zeros_like, env.observation_space(agent).sample())
-            for agent in env.possible_agents
-        }
+        self._blanks = {agent: _blank(env.observation_space(agent)) for agent in env.possible_agents}
         self._acting: set[Any] = set()
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        observations, _ = self.parallel_env.reset(seed=seed, options=options)
+        observations, _ = boundary.reset_result(self.parallel_env.reset(seed=seed, options=options))
         self._acting = set()
         return self._observe(observations, {}, {}), {}
 
@@ -74,3 +73,13 @@ class ParallelEnvAdapter(gym.Env[Any, Any]):
                 "present": int(acts or acted),
             }
         return entries
+
+
+def _blank(space: gym.Space[Any]) -> Any:
+    """Zeros, or for an integer space that lacks 0, its nearest member."""
+    leaves = leaves_of(space, "observation")
+    batch = nest.map_structure(lambda leaf: np.zeros((1, *leaf.shape), leaf.dtype), leaves)
+    batch = nest.map_structure(
+        lambda leaf, zeros: zeros if leaf.dtype.kind == "f" else leaf.members(zeros), leaves, batch
+    )
+    return assembler(space)(batch, 0)

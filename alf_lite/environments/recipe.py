@@ -46,10 +46,7 @@ class Recipe:
                     f"{self.spec.id} is a vector environment: it takes no gym_env_wrappers, max_episode_steps or "
                     "list of env_kwargs."
                 )
-            creator: Any = self.spec.vector_entry_point
-            creator = creator if callable(creator) else load_env_creator(creator)
-            make = functools.partial(creator, num_envs=len(seeds), **{**self.spec.kwargs, **kwargs[0]})
-            return VectorShard(make, seeds, self.info_keys, seed_each=False)
+            return VectorShard(lambda: self._make_vector(len(seeds), kwargs[0]), seeds, self.info_keys, seed_each=False)
         if atari.is_atari(self.spec) and alike:
             make = functools.partial(atari.AtariVectorEnv, self.spec, len(seeds), self._limit, self.render_mode)
             return VectorShard(functools.partial(make, **kwargs[0]), seeds, self.info_keys, seed_each=True)
@@ -64,6 +61,17 @@ class Recipe:
     @property
     def _limit(self) -> int | None:
         return self.spec.max_episode_steps if self.max_episode_steps is None else self.max_episode_steps
+
+    def _make_vector(self, count: int, kwargs: Kwargs) -> Any:
+        creator: Any = self.spec.vector_entry_point
+        creator = creator if callable(creator) else load_env_creator(creator)
+        # One that takes no render_mode may have set its own.
+        rendering = (
+            {"render_mode": self.render_mode} if self.render_mode and registry.takes_render_mode(creator) else {}
+        )
+        arguments = {**self.spec.kwargs, **kwargs, **rendering}
+        with registry.reporting_mistakes(self.spec.id, arguments):
+            return creator(num_envs=count, **arguments)
 
     def _make_one(self, kwargs: Kwargs) -> gym.Env[Any, Any]:
         rendering = {"render_mode": self.render_mode} if self.render_mode else {}

@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import importlib
+import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -62,6 +63,11 @@ def make(spec: EnvSpec, **kwargs: Any) -> gym.Env[Any, Any]:
         limit = kwargs.pop("max_episode_steps", -1)
         env = spec.entry_point(**kwargs)
         return env if limit == -1 else gym.wrappers.TimeLimit(env, limit)
+
+
+def takes_render_mode(factory: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(factory).parameters
+    return "render_mode" in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ import numpy as np
 from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
+from alf_lite.environments import boundary
 from alf_lite.environments.access import Request
 from alf_lite.environments.spaces import leaves_of
 from alf_lite.processes.worker import Portable
@@ -86,16 +87,24 @@ class Shard:
 
     def reset(self) -> None:
         seeds, self._seeds = self._seeds, None
-        self._reset(seeds)
+        try:
+            self._reset(seeds)
+        except (TypeError, ValueError) as error:
+            boundary.explain_old_api(error, "reset")
+            raise
 
     def step(self) -> None:
-        self._step(
-            nest.map_structure(lambda leaf, batch: leaf.members(batch), self._action_leaves, self._arrays.action)
-        )
+        actions = nest.map_structure(lambda leaf, batch: leaf.members(batch), self._action_leaves, self._arrays.action)
+        try:
+            self._step(actions)
+        except (TypeError, ValueError) as error:
+            boundary.explain_old_api(error, "step")
+            raise
 
-    def render(self) -> Any:
+    def render(self) -> np.ndarray | None:
         """The first environment's picture."""
-        raise NotImplementedError
+        frame = self._render()
+        return None if frame is None else boundary.as_picture(frame)
 
     def reach(self, request: Request) -> list[Any]:
         """Each environment's answer."""
@@ -109,6 +118,9 @@ class Shard:
         raise UserError("hindsight needs a plain Gymnasium environment on this machine, to call its compute_reward.")
 
     def close(self) -> None:
+        raise NotImplementedError
+
+    def _render(self) -> Any:
         raise NotImplementedError
 
     def _reset(self, seeds: Sequence[int] | None) -> None:

@@ -33,6 +33,12 @@ class Leaf:
             high = np.minimum(high, np.iinfo(np.int64).max)
         with np.errstate(over="ignore"):
             self.low, self.high = low.astype(self.dtype), high.astype(self.dtype)
+        self._is_whole = self.dtype.kind != "f"
+        self._takes_any_byte = is_bytes and not self.low.any() and bool((self.high == 255).all())
+
+    def may_reject(self, dtype: np.dtype[Any]) -> bool:
+        """Whether values of that dtype need checking. Floats may leave their bounds, which are often only guesses."""
+        return self._is_whole and not (self._takes_any_byte and dtype == np.uint8)
 
     def short_bounds(self) -> list[Any]:
         """The lower and upper bound, each as one number if it is the same throughout."""

@@ -9,6 +9,7 @@ import numpy as np
 from alf_lite.checks.errors import UserError
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import StepType
+from alf_lite.environments import boundary
 from alf_lite.environments.access import Request
 from alf_lite.environments.shards import Shard, describe
 
@@ -21,12 +22,17 @@ class VectorShard(Shard):
     ) -> None:
         self._env, self._seed_each = make(), seed_each
         env, next_step = self._env, gym.vector.AutoresetMode.NEXT_STEP
-        if env.metadata.get("autoreset_mode", next_step) != next_step:
-            raise UserError(f"{env} must reset on the step after an episode ends: AutoresetMode.NEXT_STEP.")
+        if env.metadata.get("autoreset_mode", next_step) not in (next_step, next_step.value):
+            raise UserError(
+                f"the autoreset_mode of {type(env).__name__} must be NEXT_STEP, the step after an episode ends."
+            )
         super().__init__(describe(env, env.single_observation_space, env.single_action_space, info_keys), seeds)
 
-    def render(self) -> Any:
-        return self._env.render()[0] if self._env.render_mode else None
+    def _render(self) -> Any:
+        frames = self._env.render() if self._env.render_mode else None
+        # Gymnasium asks for a picture of each environment, but some draw one of them all.
+        is_one = isinstance(frames, np.ndarray) and frames.ndim == 3 and frames.shape[2] <= 4
+        return frames if frames is None or is_one else frames[0]
 
     def reach(self, request: Request) -> list[Any]:
         inner = self._env.unwrapped
@@ -45,7 +51,8 @@ class VectorShard(Shard):
         self._env.close()
 
     def _reset(self, seeds: Sequence[int] | None) -> None:
-        observation, info = self._env.reset(seed=seeds and (list(seeds) if self._seed_each else seeds[0]))
+        result = self._env.reset(seed=seeds and (list(seeds) if self._seed_each else seeds[0]))
+        observation, info = boundary.reset_result(result)
         arrays = self._arrays
         arrays.step_type[:], arrays.reward[:], arrays.discount[:] = StepType.FIRST, 0, 1
         self._write(observation, info)
@@ -53,13 +60,17 @@ class VectorShard(Shard):
     def _step(self, actions: Nest) -> None:
         arrays = self._arrays
         going = arrays.step_type != StepType.LAST
-        observation, reward, terminated, truncated, info = self._env.step(actions)
-        arrays.step_type[:] = going * (StepType.MID + (terminated | truncated))
-        arrays.reward[:], arrays.discount[:] = reward * going, ~(terminated & going)
+        observation, reward, terminated, truncated, info = boundary.step_result(self._env.step(actions))
+        terminated = boundary.flags(terminated, "terminated", going.shape)
+        arrays.step_type[:] = going * (
+            StepType.MID + (terminated | boundary.flags(truncated, "truncated", going.shape))
+        )
+        boundary.store(arrays.reward, reward, "reward")
+        arrays.reward[~going], arrays.discount[:] = 0, ~(terminated & going)
         self._write(observation, info)
 
-    def _write(self, observation: Any, info: dict[str, Any]) -> None:
+    def _write(self, observation: Any, info: Any) -> None:
         for leaf, array in self._observations:
-            array[:] = leaf.read(observation)
+            boundary.store_observation(array, observation, leaf)
         for key, array in self._arrays.info.items():
-            array[:] = info.get(key, np.nan)
+            boundary.store_info(array, info, key)

@@ -85,15 +85,24 @@ class ActionMaskFromInfo(gym.Wrapper[Any, Any, Any, Any]):
 
     def __init__(self, env: Env) -> None:
         super().__init__(env)
-        if not isinstance(env.action_space, spaces.Discrete):
-            raise UserError(f"ActionMaskFromInfo needs a Discrete action, not {env.action_space}.")
-        mask = spaces.MultiBinary(int(env.action_space.n))
+        actions: Any = env.action_space
+        if not isinstance(actions, spaces.Discrete | spaces.MultiDiscrete):
+            raise UserError(f"ActionMaskFromInfo needs a Discrete or MultiDiscrete action, not {actions}.")
+        mask = spaces.MultiBinary(int(actions.n if isinstance(actions, spaces.Discrete) else actions.nvec.sum()))
         self.observation_space = spaces.Dict({"observation": env.observation_space, ACTION_MASK: mask})
 
     def reset(self, **kwargs: Any) -> Any:
         observation, info = self.env.reset(**kwargs)
-        return {"observation": observation, ACTION_MASK: info[ACTION_MASK]}, info
+        return _with_mask(observation, info), info
 
     def step(self, action: Any) -> Any:
         observation, *outcome, info = self.env.step(action)
-        return {"observation": observation, ACTION_MASK: info[ACTION_MASK]}, *outcome, info
+        return _with_mask(observation, info), *outcome, info
+
+
+def _with_mask(observation: Any, info: dict[str, Any]) -> dict[str, Any]:
+    """For ``MultiDiscrete``, Gymnasium has a tuple of masks, which are joined."""
+    if ACTION_MASK not in info:
+        raise UserError(f"ActionMaskFromInfo needs {ACTION_MASK!r} in each info, but one has only {list(info)}.")
+    mask = info[ACTION_MASK]
+    return {"observation": observation, ACTION_MASK: np.hstack(mask) if isinstance(mask, tuple) else mask}

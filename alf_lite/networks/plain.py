@@ -11,7 +11,7 @@ from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
 from alf_lite.data.steps import ACTION_MASK
-from alf_lite.networks.actors import masked_actions
+from alf_lite.networks.masks import ActionMasks
 from alf_lite.networks.projections import CategoricalProjectionNetwork, NormalProjectionNetwork, choices_of
 from alf_lite.networks.roles import Role, without_mask
 
@@ -52,21 +52,19 @@ class Distributions(nn.Module):
     def __init__(self, example: Nest, input_spec: Nest, action_spec: Nest, squash: bool) -> None:
         super().__init__()
         self._action_spec = action_spec
-        self._masked = masked_actions(nest.get_field(input_spec, ACTION_MASK), action_spec)
+        self._masks = ActionMasks(input_spec, action_spec)
         self.projections = nn.ModuleDict()
         for index, (leaf, spec) in enumerate(zip(nest.flatten(example), nest.flatten(action_spec), strict=True)):
             if isinstance(leaf, Tensor):
                 self.projections[str(index)] = _without_layer(spec, squash)
-            elif index in self._masked:
+            elif self._masks.has_mask(index):
                 raise UserError(f"an actor must return logits, not a distribution, for {ACTION_MASK} to be applied.")
 
     def forward(self, output: Nest, inputs: Nest) -> Nest:
-        parts = nest.flatten(output)
-        masks = dict(zip(self._masked, nest.flatten(nest.get_field(inputs, ACTION_MASK)), strict=True))
+        parts, options = nest.flatten(output), self._masks.as_options(inputs)
         for name, project in self.projections.items():
             index = int(name)
-            options = {"mask": masks[index]} if index in masks else {}
-            parts[index] = project(parts[index].reshape(parts[index].shape[0], -1), **options)[0]
+            parts[index] = project(parts[index].reshape(parts[index].shape[0], -1), **options[index])[0]
         return nest.pack_sequence_as(self._action_spec, parts)
 
 

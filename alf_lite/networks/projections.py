@@ -26,6 +26,7 @@ class CategoricalProjectionNetwork(nn.Module):
     """An independent choice for each entry of a discrete action, each within its own bounds."""
 
     out_of_range: Tensor | None
+    mask_places: Tensor
 
     def __init__(self, input_size: Size, action_spec: TensorSpec, output_gain: NonNegative = 0.01) -> None:
         super().__init__()
@@ -37,13 +38,17 @@ class CategoricalProjectionNetwork(nn.Module):
         values = torch.arange(count) + self._lowest
         outside = (values < low[..., None]) | (values > high[..., None])
         self.register_buffer("out_of_range", outside if outside.any() else None, persistent=False)
+        # For each logit, its place in a flat mask.
+        places = ((~outside).flatten().cumsum(0) - 1).clamp(min=0).view(self._shape)
+        self.register_buffer("mask_places", places, persistent=False)
 
     def forward(self, inputs: Tensor, state: Nest = (), mask: Tensor | None = None) -> tuple[td.Distribution, Nest]:
-        """``mask`` is shaped like the logits, and 0 for an action that must not be taken."""
+        """``mask`` is 0 for an action that must not be taken. It is shaped like the logits, or is flat."""
         logits = self.logits(inputs)
         if len(self._shape) > 1:
             logits = logits.unflatten(-1, self._shape)
         if mask is not None:
+            mask = mask[..., self.mask_places] if mask.ndim < logits.ndim else mask
             logits = logits.masked_fill(mask == 0, MASKED_LOGIT)
         if self.out_of_range is not None:
             logits = logits.masked_fill(self.out_of_range, 2 * MASKED_LOGIT)

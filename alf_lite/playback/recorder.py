@@ -15,6 +15,7 @@ from alf_lite.checks.arguments import checking_arguments
 from alf_lite.checks.errors import UserError
 from alf_lite.checks.ranges import Count, Range
 from alf_lite.data.steps import AlgStep, TimeStep
+from alf_lite.environments.boundary import as_picture
 from alf_lite.playback.overlays import Moment, Overlay
 
 NO_DISPLAY = "there is no display for a window. Use --record_file=out.mp4, or --norender."
@@ -62,12 +63,7 @@ class _Viewer:
 
     def _picture(self, mode: str = "rgb_array") -> np.ndarray | None:
         picture = self._render(mode=mode) if self._takes_mode else self._render()
-        if picture is None:
-            return None
-        picture = np.array(picture)
-        if picture.dtype != np.uint8 or picture.ndim not in (2, 3):
-            raise UserError(f"render() must return [H, W, 3] bytes, not {picture.dtype} of shape {picture.shape}.")
-        return np.atleast_3d(picture).repeat(3, 2) if np.atleast_3d(picture).shape[2] == 1 else picture[..., :3]
+        return None if picture is None else as_picture(picture)
 
     def _release(self, keep: int) -> None:
         while len(self._waiting) > keep:

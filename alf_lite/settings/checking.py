@@ -1,7 +1,9 @@
 """Check a binding against the configurable that it names, before gin takes it."""
 
+import contextlib
 import dataclasses
 import inspect
+import pkgutil
 import re
 from collections.abc import Collection
 from typing import Any
@@ -43,6 +45,7 @@ def checked(binding: Binding, macros: Collection[str], is_plain: bool = True) ->
 def configurable(selector: str, place: str) -> Any:
     """A user's own configurable wins over one of ours, so that a name which a release adds breaks no conf."""
     matches = gin_state.REGISTRY.matching_selectors(selector)
+    matches = [each for each in matches if each not in gin_state.ADOPTED] or _imported(selector) or matches
     if not place.startswith(str(PACKAGED)):
         matches = [each for each in matches if not each.startswith("alf_lite.")] or matches
     if len(matches) > 1:
@@ -52,6 +55,20 @@ def configurable(selector: str, place: str) -> Any:
         hint = did_you_mean(selector, known) or " Does the conf import its module?"
         raise UserError(f"{place}: nothing configurable is named {selector!r}.{hint}")
     return gin_state.REGISTRY[matches[0]]
+
+
+def _imported(selector: str) -> list[str]:
+    """The full name of a class or function that lies in a module which the conf imports. It becomes configurable."""
+    prefix, _, short = selector.rpartition(".")
+    modules = sorted(each.module for each in gin_state.IMPORTS)
+    names = [selector] * any(each.partition(".")[0] == prefix.partition(".")[0] for each in modules)
+    names += [f"{each}.{short}" for each in modules if not prefix or each.endswith(f".{prefix}")]
+    for name in names:
+        with contextlib.suppress(ImportError, AttributeError):
+            if callable(pkgutil.resolve_name(name)):
+                gin_state.adopt(name)
+                return [name]
+    return []
 
 
 def _unambiguous(value: Any, place: str) -> Any:

@@ -4,10 +4,12 @@ gin offers no public view of these, so this is the one module that reads its pri
 """
 
 import contextlib
+import pkgutil
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import gin
 from gin import config as gin_config
 
 from alf_lite.checks.errors import UserError
@@ -22,8 +24,19 @@ BOUND: Table = gin_config._CONFIG
 READ: Table = gin_config._OPERATIVE_CONFIG
 IMPORTS: set[Any] = gin_config._IMPORTS
 MACRO = "gin.macro"
+#: The configurables that a conf has named in a module which did not register them.
+ADOPTED: set[str] = set()
 
 is_writable: Callable[[Any], bool] = gin_config._is_literally_representable
+
+
+def adopt(name: str) -> Any:
+    """Register the class or function ``package.module.Name``, and return what gin makes of it."""
+    if name not in ADOPTED:
+        module, _, short = name.rpartition(".")
+        gin.external_configurable(pkgutil.resolve_name(name), short, module)
+        ADOPTED.add(name)
+    return REGISTRY[name].wrapper
 
 
 def is_constant(name: str) -> bool:

@@ -10,12 +10,19 @@ from typing import Any
 
 import cloudpickle
 import gin
+import gymnasium
 
 from alf_lite.checks.errors import UserError
+from alf_lite.data import nest
 from alf_lite.settings import gin_state, values
 
 # Of this package's configurables, only these can be built by an environment.
 _IN_ENVIRONMENTS = ("alf_lite.environments.wrappers.", "alf_lite.environments.atari.", "alf_lite.tuning.")
+_SCHEDULES = "alf_lite.runtime.schedules"
+_FROZEN = (
+    "an environment in a worker cannot follow a schedule, which would stay at its start there. Set "
+    "create_environment.num_workers = 0, or move the value from a callback, with trainer.env.set_attr."
+)
 
 
 class Parcel:
@@ -27,7 +34,10 @@ class Parcel:
     def __init__(self, function: Callable[..., Any], light: bool = False) -> None:
         known = {each.wrapped.__module__ for each in gin_state.registered()} - {"__main__"}
         self._modules = [] if light else sorted(name for name in known if getattr(sys.modules.get(name), "__spec__", 0))
+        self._adopted = [name for name in gin_state.ADOPTED if name.rpartition(".")[2] in gin.config_str()]
         self._path, self._bindings = [os.path.abspath(folder) for folder in sys.path], gin.config_str()
+        if light and _binds_a_schedule_to_an_environment():
+            raise UserError(_FROZEN)
         # gin's text leaves out what it could not read back, such as infinity and objects bound from Python.
         unwritten = {
             key: value
@@ -46,6 +56,8 @@ class Parcel:
         sys.path += [folder for folder in self._path if folder not in sys.path]
         for module in self._modules:
             importlib.import_module(module)
+        for name in self._adopted:
+            gin_state.adopt(name)
         (function, unwritten), configurables = pickle.loads(self._content)
         for configurable, name, module in configurables:
             if isinstance(configurable, type):  # A function is registered as it is unpickled.
@@ -68,6 +80,15 @@ def count_as_read(reads: gin_state.Table) -> None:
             gin_state.READ[target] = {**arguments, **gin_state.READ.get(target, {})}
 
 
+def _binds_a_schedule_to_an_environment() -> bool:
+    return any(
+        isinstance(leaf, gin.config.ConfigurableReference) and leaf.configurable.wrapped.__module__ == _SCHEDULES
+        for (_, selector, _), value in gin_state.entries(gin_state.BOUND).items()
+        if isinstance(owner := gin_state.REGISTRY[selector].wrapped, type) and issubclass(owner, gymnasium.Env)
+        for leaf in nest.flatten(value)
+    )
+
+
 def _travels(selector: str, light: bool) -> bool:
     """A collector is handed its ``TrainerConfig``, without the callbacks, which may hold anything."""
     if light and selector.startswith("alf_lite."):
@@ -78,12 +99,18 @@ def _travels(selector: str, light: bool) -> bool:
 class _Pickler(cloudpickle.Pickler):
     """The configurables of a script or notebook travel by value, without gin's wrapper, and are registered anew."""
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, for_environments: bool = False) -> None:
         super().__init__(file)
+        self._for_environments = for_environments
+        self._adopted = {id(gin_state.REGISTRY[name].wrapper): name for name in gin_state.ADOPTED}
         self.local = [each for each in gin_state.registered() if each.wrapped.__module__ == "__main__"]
         self.met: list[Any] = []
 
     def reducer_override(self, value: Any) -> Any:
+        if self._for_environments and type(value).__module__ == _SCHEDULES:
+            raise UserError(_FROZEN)
+        if id(value) in self._adopted:
+            return gin_state.adopt, (self._adopted[id(value)],)
         for entry in self.local:
             if value is entry.wrapper:
                 self.met.append(entry)
@@ -96,7 +123,7 @@ class _Pickler(cloudpickle.Pickler):
 
 def _pickled(content: Any, everything: bool) -> bytes:
     """``content`` with the script's configurables: ``everything``, or those that it mentions."""
-    trial = _Pickler(io.BytesIO())
+    trial = _Pickler(io.BytesIO(), for_environments=not everything)
     trial.dump(content)
     entries = trial.local if everything else trial.met
     _Pickler(file := io.BytesIO()).dump((content, [(each.wrapper, each.name, each.module) for each in entries]))

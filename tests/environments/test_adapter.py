@@ -112,7 +112,7 @@ def test_a_failing_worker_ends_the_run_by_name_and_cause(fault, cause):
         ({"env_name": "nowhere:Thing-v0"}, "module 'nowhere'"),
         ({"env_kwargs": {"colour": 1}}, "no argument 'colour'"),
         ({"env_kwargs": [{}, {}]}, "2 dicts for 1"),
-        ({"num_parallel_environments": 10**9}, "limits"),
+        ({"num_parallel_environments": 10**9}, "from 1 to 65,536"),
     ],
 )
 def test_a_mistake_is_named(options, message):

@@ -101,7 +101,7 @@ class RemoteShard(Shard):
         super().attach(arrays, rows)
         self._replied = nest.flatten((self._arrays[:4], self._arrays.info))
 
-    def render(self) -> Any:
+    def _render(self) -> Any:
         reply = self._servers[0].insist("Render")
         return np.frombuffer(reply, np.uint8, offset=8).reshape(*struct.unpack_from("<2i", reply), 3)
 

@@ -114,7 +114,7 @@ class EnvironmentServer:
         picture = self._env.render()
         if picture is None:
             raise UserError("it was started without --render, so it has no pictures.")
-        return struct.pack("<2i", *picture.shape[:2]) + np.asarray(picture, np.uint8)[..., :3].tobytes()
+        return struct.pack("<2i", *picture.shape[:2]) + picture.tobytes()
 
 
 def _encoded(step: TimeStep) -> bytes:

@@ -1,0 +1,121 @@
+"""The boundary: what ``reset``, ``step`` and ``render`` return is checked here, and converted to what was declared."""
+
+import re
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from alf_lite.checks.errors import UserError
+from alf_lite.checks.members import stray_value
+from alf_lite.environments.spaces import Leaf
+
+_RESET = "the environment's reset must take seed and options, and return (observation, info), as in Gymnasium"
+_STEP = "the environment's step must return (observation, reward, terminated, truncated, info), as in Gymnasium"
+
+
+def reset_result(result: Any) -> tuple[Any, Mapping[str, Any]]:
+    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping | None)):
+        raise UserError(f"{_RESET}. It returned {_sketch(result)}.")
+    return result[0], result[1] or {}
+
+
+def step_result(result: Any) -> Any:
+    if not (isinstance(result, tuple | list) and len(result) == 5):
+        raise UserError(f"{_STEP}. It returned {_sketch(result)}.")
+    return result
+
+
+def explain_old_api(error: Exception, method: str) -> None:
+    """Raise ``UserError`` if a wrapper has met the old Gym API before this module could."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    in_a_wrapper = frame.f_globals.get("__name__", "").startswith(("gymnasium.", "alf_lite."))
+    if (
+        in_a_wrapper
+        and not isinstance(error, UserError)
+        and re.search("unpack|unexpected keyword argument '(seed|options)'", str(error))
+    ):
+        raise UserError(f"{_STEP if method == frame.f_code.co_name == 'step' else _RESET} ({error}).") from None
+
+
+def store(target: np.ndarray, value: Any, name: str, leaf: Leaf | None = None) -> None:
+    """Copy ``value`` into ``target``. Their shapes may differ only by dimensions of size 1."""
+    if type(value) is not np.ndarray or value.dtype.kind not in "biuf":
+        value = _numbers(value, name)
+    if value.shape != target.shape:
+        if value.squeeze().shape != target.squeeze().shape:
+            raise UserError(f"the environment returned {name} of shape {value.shape}; it declares {target.shape}.")
+        value = value.reshape(target.shape)
+    if leaf and leaf.may_reject(value.dtype) and (stray := stray_value(value, leaf.low, leaf.high)):
+        raise UserError(f"the environment returned {name} with the value {stray}.")
+    target[...] = value
+
+
+def store_observation(target: np.ndarray, observation: Any, leaf: Leaf) -> None:
+    try:
+        value = leaf.read(observation)
+    except (KeyError, IndexError, TypeError, ValueError):
+        raise UserError(
+            f"the environment returned no {leaf.name}: its observation is {_sketch(observation)}."
+        ) from None
+    if value is None:
+        raise UserError(f"the environment returned None as {leaf.name}.")
+    store(target, value, leaf.name, leaf)
+
+
+def store_info(target: np.ndarray, info: Any, key: str) -> None:
+    """NaN stands for a missing value. In a vector environment's info, ``_key`` says which ones are there."""
+    if not isinstance(info, Mapping | None):
+        raise UserError(f"the environment's info must be a dict, not {_sketch(info)}.")
+    info = info or {}
+    value = info.get(key)
+    if value is None or (target.ndim and np.isscalar(value)):
+        target[...] = _numbers(value, f"info[{key!r}]")
+    else:
+        store(target, value, f"info[{key!r}]")
+    if target.ndim and f"_{key}" in info:
+        target[~np.asarray(info[f"_{key}"], bool)] = np.nan
+
+
+def flag(value: Any, name: str) -> bool:
+    """One environment's ``terminated`` or ``truncated``."""
+    return value if type(value) is bool else value is not None and bool(flags(value, name, ()))
+
+
+def flags(value: Any, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    if type(value) is np.ndarray and value.dtype == bool and value.shape == shape:
+        return value
+    store(converted := np.empty(shape, bool), value, name)
+    return converted
+
+
+def as_picture(frame: Any) -> np.ndarray:
+    """A new ``[H, W, 3]`` array of bytes. Floats run from 0 to 1, unless some are larger."""
+    given = _numbers(frame, "a picture")
+    picture = given[..., None] if given.ndim == 2 else given
+    if picture.ndim != 3 or picture.shape[2] not in (1, 3, 4) or not picture.size:
+        raise UserError(f"render() must return a picture of shape [H, W, 3], not one of shape {given.shape}.")
+    if picture.dtype != np.uint8:
+        low, high = picture.min(), picture.max()
+        if not -0.5 < low <= high < 255.5:
+            raise UserError(f"render() must return values from 0 to 255, or floats up to 1, not {low} to {high}.")
+        picture = np.rint(picture * (255.0 if picture.dtype.kind in "fb" and high < 1.001 else 1.0)).clip(0, 255)
+    return (picture.repeat(3, 2) if picture.shape[2] == 1 else picture[..., :3]).astype(np.uint8)
+
+
+def _numbers(value: Any, name: str) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+        array = array.astype(float) if array.dtype == object else array
+        if array.dtype.kind in "biuf":
+            return array
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    raise UserError(f"the environment returned {name} as {value!r:.80}; it must be numbers.")
+
+
+def _sketch(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return f"a dict with the keys {list(value)}"
+    return f"{len(value)} values" if isinstance(value, tuple | list) else f"one {type(value).__name__}"
