@@ -3,6 +3,8 @@ import hypothesis
 import pytest
 import torch
 
+from alf_lite.runtime.run import Run
+
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("quick")
 torch.set_num_threads(1)
@@ -10,8 +12,9 @@ torch.set_num_threads(1)
 
 @pytest.fixture(autouse=True)
 def _fresh_state(tmp_path, monkeypatch):
-    """Each test starts seeded, with no gin bindings, in an empty folder."""
+    """Each test starts seeded, with no gin bindings and a new current run, in an empty folder."""
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
     yield
     gin.clear_config()
+    Run()

@@ -32,8 +32,11 @@ SMALL = {
 }
 SHOWN = f"TrainerConfig.demonstrations = {str(EPISODE)!r}"
 IN_STEP = ["Collectors.count = 2", "Collectors.synchronous = True", "Collectors.max_policy_lag = None"]
+# The release measured SAC's entropy in the action's units, which is right only for bounds of ±1.
+UNIT = "create_environment.gym_env_wrappers = [@RescaleAction]"
 FAMILIES = {
-    **{name: (name, []) for name in ("a2c", "ars", "ddpg", "dqn", "pg", "ppo", "rainbow", "sac", "td3")},
+    **{name: (name, []) for name in ("a2c", "ars", "ddpg", "dqn", "pg", "ppo", "rainbow", "td3")},
+    "sac": ("sac", [UNIT]),
     **{name: (name, []) for name in ("trac", "trpo", "ppo_icm_mountain_car", "ppo_rnd_mountain_car")},
     "recurrent ppo": ("ppo_lstm_cartpole_no_velocity", ["EncodingNetwork.lstm_hidden_size = 4"]),
     "recurrent sac": ("sac_recall", ["EncodingNetwork.lstm_hidden_size = 4"]),
@@ -43,7 +46,7 @@ FAMILIES = {
         [f"TrainerConfig.{each}" for each in ("whole_replay_buffer_training=1", "clear_replay_buffer=0")],
     ),
     "stacked frames": ("dqn", ["TrainerConfig.data_transformer_ctor = [@FrameStacker, @ObservationNormalizer]"]),
-    "demonstrations": ("sac", [SHOWN, "TrainerConfig.priority_replay = True"]),
+    "demonstrations": ("sac", [SHOWN, UNIT, "TrainerConfig.priority_replay = True"]),
     "cloning": ("bc", [SHOWN, "create_environment.env_name = 'Pendulum-v1'"]),
     "hindsight": (
         "dqn",
@@ -53,14 +56,28 @@ FAMILIES = {
     "many agents off-policy": ("td3_simple_spread", []),
     "impala": ("impala", IN_STEP),
     "appo": ("appo", IN_STEP),
-    "apex": ("apex", IN_STEP),
+    "apex with one shard": ("apex", [*IN_STEP, "Collectors.count = 1"]),
 }
-#: The families that also keep a run folder.
-FOLDERS = {"recurrent ppo": "recurrent_ppo", "many agents off-policy": "many_agents", "apex": "apex"}
+SENSES = [
+    "create_environment.env_name = 'tests.worlds:Senses'",
+    "TrainerConfig.data_transformer_ctor = @FrameStacker",
+    "FrameStacker.stack_size = 2",
+    "EncodingNetwork.conv_layer_params = [(2, 3, 2)]",
+]
+OWN_HEAD = "ActorDistributionNetwork.continuous_projection_net_ctor = @plain/NormalProjectionNetwork"
+#: The runs that keep a folder. Later releases have corrected the updates of the last two.
+KEPT = {
+    **FAMILIES,
+    "senses": ("ppo", SENSES),
+    "apex": ("apex", IN_STEP),
+    "senses sac": ("sac", [*SENSES, OWN_HEAD]),
+}
+FOLDERS = {"recurrent ppo": "recurrent_ppo", "many agents off-policy": "many_agents"}
+FOLDERS |= {family: family.replace(" ", "_") for family in KEPT if family not in FAMILIES}
 
 
 def params_of(family):
-    return [*(f"{key} = {value!r}" for key, value in SMALL.items()), *FAMILIES[family][1]]
+    return [*(f"{key} = {value!r}" for key, value in SMALL.items()), *KEPT[family][1]]
 
 
 def numbers_of(family):
@@ -82,9 +99,10 @@ def numbers_of(family):
     return {"losses": losses, "norms": {name: value.double().norm().item() for name, value in saved.items()}}
 
 
-def returns_of(folder):
+def returns_of(folder, *flags):
     with tempfile.TemporaryDirectory() as scratch:
-        assert play.main([f"--root_dir={folder}", "--norender", "--num_episodes=3", f"--result_file={scratch}/r"]) == 0
+        flags += f"--root_dir={folder}", "--norender", "--num_episodes=3", f"--result_file={scratch}/r"
+        assert play.main(flags) == 0
         return json.loads(Path(scratch, "r").read_text())["returns"]
 
 
@@ -102,11 +120,11 @@ if __name__ == "__main__":
     pinned = {family: numbers_of(family) for family in FAMILIES}
     for family, name in FOLDERS.items():
         flags = [f"--conf_param={each}" for each in (*params_of(family), "TrainerConfig.num_checkpoints = 1")]
-        assert train.main([f"--conf={FAMILIES[family][0]}", f"--root_dir={target / name}", *flags]) == 0
+        assert train.main([f"--conf={KEPT[family][0]}", f"--root_dir={target / name}", *flags]) == 0
         for events in (target / name).glob("train/events*"):
             events.unlink()
         with tempfile.TemporaryDirectory() as scratch:
-            pinned[family]["returns"] = returns_of(target / name)
+            pinned.setdefault(family, {})["returns"] = returns_of(target / name)
             pinned[family]["resumed"] = resumed(shutil.copytree(target / name, Path(scratch, name)))
     lines = (f"{json.dumps(family)}: {json.dumps(numbers)}" for family, numbers in pinned.items())
     (target / "numbers.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

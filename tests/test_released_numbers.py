@@ -30,7 +30,11 @@ def test_a_seeded_run_has_the_released_losses_and_weights(family):
 def test_a_released_run_plays_and_resumes_as_it_did(family, name):
     folder = shutil.copytree(V1 / name, Path(name))
     assert np.array(pinning.returns_of(folder)) == pytest.approx(np.array(PINNED[family]["returns"]), **CLOSE)
-    assert pinning.resumed(folder) == pytest.approx(PINNED[family]["resumed"], **CLOSE)
+    # Corrected updates take other steps, but from the same weights.
+    close = {"rel": 0.05, "abs": 0.05} if family in ("apex", "senses sac") else CLOSE
+    assert pinning.resumed(folder) == pytest.approx(PINNED[family]["resumed"], **close)
+    earlier = pinning.returns_of(folder, "--checkpoint_step=4")
+    assert np.array(earlier) == pytest.approx(np.array(PINNED[family]["returns"]), **CLOSE)
 
 
 def test_a_conf_may_still_write_a_released_name_in_full():

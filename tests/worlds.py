@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import sys
+import time
 
 import gin
 import gymnasium as gym
@@ -39,6 +40,11 @@ class Counter(gym.Env):
         if self.fault and self.total == self.fault[1]:
             if self.fault[0] == "raise":
                 raise RuntimeError("the gearbox broke")
+            if self.fault[0] == "interrupt":
+                raise KeyboardInterrupt
+            if self.fault[0] == "sleep":
+                os.mkdir("asleep")
+                time.sleep(120)
             if self.fault[0] == "exit":
                 os._exit(3)
             value = np.nan
@@ -277,3 +283,46 @@ class SteeredRecall(Recall):
 
     def step(self, action):
         return super().step(action[0] > 0)
+
+
+class Senses(gym.Env):
+    """Observes each kind of input that model versions 1 and 2 read differently. It pays the action, from 0 to 0.1."""
+
+    action_space = spaces.Box(0, 0.1, (1,))
+
+    def __init__(self):
+        self.observation_space = spaces.Dict(
+            colour=spaces.Box(0, 255, (5, 5, 3), np.uint8),
+            grey=spaces.Box(0, 255, (5, 5), np.uint8),
+            place=spaces.Discrete(10_001),
+            flags=spaces.Box(0, 1, (2,), np.uint8),
+        )
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        return self.observation_space.sample(), float(action[0]), False, False, {}
+
+
+class Track(gym.Env):
+    """Random observations and rewards. Its episodes take turns: 2 steps to a termination, then 3 to a truncation."""
+
+    observation_space = spaces.Box(-3, 3, (3,))
+
+    def __init__(self, action_space=None, ended=0):
+        self.action_space, self.ended = action_space or spaces.Discrete(3), ended
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count = 0
+        return self._observe(), {}
+
+    def step(self, action):
+        self.count += 1
+        terminated, truncated = self.count == 2 and self.ended % 2 == 0, self.count == 3
+        self.ended += terminated or truncated
+        return self._observe(), float(self.np_random.uniform(-1, 2)), terminated, truncated, {}
+
+    def _observe(self):
+        return self.np_random.uniform(-1, 1, 3).astype(np.float32)

@@ -10,6 +10,7 @@ from alf_lite.checks.ranges import Count, NonNegative, Size
 from alf_lite.distributed.collector_process import CollectorProcess
 from alf_lite.distributed.fleet import Fleet
 from alf_lite.distributed.ray_workers import Placement
+from alf_lite.runtime.model_version import model_version_of
 from alf_lite.settings.declaring import configurable
 from alf_lite.settings.parcel import Parcel
 from alf_lite.settings.trainer_config import TrainerConfig, changed
@@ -56,4 +57,5 @@ class Collectors:
             if getattr(config, option):
                 raise UserError(f"TrainerConfig.{option} works only without collectors.")
         own = changed(config, collectors=None, data_parallel=False, device="cpu", replay_device=None, callbacks=())
+        own.model_version = model_version_of(config)  # A collector may not see the run's folder.
         return functools.partial(Fleet, self, Parcel(functools.partial(CollectorProcess, own, make_environment)))

@@ -26,7 +26,8 @@ _MOST_WEIGHTS = 2**31
 class EncodingNetwork(nn.Module):
     """Each input is made a vector; these are joined and pass through dense layers, then any memory.
 
-    Bounded integers are one-hot encoded, bytes are divided by 255, and 3-dimensional inputs are images.
+    Bounded integers are one-hot encoded, digit by digit if they have many levels, and bytes are divided by their
+    upper bound. An input of two to four dimensions may be an image.
 
     Args:
         input_tensor_spec: a nest of specs.

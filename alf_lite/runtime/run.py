@@ -4,7 +4,7 @@
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ import torch
 from alf_lite.checks.errors import UserError
 from alf_lite.processes import learners
 from alf_lite.processes.learners import Learners, Share
+from alf_lite.runtime.model_version import model_version_of
 from alf_lite.settings.trainer_config import TrainerConfig, default_config
 
 _DEFAULT_ITERATIONS = 1000
@@ -22,7 +23,7 @@ class Run:
 
     def __init__(self, config: TrainerConfig | None = None, env: Any = None) -> None:
         self.config = config or default_config()
-        self.env = env
+        self.env, self.model_version = env, model_version_of(self.config)
         self.learners = Learners(self.config.data_parallel)
         self.share = Share(self.learners.rank, self.learners.size)
         self.iteration = 0
@@ -30,6 +31,9 @@ class Run:
         self.seconds = 0.0
         #: Whether the run has ended before its limit: it was asked to, or all its collectors have stopped.
         self.stopped = False
+        #: Whether a signal has asked the run to stop; and whether that, ``stop`` or ``max_seconds`` is waiting.
+        self.is_signalled: Callable[[], bool] = bool
+        self.is_hurried: Callable[[], bool] = bool
         #: The seed that the run drew, if its config has none.
         self.seed = self.config.random_seed
         #: The engine of each algorithm that trains in this run.
@@ -38,6 +42,8 @@ class Run:
         self.summary_due = True
         self.summary_prefix = ""
         self.writer: Any = None
+        #: The step after which a new writer hides what an interrupted run logged; by default the present one.
+        self.first_step: int | None = None
         #: Set while a function runs that is, or will be, compiled.
         self.schedule_tensors: Any = None
         _settle(self)
@@ -95,7 +101,11 @@ def kept() -> contextlib.AbstractContextManager[Run]:
 
 def for_algorithm(config: TrainerConfig | None, env: Any) -> Run:
     """The run of the trainer that is building an algorithm on ``env``, else a new one."""
-    return _active[-1] if _active and _active[-1].env is env else Run(config, env)
+    if _active and _active[-1].env is env:
+        return _active[-1]
+    enabled, new = current().summaries_enabled and not _active, Run(config, env)
+    new.summaries_enabled = enabled  # ``enable_summary`` may have come first.
+    return new
 
 
 def get_env() -> Any:

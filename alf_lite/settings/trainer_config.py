@@ -11,13 +11,15 @@ import gin
 
 from alf_lite.checks.arguments import checked
 from alf_lite.checks.errors import UserError, did_you_mean
-from alf_lite.checks.ranges import Count, Kind, NonNegative, Share, ShareSchedule, Size, instance_with
+from alf_lite.checks.ranges import Count, Kind, NonNegative, Range, Share, ShareSchedule, Size, instance_with
 
 #: The name of a run folder's conf, and the binding in it that holds the seed.
 CONFIG_FILE = "config.gin"
 SEED = "TrainerConfig.random_seed"
 #: Where a run goes that is given no folder.
 RUNS = Path("runs")
+#: docs/run-folder.md says how the versions differ.
+LATEST_MODEL_VERSION = 2
 
 
 def _is_constructor(value: Any) -> bool:
@@ -108,6 +110,8 @@ class TrainerConfig(_KnowsWhatWasGiven):
     dataset: str | None = None
     init_from: str | None = None
     keep_best: bool | str = False
+    model_version: Annotated[int, Range(1, LATEST_MODEL_VERSION)] | None = None
+    episode_step_limit: Count = 100_000
 
     def __setattr__(self, name: str, value: Any) -> None:
         fields = self.__dataclass_fields__

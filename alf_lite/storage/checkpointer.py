@@ -15,8 +15,10 @@ import torch
 from torch import nn
 
 from alf_lite.checks.errors import UserError
+from alf_lite.runtime.model_version import saved_model_version
+from alf_lite.settings.trainer_config import LATEST_MODEL_VERSION
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _INTERIM = "interim"
 
@@ -51,6 +53,7 @@ class Checkpointer:
             part: {name: _plain(name, each.state_dict()) for name, each in self._members(part).items()}
             for part in ("model", "optimizer", "replay")
         }
+        versions = {"format_version": FORMAT_VERSION, "model_version": self._model_version() or LATEST_MODEL_VERSION}
         for leftover in (partial, replaced):
             shutil.rmtree(leftover, ignore_errors=True)
         try:
@@ -58,7 +61,7 @@ class Checkpointer:
             for part, state in states.items():
                 if state or part != "replay":
                     with (partial / f"{part}.pt").open("wb") as file:
-                        torch.save({"format_version": FORMAT_VERSION, "state": state}, file)
+                        torch.save({**versions, "state": state}, file)
                         file.flush()
                         os.fsync(file.fileno())
             if interim:
@@ -132,6 +135,11 @@ class Checkpointer:
         """Free the space of a checkpoint's replay; the rest of it stays usable."""
         (self._path(global_step) / "replay.pt").unlink(missing_ok=True)
 
+    def _model_version(self) -> int | None:
+        """``None`` if every version would have built these modules alike."""
+        inner = (each for module in self._modules.values() for each in getattr(module, "modules", list)())
+        return min((each.model_version for each in inner if hasattr(each, "model_version")), default=None)
+
     def _path(self, step: int) -> Path:
         return self._folder / f"ckpt-{int(step)}"
 
@@ -161,6 +169,14 @@ class Checkpointer:
         if version > FORMAT_VERSION:
             raise UserError(
                 f"{path} has format version {version}; this alf_lite reads up to {FORMAT_VERSION}. Upgrade it."
+            )
+        if part == "model" and self._model_version() not in (None, theirs := saved_model_version(content)):
+            _log.warning(
+                "%s was trained under model version %d, which may build these networks differently. To build them "
+                "as it did, set TrainerConfig.model_version = %d.",
+                path,
+                theirs,
+                theirs,
             )
         return state
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,9 @@ class WeightsAndCounters:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self._algorithm:
             self._algorithm.load_state_dict(state)
+
+    def modules(self) -> Iterable[nn.Module]:
+        return self._algorithm.modules() if self._algorithm else ()
 
     def checkpoint_parts(self, part: str) -> dict[str, Any]:
         return {"run": self._run} if part == "optimizer" else {}
