@@ -12,6 +12,7 @@ from alf_lite.checks.errors import UserError
 from alf_lite.data import specs
 from alf_lite.engine.collector import Collector
 from alf_lite.engine.debugging import watching_for_nan
+from alf_lite.networks.modes import steady
 from alf_lite.ops.sequences import select_rows
 from alf_lite.runtime import run
 from alf_lite.settings.trainer_config import TrainerConfig
@@ -34,7 +35,7 @@ def check_algorithm(ctor: Callable[..., Algorithm], env: Any, config: TrainerCon
         algorithm = build_algorithm(config, env)
         for check in (_check_acting, _check_playing, _check_train_step, _check_training):
             try:
-                with watching_for_nan(algorithm):
+                with watching_for_nan(algorithm), steady(algorithm):
                     problems += check(algorithm, env)
             except UserError as error:
                 problems.append(str(error))

@@ -14,6 +14,7 @@ from alf_lite.checks.ranges import PositiveSchedule
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import Experience, LossInfo
+from alf_lite.networks.modes import steady
 from alf_lite.ops import distributions, tensors
 from alf_lite.processes.learners import batch_mean
 from alf_lite.runtime import summary
@@ -43,10 +44,7 @@ class TracAlgorithm(AlgorithmWrapper):
         self._max_kl = max_kl
 
     def update(self, experience: Experience, train_info: Nest, loss_info: LossInfo) -> None:
-        old_policy, max_kl = (
-            tensors.map_tensors(lambda leaf: leaf.detach().clone(), self._policy(train_info)),
-            value_of(self._max_kl),
-        )
+        old_policy, max_kl = self._policy_on(experience), value_of(self._max_kl)
         parameters = list(self.inner.parameters())
         before = [parameter.detach().clone() for parameter in parameters]
         super().update(experience, train_info, loss_info)
@@ -59,8 +57,8 @@ class TracAlgorithm(AlgorithmWrapper):
         with torch.no_grad():
             share, safe, unsafe = 1.0, 0.0, 1.0
             for _ in range(_MOST_TRIES):
-                policy = self._policy(self.train_sequence(experience, self.get_stored_train_state(experience)))
-                kl = float(batch_mean(distributions.kl_divergence(old_policy, policy), experience.valid))
+                divergence = distributions.kl_divergence(old_policy, self._policy_on(experience))
+                kl = float(batch_mean(divergence, experience.valid))
                 safe, unsafe = (share, unsafe) if kl <= max_kl else (safe, share)
                 if safe == 1 or max_kl / 2 <= kl <= max_kl:
                     break
@@ -72,8 +70,12 @@ class TracAlgorithm(AlgorithmWrapper):
                 keep(safe)
         summary.scalar("trac/kept_share", safe)
 
-    def _policy(self, train_info: Nest) -> Nest:
+    @torch.no_grad()
+    def _policy_on(self, experience: Experience) -> Nest:
+        """Both sides of the divergence come from here, so only the parameters differ between them."""
+        with steady(self):
+            train_info = self.train_sequence(experience, self.get_stored_train_state(experience))
         policy = nest.get_field(train_info, "action_distribution", train_info)
         if not all(isinstance(part, torch.distributions.Distribution) for part in nest.flatten(policy)):
             raise UserError(f"TRAC needs an action_distribution in the train info of {self.inner.name}.")
-        return policy
+        return tensors.map_tensors(torch.clone, policy)

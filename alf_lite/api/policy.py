@@ -15,7 +15,7 @@ from alf_lite.checks.errors import UserError, did_you_mean
 from alf_lite.data import nest, specs
 from alf_lite.data.steps import StepType, TimeStep
 from alf_lite.engine.collector import Acting
-from alf_lite.engine.evaluation import evaluating
+from alf_lite.networks.modes import evaluating
 from alf_lite.ops.choosing import reset_state_if_necessary
 from alf_lite.playback.conversion import Conversion, keys_not_needed
 

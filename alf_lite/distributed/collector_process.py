@@ -9,6 +9,7 @@ from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.algorithms.building import build_algorithm
 from alf_lite.distributed.packing import pack, unpack
 from alf_lite.environments.access import Request, reach
+from alf_lite.networks.modes import steady
 from alf_lite.processes.learners import Share
 from alf_lite.processes.seeds import derive_seeds, seed_generators
 from alf_lite.processes.worker import Portable
@@ -47,8 +48,8 @@ class CollectorProcess:
         if weights:
             self._algorithm.load_state_dict(unpack(weights))
         self.engine.run.load_state_dict(counters)
-        unroll, (counts,) = self.engine.local.for_training(self._config.unroll_length, False, not self._for_replay)
-        with self.engine.run.active():
+        with self.engine.run.active(), steady(self._algorithm):
+            unroll, (counts,) = self.engine.local.for_training(self._config.unroll_length, False, not self._for_replay)
             return pack((unroll, counts, self._priorities and self._priorities(unroll.experience)))
 
     def reach(self, request: Request) -> Portable:

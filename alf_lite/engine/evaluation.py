@@ -1,8 +1,7 @@
 """Whole episodes of ``predict_step``, for evaluation and play."""
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +11,8 @@ from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import StepType, TimeStep
 from alf_lite.engine.collector import Collector, Row
+from alf_lite.engine.patience import Patience
+from alf_lite.networks.modes import evaluating
 from alf_lite.runtime.metrics import Episode
 
 
@@ -24,15 +25,18 @@ def run_episodes(
     max_episode_length: int = 0,
     num_steps: int = 0,
     observer: Callable[[Row, list[int]], None] | None = None,
+    gives_up: Callable[[int], bool] | None = None,
 ) -> list[Episode]:
     """Play until ``num_episodes`` or ``num_steps`` is reached; 0 is no limit.
 
     All environments start together and each counts once a round, so short episodes are not favoured.
-    ``observer`` gets every row, the LAST included, with the environments whose episodes count.
+    ``observer`` gets every row, the LAST included, with the environments whose episodes count. If ``gives_up`` is
+    true of the steps that the open episodes have taken, they are cut off and no others are played.
     """
     limited = _CutOff(env)
     collector = Collector(limited, algorithm, epsilon_greedy)
     episodes: list[Episode] = []
+    gives_up = gives_up or (None if max_episode_length or num_steps else Patience("play"))
     with evaluating(algorithm):
         steps_left = num_steps or math.inf
         while steps_left > 0 and (wanted := num_episodes - len(episodes) if num_episodes else env.batch_size):
@@ -50,42 +54,31 @@ def run_episodes(
                         steps_left -= episode.length
                 collector.episodes.clear()
                 if playing:
+                    if gives_up and gives_up(limited.steps + 1):
+                        limited.length = steps_left = 0
                     collector.execute(row)
     return episodes
-
-
-@contextlib.contextmanager
-def evaluating(algorithm: Any) -> Iterator[None]:
-    """Have the algorithm's modules in evaluation mode within the block."""
-    was_training = algorithm.training
-    if was_training:
-        algorithm.eval()
-    try:
-        yield
-    finally:
-        if was_training:
-            algorithm.train()
 
 
 class _CutOff:
     """An environment whose episodes all end, as cut off, ``length`` steps after a reset."""
 
     def __init__(self, env: Any) -> None:
-        self._env, self._steps, self.length = env, 0, math.inf
+        self._env, self.steps, self.length = env, 0, math.inf
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._env, name)
 
     def reset(self) -> TimeStep:
-        self._steps = 0
+        self.steps = 0
         return self._env.reset()
 
     def step(self, action: Nest) -> TimeStep:
         step = self._env.step(action)
-        self._steps += 1
+        self.steps += 1
         return (
             step._replace(step_type=torch.full_like(step.step_type, StepType.LAST))
-            if self._steps >= self.length
+            if self.steps >= self.length
             else step
         )
 

@@ -1,5 +1,8 @@
 """``Learner``: from a batch to optimizer steps."""
 
+import contextlib
+import logging
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -11,10 +14,13 @@ from alf_lite.data.steps import Experience, LossInfo
 from alf_lite.engine import summaries
 from alf_lite.engine.compiling import Compiled
 from alf_lite.engine.protocol import Trainable
+from alf_lite.networks import modes
 from alf_lite.ops import tensors
 from alf_lite.runtime import summary
 from alf_lite.settings.trainer_config import TrainerConfig
 from alf_lite.sources.base import Unroll
+
+_log = logging.getLogger(__name__)
 
 
 class Learner:
@@ -23,11 +29,21 @@ class Learner:
         # An update through the rollout's own graph cannot be compiled apart from the rollout.
         self._relearn = Compiled(self._learn_and_detach, algorithm.device) if config.compile else self._learn
         self._last: tuple[Experience, LossInfo] | None = None
+        #: Functions that see each batch and its ``train_info``, after the update.
+        self.observers: list[Callable[[Experience, Nest], None]] = []
+        # An on-policy update must see the policy that acted.
+        self._regularizes = bool(modes.regularizers(algorithm)) and not algorithm.is_on_policy()
+        if not self._regularizes and (idle := [each for each in modes.regularizers(algorithm) if each.training]):
+            names = ", ".join(sorted({type(each).__name__ for each in idle}))
+            _log.warning("%s is on-policy, so these stay in evaluation mode: %s.", type(algorithm).__name__, names)
 
     def update(self, batch: Experience, train_info: Nest = None) -> LossInfo:
         """One update. ``train_info`` is the rollout's, with its graph; by default it is computed anew."""
-        train_info, loss_info = (self._relearn if train_info is None else self._learn)(batch, train_info)
+        with modes.regularized(self._algorithm) if self._regularizes else contextlib.nullcontext():
+            train_info, loss_info = (self._relearn if train_info is None else self._learn)(batch, train_info)
         _notify("after_update", self._algorithm, batch, train_info)
+        for observer in self.observers:
+            observer(batch, train_info)
         self._last = Experience(valid=batch.valid, batch_info=batch.batch_info), loss_info
         return loss_info
 

@@ -11,6 +11,7 @@ from alf_lite.data.steps import Experience
 from alf_lite.engine.collector import Collector
 from alf_lite.engine.learner import Learner
 from alf_lite.engine.protocol import Trainable
+from alf_lite.networks.modes import steady
 from alf_lite.processes.machine import torch_threads
 from alf_lite.runtime.metrics import Episode, MetricSet
 from alf_lite.runtime.run import Run
@@ -44,6 +45,8 @@ class Engine:
         self.algorithm, self.run, self.local = algorithm, run, local
         self.supplier: Supplier = local
         self.is_built = False
+        #: While this is false, the weights are as a whole iteration left them.
+        self.is_updating = False
         self.metrics = MetricSet(_EPISODES_AVERAGED, run.env.reward_spec().shape)
         #: Functions that see each finished episode.
         self.observers: list[Callable[[Episode], None]] = [self.metrics.record]
@@ -53,12 +56,13 @@ class Engine:
         run, before = self.run, self.run.env_steps
         run.summary_due = (run.iteration + 1) % run.config.summary_interval == 0 or run.iteration == 0
         # While collecting, other threads would only take cores from the environment's workers.
-        with run.active(), torch_threads(1):
+        with run.active(), torch_threads(1), steady(self.algorithm):
             unroll = self._counted(*self.supplier.take())
             if unroll:
+                self.is_updating = True
                 with torch_threads(run.config.num_threads), torch.enable_grad():
                     self.algorithm.train_on(unroll)  # This is the method below, unless it is overridden.
-        run.iteration += 1
+        run.iteration, self.is_updating = run.iteration + 1, False
         run.stopped |= unroll is None
         return run.env_steps - before
 
@@ -137,7 +141,7 @@ class LocalSupplier:
         """An unroll that the run has not counted yet."""
         collector, first_id = self.collector, self._run.share.rank * self._run.env.batch_size
         collector.tracker.env_steps = 0
-        with self._run.active(), torch.set_grad_enabled(with_graph):
+        with self._run.active(), torch.set_grad_enabled(with_graph), steady(self._algorithm):
             unroll = collector.unroll(length, bootstrap, complete_episodes)
         episodes = [episode._replace(env_id=first_id + episode.env_id) for episode in collector.episodes]
         collector.episodes.clear()

@@ -13,6 +13,7 @@ from alf_lite.checks.errors import UserError
 from alf_lite.data import nest, specs
 from alf_lite.data.nest import Nest
 from alf_lite.data.specs import BoundedTensorSpec, TensorSpec
+from alf_lite.networks.modes import evaluating
 from alf_lite.networks.network import state_spec_of
 from alf_lite.networks.plain import Distributions, Plain, Reshaped, parameters_shape
 from alf_lite.networks.roles import ACTORS, Role, without_mask
@@ -110,12 +111,8 @@ def _tried(module: nn.Module, role: Role, inputs: Nest, name: str) -> tuple[Any,
 @torch.no_grad()
 def _run(network: nn.Module, inputs: Nest) -> Any:
     """In evaluation mode, so that the made-up inputs reach no running statistics."""
-    modes = {each: each.training for each in network.modules()}
-    try:
-        return network.eval()(inputs, specs.zeros(state_spec_of(network), (_BATCH,)))
-    finally:
-        for each, training in modes.items():
-            each.training = training
+    with evaluating(network):
+        return network(inputs, specs.zeros(state_spec_of(network), (_BATCH,)))
 
 
 def _example(spec: Nest, value: float) -> Nest:

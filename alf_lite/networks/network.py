@@ -7,7 +7,7 @@ One whose ``forward`` also takes ``is_first`` is handed whole ``[T, B]`` sequenc
 import copy
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from alf_lite.checks.arguments import checking_arguments
 from alf_lite.checks.ranges import Share, Size
 from alf_lite.data.nest import Nest
+from alf_lite.networks.modes import regularizers
 from alf_lite.ops.sequences import scan
 
 # torch.compile reads a plain dict, where it would look through functools.cache.
@@ -74,6 +75,14 @@ class TargetNetwork(nn.Module):
         self.set_extra_state(0)
         self._parameter_lists = list(self.network.parameters()), list(source.parameters())
         self._source = [source] if any(name in source.state_dict() for name, _ in source.named_buffers()) else []
+        self.train()
+
+    def train(self, mode: bool = True) -> Self:
+        """Its dropout and batch statistics are never on."""
+        super().train(mode)
+        for module in regularizers(self):
+            module.training = False
+        return self
 
     def forward(self, inputs: Nest, state: Nest = (), is_first: Tensor | None = None) -> tuple[Nest, Nest]:
         return call(self.network, inputs, state, is_first)
