@@ -1,7 +1,5 @@
 """Soft actor-critic (Haarnoja et al., 2018), for continuous actions, a discrete one, or both."""
 
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,15 +14,16 @@ from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.networks import (
     ActorDistributionNetwork,
     CriticNetwork,
-    NormalProjectionNetwork,
     TargetNetwork,
     state_spec_of,
 )
 from alf_lite.networks.action_range import ActionRange
 from alf_lite.networks.building import NetworkCtor
 from alf_lite.networks.projections import choices_of
+from alf_lite.networks.squashing import squashed
 from alf_lite.ops import distributions
 from alf_lite.optimizers.from_torch import OptimizerLike
+from alf_lite.runtime import run
 from alf_lite.runtime.run import is_warming_up
 from alf_lite.settings.declaring import configurable
 
@@ -43,10 +42,12 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
     """Learns ``V(s) = E[min Q(s, a)] + alpha * H(pi)``, with each temperature tuned to a target entropy.
 
     Continuous actions are sampled, squashed into their bounds, and fed to the critics. A discrete action
-    is summed over: the critics have an output for each choice.
+    is summed over: the critics have an output for each choice. Entropy is measured as if the bounds were ±1, so
+    learning does not depend on the action's units. With an ``n_step`` above 1, the target counts the entropy of the
+    step that it bootstraps from, and leaves out that of the steps in between.
 
     Args:
-        target_entropy: of the continuous part, were its range ±1; by default minus its size.
+        target_entropy: of the continuous part; by default minus its size.
         target_entropy_share: of the discrete part, as a share of the most that it can have.
         use_entropy_reward: count entropy in the critics' targets, not only in the actor's loss.
         target_update_tau: the share of the way that the target critics move at each update.
@@ -79,7 +80,7 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
             )
         self.ranges = nn.ModuleList(ActionRange(spec, self.name) for spec in continuous)
         self._lowest, choices = choices_of(discrete[0]) if discrete else (0, 0)
-        self.actor = self.build_actor(_squashing(actor_network_ctor), "squashed_actor")
+        self.actor = self.build_actor(actor_network_ctor, "squashed_actor")
         outputs = {"num_outputs": choices} if discrete else {}
         self.critics = self.build_critics(
             critic_network_ctor, self._continuous(action_spec), num_critic_replicas, **outputs
@@ -87,10 +88,11 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         self.target_critics = TargetNetwork(self.critics, target_update_tau)
         self.log_alpha = nn.Parameter(torch.full((2,), float(initial_log_alpha)))
         self.train_state_spec = ActorAndCriticsState(state_spec_of(self.actor), self.critics.state_spec)
-        unit_entropy = (
-            -sum(spec.numel for spec in continuous) if target_entropy is None or not continuous else target_entropy
-        )
-        self._target_entropy = unit_entropy + sum(float(each.radius.log().sum()) for each in self.ranges)
+        size = sum(spec.numel for spec in continuous)
+        self._target_entropy = -size if target_entropy is None or not size else target_entropy
+        self._log_volume = sum(float(each.radius.log().sum()) for each in self.ranges)
+        if continuous:
+            self.model_version = run.current().model_version
         self._target_entropy_share, self._use_entropy_reward = target_entropy_share, use_entropy_reward
         self.tie("actor", actor_optimizer, self.actor)
         self.tie("critic", critic_optimizer, self.critics)
@@ -98,6 +100,7 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         policy, actor_state = self.actor(time_step.observation, state.actor)
+        policy = self._within_bounds(policy)
         action = self._uniform(policy) if is_warming_up() else distributions.sample(policy)
         critics_state = state.critics
         if not nest.is_empty(critics_state):  # They run along, so that replay can store their state.
@@ -106,6 +109,7 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
 
     def predict_step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float) -> AlgStep:
         policy, actor_state = self.actor(time_step.observation, state.actor)
+        policy = self._within_bounds(policy)
         action = distributions.epsilon_greedy(policy, epsilon_greedy)
         q, critics_state = self.critics((time_step.observation, self._continuous(action)), state.critics)
         info = {"action_distribution": policy, "value": self._taken(q, action).amin(-1)}
@@ -140,7 +144,7 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         self, rows: Rows, critics: nn.Module, state: Nest, q: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """``E[min Q]`` under the policy, its entropies and their targets; ``q`` if it depends on no sample."""
-        continuous, discrete = _by_kind(rows.run(self.actor, state.actor), self.action_spec)
+        continuous, discrete = _by_kind(self._within_bounds(rows.run(self.actor, state.actor)), self.action_spec)
         samples = [distributions.rsample_with_log_prob(part) for part in continuous]
         if q is None:
             q = rows.run(critics, state.critics, _packed([action for action, _ in samples]))
@@ -149,9 +153,16 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         for choice in discrete:
             value, discrete_entropy = (choice.probs * value).sum(-1), choice.entropy()
             discrete_target = self._target_entropy_share * _is_allowed(choice).sum(-1).log()
-        entropy = -sum((log_prob for _, log_prob in samples), torch.zeros_like(value))
+        entropy = -sum((log_prob for _, log_prob in samples), torch.full_like(value, self._log_volume))
         targets = torch.full_like(value, self._target_entropy), discrete_target
         return value, torch.stack([entropy, discrete_entropy], -1), torch.stack(targets, -1)
+
+    def _within_bounds(self, policy: Nest) -> Nest:
+        if not self.ranges or self.model_version == 1 or isinstance(policy, distributions.SquashedNormal):
+            return policy
+        ranges, pairs = iter(self.ranges), zip(nest.flatten(policy), nest.flatten(self.action_spec), strict=True)
+        parts = [part if spec.is_discrete else squashed(part, next(ranges)) for part, spec in pairs]
+        return nest.pack_sequence_as(policy, parts)
 
     def _continuous(self, action: Nest) -> Nest:
         return _packed(_by_kind(action, self.action_spec)[0])
@@ -159,7 +170,7 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
     def _taken(self, q: Tensor, action: Nest) -> Tensor:
         """``[..., critics]`` values of the discrete choice that was made, if there is one."""
         for choice in _by_kind(action, self.action_spec)[1]:
-            index = (choice.long() - self._lowest).clamp(min=0)[..., None, None]
+            index = (choice.long() - self._lowest)[..., None, None]
             q = q.gather(-2, index.expand(*choice.shape, 1, q.shape[-1])).squeeze(-2)
         return q
 
@@ -174,16 +185,6 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
                 for part, spec in zip(nest.flatten(policy), nest.flatten(self.action_spec), strict=True)
             ],
         )
-
-
-def _squashing(actor_ctor: Any) -> Callable[..., nn.Module]:
-    """An ``ActorDistributionNetwork`` gets SAC's head, unless one was chosen; another actor is left alone."""
-    inner = getattr(actor_ctor, "func", actor_ctor)
-    chosen = "continuous_projection_net_ctor" in getattr(actor_ctor, "keywords", ())
-    if chosen or not (isinstance(inner, type) and issubclass(inner, ActorDistributionNetwork)):
-        return actor_ctor
-    head = functools.partial(NormalProjectionNetwork, squash=True, state_dependent_std=True)
-    return functools.partial(actor_ctor, continuous_projection_net_ctor=head)
 
 
 def _by_kind(parts: Nest, action_spec: Nest) -> tuple[list[Any], list[Any]]:

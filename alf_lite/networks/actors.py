@@ -12,6 +12,7 @@ from alf_lite.networks.action_range import ActionRange
 from alf_lite.networks.encoding import EncodingNetwork
 from alf_lite.networks.masks import ActionMasks
 from alf_lite.networks.projections import CategoricalProjectionNetwork, NormalProjectionNetwork
+from alf_lite.networks.squashing import head_for
 from alf_lite.settings.declaring import configurable
 
 
@@ -33,7 +34,7 @@ class ActorDistributionNetwork(EncodingNetwork):
         super().__init__(input_tensor_spec, **kwargs)
         self._action_spec = action_spec
         self.projections = nn.ModuleList(
-            (discrete_projection_net_ctor if spec.is_discrete else continuous_projection_net_ctor)(
+            (discrete_projection_net_ctor if spec.is_discrete else head_for(continuous_projection_net_ctor))(
                 input_size=self.feature_size, action_spec=spec
             )
             for spec in nest.flatten(action_spec)

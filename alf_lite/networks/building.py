@@ -1,5 +1,6 @@
 """``build_network``: how every algorithm gets its networks, over some keys of the observation and an encoder."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,9 +9,13 @@ from torch import Tensor, nn
 from alf_lite.checks.errors import UserError, did_you_mean
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
+from alf_lite.networks.actors import ActorDistributionNetwork
 from alf_lite.networks.fitting import fitted
 from alf_lite.networks.network import call, state_spec_of
+from alf_lite.networks.projections import NormalProjectionNetwork
 from alf_lite.networks.roles import ACTORS, Role, with_mask
+from alf_lite.networks.squashing import squashing_heads
+from alf_lite.runtime import run
 
 #: A class, a function that makes a module, or a module to copy.
 NetworkCtor = Callable[..., nn.Module] | nn.Module
@@ -65,7 +70,10 @@ def build_network(
         encoder = fitted(encoder_ctor, "encoder", spec, None, owner)
         spec = encoder.output_spec
     spec = with_mask(spec, observation_spec) if role in ACTORS else spec
-    network = fitted(ctor, role, spec, action_spec, owner, **options)
+    squashes, is_version_1 = role == "squashed_actor", run.current().model_version == 1
+    with squashing_heads(squashes and not is_version_1):
+        ctor = _with_version_1_head(ctor) if squashes and is_version_1 else ctor
+        network = fitted(ctor, role, spec, action_spec, owner, **options)
     return network if keys is None and encoder is None else _Reading(network, role, keys, encoder)
 
 
@@ -77,6 +85,16 @@ def refuse_copies(ctor: NetworkCtor, name: str, why: str) -> None:
     """For networks that must start apart."""
     if isinstance(ctor, nn.Module):
         raise UserError(f"{name} must be a class or a function that makes a new module, not a module: {why}.")
+
+
+def _with_version_1_head(ctor: Any) -> NetworkCtor:
+    """There, only an ``ActorDistributionNetwork`` itself is squashed, and a head that gin binds is passed over."""
+    inner = getattr(ctor, "func", ctor)
+    chosen = "continuous_projection_net_ctor" in getattr(ctor, "keywords", ())
+    if chosen or not (isinstance(inner, type) and issubclass(inner, ActorDistributionNetwork)):
+        return ctor
+    head = functools.partial(NormalProjectionNetwork, squash=True, state_dependent_std=True)
+    return functools.partial(ctor, continuous_projection_net_ctor=head)
 
 
 class _Reading(nn.Module):
