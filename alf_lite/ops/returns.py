@@ -68,12 +68,30 @@ def vtrace(
     ``vs[t] - V[t] = rho[t] * delta[t] + gamma * lambda * d[t+1] * c[t] * (vs[t+1] - V[t+1])``. The
     advantage is the same with ``rho`` for ``c``, so on-policy it is GAE.
     """
+    rho, advantage, target = vtrace_parts(
+        reward, discount, is_last, value, log_ratio, gamma, td_lambda, rho_clip, c_clip
+    )
+    return rho * advantage, target
+
+
+def vtrace_parts(
+    reward: Tensor,
+    discount: Tensor,
+    is_last: Tensor,
+    value: Tensor,
+    log_ratio: Tensor,
+    gamma: float,
+    td_lambda: float,
+    rho_clip: float,
+    c_clip: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """``rho``, the advantage before it is multiplied by that, and the value target."""
     ratio = log_ratio[:-1].exp()
     rho, decay = ratio.clamp(max=rho_clip), gamma * td_lambda * discount[1:] * ~is_last[:-1]
     errors = torch.where(is_last[:-1], 0.0, td_targets(reward, discount, value, gamma) - value[:-1])
     corrections = discounted_sums(rho * errors, decay * ratio.clamp(max=c_clip))
     later = torch.cat([corrections[1:], torch.zeros_like(corrections[:1])])
-    return rho * (errors + decay * later), value[:-1] + corrections
+    return rho, errors + decay * later, value[:-1] + corrections
 
 
 class NStepReturn(NamedTuple):
