@@ -101,8 +101,7 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
                 target = project_onto_support(atoms, ahead.softmax(-1), self.support)
             else:
                 target = n_step.reward + n_step.factor * ahead
-        # The placeholder action on a demonstration's LAST row may lie below the range.
-        return DqnInfo(_at(now.run(self.q, state), (action.long() - self._lowest).clamp(min=0)), target)
+        return DqnInfo(_at(now.run(self.q, state), action.long() - self._lowest), target)
 
     def calc_loss(self, experience: Experience, train_info: DqnInfo) -> LossInfo:
         prediction, target = train_info

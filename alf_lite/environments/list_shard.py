@@ -48,15 +48,19 @@ class ListShard(Shard):
             env.close()
 
     def judge_goals(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        env: Any = self._envs[0].unwrapped
-        if not hasattr(env, "compute_reward"):
+        """The outermost wrapper that has a method is the one that knows the goals as they are observed."""
+        env = self._envs[0]
+        if not env.has_wrapper_attr("compute_reward"):
             raise UserError(f"hindsight needs compute_reward(achieved, desired, info), which {env} lacks.")
-        if hasattr(env, "compute_terminated"):
-            ended = env.compute_terminated(achieved, desired, {})
+        if env.has_wrapper_attr("compute_terminated"):
+            ended = env.get_wrapper_attr("compute_terminated")(achieved, desired, {})
         else:
             # panda-gym ends on success, and keeps that test in its task.
-            ended = env.task.is_success(achieved, desired) if hasattr(env, "task") else False
-        return env.compute_reward(achieved, desired, {}), np.broadcast_to(ended, len(achieved))
+            is_success = getattr(getattr(env.unwrapped, "task", None), "is_success", None)
+            ended = is_success(achieved, desired) if is_success else False
+        reward = np.empty((len(achieved), *self.description.reward_shape), np.float32)
+        boundary.store(reward, env.get_wrapper_attr("compute_reward")(achieved, desired, {}), "compute_reward's result")
+        return reward, np.broadcast_to(ended, len(achieved))
 
     def _reset(self, seeds: Sequence[int] | None) -> None:
         for index in range(len(self._envs)):

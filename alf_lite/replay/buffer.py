@@ -25,6 +25,7 @@ class ReplayBuffer:
         window: rows in a sampled window.
         history: further rows in front of it.
         priority_exponent: sample windows in proportion to this power of their priority, not uniformly.
+        burn_in, length: the first ``burn_in`` rows of a window have no loss, and the next ``length`` have one.
     """
 
     def __init__(
@@ -35,12 +36,16 @@ class ReplayBuffer:
         history: int = 0,
         device: torch.device | str = "cpu",
         priority_exponent: float | None = None,
+        burn_in: int = 0,
+        length: int = 1,
     ) -> None:
         if capacity < window + history:
             raise UserError(f"replay_buffer_length is {capacity}, but one sample spans {window + history} steps.")
         self.num_envs, self.capacity, self.window, self.history = num_envs, capacity, window, history
         self.device = torch.device(device)
         self.position = 0
+        #: The rows of a sampled batch that have a loss.
+        self.trained = slice(history + burn_in, history + burn_in + length)
         self.priorities = (
             None if priority_exponent is None else Priorities(capacity * num_envs, priority_exponent, self.device)
         )
@@ -97,6 +102,10 @@ class ReplayBuffer:
 
     def sample(self, batch_size: int, importance_exponent: float = 1.0) -> Experience:
         """``[history + window, batch_size]`` rows; importance weights are relative to the batch's largest."""
+        return with_importance_weights(self.draw(batch_size), self.trained, importance_exponent)
+
+    def draw(self, batch_size: int) -> Experience:
+        """The same, with each window's sampling weight in the place of its importance weight."""
         starts = self.starts
         if self.priorities is None:
             picks = torch.randint(
@@ -105,10 +114,7 @@ class ReplayBuffer:
             return self.windows(BatchInfo(picks % self.num_envs, picks // self.num_envs))
         slots, weights = self.priorities.sample(batch_size)
         positions = starts.start + (slots // self.num_envs - starts.start) % self.capacity
-        # A window that starts on LAST has little to train, and its tiny priority must not set the scale.
-        least = torch.where(self.stored.step_type[slots] == StepType.LAST, weights.max(), weights).min()
-        importance = (least / weights).clamp(max=1) ** importance_exponent
-        return self.windows(BatchInfo(slots % self.num_envs, positions, importance.float()))
+        return self.windows(BatchInfo(slots % self.num_envs, positions, weights))
 
     def windows(self, where: BatchInfo) -> Experience:
         """The windows that start at these positions, with their history."""
@@ -173,6 +179,17 @@ class ReplayBuffer:
     def _slots_in(self, positions: range) -> Tensor:
         rows = torch.arange(positions.start, max(positions.start, positions.stop), device=self.device)
         return self.slots(rows[:, None], torch.arange(self.num_envs, device=self.device)).flatten()
+
+
+def with_importance_weights(drawn: Experience, trained: slice, exponent: float) -> Experience:
+    """Turn the sampling weights of drawn windows, which may come from several buffers, into importance weights."""
+    weights = drawn.batch_info.importance_weights
+    if not isinstance(weights, Tensor):
+        return drawn
+    # A window with only LAST rows to train has a tiny priority, which must not set the scale.
+    least = torch.where((drawn.step_type[trained] == StepType.LAST).all(0), weights.max(), weights).min()
+    importance = (least / weights).clamp(max=1) ** exponent
+    return drawn._replace(batch_info=drawn.batch_info._replace(importance_weights=importance.float()))
 
 
 def check_buffer_fits(steps: int, step_bytes: int, device: torch.device) -> None:

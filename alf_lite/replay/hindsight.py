@@ -1,5 +1,6 @@
 """``Hindsight``: replay a step as if a goal that was reached later had been the aim (HER)."""
 
+import logging
 from typing import Annotated, Protocol
 
 import torch
@@ -9,10 +10,14 @@ from alf_lite.checks.errors import UserError
 from alf_lite.checks.ranges import Share, one_of
 from alf_lite.data.steps import Experience, StepType
 from alf_lite.ops.choosing import where
+from alf_lite.ops.sequences import episode_start_rows
 from alf_lite.replay.buffer import ReplayBuffer
 from alf_lite.settings.declaring import configurable
 
 _SEARCH_WIDTH = 64
+_COMPARED_BATCHES = 100
+
+_log = logging.getLogger(__name__)
 
 
 class GoalJudge(Protocol):
@@ -25,9 +30,9 @@ class Hindsight:
     """Relabels a share of the sampled windows: their goal, rewards and terminations.
 
     Args:
-        strategy: ``future`` takes the goal achieved on a random later step of the episode, ``final``
-            on its last stored step.
-        proportion: the share of windows that is relabelled.
+        strategy: ``future`` takes the goal achieved on a random step of the episode after the trained ones, and
+            ``final`` on its last stored step.
+        proportion: the share that is relabelled. Each episode in a window has its own chance and its own goal.
         achieved_goal_field, desired_goal_field: keys of the dict observation.
     """
 
@@ -41,6 +46,7 @@ class Hindsight:
         self.strategy, self.proportion = strategy, proportion
         self.achieved_goal_field, self.desired_goal_field = achieved_goal_field, desired_goal_field
         self._achieved, self._desired = achieved_goal_field, desired_goal_field
+        self._comparisons_left = _COMPARED_BATCHES
 
     def check(self, observation_spec: object, env: object) -> None:
         if not (isinstance(observation_spec, dict) and {self._achieved, self._desired} <= observation_spec.keys()):
@@ -49,32 +55,62 @@ class Hindsight:
             raise UserError("hindsight needs an environment with judge_goals(achieved, desired).")
 
     def relabel(self, batch: Experience, buffer: ReplayBuffer, judge: GoalJudge, anchor: int) -> Experience:
-        """Relabel the episode that passes through row ``anchor`` of each window of ``batch``."""
-        env_ids = batch.batch_info.env_ids
-        start = batch.batch_info.positions + anchor - buffer.history
-        goal_position = _episode_ends(buffer, start, env_ids)
-        if self.strategy == "future":
-            goal_position = (
-                goal_position - (torch.rand(len(start), device=start.device) * (goal_position - start)).long()
-            )
-        goal = buffer.stored.observation[self._achieved][buffer.slots(goal_position, env_ids)]
-
-        episode = batch.is_first().cumsum(0)
-        chosen = (episode == episode[anchor]) & (torch.rand(len(start), device=start.device) < self.proportion)
+        """Relabel the episodes that pass through the trained rows of each window, the first of which is ``anchor``."""
+        chosen, goal = self._new_goals(batch, buffer, anchor)
         achieved, desired = batch.observation[self._achieved], batch.observation[self._desired]
-        relabelled = where(chosen, goal[None].expand_as(desired), desired)
+        relabelled = where(chosen, goal, desired)
         verdicts = judge.judge_goals(
             torch.cat([achieved, achieved]).flatten(0, 1), torch.cat([relabelled, desired]).flatten(0, 1)
         )
-        (reward, _), (ends_now, ended_by_goal) = (verdict.unflatten(0, (2, *chosen.shape)) for verdict in verdicts)
+        (reward, old_reward), (ends_now, ended_by_goal) = (each.unflatten(0, (2, *chosen.shape)) for each in verdicts)
+        self._compare_with_stored(batch, old_reward, ended_by_goal)
         # An episode that ended by reaching its old goal is now only cut off there.
         discount = torch.where(ends_now, 0.0, torch.where(ended_by_goal & batch.is_last(), 1.0, batch.discount))
         earned = chosen & ~batch.is_first()
+        # Nothing follows the step that reaches the new goal, until the next episode starts.
+        rows = torch.arange(len(chosen), device=chosen.device)[:, None]
+        reached_at = torch.where(earned & ends_now & (rows >= anchor), rows, -1).cummax(0).values
+        is_over = reached_at >= episode_start_rows(batch.is_first())
         return batch._replace(
+            step_type=batch.step_type.masked_fill(is_over, StepType.LAST),
             observation={**batch.observation, self._desired: relabelled},
             reward=where(earned, reward, batch.reward),
             discount=torch.where(earned, discount, batch.discount),
         )
+
+    def _new_goals(self, batch: Experience, buffer: ReplayBuffer, anchor: int) -> tuple[Tensor, Tensor]:
+        """For each row, whether it is relabelled, and with which goal."""
+        length, (env_ids, starts, _) = buffer.trained.stop - buffer.trained.start, batch.batch_info
+        offsets = torch.arange(len(batch.step_type), device=starts.device)
+        episode = batch.is_first().cumsum(0)
+        own = episode[anchor : anchor + length] - episode[anchor]
+
+        def draw_for_each_episode() -> Tensor:
+            return torch.rand(own.shape, device=starts.device).gather(0, own)
+
+        first = starts + anchor - buffer.history
+        positions = first + offsets[:length, None]
+        ends = _episode_ends(buffer, positions.flatten(), env_ids.repeat(length)).view_as(positions)
+        if self.strategy == "future":
+            ends = ends - (draw_for_each_episode() * (ends - (first + length) + 1).clamp(min=0)).long()
+        goal = buffer.stored.observation[self._achieved][buffer.slots(ends, env_ids)]
+        chosen = draw_for_each_episode() < self.proportion
+        # A row before or after the trained ones follows the nearest of those, if it is of the same episode.
+        nearest = (offsets - anchor).clamp(0, length - 1)
+        return chosen[nearest] & (episode == episode[anchor + nearest]), goal[nearest]
+
+    def _compare_with_stored(self, batch: Experience, reward: Tensor, ended: Tensor) -> None:
+        """For the goals that were really set, the judge should say what the environment said."""
+        if self._comparisons_left:
+            self._comparisons_left -= 1
+            agrees = torch.isclose(reward.reshape(*ended.shape, -1), batch.reward.reshape(*ended.shape, -1), atol=1e-3)
+            wrong = ~batch.is_first() & (~agrees.all(-1) | (ended & batch.is_mid()))
+            if wrong.sum() > max(2, 0.02 * wrong.numel()):
+                self._comparisons_left = 0
+                _log.warning(
+                    "compute_reward or compute_terminated disagrees with the stored steps, so hindsight relabels them "
+                    "wrongly. A wrapper that changes goals or rewards needs its own version of both."
+                )
 
 
 def _episode_ends(buffer: ReplayBuffer, positions: Tensor, env_ids: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from alf_lite.checks.errors import UserError
+
 # A wide tree has few levels, and each level is a handful of tensor operations for the whole batch.
 _FAN_OUT = 32
 _TOP_SIZE = 2048
@@ -40,7 +42,11 @@ class Priorities:
 
     def update(self, slots: Tensor, priorities: Tensor) -> None:
         weights = priorities.detach().double().abs().clamp(min=_LEAST_PRIORITY) ** self._exponent
-        self._largest = torch.maximum(self._largest, weights.max())
+        if not (largest := weights.max()).isfinite():
+            raise UserError(
+                "training diverged: a replay priority is not finite. Try a lower learning rate, or --debug."
+            )
+        self._largest = torch.maximum(self._largest, largest)
         self._set(slots, weights)
 
     def sample(self, count: int) -> tuple[Tensor, Tensor]:

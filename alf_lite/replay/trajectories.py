@@ -1,8 +1,8 @@
 """Episodes on disk, one ``.npz`` file each, with no pickle. docs/trajectories.md gives the format."""
 
+import contextlib
 import itertools
 import os
-import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from alf_lite.checks.errors import UserError, import_extra
+from alf_lite.checks.members import stray_value
 from alf_lite.data import nest, specs
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import AlgStep, Experience, StepType, TimeStep
@@ -27,8 +28,9 @@ class TrajectoryWriter:
     def __init__(self, folder: str | os.PathLike[str], save_infos: bool = False) -> None:
         self._folder, self._save_infos = Path(folder), save_infos
         self._folder.mkdir(parents=True, exist_ok=True)
-        numbers = (path.stem.removeprefix("episode-") for path in self._folder.glob("episode-*.npz"))
-        self._numbers = itertools.count(1 + max((int(number) for number in numbers if number.isdigit()), default=-1))
+        self._numbers = itertools.count(1 + max(_numbered(self._folder), default=-1))
+        #: Further entries for the files that are written from now on.
+        self.tags: dict[str, int] = {}
         self._open: dict[int, list[dict[str, np.ndarray]]] = {}
 
     def add(self, time_step: TimeStep, policy_step: AlgStep, env_ids: list[int] | None = None) -> None:
@@ -47,7 +49,7 @@ class TrajectoryWriter:
                 self._write(self._open.pop(index), terminated=bool(time_step.discount[index] == 0))
 
     def _write(self, rows: list[dict[str, np.ndarray]], terminated: bool) -> None:
-        episode: dict[str, Any] = {"format_version": FORMAT_VERSION, "terminated": terminated}
+        episode: dict[str, Any] = {"format_version": FORMAT_VERSION, "terminated": terminated, **self.tags}
         for path in rows[0]:
             values = np.stack([row[path] for row in rows])
             episode[path] = (
@@ -78,6 +80,20 @@ def load_trajectories(path: str | os.PathLike[str], observation_spec: Nest, acti
     return tensors.map_tensors(lambda leaf: leaf[:, None], tensors.concat(episodes, 0))
 
 
+def drop_after(folder: Path, iteration: int) -> None:
+    """Remove the episodes that training wrote after that iteration. Those that anything else wrote stay."""
+    for _, file in sorted(_numbered(folder).items(), reverse=True):
+        with contextlib.suppress(UserError, KeyError):
+            if _read(file)["iteration"] <= iteration:
+                return
+            file.unlink()
+
+
+def _numbered(folder: Path) -> dict[int, Path]:
+    named = ((path.stem.removeprefix("episode-"), path) for path in folder.glob("episode-*.npz"))
+    return {int(number): path for number, path in named if number.isdecimal()}
+
+
 def _parameters(leaf: Any) -> Any:
     return leaf if isinstance(leaf, torch.Tensor) else tensors.take_apart(leaf)[0]
 
@@ -87,7 +103,7 @@ def _read(file: Path) -> Arrays:
         with np.load(file, allow_pickle=False) as archive:
             arrays = dict(archive)
         version = int(arrays["format_version"])
-    except (OSError, ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile) as error:
+    except Exception as error:  # A damaged byte can make zipfile, zlib or NumPy raise almost anything.
         raise UserError(f"{file} is not a whole trajectory file: {error}") from None
     if version > FORMAT_VERSION:
         raise UserError(f"{file} has format version {version}; this alf_lite reads up to {FORMAT_VERSION}. Upgrade it.")
@@ -106,6 +122,8 @@ def _minari_episodes(folder: Path) -> Iterator[tuple[str, Arrays]]:
 def _experience(name: str, arrays: Arrays, observation_spec: Nest, action_spec: Nest) -> Experience:
     if not {"reward", "terminated"} <= arrays.keys():
         raise UserError(f"{name} lacks 'reward' or 'terminated'.")
+    if np.ndim(arrays["reward"]) == 0 or np.size(arrays["terminated"]) != 1:
+        raise UserError(f"{name} needs a 'reward' for each step, and one 'terminated'.")
     length = len(arrays["reward"])
 
     def read(root: str, spec: Nest, rows: int) -> Nest:
@@ -114,8 +132,11 @@ def _experience(name: str, arrays: Arrays, observation_spec: Nest, action_spec: 
             shape = arrays[path].shape if path in arrays else "missing"
             if shape != (rows, *leaf.shape):
                 raise UserError(f"{name} does not fit this environment: {path} is {shape}, not {(rows, *leaf.shape)}.")
-            if not np.isfinite(arrays[path]).all():
-                raise UserError(f"{name}: {path} holds NaN or infinity.")
+            if arrays[path].dtype.kind not in "biuf" or not np.isfinite(arrays[path]).all():
+                raise UserError(f"{name}: {path} holds NaN, infinity or something other than numbers.")
+            has_levels = leaf.is_discrete and isinstance(leaf, specs.BoundedTensorSpec)
+            if has_levels and (stray := stray_value(arrays[path], leaf.minimum, leaf.maximum)):
+                raise UserError(f"{name}: {path} holds {stray}.")
             leaves.append(torch.tensor(arrays[path]).to(leaf.dtype))
         return nest.pack_sequence_as(spec, leaves)
 
@@ -130,5 +151,10 @@ def _experience(name: str, arrays: Arrays, observation_spec: Nest, action_spec: 
         read("observation", observation_spec, length + 1),
         tensors.concat([no_action, action], 0),
         torch.zeros(length + 1, dtype=torch.int32),
-        tensors.concat([action, no_action], 0),
+        nest.map_structure(_as_executed, tensors.concat([action, no_action], 0), action_spec),
     )
+
+
+def _as_executed(action: torch.Tensor, spec: specs.TensorSpec) -> torch.Tensor:
+    """The environment got each action clipped to its bounds. This also puts the placeholder on LAST within them."""
+    return action.clamp(*spec.bounds()) if isinstance(spec, specs.BoundedTensorSpec) else action

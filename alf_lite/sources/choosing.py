@@ -1,5 +1,6 @@
 """From a config and what an algorithm declares to its source of batches."""
 
+import logging
 from typing import Any
 
 from alf_lite.checks.errors import UserError, did_you_mean
@@ -23,6 +24,10 @@ _READ_BY = {
     "hindsight": ("replay", "dataset"),
     "dataset": ("dataset",),
 }
+#: These only size or place replay, so a conf that has them can still be meant.
+_OF_REPLAY = ("replay_buffer_length", "replay_device", "max_replay_ratio")
+
+_log = logging.getLogger(__name__)
 
 
 def source_for(algorithm: Any, config: TrainerConfig, env: Any) -> BatchSource:
@@ -44,6 +49,13 @@ def source_for(algorithm: Any, config: TrainerConfig, env: Any) -> BatchSource:
         if getattr(config, option) and name not in readers:
             remedy = f"Set TrainerConfig.batch_source = {readers[0]!r}" if readers[0] in declared else learns_from
             raise UserError(f"TrainerConfig.{option} needs batches from {readers[0]!r}, not {name!r}. {remedy}.")
+    for option in _OF_REPLAY:
+        if (
+            getattr(config, option) != TrainerConfig.__dataclass_fields__[option].default
+            and not SOURCES[name].keeps_steps
+        ):
+            remedy = "Set TrainerConfig.batch_source = 'replay'" if "replay" in declared else learns_from
+            _log.warning("TrainerConfig.%s has no effect: %r keeps no replay. %s.", option, name, remedy)
     limits.check(SOURCES[name], algorithm, config, env)
     return SOURCES[name](algorithm, config, env)
 

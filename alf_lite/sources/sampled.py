@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from alf_lite.checks.errors import UserError
@@ -13,7 +14,7 @@ from alf_lite.runtime import run
 from alf_lite.settings.trainer_config import TrainerConfig
 from alf_lite.sources.base import BatchSource, Unroll, Window
 from alf_lite.sources.epochs import Epochs
-from alf_lite.sources.stores import Episodes, Rewrite, Shards, Store
+from alf_lite.sources.stores import Episodes, Rewrite, Shards, Store, joined
 
 
 class Sampled(BatchSource):
@@ -46,10 +47,7 @@ class Sampled(BatchSource):
         return True
 
     def sample(self) -> Experience:
-        batch, *others = parts = [store.sample(count) for store, count in self.stores.items() if count]
-        if others:
-            batch = tensors.concat([part._replace(batch_info=()) for part in parts], 1)
-            batch = batch._replace(batch_info=tensors.concat([part.batch_info for part in parts], 0))
+        batch = joined([store.sample(count) for store, count in self.stores.items() if count])
         batch = next(iter(self.stores)).transformed(batch)
         return batch._replace(valid=self._trained_rows & (batch.step_type != StepType.LAST))
 
@@ -59,7 +57,7 @@ class Replay(Sampled):
 
     def __init__(self, algorithm: Any, config: TrainerConfig, env: Any) -> None:
         super().__init__(algorithm, config, env)
-        arguments = algorithm, config, self.window.rows, self._rewrites
+        arguments = algorithm, config, self.window, self._rewrites
         shown = round(config.demonstration_share * self.batch_size) if config.demonstrations else 0
         self.shards = Shards(*arguments)
         self.stores = {self.shards: self.batch_size - shown}
@@ -92,7 +90,10 @@ class Replay(Sampled):
             if not isinstance(loss_info.priority, Tensor) or loss_info.priority.shape != (self.batch_size,):
                 raise UserError("priority_replay needs calc_loss to return a priority of shape [B].")
             where = BatchInfo(batch.batch_info.env_ids[:own], batch.batch_info.positions[:own])
-            self.shards.buffer.update_priorities(where, loss_info.priority[:own])
+            priorities = loss_info.priority[:own]
+            if self._rewrites:  # A window that relabelling left with nothing to train has more to give next time.
+                priorities = torch.where(batch.valid[:, :own].any(0), priorities, priorities.mean())
+            self.shards.update_priorities(where, priorities)
 
     def statistics(self) -> dict[str, Any]:
         """Steps sampled for each step added, since this process started."""
@@ -110,16 +111,14 @@ class Dataset(Sampled):
 
     def __init__(self, algorithm: Any, config: TrainerConfig, env: Any) -> None:
         super().__init__(algorithm, config, env)
-        self._episodes = Episodes(str(config.dataset), algorithm, config, self.window.rows, self._rewrites)
+        self._episodes = Episodes(str(config.dataset), algorithm, config, self.window, self._rewrites)
         self.stores = {self._episodes: self.batch_size}
 
     def add(self, unroll: Unroll) -> None:
         """The unroll has no step, and only shows the fields that the algorithm stores."""
         self.prepare(unroll.raw)
         if run.current().iteration == 0 and self.algorithm.data_transformer.learns:
-            steps = tensors.map_tensors(
-                lambda leaf: leaf[:, None].to(self.algorithm.device), self._episodes.buffer.stored
-            )
+            steps = tensors.map_tensors(lambda leaf: leaf.to(self.algorithm.device), self._episodes.recorded())
             self.algorithm.data_transformer.observe(steps._replace(valid=~steps.is_last()))
 
 
@@ -131,7 +130,7 @@ class WholeBuffer(Epochs):
     def __init__(self, algorithm: Any, config: TrainerConfig, env: Any) -> None:
         super().__init__(algorithm, config, env)
         # Nothing is sampled, and one transition is enough to train on.
-        self.shards = Shards(algorithm, config, rows=2)
+        self.shards = Shards(algorithm, config, Window(0, 1, 1))
 
     def prepare(self, example: Experience) -> None:
         self.shards.prepare(example)

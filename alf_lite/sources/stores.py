@@ -10,23 +10,25 @@ from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
 from alf_lite.data.steps import BatchInfo, Experience, StepType
 from alf_lite.ops import tensors
+from alf_lite.ops.sequences import select_rows
 from alf_lite.processes.machine import resolve_device
 from alf_lite.replay import ReplayBuffer, load_trajectories
+from alf_lite.replay.buffer import with_importance_weights
 from alf_lite.runtime.schedules import value_of
 from alf_lite.settings.trainer_config import TrainerConfig
-from alf_lite.sources.base import Origin
+from alf_lite.sources.base import Origin, Window
 
 #: Changes windows that were just drawn from a buffer, as hindsight does.
 Rewrite = Callable[[Experience, ReplayBuffer], Experience]
 
 
 class Store:
-    """Hands out windows of ``rows`` raw steps, with the transformers' history in front."""
+    """Hands out windows of raw steps, with the transformers' history in front."""
 
     buffer: ReplayBuffer
 
-    def __init__(self, algorithm: Any, config: TrainerConfig, rows: int, rewrites: Sequence[Rewrite] = ()) -> None:
-        self._config, self._rows, self._rewrites = config, rows, rewrites
+    def __init__(self, algorithm: Any, config: TrainerConfig, window: Window, rewrites: Sequence[Rewrite] = ()) -> None:
+        self._config, self._window, self._rewrites = config, window, rewrites
         self._transformer, self._training_device = algorithm.data_transformer, algorithm.device
         self._device = resolve_device(config.replay_device) if config.replay_device else algorithm.device
         self._history = self._transformer.history_length
@@ -36,10 +38,7 @@ class Store:
         raise NotImplementedError
 
     def sample(self, count: int) -> Experience:
-        batch = self.buffer.sample(count, value_of(self._config.priority_replay_beta))
-        for rewrite in self._rewrites:
-            batch = rewrite(batch, self.buffer)
-        return batch
+        raise NotImplementedError
 
     def transformed(self, batch: Experience) -> Experience:
         """Raw windows as the algorithm would see them now: on its device, and without their history."""
@@ -51,19 +50,30 @@ class Store:
             batch = rows._replace(batch_info=batch.batch_info)
         return batch
 
+    def _new_buffer(self, width: int, capacity: int, exponent: float | None = None) -> ReplayBuffer:
+        window = self._window
+        return ReplayBuffer(width, capacity, window.rows, self._history, self._device, exponent, *window[:2])
+
+    def _draw(self, buffer: ReplayBuffer, count: int) -> Experience:
+        batch = buffer.draw(count)
+        for rewrite in self._rewrites:
+            batch = rewrite(batch, buffer)
+        return batch
+
     def _kept(self, raw: Experience) -> Experience:
         return raw if self._config.use_rollout_state else raw._replace(state=())
 
 
 class Shards(Store):
-    """A buffer for each collector. A batch comes from one of them, drawn by its share of the sampling weight."""
+    """A buffer for each collector, sampled as if they were one. ``env_ids`` count on from one to the next."""
 
-    def __init__(self, algorithm: Any, config: TrainerConfig, rows: int, rewrites: Sequence[Rewrite] = ()) -> None:
-        super().__init__(algorithm, config, rows, rewrites)
+    def __init__(self, algorithm: Any, config: TrainerConfig, window: Window, rewrites: Sequence[Rewrite] = ()) -> None:
+        super().__init__(algorithm, config, window, rewrites)
         exponent = config.priority_replay_alpha if config.priority_replay else None
-        shape = algorithm.env.batch_size, config.replay_buffer_length, rows, self._history
         count = config.collectors.count if config.collectors else 1
-        self.buffers = [ReplayBuffer(*shape, self._device, exponent) for _ in range(count)]
+        self.buffers = [
+            self._new_buffer(algorithm.env.batch_size, config.replay_buffer_length, exponent) for _ in range(count)
+        ]
         self.buffer = self.buffers[0]
         self._continued: set[int] = set()
 
@@ -88,9 +98,27 @@ class Shards(Store):
             self.buffers[rank].add(part, priorities)
 
     def sample(self, count: int) -> Experience:
+        counts = [count]
         if len(self.buffers) > 1:
-            self.buffer = self.buffers[int(torch.tensor([each.weight for each in self.buffers]).multinomial(1))]
-        return super().sample(count)
+            ranks = torch.tensor([each.weight for each in self.buffers]).multinomial(count, replacement=True)
+            counts = ranks.bincount().tolist()
+        parts = [self._draw_from(rank, own) for rank, own in enumerate(counts) if own]
+        return with_importance_weights(joined(parts), self.buffer.trained, value_of(self._config.priority_replay_beta))
+
+    def update_priorities(self, where: BatchInfo, priorities: Tensor) -> None:
+        if len(self.buffers) == 1:
+            return self.buffer.update_priorities(where, priorities)
+        priorities = priorities.to(where.env_ids.device)
+        ranks, env_ids = where.env_ids // self.buffer.num_envs, where.env_ids % self.buffer.num_envs
+        for rank in ranks.unique().tolist():
+            own = ranks == rank
+            self.buffers[rank].update_priorities(BatchInfo(env_ids[own], where.positions[own]), priorities[own])
+
+    def _draw_from(self, rank: int, count: int) -> Experience:
+        batch = self._draw(self.buffers[rank], count)
+        if rank:
+            batch.batch_info.env_ids.add_(rank * self.buffer.num_envs)
+        return batch
 
     def state_dict(self) -> dict[str, Any]:
         return {"shards": [buffer.state_dict() for buffer in self.buffers]}
@@ -110,14 +138,23 @@ class Episodes(Store):
     """The episodes at ``path``, sampled uniformly. Their windows have ``env_ids`` of -1, and a weight of 1."""
 
     def __init__(
-        self, path: str, algorithm: Any, config: TrainerConfig, rows: int, rewrites: Sequence[Rewrite] = ()
+        self, path: str, algorithm: Any, config: TrainerConfig, window: Window, rewrites: Sequence[Rewrite] = ()
     ) -> None:
-        super().__init__(algorithm, config, rows, rewrites)
+        super().__init__(algorithm, config, window, rewrites)
         steps = load_trajectories(path, algorithm.env.observation_spec(), algorithm.env.action_spec())
-        if (length := len(steps.reward)) < rows + self._history:
-            raise UserError(f"{path} holds {length} steps, but one sample spans {rows + self._history}.")
-        self.buffer = ReplayBuffer(1, length, rows, self._history, self._device)
-        self._unstored: Experience | None = steps
+        length, before, after = len(steps.reward), window.burn_in, max(window.bootstrap - 1, 0)
+        if (total := before + length + after) < window.rows + self._history:
+            raise UserError(f"{path} holds {length} steps, but one sample spans {window.rows + self._history}.")
+        # Copies of the last row, a LAST, make room for the windows that train the first steps and the last ones.
+        rows = torch.arange(-before, length + after)
+        self._unstored: Experience | None = select_rows(
+            steps, torch.where(rows < 0, length, rows).clamp(max=length - 1)[:, None]
+        )
+        self.buffer, self._recorded = self._new_buffer(1, total), slice(before, before + length)
+
+    def recorded(self) -> Experience:
+        """Once prepared: all the steps, as ``[N, 1]`` rows."""
+        return tensors.map_tensors(lambda leaf: leaf[self._recorded, None], self.buffer.stored)
 
     def prepare(self, example: Experience) -> None:
         """Recorded steps have no rollout info or state: they borrow one step's info, and zero state."""
@@ -131,6 +168,14 @@ class Episodes(Store):
             self._unstored = None
 
     def sample(self, count: int) -> Experience:
-        batch = super().sample(count)
+        batch = self._draw(self.buffer, count)
         weights: Tensor | tuple[()] = torch.ones(count, device=self._device) if self._config.priority_replay else ()
         return batch._replace(batch_info=BatchInfo(batch.batch_info.env_ids - 1, batch.batch_info.positions, weights))
+
+
+def joined(batches: Sequence[Experience]) -> Experience:
+    """Sampled batches, side by side."""
+    if len(batches) == 1:
+        return batches[0]
+    rows = tensors.concat([each._replace(batch_info=()) for each in batches], 1)
+    return rows._replace(batch_info=tensors.concat([each.batch_info for each in batches], 0))

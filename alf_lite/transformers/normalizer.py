@@ -23,7 +23,8 @@ class ObservationNormalizer(LeafTransformer):
     """Shift and scale floats and bytes to mean 0 and deviation 1, then clip to ``±clipping`` (0: do not).
 
     With ``mirror``, the statistics also cover each observation's mirror image, so that normalising and
-    mirroring commute, as ``MirrorSymmetric`` needs.
+    mirroring commute, as ``MirrorSymmetric`` needs. Under hindsight, those of the desired goal also cover the
+    achieved goals, which replay puts in its place.
     """
 
     learns = True
@@ -47,6 +48,7 @@ class ObservationNormalizer(LeafTransformer):
         size = sum(spec.numel for spec in self.specs.values())
         matrix = torch.tensor(declared_by(run.get_env()).observation_matrix(size)) if mirror else None
         self.register_buffer("mirror", matrix, persistent=False)
+        self._hindsight = run.current().config.hindsight
 
     def transform(self, steps: Any) -> Any:
         pairs = zip(self.moments, self.chosen(steps.observation), strict=True)
@@ -54,6 +56,15 @@ class ObservationNormalizer(LeafTransformer):
         return steps._replace(observation=self.rebuilt(steps.observation, leaves))
 
     def observe(self, experience: Experience) -> None:
-        for moments, leaf in zip(self.moments, self.chosen(experience.observation), strict=True):
+        observation = relabelled = experience.observation
+        if hasattr(self._hindsight, "desired_goal_field") and isinstance(observation, dict):
+            desired, achieved = self._hindsight.desired_goal_field, self._hindsight.achieved_goal_field
+            relabelled = (
+                {**observation, desired: observation[achieved]}
+                if {desired, achieved} <= {*observation}
+                else observation
+            )
+        for moments, leaf, other in zip(self.moments, self.chosen(observation), self.chosen(relabelled), strict=True):
             values = present_rows(leaf, experience)
+            values = values if other is leaf else torch.cat([values, present_rows(other, experience)])
             moments.update(values if self.mirror is None else torch.cat([values, values @ self.mirror]))
