@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.distributions import Distribution
 
+from alf_lite.algorithms.idle_hooks import warn_of_idle_hooks
 from alf_lite.checks.errors import UserError
 from alf_lite.data import nest, specs
 from alf_lite.data.nest import Nest
@@ -201,6 +202,8 @@ class Algorithm(nn.Module):
 
         With ``loss``, only that entry of ``LossInfo.loss`` moves them, and it moves nothing else.
         """
+        if "_ownership" in vars(self):
+            raise UserError(f"{self.name}.add_optimizer came after the optimizers were set up. Call it in __init__.")
         self._claims.append(Claim(optimizer, list(modules), loss))
 
     def child_algorithms(self) -> dict[str, "Algorithm"]:
@@ -270,5 +273,6 @@ def training_engine_of(algorithm: Algorithm) -> Engine:
                 f"{algorithm.name} cannot train without env= and config=; pass them on to Algorithm.__init__."
             )
         algorithm._ownership.check_complete()
+        warn_of_idle_hooks(algorithm)
         (engine := engine_of(algorithm)).build()
     return engine

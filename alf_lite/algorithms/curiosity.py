@@ -10,10 +10,12 @@ from torch import Tensor, nn
 
 from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.checks.ranges import Share, Size
+from alf_lite.data import nest, specs
 from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
 from alf_lite.data.steps import Experience, LossInfo
-from alf_lite.networks import ActorDistributionNetwork, EncodingNetwork, run_sequence
+from alf_lite.networks import ActorDistributionNetwork, EncodingNetwork, run_sequence, state_spec_of
+from alf_lite.networks.action_range import ActionRange
 from alf_lite.networks.building import NetworkCtor, build_network, refuse_copies
 from alf_lite.ops import distributions, tensors
 from alf_lite.ops.losses import masked_mean
@@ -49,14 +51,16 @@ class CuriosityInfo(NamedTuple):
 
 
 class _Features(nn.Module):
-    """An encoder with a linear output."""
+    """An encoder with a linear output. Any memory starts afresh on each row, so features depend on that row alone."""
 
     def __init__(self, encoder: Any, size: int) -> None:
         super().__init__()
         self.encoder, self.output = encoder, nn.Linear(encoder.output_spec.numel, size)
 
     def forward(self, inputs: Nest, is_first: Tensor) -> Tensor:
-        return self.output(run_sequence(self.encoder, inputs, (), is_first).reshape(*is_first.shape, -1))
+        state = specs.zeros(state_spec_of(self.encoder), is_first.shape[1:], is_first.device)
+        features = run_sequence(self.encoder, inputs, state, torch.ones_like(is_first))
+        return self.output(features.reshape(*is_first.shape, -1))
 
 
 @configurable
@@ -108,11 +112,14 @@ class ICMAlgorithm(_Curiosity):
         self.forward_model = _Features(EncodingNetwork((features, action_spec), **sizes), feature_size)  # type: ignore[arg-type]
         self.inverse_model = ActorDistributionNetwork((features, features), action_spec, **sizes)  # type: ignore[arg-type]
         self._forward_weight = forward_weight
+        self.ranges: Any = nn.ModuleList(ActionRange(spec) for spec in nest.flatten(action_spec))
 
     def train_sequence(self, experience: Experience, state: Nest) -> CuriosityInfo:
         first = experience.is_first()
         now, following = self.features(experience.observation, first), self.features(experience.rollout_info, first)
-        change = self.forward_model((now.detach(), experience.action), first)
+        pairs = zip(self.ranges, nest.flatten(experience.action), strict=True)
+        unit_action = [bounds.to_unit(leaf) if leaf.is_floating_point() else leaf for bounds, leaf in pairs]
+        change = self.forward_model((now.detach(), unit_action), first)
         guess = run_sequence(self.inverse_model, (now, following - now), (), first)
         return CuriosityInfo(
             (change - (following - now).detach()).square().mean(-1), -distributions.log_prob(guess, experience.action)

@@ -4,11 +4,13 @@ import fnmatch
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from alf_lite.algorithms.algorithm import Algorithm, engine_of, training_engine_of
 from alf_lite.algorithms.building import build_algorithm
+from alf_lite.algorithms.idle_hooks import is_overridden
 from alf_lite.algorithms.team import Team
 from alf_lite.checks.errors import UserError, did_you_mean
 from alf_lite.data.nest import Nest
@@ -25,6 +27,7 @@ from alf_lite.transformers.base import create_data_transformer
 Constructor = Callable[..., Algorithm]
 
 _SHARING_NEEDS_REPLAY = "the policies in share_samples must be off-policy ones that learn from replay."
+_OF_A_POLICY = ("preprocess_experience", "train_step", "train_sequence", "calc_loss", "update")
 _OF_THE_RUN = ("num_iterations", "num_env_steps", "max_seconds", "unroll_length", "initial_collect_steps")
 
 
@@ -38,6 +41,8 @@ class _OwnSources(BatchSource):
         self._engines = {name: training_engine_of(algorithm.policies[name]) for name in algorithm._peers}
         if not all(self._engines[name].source.keeps_steps for name in algorithm._sharing):
             raise UserError(_SHARING_NEEDS_REPLAY)
+        for engine in self._engines.values():
+            engine.learner.observers.append(algorithm.after_update)
 
     def statistics(self) -> dict[str, Any]:
         losses = {name: engine.learner.losses() for name, engine in self._engines.items()}
@@ -47,6 +52,9 @@ class _OwnSources(BatchSource):
 @configurable
 class MultiAgentAlgorithm(Algorithm):
     """Each policy sees its agents as a batch of single-agent environments, and trains as it would alone.
+
+    Its own ``after_update`` follows each update of any policy, with that policy's batch. Its ``after_train_iter`` gets
+    the joint unroll.
 
     Args:
         policies: a constructor for each policy's name, or one for all.
@@ -75,6 +83,9 @@ class MultiAgentAlgorithm(Algorithm):
         super().__init__(observation_spec, action_spec, **kwargs)
         if self.env is None or self.config is None:
             raise UserError(f"{self.name} needs env= and config=.")
+        for hook in _OF_A_POLICY:
+            if is_overridden(self, hook):
+                raise UserError(f"{self.name}.{hook} would never be called. Override it in a policy's class.")
         # The config's transformers belong to each policy.
         self.data_transformer = create_data_transformer(None, self.env.observation_spec())
         members: dict[str, list[str]] = {}
@@ -105,7 +116,7 @@ class MultiAgentAlgorithm(Algorithm):
                 self.policies[name] = policy = build_algorithm(config, learns_from)
             policy.default_optimizer = policy.default_optimizer or self.default_optimizer
             if name in frozen:
-                policy.requires_grad_(False)
+                policy.requires_grad_(False).eval()
         if any(name in frozen or self.policies[name].is_on_policy() for name in share_samples):
             raise UserError(_SHARING_NEEDS_REPLAY)
 
@@ -139,11 +150,15 @@ class MultiAgentAlgorithm(Algorithm):
             raw, experience = tensors.map_tensors(lambda leaf: leaf.flatten(1, 2), tensors.concat(parts, 2))
             with summary.scope(name):
                 self.policies[name].train_on(own[name]._replace(raw=raw, experience=experience))
+        self.after_train_iter(unroll.experience, unroll.train_info)
 
     def describe_episode(self, episode: Episode) -> dict[str, float]:
-        return {
-            f"return/{name}": float(episode.total_reward[team.indices].mean()) for name, team in self._teams.items()
-        }
+        numbers: dict[str, float] = {}
+        for name, team in self._teams.items():
+            own = episode._replace(total_reward=np.array(episode.total_reward[team.indices].mean()))
+            described = {**self.policies[name].describe_episode(own), "return": float(own.total_reward)}
+            numbers |= {f"{key}/{name}": value for key, value in described.items()}
+        return numbers
 
     def checkpoint_parts(self, part: str) -> dict[str, Any]:
         if part != "replay":

@@ -6,6 +6,7 @@ from typing import Any
 from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.runtime.metrics import Episode
 from alf_lite.sources import BatchSource
 
 
@@ -43,6 +44,10 @@ class AlgorithmWrapper(Algorithm):
 
     def actor_keys(self) -> Sequence[str] | None:
         return self.inner.actor_keys()
+
+    def describe_episode(self, episode: Episode) -> dict[str, float]:
+        children = self.child_algorithms().values()
+        return {name: value for child in children for name, value in child.describe_episode(episode).items()}
 
     def get_initial_train_state(self, batch_size: int) -> Nest:
         return self.inner.get_initial_train_state(batch_size)
