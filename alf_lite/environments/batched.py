@@ -114,6 +114,10 @@ class BatchedEnvironment(Reachable):
         """Have the next ``reset`` of a batch of one start as it would in a new one with this seed."""
         self._ask_first_shard("reseed", [seed])
 
+    def let_go(self) -> None:
+        """Leave any environment servers to other clients, such as collectors, until the next ``reset``."""
+        self._ask_first_shard("let_go")
+
     def close(self) -> None:
         self._finalizer()
 

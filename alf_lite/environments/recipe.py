@@ -48,7 +48,7 @@ class Recipe:
                 )
             return VectorShard(lambda: self._make_vector(len(seeds), kwargs[0]), seeds, self.info_keys, seed_each=False)
         if atari.is_atari(self.spec) and alike:
-            make = functools.partial(atari.AtariVectorEnv, self.spec, len(seeds), self._limit, self.render_mode)
+            make: Any = functools.partial(atari.AtariVectorEnv, self.spec, len(seeds), self._limit, self.render_mode)
             return VectorShard(functools.partial(make, **kwargs[0]), seeds, self.info_keys, seed_each=True)
         entry_point = str(self.spec.vector_entry_point)
         seed_each, smallest = _NATIVE.get(entry_point, (False, _NO_LIMIT))

@@ -117,6 +117,9 @@ class Shard:
         """For a goal task: the reward of each ``[N, ...]`` pair, and whether it ends the episode."""
         raise UserError("hindsight needs a plain Gymnasium environment on this machine, to call its compute_reward.")
 
+    def let_go(self) -> None:
+        """Let another client use what lies behind a server, until the next ``reset``."""
+
     def close(self) -> None:
         raise NotImplementedError
 

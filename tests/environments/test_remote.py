@@ -8,18 +8,19 @@ import threading
 from pathlib import Path
 
 import gin
+import grpc
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 from torch.testing import assert_close
 
-from alf_lite import StepType, UserError, nest
+from alf_lite import Callback, Checkpointer, StepType, UserError, nest
 from alf_lite.bin import play, serve_env, train
 from alf_lite.checks.errors import WorkerError
 from alf_lite.environments import RemoteOptions, create_environment
 from alf_lite.environments.remote.server import EnvironmentServer
-from tests.building import metrics_of, start_python, world
+from tests.building import Spy, metrics_of, quickly, start_python, trainer_for, world
 
 ZERO = torch.zeros(1, dtype=torch.int64)
 
@@ -156,14 +157,52 @@ def test_an_oversized_message_names_the_limit(serve, ours, theirs):
         client(address, max_message_bytes=ours).reset()
 
 
-def test_an_error_in_the_environment_and_a_second_client_are_reported(serve):
-    address = serve(kwargs={"fault": ("raise", 1)}).address
-    first, second = client(address), client(address)
-    first.reset()
+def test_an_error_in_the_environment_is_reported(serve):
     with pytest.raises(WorkerError, match="gearbox"):
-        second.step(ZERO)
-    with pytest.raises(UserError, match="another client"):
-        first.step(ZERO)
+        client(serve(kwargs={"fault": ("raise", 1)}).address).step(ZERO)
+
+
+def test_a_second_client_is_refused_until_the_first_has_gone(serve, monkeypatch):
+    monkeypatch.setattr("alf_lite.environments.remote.server._HANDOVER_SECONDS", 0.5)
+    address = serve().address
+    first, second = client(address), client(address)
+    first.step(ZERO)
+    with pytest.raises(UserError, match="another client is using"):
+        second.reset()
+    assert first.step(ZERO).observation.item() == 2
+    first.close()
+    assert second.step(ZERO).observation.item() == 1
+
+
+def test_a_client_or_a_server_that_knows_no_hold_still_works(serve, monkeypatch):
+    address = serve().address
+    with monkeypatch.context() as patch:
+        patch.setattr("alf_lite.environments.remote.client._Server.hold", lambda self: None)
+        assert client(address).step(ZERO).observation.item() == 1
+    handlers = grpc.method_handlers_generic_handler
+    monkeypatch.setattr(
+        grpc, "method_handlers_generic_handler", lambda name, each: handlers(name, each | {"Hold": None})
+    )
+    assert client(serve().address).step(ZERO).observation.item() == 1
+
+
+def test_a_server_that_stays_away_costs_no_training(serve):
+    class Closing(Callback):
+        def on_iteration(self, trainer):
+            server.close()
+
+    server = serve()
+    with pytest.raises(UserError, match="has not answered"):
+        trainer_for(lambda: client(server.address), Spy, callbacks=[Closing()]).train(show_progress=False)
+    assert Checkpointer("run/train/algorithm").steps() == [1]
+
+
+@pytest.mark.slow
+def test_a_resumed_learner_leaves_the_servers_to_its_collectors(serve):
+    params = {"create_environment.addresses": [serve().address], "Collectors.count": 1}
+    for iterations in (2, 4):
+        quickly(["dqn", "collectors"], None, params=params, num_iterations=iterations, initial_collect_steps=0)
+    assert metrics_of()[-1]["iteration"] == 4
 
 
 def test_serving_beyond_loopback_needs_a_token_and_grpc_names_its_extra(monkeypatch, capsys):

@@ -5,8 +5,9 @@ import json
 import logging
 import secrets
 import struct
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from alf_lite.environments.remote import wire
 from alf_lite.environments.shards import Description, Shard, StepArrays
 
 _RETRY_SECONDS = 0.1
+# A server may take this long to refuse a hold.
+_HOLD_SECONDS = 3.0
 _CHANNEL_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),
@@ -38,6 +41,7 @@ class _Server:
         self._grpc = grpc = import_extra("grpc", "remote")
         self.name, self._options = f"the environment server at {address}", options
         self._headers = ("client", secrets.token_hex(8)), ("authorization", f"Bearer {options.token()}".strip())
+        self._hold: Any = None
         settings = [*options.grpc_options(), *_CHANNEL_OPTIONS]
         if options.certificate_file:
             authority = grpc.ssl_channel_credentials(wire.read(options.certificate_file))
@@ -49,11 +53,34 @@ class _Server:
         call = self.channel.unary_unary(f"/{wire.SERVICE}/{method}")
         self._pending = call.future(request, self._options.deadline_seconds, self._headers)
 
+    def hold(self) -> None:
+        """Keep other clients away until ``let_go``, or until this process or the server ends."""
+        if not (self._hold and self._hold.is_active()):
+            call = self.channel.unary_stream(f"/{wire.SERVICE}/Hold")
+            self._hold = call(b"", None, self._headers)
+            # A server that froze would never answer.
+            deadline = threading.Timer(self._options.deadline_seconds + _HOLD_SECONDS, self._hold.cancel)
+            deadline.start()
+            try:
+                self._answer(lambda: next(self._hold), optional=True)
+            finally:
+                deadline.cancel()
+
+    def let_go(self) -> None:
+        if self._hold:
+            self._hold.cancel()
+
     def receive(self) -> bytes:
+        return self._answer(self._pending.result)
+
+    def _answer(self, result: Callable[[], bytes], optional: bool = False) -> bytes:
+        """A server of protocol version 1 lacks the ``optional`` methods."""
         try:
-            return self._pending.result()
+            return result()
         except self._grpc.RpcError as error:
             code, details = error.code().name, str(error.details()).rstrip(".")
+        if optional and code == "UNIMPLEMENTED":
+            return b""
         if code in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "NOT_FOUND", "CANCELLED"):
             raise _AwayError(details)
         if code == "INTERNAL":
@@ -69,8 +96,10 @@ class _Server:
         limit = self._options.reconnect_seconds
         give_up_at, warn_at = time.monotonic() + limit, time.monotonic() + min(2.0, limit)
         while True:
-            self.send(method, request)
             try:
+                if method == "Reset":
+                    self.hold()
+                self.send(method, request)
                 return self.receive()
             except _AwayError as error:
                 if time.monotonic() >= give_up_at:
@@ -105,7 +134,12 @@ class RemoteShard(Shard):
         reply = self._servers[0].insist("Render")
         return np.frombuffer(reply, np.uint8, offset=8).reshape(*struct.unpack_from("<2i", reply), 3)
 
+    def let_go(self) -> None:
+        for server in self._servers:
+            server.let_go()
+
     def close(self) -> None:
+        self.let_go()
         for server in self._servers:
             server.channel.close()
 

@@ -5,7 +5,8 @@ import ipaddress
 import json
 import logging
 import struct
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -17,13 +18,24 @@ from alf_lite.data.steps import TimeStep
 from alf_lite.environments.batched import BatchedEnvironment
 from alf_lite.environments.remote import wire
 
+_CALLS_AT_ONCE = 8
+# A client that has just closed or died lets go within this time.
+_HANDOVER_SECONDS = 2.0
+# The pings end the hold of a client whose machine has vanished.
+_SERVER_OPTIONS = [
+    ("grpc.so_reuseport", 0),
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+_IN_USE = "another client is using the environment; each needs its own server"
+
 _log = logging.getLogger(__name__)
 
 
 class EnvironmentServer:
     """Listens from the moment it is made; ``port`` 0 takes a free one, and ``address`` says which.
 
-    The client that last reset the environment is the only one that may step it.
+    While a client holds it, others are refused. Without a hold, only the client that last reset it may step it.
     """
 
     def __init__(
@@ -32,13 +44,17 @@ class EnvironmentServer:
         self._grpc = grpc = import_extra("grpc", "remote")
         self._token, self._options = options.token(), options
         self._client: str | None = None
+        self._holder: str | None = None
+        self._free = threading.Lock()
         if not (self._token or _is_loopback(host)):
             raise UserError(f"serving on {host} needs a token. Set {wire.TOKEN_VARIABLE}, or give --token_file.")
         if bool(options.certificate_file) != bool(options.key_file):
             raise UserError("TLS needs both a certificate_file and a key_file.")
         # One thread makes and steps the environment, as graphics libraries need.
         self._thread = ThreadPoolExecutor(1)
-        self._server = grpc.server(self._thread, options=[*options.grpc_options(), ("grpc.so_reuseport", 0)])
+        self._server = grpc.server(
+            ThreadPoolExecutor(_CALLS_AT_ONCE), options=[*options.grpc_options(), *_SERVER_OPTIONS]
+        )
         host = f"[{host}]" if ":" in host else host
         self.address = f"{host}:{self._listen(f'{host}:{port}')}"
         self._env = self._thread.submit(make_environment).result()
@@ -46,6 +62,7 @@ class EnvironmentServer:
         self._action = nest.map_structure(lambda spec: spec.zeros((1,)).numpy(), self._env.action_spec())
         methods = {"Describe": self._describe, "Reset": self._reset, "Step": self._step, "Render": self._render}
         handlers = {name: grpc.unary_unary_rpc_method_handler(self._guarded(each)) for name, each in methods.items()}
+        handlers["Hold"] = grpc.unary_stream_rpc_method_handler(self._hold)
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(wire.SERVICE, handlers)])
         self._server.start()
 
@@ -72,16 +89,15 @@ class EnvironmentServer:
         codes = self._grpc.StatusCode
 
         def handle(request: bytes, context: Any) -> bytes:
-            headers = dict(context.invocation_metadata())
-            client, offered = headers.get("client", ""), headers.get("authorization", "").removeprefix("Bearer ")
-            if self._token and not hmac.compare_digest(offered.encode(), self._token.encode()):
-                context.abort(codes.UNAUTHENTICATED, "the token is wrong or missing")
+            client = self._caller(context)
+            if method == self._reset and self._holder not in (None, client):
+                context.abort(codes.ABORTED, _IN_USE)
             if method == self._step and client != self._client:
                 if self._client is None:
                     context.abort(codes.NOT_FOUND, "this server has no open episode")
                 context.abort(codes.ABORTED, "another client has taken the environment; each needs its own server")
             try:
-                reply = method(request, client)
+                reply = self._thread.submit(method, request, client).result()
                 self._options.check_size("the reply", len(reply))
                 return reply
             except UserError as error:
@@ -91,6 +107,30 @@ class EnvironmentServer:
                 return context.abort(codes.INTERNAL, f"the environment raised {error!r}"[:1000])
 
         return handle
+
+    def _caller(self, context: Any) -> str:
+        headers = dict(context.invocation_metadata())
+        offered = headers.get("authorization", "").removeprefix("Bearer ")
+        if self._token and not hmac.compare_digest(offered.encode(), self._token.encode()):
+            context.abort(self._grpc.StatusCode.UNAUTHENTICATED, "the token is wrong or missing")
+        return headers.get("client", "")
+
+    def _hold(self, request: bytes, context: Any) -> Iterator[bytes]:
+        """The call stays open for as long as the client lives."""
+        client, ended = self._caller(context), threading.Event()
+        if not self._free.acquire(timeout=_HANDOVER_SECONDS):
+            context.abort(self._grpc.StatusCode.ABORTED, _IN_USE)
+
+        def release() -> None:
+            self._holder = None
+            self._free.release()
+            ended.set()
+
+        self._holder = client
+        if not context.add_callback(release):
+            release()
+        yield b""
+        ended.wait()
 
     def _describe(self, request: bytes, client: str) -> bytes:
         return self._description
