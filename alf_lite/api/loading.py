@@ -12,8 +12,9 @@ from alf_lite.checks.errors import UserError, did_you_mean
 from alf_lite.playback.opening import algorithm_for, opened_run
 from alf_lite.processes.machine import Generators
 from alf_lite.runtime import run
-from alf_lite.settings.starting import saved_conf
+from alf_lite.settings.conf import Conf
 from alf_lite.settings.trainer_config import CONFIG_FILE
+from alf_lite.storage.run_record import conf_file
 from alf_lite.storage.stored_specs import StoredSpecs
 from alf_lite.storage.weights import find_checkpoint, load_counters, load_weights
 
@@ -38,10 +39,10 @@ def load(
     folder = Path(root_dir).expanduser()
     # Loading leaves the caller's current run and random streams as they were.
     with plain_errors(), run.kept(), Generators():
-        if not (conf := saved_conf(folder)):
+        if not (folder / CONFIG_FILE).is_file():
             hint = did_you_mean(str(folder), (str(each.parent) for each in folder.parent.glob(f"*/{CONFIG_FILE}")))
             raise UserError(f"{folder} holds no run: it has no {CONFIG_FILE}.{hint}")
-        find_checkpoint(folder, checkpoint)
+        conf = Conf(conf_file(folder, checkpoint))
         bind_params(conf, params or {})
         if specs := StoredSpecs.read(folder):
             algorithm = algorithm_for(folder, conf, specs, device)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from alf_lite.bin import command
-from alf_lite.settings.trainer_config import CONFIG_FILE
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -27,12 +26,14 @@ def make_parser() -> argparse.ArgumentParser:
 
 def export(flags: argparse.Namespace) -> None:
     root_dir = command.find_run(flags.root_dir)
-    conf, path = command.read_conf([root_dir / CONFIG_FILE], flags), flags.out or root_dir / "policy.onnx"
 
     from alf_lite.playback.export import RandomSteps, export_onnx
     from alf_lite.playback.opening import algorithm_for, names_its_environment, opened_run
+    from alf_lite.storage.run_record import conf_file
     from alf_lite.storage.weights import load_weights
 
+    conf = command.read_conf([conf_file(root_dir, flags.checkpoint_step)], flags)
+    path = flags.out or root_dir / "policy.onnx"
     with contextlib.ExitStack() as stack:
         if not names_its_environment(conf) and (stored := RandomSteps.read(root_dir)):
             env: Any = dataclasses.replace(stored, batch_size=1)

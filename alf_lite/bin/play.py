@@ -8,7 +8,6 @@ from pathlib import Path
 
 from alf_lite.bin import command
 from alf_lite.checks.errors import UserError
-from alf_lite.settings.trainer_config import CONFIG_FILE
 
 _OWN_FLAGS = ("root_dir", "conf_param", "env", "seed", "result_file")
 
@@ -67,7 +66,6 @@ def make_parser() -> argparse.ArgumentParser:
 
 def play_run(flags: argparse.Namespace) -> None:
     root_dir = command.find_run(flags.root_dir)
-    conf = command.read_conf([root_dir / CONFIG_FILE], flags)
     options = {name: value for name, value in vars(flags).items() if name not in _OWN_FLAGS}
     if flags.num_episodes is None:
         options["num_episodes"] = 0 if flags.num_steps else 10
@@ -81,16 +79,20 @@ def play_run(flags: argparse.Namespace) -> None:
     from alf_lite.playback.opening import opened_run
     from alf_lite.playback.player import play
     from alf_lite.playback.recorder import NO_DISPLAY, can_open_window
+    from alf_lite.runtime.metrics import finite
+    from alf_lite.storage.run_folder import write_atomically
+    from alf_lite.storage.run_record import conf_file
 
     if flags.render and not flags.record_file and not can_open_window():
         raise UserError(NO_DISPLAY)
+    conf = command.read_conf([conf_file(root_dir, flags.checkpoint_step)], flags)
     with opened_run(root_dir, conf, flags.seed, renders=bool(flags.render or flags.record_file)) as (env, algorithm):
         result = play(root_dir, env, algorithm, **options)
     totals = np.reshape(result["returns"], (len(result["returns"]), -1)).sum(axis=1)
     scores = f"return {totals.mean():.1f} ± {totals.std():.1f}, length {np.mean(result['lengths']):.1f}"
     print(f"{len(totals)} episodes of checkpoint {result['checkpoint_step']}: {scores}")
     if flags.result_file:
-        flags.result_file.write_text(json.dumps(result) + "\n")
+        write_atomically(flags.result_file, json.dumps(finite(result)) + "\n")
     for written in filter(None, (flags.record_file, flags.result_file, flags.out)):
         print(f"Wrote {written}")
 

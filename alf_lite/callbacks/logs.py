@@ -45,9 +45,8 @@ class RunLogs(Callback):
         if reward.ndim:
             row.update({f"return_{index}": float(part) for index, part in enumerate(reward.flat)})
         row.update({f"info_{key}" if key in row else key: value for key, value in episode.info.items()})
-        if not self._columns:
-            self._columns = list(row)
-            csv.writer(self._episodes, lineterminator="\n").writerow(self._columns)
+        if added := [name for name in row if name not in self._columns]:
+            self._add_columns(added)
         csv.writer(self._episodes, lineterminator="\n").writerow([row.get(column, "") for column in self._columns])
 
     def on_metrics(self, trainer: Any, metrics: dict[str, Any]) -> None:
@@ -62,6 +61,16 @@ class RunLogs(Callback):
     def flush(self) -> None:
         self._metrics.flush()
         self._episodes.flush()
+
+    def _add_columns(self, names: list[str]) -> None:
+        """They are empty for the episodes before."""
+        self._episodes.close()
+        self._columns += names
+        with (path := self._root / "episodes.csv").open(encoding="utf-8", newline="") as file:
+            rows = [row + [""] * len(names) for row in csv.reader(file)][1:]
+        csv.writer(text := io.StringIO(), lineterminator="\n").writerows([self._columns, *rows])
+        write_atomically(path, text.getvalue())
+        self._episodes = path.open("a", encoding="utf-8", newline="")
 
 
 def _reopened(path: Path, keep: Callable[[str], bool]) -> tuple[io.TextIOWrapper, list[str]]:

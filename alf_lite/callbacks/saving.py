@@ -1,16 +1,18 @@
 """``Saver``: when a run writes a checkpoint, and which ones it keeps."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from alf_lite.callbacks.callback import Callback
 from alf_lite.checks.errors import UserError
+from alf_lite.data import nest
 from alf_lite.runtime.run import Run
 from alf_lite.storage.checkpointer import Checkpointer
+from alf_lite.transformers import RunningMoments
 
 # The newest checkpoint may turn out to be damaged, so the one before it stays complete too.
 _COMPLETE = 2
@@ -24,11 +26,11 @@ class Saver(Callback):
         folder: Path,
         algorithm: nn.Module,
         run: Run,
-        flush_logs: Callable[[], None],
+        before_saving: Sequence[Callable[[], None]],
         saved: Callable[[Path], None],
     ) -> None:
         self._folder, self._checkpointer = folder, Checkpointer(folder, algorithm=algorithm)
-        self._algorithm, self._run, self._flush_logs, self._saved = algorithm, run, flush_logs, saved
+        self._algorithm, self._run, self._before_saving, self._saved = algorithm, run, before_saving, saved
         self._saved_share, self._saved_at, self._saved_iteration = self._share, time.monotonic(), run.iteration
 
     def on_iteration(self, trainer: Any) -> None:
@@ -43,7 +45,8 @@ class Saver(Callback):
         if run.iteration == self._saved_iteration:
             return
         refuse_diverged(self._algorithm)
-        self._flush_logs()
+        for prepare in self._before_saving:
+            prepare()
         checkpointer.save(run.iteration, interim)
         self._saved_share, self._saved_at, self._saved_iteration = self._share, time.monotonic(), run.iteration
         steps = [step for step in checkpointer.steps() if step <= run.iteration]
@@ -55,12 +58,26 @@ class Saver(Callback):
                 checkpointer.remove_replay(step)
         self._saved(self._folder / f"ckpt-{run.iteration}")
 
+    def save_early(self) -> None:
+        """Before this iteration's callbacks have all run. A checkpoint that is due after them still replaces it."""
+        before = self._saved_share, self._saved_iteration
+        self.save(interim=True)
+        self._saved_share, self._saved_iteration = before
+
     @property
     def _share(self) -> int:
         return int(self._run.progress * self._run.config.num_checkpoints + 1e-9)
 
 
-def refuse_diverged(algorithm: nn.Module) -> None:
-    for name, parameter in algorithm.named_parameters():
-        if not parameter.isfinite().all():
-            raise UserError(f"training diverged: {name} is not finite. Try a lower learning rate, or --debug.")
+def refuse_diverged(algorithm: Any) -> None:
+    """Weights, the optimizers' moments and the normalisers' statistics must all be finite."""
+    moments = algorithm.checkpoint_parts("optimizer").get("moments")
+    named = [*algorithm.named_parameters(), *nest.flatten_with_paths(moments and moments.state_dict(), "optimizer")]
+    for prefix, module in algorithm.named_modules():
+        named += module.named_buffers(prefix) if isinstance(module, RunningMoments) else ()
+    for name, values in named:
+        if isinstance(values, Tensor) and not (values.to_dense() if values.is_sparse else values).isfinite().all():
+            raise UserError(
+                f"training diverged: {name} is not finite. Check the size of the rewards and observations, lower "
+                "the learning rate, or use --debug."
+            )

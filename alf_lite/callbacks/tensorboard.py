@@ -12,15 +12,14 @@ _COUNTERS, _WRITTEN_BY_THE_LEARNER = ("iteration", "env_steps", "seconds"), ("lo
 
 
 class TensorBoardLogger(Callback):
-    """Opens the writer that ``summary`` uses, and adds the metrics; evaluation's have a folder of their own."""
+    """Switches ``summary`` on, and adds the metrics; evaluation's have a folder of their own."""
 
     def __init__(self, root_dir: str, run: Run) -> None:
         self._root, self._run = root_dir, run
         self._eval_writer: Any = None
 
     def on_start(self, trainer: Any) -> None:
-        self._run.writer = summary.open_writer(os.path.join(self._root, "train"), self._run.step)
-        self._run.summaries_enabled = True
+        self._run.first_step, self._run.summaries_enabled = self._run.step, True
 
     def on_metrics(self, trainer: Any, metrics: dict[str, Any]) -> None:
         step = self._run.step
@@ -29,7 +28,7 @@ class TensorBoardLogger(Callback):
                 self._eval_writer = self._eval_writer or summary.open_writer(os.path.join(self._root, "eval"), step - 1)
                 self._eval_writer.add_scalar(f"metrics/{name.removeprefix('eval_')}", value, step)
             elif name not in _COUNTERS and not name.startswith(_WRITTEN_BY_THE_LEARNER):
-                self._run.writer.add_scalar(f"metrics/{name}", value, step)
+                summary.writer().add_scalar(f"metrics/{name}", value, step)
 
     def on_end(self, trainer: Any) -> None:
         for writer in filter(None, (self._run.writer, self._eval_writer)):

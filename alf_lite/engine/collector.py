@@ -13,9 +13,11 @@ from alf_lite.data.nest import Nest
 from alf_lite.data.steps import AlgStep, Experience, StepType, TimeStep
 from alf_lite.engine import step_checks
 from alf_lite.engine.compiling import Compiled
+from alf_lite.engine.patience import REMEDY, Patience
 from alf_lite.engine.protocol import Acts
 from alf_lite.ops import tensors
 from alf_lite.ops.choosing import reset_state_if_necessary
+from alf_lite.runtime import run
 from alf_lite.runtime.metrics import Episode, EpisodeTracker
 from alf_lite.sources.base import Unroll
 
@@ -77,7 +79,8 @@ class Collector:
         # An environment may reuse or change the tensors that it returns and gets, unless it says otherwise.
         self._copies = not getattr(env, "shares_no_tensors", False) or self._device.type != "cpu"
         self._checked = self._started = False
-        self._steps_taken = 0
+        self._steps_taken, self._has_warned = 0, False
+        self._patience = Patience("complete_episodes", is_hurried=lambda: run.current().is_hurried())
         self.tracker = EpisodeTracker()
         #: Episodes that have ended; whoever drives the collector empties this.
         self.episodes: list[Episode] = []
@@ -87,7 +90,15 @@ class Collector:
     def restart(self) -> None:
         """Reset every environment."""
         (self._transform_state, self._state), self._started = self._acting.initial, True
-        self._arrive(self._env.reset())
+        first = self._env.reset()
+        if not self._checked:
+            step_checks.compare_with_specs(first, self._env)
+        self._arrive(first)
+
+    @property
+    def current(self) -> TimeStep:
+        """The raw step that has arrived, and whose action is still to come."""
+        return self._raw
 
     def decide(self) -> Row:
         """Run the policy on the current step."""
@@ -126,6 +137,8 @@ class Collector:
             self.execute(rows[-1])
             if complete_episodes:
                 unfinished &= ~self._raw.is_last().numpy(force=True)
+                if unfinished.any() and self._gives_up(len(rows)):
+                    break
         if bootstrap or complete_episodes:
             rows.append(self.decide())
         if complete_episodes:  # No later unroll opens with that row, so it belongs to this one.
@@ -138,14 +151,27 @@ class Collector:
     def problems_with(self, step: AlgStep, strict: bool = False) -> list[str]:
         return step_checks.problems_with(step, self._hook, self._env, self._acting.initial[1], strict)
 
+    def _gives_up(self, steps: int) -> bool:
+        current = run.current()
+        if 0 < current.config.episode_step_limit <= steps:
+            raise UserError(
+                f"complete_episodes has waited for an episode of {steps:,} steps. {REMEDY}; otherwise raise "
+                "TrainerConfig.episode_step_limit."
+            )
+        return self._patience(steps)
+
     def _show(self, row: Row) -> None:
         for observer in self.observers:
             observer(row)
 
     def _arrive(self, raw: TimeStep) -> None:
-        leaves = [*nest.flatten(raw.observation), raw.reward]
-        if not all(np.isfinite(leaf.numpy(force=True)).all() for leaf in leaves if leaf.dtype.is_floating_point):
+        leaves, size = nest.flatten(raw.observation), abs(raw.reward.numpy(force=True)).max()
+        is_finite = all(np.isfinite(leaf.numpy(force=True)).all() for leaf in leaves if leaf.dtype.is_floating_point)
+        if not (is_finite and size < step_checks.HUGE_REWARD):
             step_checks.refuse_infinite(raw, self._steps_taken)
+            if not self._has_warned:
+                step_checks.warn_of_huge_reward(size, self._steps_taken)
+                self._has_warned = True
         for episode in self.tracker.add(raw):
             self.episodes.append(episode._replace(info={**episode.info, **self._policy.describe_episode(episode)}))
         self._env_device = raw.step_type.device

@@ -1,5 +1,6 @@
 """Say what is wrong with a policy's answer, or with an environment's step."""
 
+import logging
 from typing import Any
 
 import torch
@@ -11,6 +12,11 @@ from alf_lite.data import nest, specs
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import AlgStep, TimeStep
 from alf_lite.ops import tensors
+
+#: The square of a larger reward does not fit in a float32.
+HUGE_REWARD = 1e19
+
+_log = logging.getLogger(__name__)
 
 
 def problems_with(step: AlgStep, hook: str, env: Any, state: Nest, strict: bool = False) -> list[str]:
@@ -38,3 +44,20 @@ def refuse_infinite(step: TimeStep, number: int) -> None:
             value = "NaN" if leaf[tuple(index)].isnan() else "infinity"
             verb = "was given" if path.startswith("action") else "returned"
             raise UserError(f"environment {index[0]} {verb} {value} in {path} at step {number}.")
+
+
+def warn_of_huge_reward(size: float, number: int) -> None:
+    _log.warning(
+        "the environment returned a reward of size %g at step %d, which overflows a loss and swamps a normaliser. "
+        "Correct it, or clip it with RewardClipping.",
+        size,
+        number,
+    )
+
+
+def compare_with_specs(step: TimeStep, env: Any) -> None:
+    """A batch of the user's own has passed through no boundary, and may suit an algorithm of their own."""
+    given, wanted = (step.observation, step.reward), (env.observation_spec(), env.reward_spec())
+    for name, values, spec in zip(("observation", "reward"), given, wanted, strict=True):
+        for problem in specs.mismatches(values, spec, (env.batch_size,), name):
+            _log.warning("the environment returned %s.", problem)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from alf_lite.checks.errors import UserError, did_you_mean
+from alf_lite.storage.run_folder import replacing
 
 AXES = {"env_steps": "environment steps", "seconds": "seconds of training"}
 
@@ -71,7 +72,8 @@ def draw(groups: Mapping[str, Sequence[Path]], metric: str, out: Path) -> None:
     for text in panels[-1].legend(lines, labels, fontsize="small").get_texts():
         text.set_parse_math(False)
     out.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(out, dpi=90)
+    with replacing(out if out.suffix else out.with_suffix(".png")) as partial:
+        figure.savefig(partial, dpi=90)
 
 
 def _student_t(freedom: int) -> float:

@@ -21,6 +21,7 @@ from alf_lite.data.steps import StepType, TimeStep
 from alf_lite.engine.collector import Acting, Row
 from alf_lite.engine.evaluation import run_episodes
 from alf_lite.playback.conversion import keys_not_needed
+from alf_lite.storage.run_folder import replacing
 from alf_lite.storage.stored_specs import StoredSpecs
 
 _CHECKED_STEPS = 200
@@ -112,7 +113,8 @@ def export_onnx(algorithm: Algorithm, env: Any, path: Path) -> float:
             f"{algorithm.name}.predict_step must be deterministic when epsilon_greedy is 0."
         )
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(model)
+    with replacing(path) as partial:
+        partial.write_bytes(model)
     return difference
 
 

@@ -45,7 +45,6 @@ def play(
     ``record_file`` wins over ``render``. Pictures are of the first environment. Play ends at
     ``num_episodes`` or ``num_steps``, where 0 is no limit; ``out`` is a folder for trajectories.
     """
-    limits = {"num_episodes": num_episodes, "max_episode_length": max_episode_length, "num_steps": num_steps}
     if not (num_episodes or num_steps):
         raise UserError("play needs num_episodes or num_steps above 0.")
     step = load_weights(root_dir, algorithm, checkpoint_step, ignored_parameter_prefixes)
@@ -64,8 +63,8 @@ def play(
             if not record_file:
                 time.sleep(sleep_time_per_step)
 
-    with contextlib.closing(viewer) if viewer else contextlib.nullcontext(), torch_threads(1):
-        episodes = run_episodes(env, algorithm, epsilon_greedy, observer=observe, **limits)
+    with viewer or contextlib.nullcontext(), torch_threads(1):
+        episodes = run_episodes(env, algorithm, epsilon_greedy, num_episodes, max_episode_length, num_steps, observe)
     infos = {
         key: [None if np.isnan(each.info[key]) else each.info[key] for each in episodes] for key in episodes[0].info
     }

@@ -1,12 +1,13 @@
 """From an environment's pictures to a video file or a window, a frame at a time."""
 
 import collections
+import contextlib
 import inspect
 import os
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import imageio_ffmpeg
 import numpy as np
@@ -61,6 +62,12 @@ class _Viewer:
     def close(self) -> None:
         self._release(0)
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
+        self.close()
+
     def _picture(self, mode: str = "rgb_array") -> np.ndarray | None:
         picture = self._render(mode=mode) if self._takes_mode else self._render()
         return None if picture is None else as_picture(picture)
@@ -107,19 +114,42 @@ class VideoRecorder(_Viewer):
         except OSError as error:
             raise UserError(f"cannot record to {path}: {error.strerror}.") from None
         self._encoder: Any = None
+        self._frames = 0
 
     def close(self) -> None:
         try:
             super().close()
-            encoder, self._encoder = self._encoder, None
-            if encoder:
-                encoder.close()
-                # A failed encode can end without an exception.
-                if self._partial.stat().st_size == 0:
-                    raise OSError(f"ffmpeg could not write {self._path}.")
+            if self._stop_encoder():
+                self._check_written()
                 self._partial.replace(self._path)
         finally:
-            self._partial.unlink(missing_ok=True)
+            self._discard()
+
+    def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
+        """After an error the video is dropped. After Ctrl-C it is kept, unless it would replace another."""
+        if kind is None or (kind is KeyboardInterrupt and not self._path.exists()):
+            self.close()
+        self._discard()
+
+    def _stop_encoder(self) -> bool:
+        encoder, self._encoder = self._encoder, None
+        if encoder:
+            encoder.close()
+        return bool(encoder)
+
+    def _discard(self) -> None:
+        self._stop_encoder()
+        self._partial.unlink(missing_ok=True)
+
+    def _check_written(self) -> None:
+        """imageio-ffmpeg ignores ffmpeg's exit status, so the file is read back."""
+        with contextlib.suppress(RuntimeError):
+            if imageio_ffmpeg.count_frames_and_secs(str(self._partial))[0] == self._frames:
+                return
+        raise self._failure()
+
+    def _failure(self) -> OSError:
+        return OSError(f"ffmpeg could not write {self._path}, so it is as it was. Check that the disk has room.")
 
     def _picture(self, mode: str = "rgb_array") -> np.ndarray:
         picture = super()._picture(mode)
@@ -141,7 +171,11 @@ class VideoRecorder(_Viewer):
                 output_params=["-preset", "veryfast", "-crf", "20"],
             )
             self._encoder.send(None)
-        self._encoder.send(frame)
+        try:
+            self._encoder.send(frame)
+        except OSError:
+            raise self._failure() from None
+        self._frames += 1
 
 
 class WindowViewer(_Viewer):

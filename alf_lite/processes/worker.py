@@ -12,6 +12,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Sequence
@@ -110,9 +111,10 @@ class ProcessWorker(Worker):
     def __init__(self, name: str, spin_seconds: float = 0.0, shared_files: Sequence[int] = ()) -> None:
         super().__init__(name)
         self._socket, theirs = socket.socketpair()
+        program = f"from {__name__} import serve; serve({theirs.fileno()}, {spin_seconds}, {os.getpid()})"
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", f"from {__name__} import serve; serve({theirs.fileno()}, {spin_seconds})"],
+                [sys.executable, "-c", program],
                 pass_fds=(theirs.fileno(), *shared_files),
                 stdin=subprocess.DEVNULL,
                 env={
@@ -146,15 +148,24 @@ class ProcessWorker(Worker):
             raise WorkerLostError(f"{self.name} {cause}.") from None
 
 
-def serve(socket_fd: int, spin_seconds: float) -> None:
-    # Ctrl-C and SIGTERM reach the whole process group; the trainer saves first, then closes the socket.
+def serve(socket_fd: int, spin_seconds: float, caller: int) -> None:
+    # Ctrl-C, SIGTERM and SIGHUP reach the whole process group; the trainer saves first, then closes the socket.
     # SIG_IGN would pass on to the programs that an environment starts, and it could not stop them.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
+    threading.Thread(target=_leave_with_the_caller, args=(caller,), daemon=True).start()
     connection = Connection(socket_fd)
     with contextlib.closing(Host()) as host, contextlib.suppress(EOFError, OSError):
         while True:
             connection.send_bytes(pickle.dumps(host.answer(*_receive(connection, spin_seconds))))
+
+
+def _leave_with_the_caller(caller: int) -> None:
+    """A worker that is inside a long call does not see its socket close. One that is not gets time to close."""
+    while os.getppid() == caller:
+        time.sleep(0.5)
+    time.sleep(EXIT_SECONDS)
+    os._exit(1)
 
 
 def _receive(connection: Connection, spin_seconds: float) -> Any:

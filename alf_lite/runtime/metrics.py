@@ -150,3 +150,12 @@ class MetricSet:
         if name not in self.metrics:
             self.metrics[name] = AverageInfoMetric(name, self._buffer_size)
         return self.metrics[name]
+
+
+def finite(value: Any) -> Any:
+    """With ``None`` in place of infinity and NaN, which JSON lacks."""
+    if isinstance(value, dict):
+        return {name: finite(part) for name, part in value.items()}
+    if isinstance(value, list):
+        return [finite(part) for part in value]
+    return None if isinstance(value, float) and not np.isfinite(value) else value

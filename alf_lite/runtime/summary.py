@@ -11,7 +11,10 @@ from alf_lite.runtime import run
 
 
 def enable_summary(flag: bool = True) -> None:
-    """Switch the current run's summaries on or off. A trainer starts with them on, a bare algorithm off."""
+    """Switch summaries on or off, for the current run and a bare algorithm that is built next.
+
+    A trainer switches its own on when it starts.
+    """
     run.current().summaries_enabled = flag
 
 
@@ -30,7 +33,7 @@ def scalar(name: str, data: Any, step: int | None = None) -> None:
     """Record a number, by default against the run's environment steps."""
     if should_record_summaries():
         value = data.detach() if isinstance(data, torch.Tensor) else data
-        _writer().add_scalar(
+        writer().add_scalar(
             run.current().summary_prefix + name, float(value), run.current().step if step is None else step
         )
 
@@ -41,7 +44,7 @@ def histogram(name: str, data: Any, step: int | None = None) -> None:
         values = torch.as_tensor(data).detach().float().flatten()
         values = values[values.isfinite()]
         if len(values):
-            _writer().add_histogram(
+            writer().add_histogram(
                 run.current().summary_prefix + name, values, run.current().step if step is None else step, bins=30
             )
 
@@ -64,8 +67,10 @@ def open_writer(folder: str, step: int) -> Any:
     return SummaryWriter(folder, purge_step=step + 1, flush_secs=10)
 
 
-def _writer() -> Any:
+def writer() -> Any:
+    """The current run's, which is opened when it is first needed."""
     current = run.current()
     if current.writer is None:
-        current.writer = open_writer(os.path.join(str(current.config.root_dir), "train"), current.step)
+        step = current.step if current.first_step is None else current.first_step
+        current.writer = open_writer(os.path.join(str(current.config.root_dir), "train"), step)
     return current.writer

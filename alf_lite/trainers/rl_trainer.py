@@ -2,12 +2,10 @@
 
 import contextlib
 import functools
-import json
 import logging
 import secrets
 import threading
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from alf_lite.algorithms.algorithm import Algorithm, training_engine_of
@@ -15,6 +13,7 @@ from alf_lite.algorithms.building import build_algorithm
 from alf_lite.callbacks.best import metric_to_maximise
 from alf_lite.callbacks.callback import checked
 from alf_lite.callbacks.progress import ProgressDisplay
+from alf_lite.callbacks.record import RecordKeeper
 from alf_lite.checks.errors import UserError
 from alf_lite.engine.debugging import watching_for_nan
 from alf_lite.engine.evaluation import check_same_task
@@ -25,10 +24,10 @@ from alf_lite.processes.seeds import derive_seeds, seed_generators
 from alf_lite.runtime import run
 from alf_lite.settings import gin_state, record, values
 from alf_lite.settings.conf import refuse_missing
-from alf_lite.settings.trainer_config import CONFIG_FILE, TrainerConfig, changed
+from alf_lite.settings.trainer_config import TrainerConfig, changed
 from alf_lite.storage import run_folder
 from alf_lite.storage.checkpointer import Checkpointer
-from alf_lite.storage.stored_specs import StoredSpecs
+from alf_lite.storage.run_record import refuse_lost_checkpoints
 from alf_lite.storage.weights import start_from
 from alf_lite.trainers.session import Session
 from alf_lite.trainers.signals import stop_requests
@@ -111,7 +110,7 @@ class RLTrainer:
     def train(self, show_progress: bool = True, on_start: Callable[[], None] | None = None) -> None:
         """Train until a limit is reached or ``stop`` is called, then close the environments.
 
-        Ctrl-C and SIGTERM finish the iteration, save, and raise ``KeyboardInterrupt``. ``on_start`` is
+        Ctrl-C, SIGTERM and SIGHUP finish the iteration, save, and raise ``KeyboardInterrupt``. ``on_start`` is
         called once the folder is locked and its checkpoint is known to fit.
         """
         current = self._run
@@ -138,8 +137,7 @@ class RLTrainer:
             if folder:
                 stack.enter_context(run_folder.locked(folder))
             self._resume()
-            if folder and (current.progress < 1 or not Path(folder, CONFIG_FILE).exists()):
-                self._write_record(Path(folder))
+            keeper = RecordKeeper(folder, current, self._conf.text(), self._settings) if folder else None
             if on_start and current.learners.rank == 0:
                 on_start()
             self._session = session = Session(self, self._engine, self._eval_env, stack)
@@ -147,11 +145,12 @@ class RLTrainer:
                 if config.debug:
                     stack.enter_context(watching_for_nan(self._algorithm))
                 if config.collectors:
+                    getattr(current.env, "let_go", bool)()
                     self._engine.supplier = self._training_envs.fleet = fleet = self._start_collectors(self._algorithm)
                     stack.callback(setattr, self._training_envs, "fleet", None)
                     stack.callback(fleet.close)
                 with current.active():
-                    session.start_callbacks(self._own_callbacks, folder)
+                    session.start_callbacks(self._own_callbacks, folder, keeper)
             session.restart_clock()
             yield
 
@@ -173,8 +172,12 @@ class RLTrainer:
             self._session.save()
 
     def metrics(self) -> dict[str, Any]:
-        """Within ``started()``: a line of ``metrics.jsonl`` as of now, evaluated if the config evaluates."""
-        return self._started().reporter.line(evaluates=self._eval_env is not None)
+        """Within ``started()``: a line of ``metrics.jsonl`` as of now. It has an evaluation where one is due."""
+        return self._started().reporter.line()
+
+    def evaluate(self) -> dict[str, Any]:
+        """Within ``started()``: the ``eval_`` metrics of the present weights, or none without ``evaluate = True``."""
+        return self._started().reporter.evaluation()
 
     def close(self) -> None:
         """Close the environments of a trainer that will not be started."""
@@ -208,6 +211,8 @@ class RLTrainer:
 
     def _resume(self) -> None:
         current, learners = self._run, self._run.learners
+        if self._config.root_dir:
+            refuse_lost_checkpoints(self._config.root_dir)
         if not self._restored:
             self._restore_checkpoint()
         if current.iteration and self._engine.source.keeps_steps:
@@ -219,12 +224,6 @@ class RLTrainer:
                 )
             # Every learner starts from the first one's weights.
             self._algorithm.load_state_dict(learners.gather(None if learners.rank else self._algorithm.state_dict())[0])
-
-    def _write_record(self, folder: Path) -> None:
-        used = {"settings": self._settings, "versions": record.versions()}
-        run_folder.write_atomically(folder / run_folder.SETTINGS_FILE, json.dumps(used, indent=1) + "\n")
-        StoredSpecs.of(self._run.env).write(folder)
-        run_folder.write_atomically(folder / CONFIG_FILE, self._conf.text())
 
     def _restore_checkpoint(self) -> None:
         self._restored = True

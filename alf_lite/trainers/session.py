@@ -1,6 +1,7 @@
 """``Session``: a run while it trains. Each iteration is followed by its callbacks."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Callable
 from typing import Any
@@ -8,14 +9,18 @@ from typing import Any
 from alf_lite.callbacks.best import BestKeeper
 from alf_lite.callbacks.callback import Callback
 from alf_lite.callbacks.logs import RunLogs
+from alf_lite.callbacks.record import RecordKeeper
 from alf_lite.callbacks.saving import Saver
 from alf_lite.callbacks.tensorboard import TensorBoardLogger
 from alf_lite.callbacks.trajectories import TrajectorySaver
+from alf_lite.checks.errors import UserError
 from alf_lite.engine.loop import Engine
 from alf_lite.processes.machine import torch_threads
 from alf_lite.runtime.metrics import Episode
 from alf_lite.storage.run_folder import checkpoint_dir
 from alf_lite.trainers.reports import Reporter
+
+_log = logging.getLogger(__name__)
 
 
 class Session:
@@ -24,23 +29,24 @@ class Session:
     def __init__(self, trainer: Any, engine: Engine, eval_env: Any, stack: contextlib.ExitStack) -> None:
         self._trainer, self._engine, self._stack = trainer, engine, stack
         self._algorithm: Any = engine.algorithm
-        self._run, self.reporter = engine.run, Reporter(engine, eval_env)
+        self._run, self.reporter = engine.run, Reporter(engine, eval_env, self._save_early)
         self._callbacks, self._episodes = list[Callback](), list[Episode]()
         self._saver: Saver | None = None
         engine.observers.append(self._episodes.append)
+        stack.callback(vars(self._run).update, is_signalled=bool, is_hurried=bool)
         stack.callback(engine.observers.remove, self._episodes.append)
         self.restart_clock()
 
-    def start_callbacks(self, own: list[Callback], folder: str | None) -> None:
+    def start_callbacks(self, own: list[Callback], folder: str | None, record: RecordKeeper | None) -> None:
         """The user's callbacks come after the logs and before saving, so a checkpoint holds what they change."""
         config, run, callbacks = self._run.config, self._run, own
-        if folder:
-            before: list[Callback] = [logs := RunLogs(folder, run), TensorBoardLogger(folder, run)]
+        if folder and record:
+            before: list[Callback] = [record, logs := RunLogs(folder, run), TensorBoardLogger(folder, run)]
             if config.save_trajectories:
-                before.append(TrajectorySaver(folder, self._engine.local.collector, config.save_trajectory_infos))
+                before.append(TrajectorySaver(folder, self._engine.local.collector, run))
             if config.keep_best:
                 before.append(BestKeeper(folder, self._algorithm, run))
-            self._saver = Saver(checkpoint_dir(folder), self._algorithm, run, logs.flush, self._saved)
+            self._saver = Saver(checkpoint_dir(folder), self._algorithm, run, [record.write, logs.flush], self._saved)
             callbacks = [*before, *own, self._saver]
         for callback in callbacks:
             self.start(callback)
@@ -58,8 +64,10 @@ class Session:
     def iterate(self, is_stopping: Callable[[], bool], is_signalled: Callable[[], bool]) -> bool:
         """Returns whether a signal has interrupted the run."""
         run = self._run
+        run.is_signalled = is_signalled
+        run.is_hurried = lambda: is_stopping() or is_signalled() or self._is_out_of_time()
         with run.active(), torch_threads(1):
-            self._algorithm.train_iter()
+            self._train_iter()
             # Learners must reach their limit at the same iteration, and stop at the same one.
             run.seconds = run.learners.gather(time.monotonic() - self._started_at)[0]
             episodes, self._episodes[:] = [(each,) for each in self._episodes], []
@@ -76,6 +84,25 @@ class Session:
     def save(self) -> None:
         if self._saver:
             self._saver.save()
+
+    def _train_iter(self) -> None:
+        """If collecting fails, as when a simulator goes away, what has been learned so far is saved."""
+        try:
+            self._algorithm.train_iter()
+        except Exception:
+            if not self._engine.is_updating:
+                try:
+                    self.save()
+                except (UserError, OSError) as error:
+                    _log.warning("no checkpoint was saved: %s", error)
+            raise
+
+    def _is_out_of_time(self) -> bool:
+        return 0 < self._run.config.max_seconds <= time.monotonic() - self._started_at
+
+    def _save_early(self) -> None:
+        if self._saver:
+            self._saver.save_early()
 
     def _saved(self, path: Any) -> None:
         self._notify("on_checkpoint", (path,))

@@ -30,7 +30,7 @@ class InnerTrainer:
     def metrics(self) -> dict[str, Any]:
         """With a fresh evaluation, if the conf asks for any."""
         with self._generators:
-            return self._trainer.metrics()
+            return {**self._trainer.evaluate(), **self._trainer.metrics()}
 
     def save(self) -> None:
         self._trainer.save()

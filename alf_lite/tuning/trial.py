@@ -12,7 +12,9 @@ import numpy as np
 from alf_lite.checks.errors import UserError, did_you_mean
 from alf_lite.settings.conf import Conf
 from alf_lite.settings.trainer_config import CONFIG_FILE, SEED, TrainerConfig
-from alf_lite.storage.run_folder import write_atomically
+from alf_lite.storage.checkpointer import Checkpointer
+from alf_lite.storage.run_folder import checkpoint_dir, write_atomically
+from alf_lite.storage.run_record import UNSAVED, replace_conf
 from alf_lite.tuning.inner_trainer import InnerTrainer
 from alf_lite.tuning.space import Setting
 from alf_lite.tuning.sweep import Sweep
@@ -43,6 +45,8 @@ class Trial:
     def train_until(self, progress: float) -> float:
         """Train every seed that far, and save; returns their mean score, or NaN before any episode has ended."""
         for folder in self.folders[len(self._trainers) :]:
+            if not checkpoint_dir(folder).exists():  # A trial of format version 1 does not say that it never saved.
+                (folder / UNSAVED).touch()
             with Conf(folder / CONFIG_FILE).applied():
                 self._trainers.append(InnerTrainer(TrainerConfig(str(folder))))
         for trainer in self._trainers:
@@ -65,7 +69,8 @@ class Trial:
             for leftover in (new, old):
                 shutil.rmtree(leftover, ignore_errors=True)
             shutil.copytree(copy / str(index), new)
-            write_atomically(new / CONFIG_FILE, sweep.trial_conf(Conf(new / CONFIG_FILE), setting).text())
+            iteration = max(Checkpointer(checkpoint_dir(new)).steps(), default=0)
+            replace_conf(new, sweep.trial_conf(Conf(new / CONFIG_FILE), setting).text(), iteration)
             folder.rename(old)
             new.rename(folder)
             shutil.rmtree(old)

@@ -181,7 +181,7 @@ def test_a_users_configurable_wins_over_ours_of_the_same_name():
         ({"params": {"PPOAlgorithm.gama": 0.9}}, "no parameter 'gama'. Did you mean 'gamma'"),
         ({"params": {"PPOAlgoritm.gamma": 0.9}}, "Did you mean 'PPOAlgorithm'"),
         ({"params": {"gamma": 0.9}}, r"\w+\.gamma"),
-        ({"num_iterations": "many"}, "num_iterations must be int"),
+        ({"num_iterations": "many"}, "num_iterations must be a whole number"),
         ({"seed": -1}, "random_seed must be"),
         ({"env": 3}, "an environment must be"),
         ({"env": "CartPole-v11"}, "CartPole-v1"),

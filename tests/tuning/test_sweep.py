@@ -40,7 +40,7 @@ def write(*lines):
         ("Sweep.space = {'SGD.lr': [1]}", "names 'SGD.lr', which nothing in this conf reads"),
         ("Sweep.space = {'actr/Adam.lr': [1]}", "nothing in this conf reads"),
         ("Sweep.space = {'lr': [1]}", "nothing in this conf reads"),
-        ("Sweep.space = {'TrainerConfig.unroll_length': [4, 'long']}", "must be int"),
+        ("Sweep.space = {'TrainerConfig.unroll_length': [4, 'long']}", "must be a whole number"),
         ("Sweep.space = {'Adam.lr': ('loguniform', 0, 1)}", "above 0"),
         ("Sweep.space = {'Adam.lr': (1, 2)}", "[list] of choices"),
         ("Sweep.space = {'Adam.lr': ('uniform', 0, 1)}\nSweep.search = 'grid'", "needs a list"),
