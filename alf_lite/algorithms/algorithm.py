@@ -45,6 +45,7 @@ class Algorithm(nn.Module):
     #: How many rows at the end of a replayed batch only bootstrap: ``n`` for n-step returns, and 0 if
     #: ``preprocess_experience`` has already computed the targets.
     bootstrap_rows = 1
+    _device_marker: torch.Tensor
 
     def __init__(
         self,
@@ -152,7 +153,7 @@ class Algorithm(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self._buffers["_device_marker"].device  # type: ignore[union-attr]
+        return self._device_marker.device
 
     @property
     def rollout_state_spec(self) -> Nest:

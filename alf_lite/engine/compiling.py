@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from alf_lite.checks.errors import UserError
-from alf_lite.ops import tensors
+from alf_lite.ops import tensors, torch_private
 from alf_lite.runtime import run
 from alf_lite.runtime.schedules import ScheduleTensors
 
@@ -37,7 +37,7 @@ class Compiled:
         self._schedules = ScheduleTensors(device)
         options = {**(_ON_CUDA if self._captures else _ON_CPU), "guard_filter_fn": _worth_checking}
         self._compiled = torch.compile(function, dynamic=False, options=options)
-        self._options = torch._dynamo.config.patch(_TRACING)
+        self._options = torch_private.tracing_options(**_TRACING)
 
     def __call__(self, *arguments: Any) -> Any:
         if run.is_warming_up():

@@ -16,6 +16,7 @@ from alf_lite.checks.arguments import checking_arguments
 from alf_lite.checks.ranges import Share, Size
 from alf_lite.data.nest import Nest
 from alf_lite.networks.modes import regularizers
+from alf_lite.ops import torch_private
 from alf_lite.ops.sequences import scan
 
 # torch.compile reads a plain dict, where it would look through functools.cache.
@@ -93,7 +94,7 @@ class TargetNetwork(nn.Module):
         if not moves:
             return
         with torch.no_grad():
-            torch._foreach_lerp_(*self._parameter_lists, self._tau)  # type: ignore[arg-type]
+            torch_private.lerp_each(*self._parameter_lists, self._tau)
             for source in self._source:
                 for own, theirs in zip(self.network.buffers(), source.buffers(), strict=True):
                     own.copy_(theirs)

@@ -5,6 +5,8 @@ from typing import Any
 import torch.distributions as td
 from torch import Tensor
 
+from alf_lite.ops import torch_private
+
 #: The logit of an action that must not be taken. Finite, so that gradients stay finite.
 MASKED_LOGIT = -1e9
 
@@ -13,9 +15,8 @@ class Categorical(td.Categorical):
     """A categorical over ``lowest``, ``lowest + 1``, ..., which samples without ``multinomial``'s overhead."""
 
     def __init__(self, logits: Tensor, lowest: int = 0) -> None:
-        self.logits = self._param = logits.log_softmax(-1)
-        self.lowest, self._num_events = lowest, logits.shape[-1]
-        td.Distribution.__init__(self, logits.shape[:-1], validate_args=False)
+        torch_private.set_logits(self, logits.log_softmax(-1))
+        self.lowest = lowest
 
     @property
     def mode(self) -> Tensor:

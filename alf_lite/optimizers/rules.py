@@ -11,6 +11,7 @@ from torch.optim.rmsprop import rmsprop
 from torch.optim.sgd import sgd
 
 from alf_lite.checks.ranges import NonNegativeSchedule, PositiveSchedule, Range, Schedule
+from alf_lite.ops import torch_private
 from alf_lite.runtime.schedules import value_of
 from alf_lite.settings.declaring import configurable
 
@@ -61,11 +62,11 @@ class Optimizer:
 def _clip_together(gradients: list[Tensor], limit: Any) -> None:
     compiling = torch.compiler.is_compiling()
     # The compiler fuses plain norms, but has no kernel for the batched call.
-    norms = [each.norm() for each in gradients] if compiling else torch._foreach_norm(gradients)
+    norms = [each.norm() for each in gradients] if compiling else torch_private.norm_of_each(gradients)
     if compiling or not norms[0].is_cpu:
-        torch._foreach_mul_(gradients, (limit / (torch.stack(norms).norm() + 1e-6)).clamp(max=1))
+        torch_private.multiply_each(gradients, (limit / (torch.stack(norms).norm() + 1e-6)).clamp(max=1))
     elif (norm := math.hypot(*map(Tensor.item, norms))) > limit:  # On the host, reading them is free.
-        torch._foreach_mul_(gradients, torch.scalar_tensor(limit / norm))
+        torch_private.multiply_each(gradients, torch.scalar_tensor(limit / norm))
 
 
 @configurable
@@ -88,10 +89,9 @@ class Adam(Optimizer):
     def apply(self, parameters: list[Tensor], gradients: list[Tensor], moments: Moments) -> None:
         lr, beta1, beta2, decay, eps = map(value_of, (self.lr, *self.betas, self.weight_decay, self.eps))
         means, squares, steps = moments["exp_avg"], moments["exp_avg_sq"], moments["step"]
-        torch._foreach_add_(steps, [steps[0].new_ones(())] * len(steps))
+        torch_private.add_to_each(steps, [steps[0].new_ones(())] * len(steps))
         if not torch.compiler.is_compiling():
-            # torch.optim's wrapper would take twice as long as the kernel.
-            kernel = torch._fused_adamw_ if self._decouples_weight_decay else torch._fused_adam_
+            kernel = torch_private.fused_adamw if self._decouples_weight_decay else torch_private.fused_adam
             settings = {"lr": lr, "beta1": beta1, "beta2": beta2, "weight_decay": decay, "eps": eps}
             return kernel(parameters, gradients, means, squares, [], steps, amsgrad=False, maximize=False, **settings)
         # Written out, it is fused with the gradients. Powers as exp are computed once, not for every weight.

@@ -20,6 +20,7 @@ from alf_lite.data.nest import Nest
 from alf_lite.data.steps import StepType, TimeStep
 from alf_lite.engine.collector import Acting, Row
 from alf_lite.engine.evaluation import run_episodes
+from alf_lite.ops import torch_private
 from alf_lite.playback.conversion import keys_not_needed
 from alf_lite.storage.run_folder import replacing
 from alf_lite.storage.stored_specs import StoredSpecs
@@ -122,7 +123,7 @@ def export_onnx(algorithm: Algorithm, env: Any, path: Path) -> float:
 def _tracing() -> Iterator[None]:
     """Quiet, and without the checks of a distribution's arguments, which branch on values and cannot be traced."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    validates = Distribution._validate_args
+    validates = torch_private.validates_arguments()
     Distribution.set_default_validate_args(False)
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()), torch.no_grad():

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from alf_lite.data.steps import Experience, StepType
-from alf_lite.ops import tensors
+from alf_lite.ops import tensors, torch_private
 from alf_lite.ops.sequences import take_rows
 from alf_lite.sources.base import BatchSource, Window
 
@@ -52,7 +52,7 @@ def minibatches(experience: Experience, epochs: int, window: Window, size: int) 
     batch: Experience | None = None
     for _ in range(epochs):
         # A sole minibatch needs no shuffle, so it serves again, unless the algorithm wrote into it.
-        if count <= size and batch and not any(leaf._version for leaf in (*taken, batch.valid)):
+        if count <= size and batch and not any(map(torch_private.was_written_to, (*taken, batch.valid))):
             yield batch
             continue
         for windows in torch.randperm(count, device=device).tensor_split(-(-count // size)):
