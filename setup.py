@@ -28,6 +28,7 @@ TOOLS = [
     "mypy~=2.5.0",
     "import-linter",
     "stable-baselines3",
+    "sb3-contrib",
     "opencv-python-headless",  # For its Atari wrappers.
     "psutil",
     "ipython",  # The tests run a notebook's cells.

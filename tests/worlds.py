@@ -326,3 +326,26 @@ class Track(gym.Env):
 
     def _observe(self):
         return self.np_random.uniform(-1, 1, 3).astype(np.float32)
+
+
+class Steering(gym.Env):
+    """Pays for steering against a drift, and ends early if the action passes half its bound."""
+
+    def __init__(self, continuous, low=-1.0, high=1.0, keys=("drift", "time")):
+        self.action_space = spaces.Box(low, high, (2,)) if continuous else spaces.Discrete(2)
+        self.observation_space = spaces.Dict([(key, spaces.Box(-9, 9, (1,))) for key in keys])
+        self.low, self.high, self.keys = low, high, keys
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count = 0
+        return self._observe(), {}
+
+    def step(self, action):
+        unit = 2 * (np.mean(action) - self.low) / (self.high - self.low) - 1
+        reward, self.count = 1 - abs(unit - self.drift), self.count + 1
+        return self._observe(), reward, unit > 0.5, self.count == 4, {}
+
+    def _observe(self):
+        self.drift = self.np_random.uniform(-1, 1)
+        return {key: [self.drift if key == "drift" else self.count] for key in self.keys}
