@@ -1,3 +1,5 @@
+import ast
+import fnmatch
 import importlib
 import re
 import shlex
@@ -78,6 +80,16 @@ def test_the_multi_agent_example_trains():
     assert {"return/hunters", "return/prey"} <= metrics_of()[-1].keys()
 
 
-def test_every_config_field_is_documented():
-    text = "".join(page.read_text() for page in PAGES)
-    assert [name for name in TrainerConfig.__dataclass_fields__ if name not in text] == []
+def test_the_table_of_settings_has_every_field_and_its_true_default():
+    table = (ROOT / "docs/confs.md").read_text().partition("## TrainerConfig")[2].partition("\n## ")[0]
+    fields, stated = TrainerConfig.__dataclass_fields__, {"root_dir": ""}
+    for patterns, defaults in re.findall(r"^\| (`.*?) \|(.*?)\|", table, re.MULTILINE):
+        matches = [fnmatch.filter(fields, pattern) for pattern in re.findall("`(.*?)`", patterns)]
+        assert all(matches), patterns
+        names, values = [name for each in matches for name in each], defaults.strip().split(", ")
+        stated |= zip(names, values * len(names) if len(values) == 1 else values, strict=True)
+    assert stated.keys() == fields.keys()
+    for name, words in stated.items():
+        if words and not words.startswith(("the ", "`create")):
+            default = ast.literal_eval(words.strip("`") if "'" in words else words.replace(",", "").capitalize())
+            assert (fields[name].default or None) == (default or None), name

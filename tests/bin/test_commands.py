@@ -54,13 +54,16 @@ def test_the_main_job_runs_from_an_installed_wheel_outside_the_checkout(tmp_path
     assert next(imageio_ffmpeg.read_frames("out.mp4"))["size"] == (640, 480)
 
 
-@pytest.mark.parametrize(
-    ("env", "length"), [("HumanoidBulletEnv-v0", 1000), ("pybullet_envs_gymnasium:HumanoidBulletEnv-v0", 300)]
-)
-def test_the_pretrained_humanoid_runs_in_our_task_and_in_the_reference(env, length):
-    # It falls at the start of about one episode in seven, and which ones depends on the machine's rounding.
-    flags = f"--root_dir={PRETRAINED}", f"--env={env}", "--num_episodes=3", f"--max_episode_length={length}"
-    assert max(returns_of_play(*flags)) > 3 * length
+@pytest.mark.slow
+@pytest.mark.parametrize("env", ["HumanoidBulletEnv-v0", "pybullet_envs_gymnasium:HumanoidBulletEnv-v0"])
+def test_the_pretrained_humanoid_runs_in_our_task_and_in_the_reference(env):
+    # It falls at the start of about one episode in seven, and which ones depends on the machine's rounding. By chance
+    # alone, more than 9 of 24 would fall once in a thousand times.
+    returns = returns_of_play(
+        f"--root_dir={PRETRAINED}", f"--env={env}", "--num_episodes=24", "--max_episode_length=250"
+    )
+    running = [each for each in returns if each > 400]
+    assert len(running) >= 15 and statistics.mean(running) > 850
     assert sum(file.stat().st_size for file in PRETRAINED.rglob("*")) < 2_000_000
 
 
@@ -119,7 +122,11 @@ def test_a_misspelt_scope_is_reported_and_a_binding_that_only_a_worker_reads_is_
         (train.main, ["--conf=ppo", "--conf_param=TrainerConfig.burn_in_length=1e12"], "a minibatch needs"),
         (train.main, ["--conf=sac", "--conf_param=TrainerConfig.mini_batch_size=1e12"], "a minibatch needs"),
         (train.main, ["--conf=sac", "--conf_param=TrainerConfig.replay_buffer_length=1e12"], "replay buffer needs"),
-        (train.main, ["--conf=ppo", "--conf_param=create_environment.num_parallel_environments=1e9"], "the limits"),
+        (
+            train.main,
+            ["--conf=ppo", "--conf_param=create_environment.num_parallel_environments=1e9"],
+            "from 1 to 65,536",
+        ),
         (play.main, [], "no run under runs/"),
         (play.main, ["--root_dir=empty"], "holds no run"),
         (play.main, [f"--root_dir={PRETRAINED}"], "no display"),
