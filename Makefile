@@ -5,7 +5,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
 DEMO_SECONDS ?= 90
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup test test-slow lint demo benchmark benchmark-gpu
+.PHONY: setup test test-slow mutate lint demo benchmark benchmark-gpu
 
 setup: $(VENV)/.installed
 
@@ -23,6 +23,9 @@ test: setup
 
 test-slow: setup
 	$(PYTEST) -m slow
+
+mutate: setup
+	$(BIN)/python -m tests.mutation
 
 lint: setup
 	$(BIN)/ruff check .
