@@ -6,7 +6,9 @@ that survives needs a test, or a line in ``equivalent.txt`` that says why no tes
 """
 
 import collections
+import gc
 import multiprocessing
+import os
 import signal
 import sys
 import time
@@ -33,12 +35,14 @@ EQUIVALENT = Path(__file__).with_name("equivalent.txt")
 class Plugin:
     def __init__(self, chosen):
         self.chosen, self.survivors, self.failed = chosen, [], False
+        self.output = os.fdopen(os.dup(1), "w")  # pytest captures the usual one.
 
     def pytest_runtest_logreport(self, report):
         self.failed |= report.failed
 
     def pytest_runtestloop(self, session):
         self.items, self.functions = session.items, mutants.live_functions()
+        gc.freeze()  # Otherwise each fork would copy all the memory that its garbage collector visits.
         shares = [range(start, len(self.items), available_cores()) for start in range(available_cores())]
         self.traces = {index: trace for _, found in in_forks(self.trace, shares) for index, trace in found.items()}
         # A fork takes a copy of this, so it tries first the tests that have already caught a mutant nearby.
@@ -46,6 +50,7 @@ class Plugin:
         for mutant, killer in in_forks(self.first_to_fail, self.chosen):
             if killer == "none":
                 self.survivors.append(mutant)
+                print(f"line {mutant.line} survives: {mutant.name}", file=self.output, flush=True)
             else:
                 self.kills.update([(mutant.function, killer), (mutant.path, killer)])
         return True
@@ -129,8 +134,6 @@ def main(texts):
     status = pytest.main([*options, "-k", NOT_LEARNING, *(str(ROOT / "tests" / each) for each in TESTS)], [plugin])
     if status:
         return status
-    for each in plugin.survivors:
-        print(f"line {each.line} survives: {each.name}")
     caught, equivalent = len(plugin.chosen) - len(plugin.survivors), len(chosen) - len(plugin.chosen)
     print(f"Of {len(chosen)} mutants, {caught} were caught and {equivalent} are equivalent.")
     return bool(stale or plugin.survivors)

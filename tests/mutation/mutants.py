@@ -118,7 +118,10 @@ def live_functions():
 
 def apply(mutant, functions):
     tree = ast.parse(mutant.path.read_text())
-    target = list(nodes_in(dict(functions_in(tree))[mutant.function]))[mutant.node_index]
+    definition, function = dict(functions_in(tree))[mutant.function], functions[str(mutant.path), mutant.function]
+    target = list(nodes_in(definition))[mutant.node_index]
+    # A method that no longer calls super() must still take the cell that it was made with.
+    definition.body += [ast.Expr(ast.Name(name, ast.Load())) for name in function.__code__.co_freevars]
     other = list(variants(target))[mutant.variant]
 
     class Replacing(ast.NodeTransformer):
@@ -129,7 +132,6 @@ def apply(mutant, functions):
     for code in codes:
         codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
     new = next(code for code in codes if _key(code) == mutant.function)
-    function = functions[str(mutant.path), mutant.function]
     function.__code__ = new
 
 
