@@ -1,10 +1,12 @@
 import functools
 
 import pytest
+import torch
+from gymnasium import spaces
 from torch.testing import assert_close
 
-from alf_lite import Checkpointer, Collectors, UserError, algorithms, play
-from alf_lite.algorithms import MultiAgentAlgorithm
+from alf_lite import AlgStep, Checkpointer, Collectors, LossInfo, TensorSpec, UserError, algorithms, play
+from alf_lite.algorithms import ActorCriticAlgorithm, MultiAgentAlgorithm, PPOAlgorithm
 from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.transformers import ObservationNormalizer
 from tests.building import (
@@ -12,6 +14,7 @@ from tests.building import (
     OffPolicySpy,
     Spy,
     build,
+    collected,
     metrics_of,
     trained,
     trainer_for,
@@ -113,3 +116,59 @@ def test_a_collector_brings_each_policy_all_its_steps_whatever_the_others_train_
     trainer = trainer_for(lambda: world("Party"), multi(OffPolicySpy, policy_configs=own), **options)
     trainer.train()
     assert set(trainer.algorithm.policies["late"].transitions()) == set(stay(0, 5))
+
+
+class Tagged(Spy):
+    """Acts 0 while collecting. In play it acts its epsilon, and its state counts its steps."""
+
+    def __init__(self, *specs, **options):
+        super().__init__(*specs, train_state_spec=TensorSpec((2,)), **options)
+
+    def rollout_step(self, time_step, state):
+        return AlgStep(torch.zeros_like(time_step.env_id).long(), state + time_step.env_id[:, None] + 1)
+
+    def predict_step(self, time_step, state, epsilon_greedy):
+        return AlgStep(torch.full_like(time_step.env_id, int(1 + epsilon_greedy)).long(), state)
+
+    def calc_loss(self, experience, train_info):
+        return LossInfo({"own/loss": super().calc_loss(experience, train_info).loss})
+
+
+def party(count=2, **options):
+    spans = dict.fromkeys(["a1", "a2", "b"], (0, 9))
+    env = world("Party", count, {"spans": spans, "choices": 3}, max_episode_steps=3)
+    return build(
+        with_adam(MultiAgentAlgorithm, agent_to_policy=lambda agent: agent[0], **options), env, unroll_length=4
+    )
+
+
+def test_each_agent_keeps_its_own_state_and_a_frozen_policy_plays_its_mode():
+    algorithm = party(policies={"a": Tagged, "b": Tagged}, frozen=["b"], policy_configs={"a": {"mini_batch_size": 7}})
+    rows = collected(algorithm, 4, False).experience
+    assert rows.state["a"][1][1].tolist() == [[[1, 1], [2, 2]], [[3, 3], [4, 4]]] and list(rows.rollout_info) == ["a"]
+    assert [rows.action[name].unique().tolist() for name in ("a1", "b")] == [[0], [1]]
+    played = algorithm.predict_step(algorithm.env.reset(), algorithm.get_initial_predict_state(2), 1.0)
+    assert played.output["b"].tolist() == [2, 2] and algorithm.policies["a"].config.mini_batch_size == 7
+    assert not algorithm.policies["b"].training and not algorithm.policies["b"].weight.requires_grad
+
+
+def test_a_team_sees_the_time_limit_and_reports_its_mean_return_and_its_losses():
+    algorithm = party(policies=Tagged)
+    algorithm.train_iter()
+    batch, found = algorithm.policies["a"].batches[0], engine_of(algorithm).statistics()
+    assert batch.step_type[:, 0].tolist() == [0, 1, 1, 2, 0] and batch.env_id[0].tolist() == [0, 1, 2, 3]
+    assert found["return/a"] == 3 and "loss/a/own/loss" in found
+
+
+@pytest.mark.parametrize("with_graph", [True, False])
+def test_an_on_policy_member_learns_with_the_rollouts_graph_or_without_it(with_graph):
+    algorithm = party(policies={"a": ActorCriticAlgorithm, "b": PPOAlgorithm})
+    before = algorithm.policies["a"].value.value.bias.item()
+    algorithm.train_on(collected(algorithm, 4, with_graph, bootstrap=True))
+    assert algorithm.is_on_policy() and algorithm.policies["a"].value.value.bias.item() > before
+
+
+def test_an_environment_that_is_only_partly_of_agents_is_refused():
+    space = spaces.Dict(agent=spaces.Dict(present=spaces.Discrete(2)), other=spaces.Discrete(2))
+    with pytest.raises(UserError, match="needs a PettingZoo environment"):
+        build(with_adam(MultiAgentAlgorithm, policies=Spy), world("Echo", 1, {"space": space}))

@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 from alf_lite import Checkpointer, UserError
 from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.data.steps import BatchInfo
+from alf_lite.ops import tensors
 from alf_lite.ops.sequences import select_rows
 from alf_lite.replay import Hindsight, ReplayBuffer
+from alf_lite.replay.buffer import with_importance_weights
 from alf_lite.replay.priorities import Priorities
 from alf_lite.sources.base import Origin
 from alf_lite.transformers import FrameStacker
@@ -135,3 +137,45 @@ def test_final_hindsight_sets_the_goal_on_both_sides_and_only_the_last_step_succ
 def test_future_hindsight_draws_every_later_goal_of_the_episode_and_keeps_its_share():
     pairs = {(start, goal) for start, goal, *_ in relabelled(Hindsight("future", 0.8))}
     assert pairs == {(start, goal) for start in range(3) for goal in (*range(start + 1, 4), 50)}
+
+
+def test_a_buffer_must_hold_one_window_with_its_history_and_fit_in_memory():
+    with pytest.raises(UserError, match="spans 5 steps"):
+        ReplayBuffer(1, 4, 2, history=3)
+    with pytest.raises(UserError, match="replay_buffer_length"):
+        ReplayBuffer(1, 10**14, 2).add(rows_of([0]))
+
+
+def test_history_is_the_first_row_at_the_start_and_whole_after_the_ring_wraps():
+    buffer = ReplayBuffer(2, 6, 1, history=2)
+    buffer.add(tensors.concat([rows_of([0, 1, 1])] * 2, 1))
+    assert buffer.windows(at(0)).observation.flatten().tolist() == [0, 0, 0] and buffer.weight == 6
+    assert buffer.everything().observation[:, 0, 0].tolist() == [0, 0, 0, 1, 2]
+    buffer.add(tensors.concat([rows_of([1] * 7, list(range(3, 10)))] * 2, 1))
+    assert buffer.starts == range(6, 10)
+
+
+def test_a_saved_buffer_loads_before_or_after_its_storage_exists():
+    empty, restored, full = ReplayBuffer(1, 4, 1), ReplayBuffer(1, 4, 1), ReplayBuffer(1, 4, 1)
+    full.add(rows_of([0, 1]))
+    restored.load_state_dict(full.state_dict())
+    restored.cut_off_episodes()
+    empty.prepare(rows_of([0]))
+    empty.load_state_dict(full.state_dict())
+    assert empty.everything().observation.flatten().tolist() == [0, 1]
+
+
+def test_only_a_window_with_no_step_to_train_is_left_out_of_the_scale():
+    drawn = tensors.concat([rows_of(each) for each in ([2, 2], [2, 0], [1, 1])], 1)
+    drawn = drawn._replace(batch_info=BatchInfo(importance_weights=torch.tensor([0.1, 1.0, 4.0])))
+    assert with_importance_weights(drawn, slice(0, 2), 1.0).batch_info.importance_weights.tolist() == [1, 1, 0.25]
+
+
+def test_restored_priorities_fill_just_the_given_slots_and_new_ones_get_the_largest():
+    priorities = Priorities(5000, 1.0, torch.device("cpu"))
+    priorities.update(torch.tensor([0, 4999]), torch.tensor([2.0, 5.0]))
+    saved = {name: value.clone() for name, value in priorities.state_dict().items()}
+    priorities.restore(saved, torch.tensor([0, 1]))
+    assert (priorities.weights[:2].tolist(), priorities.total) == ([2, 5], 7)
+    priorities.restore(None, torch.tensor([3]))
+    assert (priorities.weights[3], priorities.total) == (1, 1)

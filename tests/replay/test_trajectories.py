@@ -1,14 +1,18 @@
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from torch.testing import assert_close
 
-from alf_lite import UserError, play
+from alf_lite import AlgStep, TensorSpec, UserError, nest, play
 from alf_lite.algorithms import BehaviorCloningAlgorithm, DqnAlgorithm, PPOAlgorithm
-from alf_lite.replay import load_trajectories
-from tests.building import REPLAY, OffPolicySpy, Spy, mean_return, trained, trainer_for, with_adam, world
+from alf_lite.ops.sequences import select_rows
+from alf_lite.replay import TrajectoryWriter, load_trajectories
+from tests.building import REPLAY, OffPolicySpy, Spy, mean_return, rows_of, trained, trainer_for, with_adam, world
 from tests.worlds import Bandit
 
 
@@ -99,3 +103,32 @@ def test_a_minari_dataset_teaches_the_task(learner, monkeypatch, tmp_path):
         with_adam(learner), world("Bandit", 4), 15, demonstrations="expert-v0", demonstration_share=share, **REPLAY
     )
     assert mean_return(algorithm) == 1
+
+
+def test_an_episode_reads_back_row_by_row():
+    writer, steps = TrajectoryWriter(".", save_infos=True), rows_of([0, 1, 2], rewards=[0.0, 4.0, 5.0])
+    for row in range(3):
+        action = torch.tensor([row + 1.0])
+        writer.add(select_rows(steps.time_step(), row), AlgStep(action, info={"value": action}))
+    found = load_trajectories(".", TensorSpec((1,)), TensorSpec(()))
+    assert {len(leaf) for leaf in nest.flatten(found)} == {3} and found.prev_action.flatten().tolist() == [0, 1, 2]
+    assert (found.reward.flatten().tolist(), found.action.flatten().tolist()) == ([0, 4, 5], [1, 2, 0])
+    arrays = dict(np.load("episode-000000.npz"))
+    assert arrays["policy_info.value"].tolist() == [1, 2]
+    with pytest.raises(UserError, match=r"observation\.other is missing"):
+        load_trajectories(".", {"other": TensorSpec((1,))}, TensorSpec(()))
+    np.savez("episode-000000.npz", **arrays | {"reward": np.array([1, np.nan])})
+    with pytest.raises(UserError, match="reward holds NaN"):
+        load_trajectories(".", TensorSpec((1,)), TensorSpec(()))
+
+
+def test_a_minari_episode_ends_as_its_last_step_does(monkeypatch):
+    def dataset(path):
+        assert path == Path("set/data")
+        episode = {"observations": np.zeros((3, 1)), "actions": np.zeros(2), "rewards": np.zeros(2), "id": 0}
+        return SimpleNamespace(iterate_episodes=lambda: [SimpleNamespace(**episode, terminations=[False, True])])
+
+    monkeypatch.setitem(sys.modules, "minari", SimpleNamespace(MinariDataset=dataset))
+    Path("set/data").mkdir(parents=True)
+    Path("set/data/metadata.json").touch()
+    assert load_trajectories("set", TensorSpec((1,)), TensorSpec(())).discount.flatten().tolist() == [1, 1, 0]
