@@ -172,3 +172,8 @@ def test_an_environment_that_is_only_partly_of_agents_is_refused():
     space = spaces.Dict(agent=spaces.Dict(present=spaces.Discrete(2)), other=spaces.Discrete(2))
     with pytest.raises(UserError, match="needs a PettingZoo environment"):
         build(with_adam(MultiAgentAlgorithm, policies=Spy), world("Echo", 1, {"space": space}))
+
+
+def test_an_absent_agent_has_the_id_minus_one():
+    algorithm = trained(with_adam(MultiAgentAlgorithm, policies=Spy), world("Party"), 1, unroll_length=4)
+    assert algorithm.policies["early"].batches[0].env_id.flatten().tolist() == [0, 0, 0, -1, -1]

@@ -103,6 +103,13 @@ def test_trpo_stays_where_it_is_if_no_step_is_good(fault, monkeypatch):
     ] == [None]
 
 
+def test_trpo_tries_only_finite_steps_when_there_is_no_gradient(monkeypatch):
+    seen, real = [], distributions.kl_divergence
+    monkeypatch.setattr(distributions, "kl_divergence", lambda old, new: seen.append(new.logits) or real(old, new))
+    actor_after(lambda rows: rows._replace(valid=rows.valid & False))
+    assert len(seen) > 2 and torch.stack(seen).isfinite().all()
+
+
 def test_trpo_averages_each_gradient_over_the_learners_once(monkeypatch):
     calls = []
     monkeypatch.setattr(

@@ -1,7 +1,7 @@
 """Break the algorithms, losses, replay and transformers in one small way at a time, and see that a quick test fails.
 
 ``python -m tests.mutation [TEXT ...]`` tries the mutants whose names hold any of those texts, or all. Each runs in a
-fork of this process, against the tests that execute its line, the most promising first, for a limited time. A mutant
+fork of this process, against the tests that execute its line, the most promising first. A mutant
 that survives needs a test, or a line in ``equivalent.txt`` that says why no test can tell it from the original.
 """
 
@@ -28,7 +28,7 @@ TESTS = "algorithms", "engine/test_engine.py", "engine/test_own_parts.py", "ops"
 TESTS += "networks", "test_released_numbers.py", "test_stored_formats.py", "trainers/test_nothing_lost.py"
 #: Tests that learn a task take long, and notice little.
 NOT_LEARNING = "not (learns or bootstrap_at or recalls or tunes or teaches or pays_more or beside_a_recurrent)"
-SLOWEST_TEST, SECONDS_FOR_A_MUTANT, HANGING = 2.0, 4.0, 20
+SLOWEST_TEST, HANGING = 2.0, 20  # Seconds.
 EQUIVALENT = Path(__file__).with_name("equivalent.txt")
 
 
@@ -41,6 +41,7 @@ class Plugin:
         self.failed |= report.failed
 
     def pytest_runtestloop(self, session):
+        assert not session.testsfailed, "some test modules cannot be imported"
         self.items, self.functions = session.items, mutants.live_functions()
         gc.freeze()  # Otherwise each fork would copy all the memory that its garbage collector visits.
         shares = [range(start, len(self.items), available_cores()) for start in range(available_cores())]
@@ -50,7 +51,7 @@ class Plugin:
         for mutant, killer in in_forks(self.first_to_fail, self.chosen):
             if killer == "none":
                 self.survivors.append(mutant)
-                print(f"line {mutant.line} survives: {mutant.name}", file=self.output, flush=True)
+                print(f"line {mutant.lines[0]} survives: {mutant.name}", file=self.output, flush=True)
             else:
                 self.kills.update([(mutant.function, killer), (mutant.path, killer)])
         return True
@@ -79,9 +80,9 @@ class Plugin:
         return found
 
     def first_to_fail(self, mutant):
-        signal.alarm(HANGING)
         mutants.apply(mutant, self.functions)
-        covering = [index for index, (_, lines) in self.traces.items() if (str(mutant.path), mutant.line) in lines]
+        changed = {(str(mutant.path), line) for line in mutant.lines}
+        covering = [index for index, (_, lines) in self.traces.items() if changed & lines]
         in_file = collections.Counter()
 
         def promise(index):
@@ -91,12 +92,10 @@ class Plugin:
                 1 + self.kills[mutant.path, index]
             )
 
-        start = time.process_time()
         for index in sorted(covering, key=promise):
+            signal.alarm(HANGING)
             if not self.passes(index):
                 return index
-            if time.process_time() - start > SECONDS_FOR_A_MUTANT:
-                break
         return "none"
 
 

@@ -39,7 +39,7 @@ class Mutant(NamedTuple):
 
     name: str
     path: Path
-    line: int
+    lines: range
     function: tuple[str, int]
     node_index: int
     variant: int
@@ -107,7 +107,14 @@ def mutants_of(path):
                     _short(ast.unparse(ast.fix_missing_locations(copy.deepcopy(each)))) for each in (node, other)
                 )
                 seen[label := f"{path.stem}.{name[0]}: {before} -> {after}"] += 1
-                yield Mutant(label + f" ({seen[label]})" * (seen[label] > 1), path, node.lineno, name, index, variant)
+                yield Mutant(
+                    label + f" ({seen[label]})" * (seen[label] > 1),
+                    path,
+                    range(node.lineno, node.end_lineno + 1),
+                    name,
+                    index,
+                    variant,
+                )
 
 
 def live_functions():

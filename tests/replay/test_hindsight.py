@@ -46,6 +46,11 @@ def test_each_episode_of_a_window_gets_its_own_goal_and_first_rows_earn_nothing(
     ]
 
 
+def test_a_window_that_starts_on_last_keeps_that_episodes_goal_there():
+    buffer = stored([0, 2, 0, 1, 2], [0, 1, 2, 3, 4], 9, window=3, length=2)
+    assert column(relabelled(buffer, 1))[1] == [1, 4, 4]
+
+
 def test_rows_after_the_goal_are_over_until_the_next_episode():
     buffer = stored([0, 1, 1, 2, 0, 1, 1], [0, 2, 1, 2, 7, 5, 6], 9, window=7, length=6)
     assert column(relabelled(buffer, 0))[0] == [0, 2, 2, 2, 0, 1, 2]

@@ -117,6 +117,8 @@ def test_an_episode_reads_back_row_by_row():
     assert arrays["policy_info.value"].tolist() == [1, 2]
     with pytest.raises(UserError, match=r"observation\.other is missing"):
         load_trajectories(".", {"other": TensorSpec((1,))}, TensorSpec(()))
+    np.savez("episode-000000.npz", **arrays | {"reward": np.eye(2)})
+    assert load_trajectories(".", TensorSpec((1,)), TensorSpec(())).reward[:, 0].tolist() == [[0, 0], [1, 0], [0, 1]]
     np.savez("episode-000000.npz", **arrays | {"reward": np.array([1, np.nan])})
     with pytest.raises(UserError, match="reward holds NaN"):
         load_trajectories(".", TensorSpec((1,)), TensorSpec(()))
