@@ -161,7 +161,7 @@ def test_a_team_sees_the_time_limit_and_reports_its_mean_return_and_its_losses()
 
 
 @pytest.mark.parametrize("with_graph", [True, False])
-def test_an_on_policy_member_learns_with_the_rollouts_graph_or_without_it(with_graph):
+def test_an_on_policy_member_is_updated_with_the_rollouts_graph_or_without_it(with_graph):
     algorithm = party(policies={"a": ActorCriticAlgorithm, "b": PPOAlgorithm})
     before = algorithm.policies["a"].value.value.bias.item()
     algorithm.train_on(collected(algorithm, 4, with_graph, bootstrap=True))

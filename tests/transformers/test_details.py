@@ -53,7 +53,7 @@ def test_an_absent_agents_returns_stay_out_of_the_statistics():
 
 
 @pytest.mark.parametrize("last", [[], [RewardScaling]])
-def test_each_stage_learns_from_what_the_ones_before_it_give(last):
+def test_each_stage_observes_what_the_ones_before_it_give(last):
     doubling = functools.partial(RewardScaling, scale=2.0)
     chain = transformers.SequentialDataTransformer([doubling, doubling, RewardNormalizer, *last], ONE)
     chain.observe(rows_of([0], rewards=[1.0]))
