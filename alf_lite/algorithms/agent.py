@@ -1,12 +1,12 @@
 """``Agent``: a reinforcement learner with an intrinsic reward."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from alf_lite.algorithms.actor_critic import ActorCriticAlgorithm
 from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.algorithms.wrapper import AlgorithmWrapper
-from alf_lite.checks.ranges import Schedule
+from alf_lite.checks.ranges import Kind, Schedule
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import Experience, LossInfo
 from alf_lite.ops.returns import total_reward
@@ -15,6 +15,7 @@ from alf_lite.runtime.schedules import value_of
 from alf_lite.settings.declaring import configurable
 
 _LOSS = "intrinsic_reward_module"
+_MODULE = Kind("an algorithm or its constructor, such as @RNDAlgorithm", callable)
 
 
 class AgentInfo(NamedTuple):
@@ -37,7 +38,7 @@ class Agent(AlgorithmWrapper):
         observation_spec: Nest,
         action_spec: Nest,
         rl_algorithm_cls: Callable[..., Algorithm] = ActorCriticAlgorithm,
-        intrinsic_reward_module: Algorithm | Callable[..., Algorithm] | None = None,
+        intrinsic_reward_module: Annotated[Algorithm | Callable[..., Algorithm], _MODULE] | None = None,
         intrinsic_reward_coef: Schedule = 1.0,
         extrinsic_reward_coef: Schedule = 1.0,
         **kwargs: Any,

@@ -41,12 +41,14 @@ def FlattenObservation(env: Env) -> Env:
 @configurable
 def RescaleAction(env: Env, min_action: float = -1.0, max_action: float = 1.0) -> Env:
     """Present a ``Box`` action in another range."""
+    _require("RescaleAction", "a Box action", env.action_space, isinstance(env.action_space, spaces.Box))
     return gym.wrappers.RescaleAction(env, np.float32(min_action), np.float32(max_action))
 
 
 @configurable
 def DiscretizeAction(env: Env, bins: Size = 5, multidiscrete: bool = False) -> Env:
     """Choose among ``bins`` levels of each ``Box`` dimension: one joint choice, or one a dimension."""
+    _require("DiscretizeAction", "a Box action with finite bounds", env.action_space, _is_bounded(env.action_space))
     return gym.wrappers.DiscretizeAction(env, bins, multidiscrete)
 
 
@@ -61,6 +63,9 @@ def RenderObservation(env: Env) -> Env:
 @configurable
 def ResizeImage(env: Env, height: Size = 84, width: Size = 84, grayscale: bool = True) -> Env:
     """Turn an ``[H, W, 3]`` byte picture into ``[channels, height, width]``, as convolutions take it."""
+    given = env.observation_space
+    is_picture = given.dtype == np.uint8 and len(given.shape or ()) in (2, 3)
+    _require("ResizeImage", "an observation that is a picture of bytes", given, is_picture)
 
     def resize(picture: np.ndarray) -> np.ndarray:
         image = Image.fromarray(picture).resize((width, height), Image.Resampling.BOX)
@@ -75,6 +80,10 @@ def ResizeImage(env: Env, height: Size = 84, width: Size = 84, grayscale: bool =
 def SelectObservation(env: Env, indices: list[int]) -> Env:
     """Keep only these entries of a vector observation."""
     box: Any = env.observation_space
+    has_them = (
+        isinstance(box, spaces.Box) and box.shape and all(-box.shape[0] <= each < box.shape[0] for each in indices)
+    )
+    _require("SelectObservation", f"a Box observation that has the entries {indices}", box, has_them)
     space = spaces.Box(box.low[list(indices)], box.high[list(indices)], dtype=box.dtype)
     return gym.wrappers.TransformObservation(env, lambda observation: observation[list(indices)], space)
 
@@ -86,8 +95,8 @@ class ActionMaskFromInfo(gym.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: Env) -> None:
         super().__init__(env)
         actions: Any = env.action_space
-        if not isinstance(actions, spaces.Discrete | spaces.MultiDiscrete):
-            raise UserError(f"ActionMaskFromInfo needs a Discrete or MultiDiscrete action, not {actions}.")
+        is_discrete = isinstance(actions, spaces.Discrete | spaces.MultiDiscrete)
+        _require("ActionMaskFromInfo", "a Discrete or MultiDiscrete action", actions, is_discrete)
         mask = spaces.MultiBinary(int(actions.n if isinstance(actions, spaces.Discrete) else actions.nvec.sum()))
         self.observation_space = spaces.Dict({"observation": env.observation_space, ACTION_MASK: mask})
 
@@ -106,3 +115,12 @@ def _with_mask(observation: Any, info: dict[str, Any]) -> dict[str, Any]:
         raise UserError(f"ActionMaskFromInfo needs {ACTION_MASK!r} in each info, but one has only {list(info)}.")
     mask = info[ACTION_MASK]
     return {"observation": observation, ACTION_MASK: np.hstack(mask) if isinstance(mask, tuple) else mask}
+
+
+def _require(wrapper: str, wanted: str, space: gym.Space[Any], holds: Any) -> None:
+    if not holds:
+        raise UserError(f"{wrapper} needs {wanted}, not {space}.")
+
+
+def _is_bounded(space: gym.Space[Any]) -> bool:
+    return isinstance(space, spaces.Box) and space.is_bounded()

@@ -56,7 +56,7 @@ def build_network(
       squashed), and a standard deviation is learned beside it.
     - ``deterministic_actor``: the action itself, within its bounds.
 
-    A module of yours is tried on a small batch here, and one that breaks the contract gets an error that says how.
+    The module is tried on a small batch here, and one that breaks the contract gets an error that says how.
 
     Args:
         keys: what it reads of a dict observation. An actor always gets the ``action_mask`` too.

@@ -35,8 +35,6 @@ def fitted(ctor: Any, role: Role, spec: Nest, action_spec: Nest, owner: nn.Modul
             raise
         # It expects the features alone, as a module without state gets them.
         module = _made(ctor, role, without_mask(spec), action_spec, options)
-    if _is_ours(module):
-        return module
     name = f"{type(module).__name__}, as the {role.replace('_', ' ')} network,"
     inputs = _example((spec, action_spec) if role == "critic" else spec, 1.0)
     network, output, state = _tried(module, role, inputs, name)

@@ -31,7 +31,10 @@ def _are_constructors(value: Any) -> bool:
     return not value or all(map(_is_constructor, value if isinstance(value, list | tuple) else [value]))
 
 
-_ALGORITHM = Kind("a constructor, such as @PPOAlgorithm without parentheses", _is_constructor)
+_ALGORITHM = Kind(
+    "an algorithm's constructor, such as @PPOAlgorithm without parentheses",
+    lambda value: _is_constructor(value) and (hasattr(value, "rollout_step") or not isinstance(value, type)),
+)
 _TRANSFORMERS = Kind("a constructor or a list of them, such as @FrameStacker without parentheses", _are_constructors)
 
 

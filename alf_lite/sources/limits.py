@@ -56,6 +56,8 @@ def _check_sizes(kind: type[BatchSource], algorithm: Any, config: TrainerConfig,
     check_fits("an unroll", steps, step_bytes + _ROW_BYTES // env.batch_size, device, remedy)
     if kind is not BatchSource:
         window, size = Window.of(config, algorithm), config.mini_batch_size or width
+        if window.burn_in + window.length == 1 and not nest.is_empty(algorithm.train_state_spec):
+            _log.warning("%s has memory, which single steps cannot train. Raise mini_batch_length.", algorithm.name)
         if issubclass(kind, Epochs):  # Epochs cut their minibatches from what there is.
             window, size = window._replace(length=min(window.length, config.unroll_length)), min(size, width)
         remedy = "Lower TrainerConfig.mini_batch_size, mini_batch_length or burn_in_length."

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from alf_lite.checks.errors import UserError
 from alf_lite.checks.ranges import Interval, Positive, Share
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import Experience
@@ -26,6 +27,10 @@ class RewardScaling(DataTransformer):
         self.register_buffer("scale", torch.tensor(scale, dtype=torch.float32), persistent=False)
 
     def transform(self, steps: Any) -> Any:
+        if self.scale.numel() > 1 and (shape := steps.reward.shape[steps.step_type.ndim :]) != self.scale.shape:
+            raise UserError(
+                f"RewardScaling.scale has {len(self.scale)} weights, but a reward has the shape {(*shape,)}."
+            )
         return steps._replace(reward=steps.reward * self.scale)
 
 

@@ -160,3 +160,10 @@ def test_summaries_that_were_enabled_before_an_algorithm_was_built_are_written()
     summary.enable_summary()
     Spy(env.observation_spec(), env.action_spec(), env=env, config=TrainerConfig("run")).train_iter()
     assert list(Path("run/train").glob("events*"))
+
+
+def test_memory_that_single_steps_cannot_train_gets_a_warning(caplog):
+    gin.parse_config("EncodingNetwork.lstm_hidden_size = 4")
+    for burn_in in (1, 0):
+        trained(with_adam(algorithms.DqnAlgorithm), world("Counter"), 1, burn_in_length=burn_in, **REPLAY)
+        assert ("single steps cannot train" in caplog.text) == (not burn_in)

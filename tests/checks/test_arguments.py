@@ -62,11 +62,21 @@ def test_the_message_names_the_setting_the_value_and_what_is_allowed(conf, key, 
         ("PPOAlgorithm.value_network_ctor = @ValueNetwork()", "write @ValueNetwork without parentheses"),
         ("TrainerConfig.data_transformer_ctor = @ObservationNormalizer()", "@ObservationNormalizer without paren"),
         ("TrainerConfig.data_transformer_ctor = [@RewardClipping()]", "must be a constructor or a list of them"),
+        ("TrainerConfig.algorithm_ctor = @Adam", "must be an algorithm's constructor"),
+        (
+            "PPOAlgorithm.actor_network_ctor = @ActorNetwork\ncreate_environment.env_name = 'Pendulum-v1'",
+            "no distribution",
+        ),
+        ("PPOAlgorithm.value_network_ctor = @EncodingNetwork", "as the value network, returned output of shape"),
+        ("create_environment.gym_env_wrappers = [@RescaleAction]", "needs a Box action, not Discrete"),
+        ("create_environment.gym_env_wrappers = [@DiscretizeAction]", "needs a Box action with finite bounds"),
+        ("create_environment.gym_env_wrappers = [@ResizeImage]", "needs an observation that is a picture"),
+        ("create_environment.gym_env_wrappers = [@SelectObservation]\nSelectObservation.indices = [4]", "the entries"),
         ("TrainerConfig.initial_collect_steps = 1e9", "no update would come within num_env_steps"),
     ],
 )
 def test_a_reference_or_schedule_that_cannot_be_meant_gets_one_line(binding, words, capsys):
-    assert train.main(["--conf=ppo", "--root_dir=run", f"--conf_param={binding}"]) == 2
+    assert train.main(["--conf=ppo", "--root_dir=run", *(f"--conf_param={each}" for each in binding.splitlines())]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert re.search(words.replace("()", r"\(\)"), line)
 

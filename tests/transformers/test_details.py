@@ -78,3 +78,10 @@ def test_previous_steps_join_a_dict_as_they_are_asked_for():
 def test_a_stacker_has_a_model_version_only_where_that_changes_it():
     picture = BoundedTensorSpec((8, 8, 3), "uint8", 0, 255)
     assert [getattr(FrameStacker(spec), "model_version", None) for spec in (ONE, (ONE, picture))] == [None, 2]
+
+
+def test_weights_for_a_vector_reward_are_not_spread_over_the_environments():
+    scaling, step = RewardScaling(scale=[1.0, 2.0]), TimeStep(torch.ones(2), torch.ones(2, 2))
+    assert scaling.transform(step).reward.tolist() == [[1, 2], [1, 2]]
+    with pytest.raises(UserError, match=r"2 weights, but a reward has the shape \(\)"):
+        scaling.transform(step._replace(reward=torch.ones(2)))
