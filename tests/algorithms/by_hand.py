@@ -1,0 +1,107 @@
+"""What the tests of whole losses share: a batch that crosses terminations and truncations, and the comparison.
+
+The references are the papers' equations as plain loops. They take only the networks' raw outputs from the package.
+"""
+
+import functools
+
+import gin
+import torch
+import torch.distributions as td
+from gymnasium import spaces
+from torch.testing import assert_close
+
+from alf_lite import optimizers
+from alf_lite.algorithms.algorithm import engine_of
+from alf_lite.ops.losses import reduce_losses
+from tests.building import build, collected, world
+
+GAMMA, LAMBDA, RATE, ROWS = 0.9, 0.8, 0.1, 9
+# Half its range is 2 and 0.5.
+LOW, HIGH = torch.tensor([1.0, -0.5]), torch.tensor([5.0, 0.5])
+CENTER, RADIUS = (LOW + HIGH) / 2, (HIGH - LOW) / 2
+BOX = spaces.Box(LOW.numpy(), HIGH.numpy())
+NOISE, WEIGHTS = torch.tensor([0.7, -3.0]), torch.tensor([0.25, 1.0])
+CLOSE = {"atol": 2e-5, "rtol": 2e-4}
+
+
+def shake(algorithm, size):
+    for parameter in algorithm.parameters():
+        parameter.data += size * torch.randn(parameter.shape)
+
+
+def prepared(kind, action_space=None, drift=0.3, config=None, **options):
+    """An algorithm and its batch. The weights have moved since it acted, and differ from those of any target."""
+    gin.parse_config("EncodingNetwork.fc_layer_params = (5,)\nCriticNetwork.joint_fc_layer_params = (5,)")
+    gin.parse_config("EncodingNetwork.activation = 'tanh'\nCriticNetwork.activation = 'tanh'")
+    env = world("Track", 2, [{"action_space": action_space, "ended": ended} for ended in (0, 1)])
+    algorithm = build(functools.partial(kind, optimizer=optimizers.SGD(RATE), **options), env, **config or {})
+    shake(algorithm, 0.5)
+    rows = collected(algorithm, ROWS - 1, False, bootstrap=True).experience
+    assert set(rows.discount[rows.is_last()].tolist()) == {0, 1} and rows.valid[-2].any()
+    shake(algorithm, drift)
+    return algorithm, rows
+
+
+def steps(rows, bootstrap=1):
+    return [(t, b) for t in range(ROWS - bootstrap) for b in range(2) if rows.step_type[t, b] != 2]
+
+
+def to_the_end(rows, t, b):
+    """The rows from ``t`` on whose actions were taken in the same episode, within the batch."""
+    while t < ROWS - 1 and rows.step_type[t, b] != 2:
+        yield t
+        t += 1
+
+
+def mean(terms):
+    terms = list(terms)
+    return sum(terms) / len(terms)
+
+
+def standardised(values):
+    center = mean(values.values())
+    deviation = mean((value - center) ** 2 for value in values.values()) ** 0.5
+    return {at: (value - center) / deviation for at, value in values.items()}
+
+
+def policy_at(policy, at):
+    """torch's own distribution with the same parameters."""
+    if hasattr(policy, "logits"):
+        return td.Categorical(logits=policy.logits[at])
+    return td.Independent(td.Normal(policy.loc[at], policy.scale[at]), 1)
+
+
+def td_error(rows, value, t, b):
+    return (rows.reward[t + 1, b] + GAMMA * rows.discount[t + 1, b] * value[t + 1, b] - value[t, b]).detach()
+
+
+def gae(rows, value):
+    return {
+        (t, b): sum((GAMMA * LAMBDA) ** (k - t) * td_error(rows, value, k, b) for k in to_the_end(rows, t, b))
+        for t, b in steps(rows)
+    }
+
+
+def check(algorithm, batch, expected):
+    """``expected`` has, for each loss's name, its value and the module that it should move."""
+    moved = {}
+    for loss, module in expected.values():
+        own = [each for each in getattr(module, "parameters", lambda m=module: [m])() if each.requires_grad]
+        gradients = torch.autograd.grad(loss, own, retain_graph=True, materialize_grads=True)
+        moved |= {each: each.detach() - RATE * gradient for each, gradient in zip(own, gradients, strict=True)}
+    still = {each: each.clone() for each in algorithm.parameters() if each.requires_grad and each not in moved}
+    loss_info = engine_of(algorithm).learner.update(batch)
+    found = {name: loss for name, loss in reduce_losses(batch, loss_info, algorithm.bootstrap_rows).items() if loss}
+    assert_close(found, {name: loss for name, (loss, _) in expected.items()}, **CLOSE)
+    assert_close([*moved, *still], [*moved.values(), *still.values()], **CLOSE)
+    return loss_info
+
+
+def ready(algorithm, rows):
+    engine_of(algorithm).build()
+    return algorithm.preprocess_experience(rows)
+
+
+def flat(tensors):
+    return torch.cat([each.flatten() for each in tensors])
