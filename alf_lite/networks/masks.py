@@ -45,12 +45,14 @@ class ActionMasks:
     def as_options(self, observation: Nest) -> list[dict[str, Tensor]]:
         """For each tensor of the action, the keyword arguments of its projection network."""
         options: list[dict[str, Tensor]] = [{} for _ in range(self._count)]
-        masks = nest.flatten(nest.get_field(observation, ACTION_MASK)) if self._owners else []
-        for index, mask in zip(self._owners, masks, strict=True):
+        if not self._owners:
+            return options
+        for index, mask in zip(self._owners, nest.flatten(nest.get_field(observation, ACTION_MASK)), strict=True):
             options[index]["mask"] = torch.cat([options[index]["mask"], mask], -1) if options[index] else mask
         return options
 
     def best(self, values: Tensor, observation: Nest) -> Tensor:
         """For one discrete action: the index of the highest value among those that are allowed."""
-        mask = self.as_options(observation)[0].get("mask")
-        return (values if mask is None else values.masked_fill(mask == 0, -torch.inf)).argmax(-1)
+        if self._owners:
+            values = values.masked_fill(self.as_options(observation)[0]["mask"] == 0, -torch.inf)
+        return values.argmax(-1)

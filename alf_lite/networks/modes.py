@@ -18,12 +18,18 @@ from torch import nn
 _REGULARIZES = re.compile("drop|batch_norm|instance_norm|rrelu")
 # The modules that ``steady`` has switched off, and that ``regularized`` may switch on.
 _resting: list[nn.Module] = []
+_NO_CHANGE = contextlib.nullcontext()
+
+
+def steady(module: Any) -> contextlib.AbstractContextManager[None]:
+    """Dropout and batch statistics are off within the block."""
+    found = regularizers(module)
+    return _resting_within([each for each in found if each.training]) if found else _NO_CHANGE
 
 
 @contextlib.contextmanager
-def steady(module: Any) -> Iterator[None]:
-    """Dropout and batch statistics are off within the block."""
-    before, switched = len(_resting), [each for each in regularizers(module) if each.training]
+def _resting_within(switched: list[nn.Module]) -> Iterator[None]:
+    before = len(_resting)
     _resting.extend(switched)
     try:
         with _in_mode(switched, training=False):
