@@ -1,5 +1,6 @@
 """``Collector``: the one loop in which a policy meets an environment."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -165,11 +166,11 @@ class Collector:
             observer(row)
 
     def _arrive(self, raw: TimeStep) -> None:
-        leaves, size = nest.flatten(raw.observation), abs(raw.reward.numpy(force=True)).max()
-        is_finite = all(np.isfinite(leaf.numpy(force=True)).all() for leaf in leaves if leaf.dtype.is_floating_point)
-        if not (is_finite and size < step_checks.HUGE_REWARD):
+        arrays = [leaf.numpy(force=True) for leaf in nest.flatten((raw.observation, raw.reward))]
+        # A sum of squares is the quickest test that no value is NaN, infinite or huge.
+        if not all(math.isfinite(np.vdot(each, each)) for each in arrays if each.dtype.kind == "f"):
             step_checks.refuse_infinite(raw, self._steps_taken)
-            if not self._has_warned:
+            if not self._has_warned and (size := float(raw.reward.abs().max())) > step_checks.HUGE_REWARD:
                 step_checks.warn_of_huge_reward(size, self._steps_taken)
                 self._has_warned = True
         for episode in self.tracker.add(raw):

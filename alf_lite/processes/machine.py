@@ -38,13 +38,14 @@ def resolve_device(name: str) -> torch.device:
         raise UserError(f"device {name!r} cannot be used ({str(error).splitlines()[0]}). Try 'auto'.") from None
 
 
-@contextlib.contextmanager
-def torch_threads(count: int) -> Iterator[None]:
+def torch_threads(count: int) -> contextlib.AbstractContextManager[None]:
     """Run torch on ``count`` threads, but at most one a core; 0 means one a core."""
     before, count = torch.get_num_threads(), 1 if count == 1 else min(count or sys.maxsize, available_cores())
-    if count == before:
-        yield
-        return
+    return contextlib.nullcontext() if count == before else _threads_within(count, before)
+
+
+@contextlib.contextmanager
+def _threads_within(count: int, before: int) -> Iterator[None]:
     torch.set_num_threads(count)
     try:
         yield

@@ -36,10 +36,13 @@ class EpisodeTracker:
             self._returns, self._lengths = np.zeros(reward.shape), np.zeros(len(reward), np.int64)
         self._returns += reward
         self._lengths += 1
-        first = (step_type == StepType.FIRST).nonzero()[0]
-        if len(first):
+        kinds = step_type.tolist()
+        if firsts := kinds.count(StepType.FIRST):
+            first = step_type == StepType.FIRST
             self._returns[first] = self._lengths[first] = 0
-        self.env_steps += len(step_type) - len(first)
+        self.env_steps += len(kinds) - firsts
+        if StepType.LAST not in kinds:
+            return []
         return [self._episode(step, index) for index in (step_type == StepType.LAST).nonzero()[0].tolist()]
 
     def _episode(self, step: TimeStep, index: int) -> Episode:

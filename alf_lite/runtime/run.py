@@ -4,7 +4,7 @@
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -70,23 +70,31 @@ class Run:
         """What curves are drawn against: environment steps, or iterations in a run that takes none."""
         return self.iteration if self.config.dataset else self.env_steps
 
-    @contextlib.contextmanager
-    def active(self, stays: bool = True) -> Iterator["Run"]:
+    def active(self, stays: bool = True) -> contextlib.AbstractContextManager["Run"]:
         """Be the current run, whatever is built meanwhile. Runs nest. One that ``stays`` is current afterwards."""
-        after = self if stays else _latest
-        _active.append(self)
-        learners.in_force = self.learners
-        try:
-            yield self
-        finally:
-            _active.pop()
-            _settle(after)
+        return _Activation(self, self if stays else _latest)
 
     def state_dict(self) -> dict[str, float]:
         return {"iteration": self.iteration, "env_steps": self.env_steps, "seconds": self.seconds}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.iteration, self.env_steps, self.seconds = state["iteration"], state["env_steps"], state["seconds"]
+
+
+class _Activation:
+    """A generator would do, but this is entered several times in each iteration, and a class is quicker."""
+
+    def __init__(self, run: Run, after: Run) -> None:
+        self._run, self._after = run, after
+
+    def __enter__(self) -> Run:
+        _active.append(self._run)
+        learners.in_force = self._run.learners
+        return self._run
+
+    def __exit__(self, *error: object) -> None:
+        _active.pop()
+        _settle(self._after)
 
 
 def current() -> Run:
