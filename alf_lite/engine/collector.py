@@ -186,7 +186,10 @@ class Collector:
 
 
 def _stacked(rows: list[Row], length: int, complete_episodes: bool) -> Unroll:
-    raw = TimeStep(*tensors.stack([row.raw[:6] for row in rows]))
+    if len(rows) == 1 == length:  # The collector is done with this step, so a view of it serves.
+        raw = TimeStep(*nest.map_structure(lambda leaf: leaf.unsqueeze(0), rows[0].raw[:6]))
+    else:
+        raw = TimeStep(*tensors.stack([row.raw[:6] for row in rows]))
     changed = {
         field: tensors.stack([row.time_step[index] for row in rows])
         for index, field in enumerate(TimeStep._fields[:6])

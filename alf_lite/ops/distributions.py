@@ -52,6 +52,9 @@ def epsilon_greedy(distributions: Nest, epsilon: float) -> Nest:
 
 def with_chance(chance: float, chosen: Nest, otherwise: Nest) -> Nest:
     """For each environment, ``chosen`` with the given chance."""
+    if type(chosen) is Tensor:  # The usual case, at every step of DQN.
+        draws = torch.rand(chosen.shape[:1] + (1,) * (chosen.ndim - 1), device=chosen.device)
+        return torch.where(draws < chance, chosen, otherwise)
     leaf = nest.flatten(chosen)[0]
     return where(torch.rand(leaf.shape[0], device=leaf.device) < chance, chosen, otherwise)
 
