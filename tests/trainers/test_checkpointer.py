@@ -51,7 +51,7 @@ def test_five_updates_a_resume_and_five_equal_ten():
 def test_a_numpy_learning_rate_loads_weights_only():
     net = layer(1)
     Checkpointer("saved", net=net, adam=torch.optim.Adam(net.parameters(), lr=np.float64(0.5))).save(1)
-    assert all(torch.load(path, weights_only=True)["format_version"] == 1 for path in Path("saved/ckpt-1").iterdir())
+    assert all(torch.load(path, weights_only=True)["format_version"] == 2 for path in Path("saved/ckpt-1").iterdir())
     adam = torch.optim.Adam(net.parameters())
     Checkpointer("saved", net=net, adam=adam).load()
     assert adam.param_groups[0]["lr"] == 0.5
