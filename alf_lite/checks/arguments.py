@@ -22,12 +22,16 @@ _ANY_NUMBER = Range()
 _WORDS = {int: "a whole number", float: "a number", bool: "True or False", str: "a string", type(None): "None"}
 
 _log = logging.getLogger(__name__)
-# For each open ``only_warning`` block, the values that it has warned of.
-_warned: list[set[str]] = []
+# For each open ``only_warning`` block: the misfits that it lets pass, and the settings that it has warned of.
+_lenient: list[tuple[type[Exception], set[str]]] = []
 
 
 class _MisfitError(Exception):
     """Its argument, if it has one, describes the value better than ``repr`` does."""
+
+
+class _RangeError(_MisfitError):
+    """The value is of the right kind."""
 
 
 def checking_arguments(function: Function) -> Function:
@@ -57,18 +61,18 @@ def checked(label: str, annotation: Any, value: Any) -> Any:
         return _fitted(label, annotation, value, _ANY_NUMBER)
     except _MisfitError as misfit:
         shown = misfit.args[0] if misfit.args else _shown(value)
-        _refuse(f"{label} must be {_described(annotation, _ANY_NUMBER)}, not {shown}.", label)
+        _refuse(f"{label} must be {_described(annotation, _ANY_NUMBER)}, not {shown}.", label, misfit)
         return value
 
 
 @contextlib.contextmanager
-def only_warning() -> Iterator[None]:
-    """Within the block, a bad value is used after a warning, so that a run which was trained with it still opens."""
-    _warned.append(set())
+def only_warning(of_kinds: bool = True) -> Iterator[None]:
+    """Within the block, a value out of its range, or ``of_kinds`` any bad one, is used after a warning."""
+    _lenient.append((_MisfitError if of_kinds else _RangeError, set()))
     try:
         yield
     finally:
-        _warned.pop()
+        _lenient.pop()
 
 
 @dataclasses.dataclass(eq=False)
@@ -90,11 +94,11 @@ class CheckedSchedule:
         return getattr(self.function, name)
 
 
-def _refuse(message: str, label: str) -> None:
-    if not _warned:
+def _refuse(message: str, label: str, misfit: _MisfitError) -> None:
+    if not (_lenient and isinstance(misfit, _lenient[-1][0])):
         raise UserError(message) from None
-    if (name := label.rpartition(".")[2]) not in _warned[-1]:
-        _warned[-1].add(name)
+    if (name := label.rpartition(".")[2]) not in (warned := _lenient[-1][1]):
+        warned.add(name)
         _log.warning("%s", message)
 
 
@@ -105,13 +109,13 @@ def _fitted(label: str, annotation: Any, value: Any, allowed: Range) -> Any:
         _require(all(each.test(value) for each in parts if isinstance(each, Kind)))
         return value
     if origin in (typing.Union, types.UnionType):
-        reasons: list[Any] = []
+        misfits = []
         for member in sorted(parts, key=lambda each: each is not type(None)):
             try:
                 return _fitted(label, member, value, allowed)
             except _MisfitError as misfit:
-                reasons += misfit.args
-        raise _MisfitError(*reasons)
+                misfits.append(misfit)
+        raise max(misfits, key=lambda each: isinstance(each, _RangeError))
     if origin is abc.Callable:
         _require(callable(value))
         return _schedule(label, value, allowed) if parts[:1] == ([],) else value
@@ -127,7 +131,9 @@ def _fitted(label: str, annotation: Any, value: Any, allowed: Range) -> Any:
     elif annotation in (int, float):
         # NumPy's and torch's scalars count. So does False, for a weight that switches something off.
         is_scalar = hasattr(type(value), "__float__") and math.prod(getattr(value, "shape", ())) == 1
-        _require(is_scalar and value is not True and value in allowed)
+        _require(is_scalar and value is not True)
+        if value not in allowed:
+            raise _RangeError
         if annotation is int and type(value) is not int:
             _require(float(value).is_integer() and value is not False)
             return int(value)
@@ -148,7 +154,7 @@ def _schedule(label: str, schedule: Any, allowed: Range) -> Any:
         return CheckedSchedule(schedule, label, allowed)
     for value in extremes:
         if value not in allowed:
-            raise _MisfitError(f"a schedule that reaches {value:g}")
+            raise _RangeError(f"a schedule that reaches {value:g}")
     return schedule
 
 

@@ -52,6 +52,7 @@ def _config_for_acting(root_dir: Path, conf: Conf, device: str | None) -> Iterat
     """Without what only training reads, which may be an object that has no importable name."""
     for field in ("callbacks", "collectors", "hindsight", "batch_source"):
         conf = conf.without(f"TrainerConfig.{field}")
+    # A run that was trained with a value which is now refused still opens.
     with only_warning(), conf.applied():
         config = TrainerConfig(root_dir=str(root_dir))
         config.device, config.data_parallel = device or config.device, False

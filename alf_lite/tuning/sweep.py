@@ -1,9 +1,11 @@
 """``Sweep``: what a search over hyperparameters tries, and how it judges."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Annotated, Any
 
+from alf_lite.checks.arguments import only_warning
 from alf_lite.checks.errors import UserError
 from alf_lite.checks.ranges import Count, NonNegative, Positive, Range, Share, Size, one_of
 from alf_lite.settings.conf import Conf
@@ -72,7 +74,8 @@ class Sweep:
         unread = list(self.space)
         for setting in self.whole_space.examples():
             trial = self.trial_conf(conf, setting)
-            with trial.applied():
+            # A later choice that is out of range fails its own trial, and leaves the others to run.
+            with contextlib.nullcontext() if unread else only_warning(of_kinds=False), trial.applied():
                 if unread:
                     config = TrainerConfig(None)
                     RLTrainer(config).close()
