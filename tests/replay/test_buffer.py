@@ -179,3 +179,11 @@ def test_restored_priorities_fill_just_the_given_slots_and_new_ones_get_the_larg
     assert (priorities.weights[:2].tolist(), priorities.total) == ([2, 5], 7)
     priorities.restore(None, torch.tensor([3]))
     assert (priorities.weights[3], priorities.total) == (1, 1)
+
+
+def test_saving_copies_only_the_filled_rows_and_a_full_buffer_not_at_all():
+    buffer = ReplayBuffer(1, 8, 1)
+    buffer.add(rows_of([0, 1]))
+    assert buffer.state_dict()["leaves"][0].untyped_storage().nbytes() == 2 * 4
+    buffer.add(rows_of([1] * 9))
+    assert buffer.state_dict()["leaves"][0] is buffer.stored.step_type
