@@ -187,3 +187,9 @@ def test_saving_copies_only_the_filled_rows_and_a_full_buffer_not_at_all():
     assert buffer.state_dict()["leaves"][0].untyped_storage().nbytes() == 2 * 4
     buffer.add(rows_of([1] * 9))
     assert buffer.state_dict()["leaves"][0] is buffer.stored.step_type
+
+
+def test_a_priority_counts_by_its_size_and_keeps_no_graph():
+    buffer = prioritised(2)
+    buffer.update_priorities(at(0), torch.tensor([-3.0], requires_grad=True))
+    assert buffer.priorities.weights[0] == 3 and not buffer.priorities.weights.requires_grad
