@@ -36,7 +36,8 @@ class World:
     def __init__(self, robot: Robot) -> None:
         self.model_path = os.path.join(pybullet_data.getDataPath(), "mjcf", robot.model)
         self.client = client = pybullet.connect(pybullet.DIRECT)
-        pybullet.resetSimulation(physicsClientId=client)
+        # With so few shapes, testing every pair is quicker than keeping a tree of them, and finds the same contacts.
+        pybullet.resetSimulation(pybullet.RESET_USE_SIMPLE_BROADPHASE, client)
         pybullet.setGravity(0, 0, -9.8, client)
         pybullet.setDefaultContactERP(0.9, client)
         pybullet.setPhysicsEngineParameter(
