@@ -16,7 +16,7 @@ quickly(callbacks=[alf_lite.callbacks.{}], summary_interval=1)
 alf_lite.train(None, root_dir="run", num_iterations=3)
 """
 READ_WANDB = """
-import glob, struct
+import glob, os, struct
 from wandb.proto.wandb_internal_pb2 import Record
 
 def records(path):
@@ -32,7 +32,8 @@ def records(path):
 
 ids, settings, lines = set(), {}, []
 values = lambda items: {each.key or "/".join(each.nested_key): json.loads(each.value_json) for each in items}
-for path in sorted(glob.glob("run/wandb/offline-run-*/*.wandb")):
+# Two starts within one second get folders whose names are not in order.
+for path in sorted(glob.glob("run/wandb/offline-run-*/*.wandb"), key=os.path.getmtime):
     for record in records(path):
         ids |= {record.run.run_id} - {""}
         settings |= values(record.config.update)
