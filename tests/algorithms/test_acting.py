@@ -143,7 +143,8 @@ def test_play_reports_the_smaller_critic_and_explores_by_chance(kind):
     for member, value in zip(algorithm.critics.members, (4.0, 2.0), strict=True):
         member.value.weight.data.zero_(), member.value.bias.data.fill_(value)
     assert predicted(algorithm, 0).info["value"].tolist() == [2, 2, 2]
-    assert [len(predicted(algorithm, chance).output.unique()) for chance in (0, 1)] == [1, 3]
+    # Equal rows of one product may differ by rounding.
+    assert [bool(predicted(algorithm, chance).output.std() > 1e-5) for chance in (0, 1)] == [False, True]
 
 
 def test_a_single_action_reaches_sacs_critic_as_a_tensor_and_a_target_entropy_is_used():
