@@ -38,9 +38,23 @@ def test_the_fused_kernels_take_the_public_optimizers_step(kernel, public):
     assert_close(ours, theirs.data)
 
 
-def test_writes_validation_and_tracing_settings_can_be_read():
-    values = torch.arange(4).index_select(0, torch.arange(2)).view(1, 2)
-    assert not torch_private.was_written_to(values) and torch_private.was_written_to(values.add_(1))
+def test_operations_are_watched_with_what_they_write():
+    class Watcher(torch_private.OperationWatcher):
+        def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+            written.extend(map(id, torch_private.written_by(operation, arguments, keywords or {})))
+            return operation(*arguments, **keywords or {})
+
+    first, second, written = torch.zeros(2), torch.ones(2), []
+    with Watcher():
+        torch_private.copy_each([first], [second])
+        torch.add(first, first + 1, out=second)
+    assert written == [id(first), id(second)] and second.tolist() == [3, 3]
+
+
+def test_hooks_validation_and_tracing_settings_can_be_read():
+    layers = [torch.nn.Linear(1, 1) for _ in range(3)]
+    layers[1].register_forward_pre_hook(print), layers[2].bias.register_hook(print)
+    assert [*map(torch_private.has_hooks, layers)] == [False, True, True]
     for validates in (False, True):
         torch.distributions.Distribution.set_default_validate_args(validates)
         assert torch_private.validates_arguments() is validates

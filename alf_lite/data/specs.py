@@ -117,7 +117,9 @@ class BoundedTensorSpec(TensorSpec):
 
 def zeros(spec: Nest, outer_dims: OuterDims = None, device: torch.device | None = None) -> Nest:
     """Zeros for a nest of specs."""
-    return nest.map_structure(lambda leaf: leaf.zeros(outer_dims).to(device), spec)
+    return nest.map_structure(
+        lambda leaf: torch.zeros(leaf._full_shape(outer_dims), dtype=leaf.dtype, device=device), spec
+    )
 
 
 def has_bounds(low: Tensor, high: Tensor) -> Tensor:

@@ -7,6 +7,8 @@ from alf_lite.data.nest import Nest
 
 #: The key under which a dict observation holds its mask of valid actions.
 ACTION_MASK = "action_mask"
+#: The key of ``env_info`` that is 1 on a truncated LAST step whose final observation the simulator could not give.
+LOST_OBSERVATION = "lost_observation"
 
 
 class StepType:

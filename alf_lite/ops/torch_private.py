@@ -4,13 +4,16 @@ The public ``torch.optim`` and ``clip_grad_norm_`` call the same kernels, but th
 the kernels do on a small network.
 """
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributions import Categorical, Distribution
+from torch.utils._python_dispatch import TorchDispatchMode
 
 add_to_each: Any = torch._foreach_add_
+copy_each: Any = torch._foreach_copy_
 lerp_each: Any = torch._foreach_lerp_
 multiply_each: Any = torch._foreach_mul_
 norm_of_each: Any = torch._foreach_norm
@@ -18,9 +21,20 @@ fused_adam: Any = torch._fused_adam_
 fused_adamw: Any = torch._fused_adamw_
 
 
-def was_written_to(tensor: Tensor) -> bool:
-    """Whether an operation has changed it in place since it was made."""
-    return tensor._version > 0
+class OperationWatcher(TorchDispatchMode):
+    """Within ``with``, a subclass's ``__torch_dispatch__`` sees every operation, those of autograd too."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first operation imports the compiler, which takes seconds.
+
+
+def written_by(operation: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Tensor]:
+    """The tensors that a call of an operation changes in place."""
+    declared = operation._schema.arguments
+    given = {**{each.name: value for each, value in zip(declared, arguments, strict=False)}, **keywords}
+    written = [given.get(each.name) for each in declared if each.is_write]
+    return [tensor for each in written if each is not None for tensor in (each if isinstance(each, list) else [each])]
 
 
 def validates_arguments() -> bool:
@@ -38,3 +52,21 @@ def set_logits(distribution: Categorical, normalized: Tensor) -> None:
 def tracing_options(**options: Any) -> Any:
     """A reusable context within which ``torch.compile`` traces with these settings."""
     return torch._dynamo.config.patch(options)
+
+
+def compile_to_library(module: torch.fx.GraphModule, inputs: list[Tensor], options: dict[str, Any]) -> str:
+    """The path of a shared library that AOTInductor makes of a graph."""
+    from torch._inductor import aot_compile
+
+    return str(aot_compile(module, tuple(inputs), options=options))
+
+
+def load_library(path: str) -> Any:
+    """Such a library, as a function from a list of inputs to a list of outputs."""
+    return torch._C._aoti.AOTIModelContainerRunnerCpu(path, 1).run
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling it, or taking its gradient, runs functions that were registered with it."""
+    own = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return any(own) or any(each._backward_hooks for each in module.parameters(recurse=False))

@@ -1,13 +1,15 @@
 """``ReplayBuffer``: a ring of raw steps for each environment, sampled as ``[T, B]`` windows."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from alf_lite.capture import host
 from alf_lite.checks.errors import UserError
 from alf_lite.data.steps import BatchInfo, Experience, StepType
-from alf_lite.ops import tensors
+from alf_lite.ops import devices, tensors
 from alf_lite.ops.sequences import take_rows
 from alf_lite.processes.machine import check_fits
 from alf_lite.replay.priorities import Priorities
@@ -52,6 +54,7 @@ class ReplayBuffer:
         self._offsets = torch.arange(-history, window, device=self.device)[:, None]
         self._storage: list[Tensor] = []
         self._saved: list[Tensor] = []
+        self._last_added: Experience | None = None
 
     @property
     def oldest(self) -> int:
@@ -77,9 +80,15 @@ class ReplayBuffer:
 
     def add(self, experience: Experience, priorities: Tensor | None = None) -> None:
         """Append ``[T, num_envs]`` rows, and give the newest windows these ``[N, num_envs]`` priorities."""
-        self.prepare(experience)
-        leaves, _ = tensors.take_apart(experience._replace(valid=(), batch_info=()))
-        before, length = self.starts, leaves[0].shape[0]
+        if experience is not self._last_added:  # A captured collector hands over the same tensors each time.
+            self.prepare(experience)
+            leaves, _ = tensors.take_apart(experience._replace(valid=(), batch_info=()))
+            if leaves[0].device != self._storage[0].device:
+                self._last_added, self._leaves = None, [*map(_quick_to_write, devices.moved(leaves, self.device))]
+            else:
+                self._last_added, self._leaves = experience, [*map(_quick_to_write, leaves)]
+        leaves, before = self._leaves, self.starts
+        length = len(leaves[0])
         done = max(0, length - self.capacity)
         while done < length:
             row = (self.position + done) % self.capacity
@@ -98,7 +107,7 @@ class ReplayBuffer:
     def cut_off_episodes(self) -> None:
         """End the open episodes at the newest row, because what is added next will not follow it."""
         if self._storage and self.position:
-            self._rows[0][(self.position - 1) % self.capacity] = StepType.LAST
+            self._storage[0].view(self.capacity, -1)[(self.position - 1) % self.capacity].fill_(StepType.LAST)
 
     def sample(self, batch_size: int, importance_exponent: float = 1.0) -> Experience:
         """``[history + window, batch_size]`` rows; importance weights are relative to the batch's largest."""
@@ -106,15 +115,17 @@ class ReplayBuffer:
 
     def draw(self, batch_size: int) -> Experience:
         """The same, with each window's sampling weight in the place of its importance weight."""
-        starts = self.starts
         if self.priorities is None:
-            picks = torch.randint(
-                starts.start * self.num_envs, starts.stop * self.num_envs, (batch_size,), device=self.device
-            )
+            picks = host.on_host(functools.partial(self._pick, batch_size))
             return self.windows(BatchInfo(picks % self.num_envs, picks // self.num_envs))
+        first = host.on_host(lambda: self.starts.start)
         slots, weights = self.priorities.sample(batch_size)
-        positions = starts.start + (slots // self.num_envs - starts.start) % self.capacity
+        positions = first + (slots // self.num_envs - first) % self.capacity
         return self.windows(BatchInfo(slots % self.num_envs, positions, weights))
+
+    def _pick(self, count: int) -> Tensor:
+        starts = self.starts
+        return torch.randint(starts.start * self.num_envs, starts.stop * self.num_envs, (count,), device=self.device)
 
     def windows(self, where: BatchInfo) -> Experience:
         """The windows that start at these positions, with their history."""
@@ -134,10 +145,16 @@ class ReplayBuffer:
                 self.slots(where.positions, where.env_ids).to(self.device), priorities.to(self.device)
             )
 
+    def refuse_diverged(self) -> None:
+        if self.priorities:
+            self.priorities.refuse_diverged()
+
     def state_dict(self) -> dict[str, Any]:
         filled = min(self.position, self.capacity) * self.num_envs
-        # Saving a slice would write all the storage behind it.
-        leaves = self._saved or [leaf if filled == len(leaf) else leaf[:filled].clone() for leaf in self._storage]
+        # Saving a slice would write all the storage behind it. The copy is on the host, where there is more room.
+        leaves = self._saved or [
+            leaf if filled == len(leaf) else leaf[:filled].to("cpu", copy=True) for leaf in self._storage
+        ]
         state = {"num_envs": self.num_envs, "capacity": self.capacity, "position": self.position, "leaves": leaves}
         return {**state, "priorities": self.priorities.state_dict()} if self.priorities else state
 
@@ -162,7 +179,7 @@ class ReplayBuffer:
         size = self.capacity * self.num_envs
         check_buffer_fits(size, sum(leaf[0, 0].nbytes for leaf in leaves), self.device)
         self._storage = [torch.empty((size, *leaf.shape[2:]), dtype=leaf.dtype, device=self.device) for leaf in leaves]
-        self._rows = [leaf.unflatten(0, (self.capacity, self.num_envs)) for leaf in self._storage]
+        self._rows = [_quick_to_write(leaf.unflatten(0, (self.capacity, self.num_envs))) for leaf in self._storage]
         self._build, self._stored = build, build(self._storage)
         self._take_saved()
 
@@ -179,6 +196,11 @@ class ReplayBuffer:
     def _slots_in(self, positions: range) -> Tensor:
         rows = torch.arange(positions.start, max(positions.start, positions.stop), device=self.device)
         return self.slots(rows[:, None], torch.arange(self.num_envs, device=self.device)).flatten()
+
+
+def _quick_to_write(leaf: Tensor) -> Any:
+    """A view through NumPy where there can be one, since it copies a few numbers several times faster."""
+    return leaf.numpy(force=True) if leaf.is_cpu and leaf.dtype != torch.bfloat16 else leaf.detach()
 
 
 def with_importance_weights(drawn: Experience, trained: slice, exponent: float) -> Experience:

@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from alf_lite.capture import host
 from alf_lite.checks.errors import UserError
+from alf_lite.ops.devices import widest_float
 
 # A wide tree has few levels, and each level is a handful of tensor operations for the whole batch.
 _FAN_OUT = 32
@@ -19,11 +21,12 @@ class Priorities:
     def __init__(self, size: int, exponent: float, device: torch.device) -> None:
         self._exponent, self._size = exponent, size
         self._levels: list[Tensor] = []
+        dtype = widest_float(device)
         while size > _TOP_SIZE:
             size = -(-size // _FAN_OUT)
-            self._levels.append(torch.zeros(size * _FAN_OUT, dtype=torch.float64, device=device))
-        self._levels.append(torch.zeros(size, dtype=torch.float64, device=device))
-        self._largest = torch.ones((), dtype=torch.float64, device=device)
+            self._levels.append(torch.zeros(size * _FAN_OUT, dtype=dtype, device=device))
+        self._levels.append(torch.zeros(size, dtype=dtype, device=device))
+        self._largest = torch.ones((), dtype=dtype, device=device)
 
     @property
     def weights(self) -> Tensor:
@@ -38,16 +41,21 @@ class Priorities:
         self._set(slots, self._largest)
 
     def remove(self, slots: Tensor) -> None:
-        self._set(slots, 0.0)
+        self._set(slots, torch.zeros_like(self._largest))
 
     def update(self, slots: Tensor, priorities: Tensor) -> None:
-        weights = priorities.detach().double().abs().clamp(min=_LEAST_PRIORITY) ** self._exponent
-        if not (largest := weights.max()).isfinite():
+        weights = priorities.detach().to(self._largest.dtype).abs().clamp(min=_LEAST_PRIORITY) ** self._exponent
+        self._largest.copy_(torch.maximum(self._largest, weights.max()))
+        self._set(slots, weights)
+        if host.is_free_to_read(weights):
+            self.refuse_diverged()
+
+    def refuse_diverged(self) -> None:
+        """A weight that was not finite stays in ``_largest``, so a device need not be waited for at each update."""
+        if not self._largest.isfinite():
             raise UserError(
                 "training diverged: a replay priority is not finite. Try a lower learning rate, or --debug."
             )
-        self._largest = torch.maximum(self._largest, largest)
-        self._set(slots, weights)
 
     def sample(self, count: int) -> tuple[Tensor, Tensor]:
         """Slots drawn in proportion to their weights, and those weights."""
@@ -62,21 +70,22 @@ class Priorities:
         return slots, self._levels[0][slots]
 
     def state_dict(self) -> dict[str, Tensor]:
+        self.refuse_diverged()
         return {"weights": self.weights, "largest": self._largest}
 
     def restore(self, state: dict[str, Any] | None, slots: Tensor) -> None:
         """Fill just these slots: with their saved weights where there are any, else as new items."""
-        saved = state["weights"].to(slots.device)[slots] if state else torch.zeros(len(slots), device=slots.device)
-        self._largest = state["largest"].to(slots.device) if state else torch.ones_like(self._largest)
+        saved = state["weights"].to(self._largest)[slots] if state else self._largest.new_zeros(len(slots))
+        self._largest.copy_(state["largest"].to(self._largest.dtype)) if state else self._largest.fill_(1)
         for level in self._levels:
             level.zero_()
-        self._set(slots, torch.where(saved > 0, saved.double(), self._largest))
+        self._set(slots, torch.where(saved > 0, saved, self._largest))
 
-    def _set(self, slots: Tensor, weights: Tensor | float) -> None:
+    def _set(self, slots: Tensor, weights: Tensor) -> None:
         if len(slots):
-            self._levels[0][slots] = weights
+            self._levels[0][slots] = weights.nan_to_num(1.0, 1.0)  # Until it is refused, sampling must stay in range.
             # Sums are taken afresh, so rounding errors cannot build up.
             for below, above in zip(self._levels, self._levels[1:], strict=False):
                 slots = slots // _FAN_OUT
-                slots = slots.unique_consecutive() if len(slots) > _TOP_SIZE else slots
+                slots = slots.unique_consecutive() if len(slots) > _TOP_SIZE and host.is_free_to_read(slots) else slots
                 above[slots] = below.view(-1, _FAN_OUT).index_select(0, slots).sum(1)

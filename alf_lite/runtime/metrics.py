@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from alf_lite.data import nest
-from alf_lite.data.steps import StepType, TimeStep
+from alf_lite.data.nest import Nest
+from alf_lite.data.steps import LOST_OBSERVATION, StepType, TimeStep
 
 
 class Episode(NamedTuple):
@@ -26,29 +27,38 @@ class EpisodeTracker:
     """Adds up a stream of batched time steps into episodes, and counts real transitions."""
 
     def __init__(self) -> None:
-        self.env_steps = 0
-        self._returns = self._lengths = np.zeros(0)
+        self.env_steps = self._calls = 0
+        self._returns: np.ndarray = np.zeros(0)
+        self._starts: np.ndarray = np.zeros(0)
 
     def add(self, step: TimeStep) -> list[Episode]:
         """Take the next step of every environment; return the episodes that it ends."""
-        step_type, reward = step.step_type.numpy(force=True), step.reward.numpy(force=True)
+        return self.add_arrays(step.step_type.numpy(force=True), step.reward.numpy(force=True), step.env_info)
+
+    def add_arrays(self, step_type: np.ndarray, reward: np.ndarray, env_info: Nest) -> list[Episode]:
         if self._returns.shape != reward.shape:
-            self._returns, self._lengths = np.zeros(reward.shape), np.zeros(len(reward), np.int64)
+            self._returns, self._starts = np.zeros(reward.shape), np.full(len(reward), self._calls)
         self._returns += reward
-        self._lengths += 1
+        self._calls += 1
         kinds = step_type.tolist()
         if firsts := kinds.count(StepType.FIRST):
             first = step_type == StepType.FIRST
-            self._returns[first] = self._lengths[first] = 0
+            self._returns[first], self._starts[first] = 0, self._calls
         self.env_steps += len(kinds) - firsts
         if StepType.LAST not in kinds:
             return []
-        return [self._episode(step, index) for index in (step_type == StepType.LAST).nonzero()[0].tolist()]
-
-    def _episode(self, step: TimeStep, index: int) -> Episode:
-        named = nest.flatten_with_paths(step.env_info)
-        info = {path: float(leaf[index]) for path, leaf in named if isinstance(leaf, Tensor) and leaf.ndim == 1}
-        return Episode(self.env_steps, index, np.array(self._returns[index]), int(self._lengths[index]), info)
+        named = [(path, leaf) for path, leaf in nest.flatten_with_paths(env_info) if path != LOST_OBSERVATION]
+        numbers = {path: leaf.tolist() for path, leaf in named if isinstance(leaf, Tensor) and leaf.ndim == 1}
+        return [
+            Episode(
+                self.env_steps,
+                index,
+                np.array(self._returns[index]),
+                self._calls - int(self._starts[index]),
+                {path: float(values[index]) for path, values in numbers.items()},
+            )
+            for index in (step_type == StepType.LAST).nonzero()[0].tolist()
+        ]
 
 
 class EpisodeMetric:

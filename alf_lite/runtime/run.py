@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +25,7 @@ class Run:
     def __init__(self, config: TrainerConfig | None = None, env: Any = None) -> None:
         self.config = config or default_config()
         self.env, self.model_version = env, model_version_of(self.config)
-        self.learners = Learners(self.config.data_parallel)
+        self.learners = Learners(self.config.data_parallel, self.config.device)
         self.share = Share(self.learners.rank, self.learners.size)
         self.iteration = 0
         self.env_steps = 0
@@ -46,19 +47,23 @@ class Run:
         self.first_step: int | None = None
         #: Set while a function runs that is, or will be, compiled.
         self.schedule_tensors: Any = None
+        #: Gives the context in which a wait for the compiler is spent, from the name of what is compiled.
+        self.compiling: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+        #: A new object each time that the run is made active. The user's code may have run since the time before.
+        self.activation = object()
         _settle(self)
 
     @property
     def progress(self) -> float:
         """From 0 to 1, by whichever limit is nearest."""
         config = self.config
-        limits = (
-            (self.iteration, config.num_iterations),
-            (self.env_steps, config.num_env_steps),
-            (self.seconds, config.max_seconds),
-        )
-        shares = [used / limit for used, limit in limits if limit]
-        return 1.0 if self.stopped else min(1.0, max(shares, default=self.iteration / _DEFAULT_ITERATIONS))
+        iterations, steps, seconds = config.num_iterations, config.num_env_steps, config.max_seconds
+        share = self.iteration / (iterations or (math.inf if steps or seconds else _DEFAULT_ITERATIONS))
+        if steps and self.env_steps / steps > share:
+            share = self.env_steps / steps
+        if seconds and self.seconds / seconds > share:
+            share = self.seconds / seconds
+        return 1.0 if self.stopped or share > 1 else share
 
     @property
     def warming_up(self) -> bool:
@@ -89,6 +94,7 @@ class _Activation:
 
     def __enter__(self) -> Run:
         _active.append(self._run)
+        self._run.activation = object()
         learners.in_force = self._run.learners
         return self._run
 

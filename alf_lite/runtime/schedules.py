@@ -5,12 +5,14 @@
 """
 
 import bisect
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import torch
 
+from alf_lite.capture import host
 from alf_lite.checks.ranges import Kind, NonNegative, Positive, Schedule, one_of
 from alf_lite.runtime import run
 from alf_lite.settings.declaring import configurable_in
@@ -31,7 +33,13 @@ def value_of(schedule: Schedule) -> Any:
     if not callable(schedule):
         return float(schedule)
     held = run.current().schedule_tensors
-    return float(schedule()) if held is None else held.read(schedule)
+    return host.on_host(functools.partial(_read, schedule)) if held is None else held.read(schedule)
+
+
+def _read(schedule: Callable[[], Any]) -> Any:
+    """A value that lies on a device stays there, since reading it would wait for that device."""
+    value = schedule()
+    return value if isinstance(value, torch.Tensor) and not value.is_cpu else float(value)
 
 
 class ScheduleTensors:
@@ -48,7 +56,7 @@ class ScheduleTensors:
         if id(schedule) not in self._tensors:
             self._schedules.append(schedule)
             self._tensors[id(schedule)] = torch.zeros((), device=self._device)
-        return float(schedule())
+        return _read(schedule)
 
     def refresh(self) -> None:
         for schedule in self._schedules:

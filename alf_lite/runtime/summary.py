@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from alf_lite.capture import host
 from alf_lite.runtime import run
 
 
@@ -20,6 +21,10 @@ def enable_summary(flag: bool = True) -> None:
 
 def should_record_summaries() -> bool:
     """Whether summaries are written in this iteration; use it to skip costly ones."""
+    return host.branch(_is_due)
+
+
+def _is_due() -> bool:
     current = run.current()
     return current.summaries_enabled and current.summary_due and bool(current.config.root_dir)
 
@@ -70,6 +75,7 @@ def open_writer(folder: str, step: int) -> Any:
 def writer() -> Any:
     """The current run's, which is opened when it is first needed."""
     current = run.current()
+    host.refuse("it writes a summary")
     if current.writer is None:
         step = current.step if current.first_step is None else current.first_step
         current.writer = open_writer(os.path.join(str(current.config.root_dir), "train"), step)

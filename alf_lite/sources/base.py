@@ -87,6 +87,18 @@ class BatchSource:
         """This iteration's ``[T, B]`` batches, with ``valid`` set."""
         return [self.unroll.experience]
 
+    @property
+    def is_traceable(self) -> bool:
+        """Whether ``batches`` is ``cut`` applied to ``plans``, and ``cut`` and ``feedback`` may be captured."""
+        return False
+
+    def plans(self) -> Iterable[Nest]:
+        """For each of this iteration's batches, a tuple of the tensors that it is cut from."""
+        raise NotImplementedError
+
+    def cut(self, plan: Nest) -> Experience:
+        raise NotImplementedError
+
     def feedback(self, batch: Experience, loss_info: LossInfo) -> None:
         """Write back what an update found, such as priorities."""
 

@@ -1,28 +1,55 @@
 """``Epochs``: minibatches that together cover an unroll, several times over."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from alf_lite.capture import traceable
+from alf_lite.data.nest import Nest
 from alf_lite.data.steps import Experience, StepType
-from alf_lite.ops import tensors, torch_private
+from alf_lite.ops import tensors
 from alf_lite.ops.sequences import take_rows
 from alf_lite.sources.base import BatchSource, Window
+
+
+class Minibatch(NamedTuple):
+    """An unroll's flat ``leaves``; the ``[rows, windows]`` places in them, and masks, of all windows; and a choice."""
+
+    leaves: list[Tensor]
+    slots: Tensor
+    valid: Tensor
+    chosen: Any = ()
+
+    def taken(self, build: Callable[[list[Tensor]], Experience]) -> Experience:
+        batch = build(take_rows(self.leaves, self.slots.index_select(1, self.chosen)))
+        return batch._replace(valid=self.valid.index_select(1, self.chosen))
 
 
 class Epochs(BatchSource):
     """``num_updates_per_train_iter`` passes over each unroll."""
 
-    def batches(self) -> Iterable[Experience]:
-        return self.epochs_over(self.unroll.experience)
+    @property
+    def is_traceable(self) -> bool:
+        return traceable.is_built_in([self])
 
-    def epochs_over(self, experience: Experience) -> Iterable[Experience]:
+    def batches(self) -> Iterable[Experience]:
+        return map(self.cut, self.plans())
+
+    def plans(self) -> Iterable[Minibatch]:
+        return self.plans_over(self.unroll.experience)
+
+    def plans_over(self, experience: Experience) -> Iterable[Minibatch]:
         config, (rows, width) = self.config, experience.valid.shape
         window = Window.of(config, self.algorithm)
         if config.complete_episodes and not config.mini_batch_length:
             window = window._replace(length=rows)
-        return minibatches(experience, config.num_updates_per_train_iter, window, config.mini_batch_size or width)
+        self._build, whole = _windows_of(experience, window)
+        return _shuffled(whole, config.num_updates_per_train_iter, config.mini_batch_size or width)
+
+    def cut(self, plan: Nest) -> Experience:
+        return Minibatch(*plan).taken(self._build)
 
 
 def minibatches(experience: Experience, epochs: int, window: Window, size: int) -> Iterator[Experience]:
@@ -30,12 +57,17 @@ def minibatches(experience: Experience, epochs: int, window: Window, size: int) 
 
     The last row of ``experience`` only bootstraps.
     """
+    build, whole = _windows_of(experience, window)
+    return (each.taken(build) for each in _shuffled(whole, epochs, size))
+
+
+def _windows_of(experience: Experience, window: Window) -> tuple[Callable[[list[Tensor]], Experience], Minibatch]:
     steps, width = len(experience.valid) - 1, experience.valid.shape[1]
     device, length = experience.valid.device, min(window.length, steps)
     if window.bootstrap > 1:
         # Windows are padded with copies of the last row, and a multi-step return must stop short of them.
         step_type = experience.step_type.clone()
-        step_type[-1] = StepType.LAST
+        step_type[-1].fill_(StepType.LAST)
         experience = experience._replace(step_type=step_type)
     starts = torch.arange(0, steps, length, device=device)
     offsets = torch.arange(window._replace(length=length).rows, device=device)[:, None]
@@ -47,15 +79,12 @@ def minibatches(experience: Experience, epochs: int, window: Window, size: int) 
     leaves = [leaf.flatten(0, 1) for leaf in leaves]
     slots = (rows[..., None] * width + torch.arange(width, device=device)).flatten(1)
     valid = (experience.valid[rows] & trained[..., None]).flatten(1)
-    count = slots.shape[1]
-    taken: list[Tensor] = []
-    batch: Experience | None = None
+    return build, Minibatch(leaves, slots, valid)
+
+
+def _shuffled(whole: Minibatch, epochs: int, size: int) -> Iterator[Minibatch]:
+    count, parts = whole.slots.shape[1], list[Tensor]()
     for _ in range(epochs):
-        # A sole minibatch needs no shuffle, so it serves again, unless the algorithm wrote into it.
-        if count <= size and batch and not any(map(torch_private.was_written_to, (*taken, batch.valid))):
-            yield batch
-            continue
-        for windows in torch.randperm(count, device=device).tensor_split(-(-count // size)):
-            taken = take_rows(leaves, slots.index_select(1, windows))
-            batch = build(taken)._replace(valid=valid.index_select(1, windows))
-            yield batch
+        if len(parts) != 1:  # A sole minibatch needs no second shuffle.
+            parts = [*torch.randperm(count, device=whole.slots.device).tensor_split(-(-count // size))]
+        yield from (whole._replace(chosen=part) for part in parts)

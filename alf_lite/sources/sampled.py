@@ -6,14 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from alf_lite.capture import host, traceable
 from alf_lite.checks.errors import UserError
+from alf_lite.data.nest import Nest
 from alf_lite.data.steps import BatchInfo, Experience, LossInfo, StepType
 from alf_lite.ops import tensors
 from alf_lite.processes import learners
 from alf_lite.runtime import run
 from alf_lite.settings.trainer_config import TrainerConfig
 from alf_lite.sources.base import BatchSource, Unroll, Window
-from alf_lite.sources.epochs import Epochs
+from alf_lite.sources.epochs import Epochs, Minibatch
 from alf_lite.sources.stores import Episodes, Rewrite, Shards, Store, joined
 
 
@@ -37,10 +39,20 @@ class Sampled(BatchSource):
         for store in self.stores:
             store.prepare(example)
 
+    @property
+    def is_traceable(self) -> bool:
+        """Hindsight asks the environment for its rewards."""
+        is_ours = traceable.is_built_in([self])
+        return is_ours and not self._rewrites and all(store.is_traceable for store in self.stores)
+
     def batches(self) -> Iterable[Experience]:
-        for _ in range(self.config.num_updates_per_train_iter):
-            if self.can_sample:
-                yield self.algorithm.preprocess_experience(self.sample())
+        return map(self.cut, self.plans())
+
+    def plans(self) -> Iterable[Nest]:
+        return (() for _ in range(self.config.num_updates_per_train_iter) if self.can_sample)
+
+    def cut(self, plan: Nest) -> Experience:
+        return self.algorithm.preprocess_experience(self.sample())
 
     @property
     def can_sample(self) -> bool:
@@ -72,8 +84,8 @@ class Replay(Sampled):
         self._steps_added += steps.valid.numel()
         self.shards.add(steps, unroll.origins)
 
-    def batches(self) -> Iterable[Experience]:
-        return super().batches() if _all_can_train(self.shards) else ()
+    def plans(self) -> Iterable[Nest]:
+        return super().plans() if _all_can_train(self.shards) else ()
 
     @property
     def can_sample(self) -> bool:
@@ -82,8 +94,11 @@ class Replay(Sampled):
         return not limit or self._steps_sampled + self.batch_size * self.window.length <= limit * self._steps_added
 
     def sample(self) -> Experience:
-        self._steps_sampled += self.batch_size * self.window.length
+        host.on_host(self._count_a_batch)
         return super().sample()
+
+    def _count_a_batch(self) -> None:
+        self._steps_sampled += self.batch_size * self.window.length
 
     def feedback(self, batch: Experience, loss_info: LossInfo) -> None:
         if self.config.priority_replay and (own := self.stores[self.shards]):
@@ -97,6 +112,8 @@ class Replay(Sampled):
 
     def statistics(self) -> dict[str, Any]:
         """Steps sampled for each step added, since this process started."""
+        for buffer in self.shards.buffers:
+            buffer.refuse_diverged()
         return {"replay_ratio": self._steps_sampled / max(self._steps_added, 1)}
 
     def state_dict(self) -> dict[str, Any]:
@@ -138,13 +155,13 @@ class WholeBuffer(Epochs):
     def add(self, unroll: Unroll) -> None:
         self.shards.add(unroll.executed(), unroll.origins)
 
-    def batches(self) -> Iterable[Experience]:
+    def plans(self) -> Iterable[Minibatch]:
         if not _all_can_train(self.shards):
             return ()
         batch = self.shards.transformed(self.shards.buffer.everything())
         valid = ~batch.is_last()
-        valid[-1] = False
-        return self.epochs_over(self.algorithm.preprocess_experience(batch._replace(valid=valid)))
+        valid[-1].fill_(False)
+        return self.plans_over(self.algorithm.preprocess_experience(batch._replace(valid=valid)))
 
     def state_dict(self) -> dict[str, Any]:
         return self.shards.state_dict()

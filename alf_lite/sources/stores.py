@@ -9,7 +9,7 @@ from torch import Tensor
 from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
 from alf_lite.data.steps import BatchInfo, Experience, StepType
-from alf_lite.ops import tensors
+from alf_lite.ops import devices, tensors
 from alf_lite.ops.sequences import select_rows
 from alf_lite.processes.machine import resolve_device
 from alf_lite.replay import ReplayBuffer, load_trajectories
@@ -33,6 +33,11 @@ class Store:
         self._device = resolve_device(config.replay_device) if config.replay_device else algorithm.device
         self._history = self._transformer.history_length
 
+    @property
+    def is_traceable(self) -> bool:
+        """Whether sampling may be captured with the update."""
+        return self._device == self._training_device
+
     def prepare(self, example: Experience) -> None:
         """Allocate for steps like these, and refuse loaded ones that have other fields."""
         raise NotImplementedError
@@ -43,7 +48,7 @@ class Store:
     def transformed(self, batch: Experience) -> Experience:
         """Raw windows as the algorithm would see them now: on its device, and without their history."""
         if self._device != self._training_device:
-            batch = tensors.map_tensors(lambda leaf: leaf.to(self._training_device), batch)
+            batch = devices.moved(batch, self._training_device)
         batch = self._transformer.transform_experience(batch)
         if history := self._history:
             rows = tensors.map_tensors(lambda leaf: leaf[history:], batch._replace(batch_info=()))
@@ -76,6 +81,11 @@ class Shards(Store):
         ]
         self.buffer = self.buffers[0]
         self._continued: set[int] = set()
+
+    @property
+    def is_traceable(self) -> bool:
+        """Several buffers share a batch in numbers that change."""
+        return super().is_traceable and len(self.buffers) == 1
 
     @property
     def is_ready(self) -> bool:

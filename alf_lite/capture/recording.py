@@ -1,0 +1,214 @@
+"""``record``: run a function as usual, and write down each tensor operation, those of its backward pass too."""
+
+import dataclasses
+import operator
+import os
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from alf_lite.capture import host
+from alf_lite.capture.flattening import Build, flatten
+from alf_lite.data.nest import Nest
+from alf_lite.ops import torch_private
+
+_aten = torch.ops.aten
+_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+# These reach a tensor's memory without an operation that the recorder would see.
+_UNSEEN_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
+_NOT_A_CALLER = (os.path.dirname(torch.__file__), os.path.dirname(__file__))
+
+
+@dataclasses.dataclass
+class Recording:
+    """``graph`` takes the arguments numbered ``used``, then what is ``fed``, then the ``held`` tensors."""
+
+    graph: fx.Graph = dataclasses.field(default_factory=fx.Graph)
+    used: list[int] = dataclasses.field(default_factory=list)
+    #: The functions of ``on_host``, in order, each with the tensor that receives its result, or ``None``.
+    fed: list[tuple[Callable[[], Any], Tensor | None]] = dataclasses.field(default_factory=list)
+    #: The tensors that outlive a call, such as weights, moments and replay.
+    held: list[Tensor] = dataclasses.field(default_factory=list)
+    branches: list[tuple[Callable[[], Any], Any]] = dataclasses.field(default_factory=list)
+    #: For each tensor of the result, its place among all arguments, then ``held``, then the graph's outputs.
+    returned: list[int] = dataclasses.field(default_factory=list)
+    #: Makes the result from those tensors, and ``rest`` is what else it holds.
+    build: Build = list
+    rest: Any = None
+    #: The shape, strides and dtype of each of the graph's inputs.
+    layouts: list[tuple[torch.Size, tuple[int, ...], torch.dtype]] = dataclasses.field(default_factory=list)
+    #: All that the graph does, with those layouts. Equal texts compile to equal code.
+    text: str = ""
+    #: The values of the tensors that the function made from Python numbers, by their place in ``held``.
+    literals: dict[int, Any] = dataclasses.field(default_factory=dict)
+    #: Why it cannot be replayed, if it cannot.
+    refusal: str | None = None
+
+    def repeats(self, other: "Recording") -> bool:
+        """Whether both did the same to the same tensors."""
+        pairs = enumerate(zip(self.held, other.held, strict=False))
+        same = all(mine is theirs or place in self.literals for place, (mine, theirs) in pairs)
+        fields = operator.attrgetter("text", "literals", "returned")
+        return same and fields(self) == fields(other) and repr(self.rest) == repr(other.rest)
+
+
+def record(
+    function: Callable[[Sequence[Tensor]], Nest], arguments: Sequence[Tensor], device: torch.device
+) -> tuple[Nest, Recording]:
+    """The result of ``function(arguments)``, which must need no gradient, and how it was reached."""
+    # Each gets an object of its own, since the next call may pass two tensors where this one passes one twice.
+    aliases = [each.contiguous().detach() for each in arguments]
+    host.recorder = recorder = Recorder(aliases, device)
+    try:
+        with _ReadWatcher(), recorder:
+            result = function(aliases)
+    finally:
+        host.recorder = None
+    leaves, recording = recorder.finish(result)
+    own = {id(alias): each for alias, each in zip(aliases, arguments, strict=True)}
+    return recording.build([own.get(id(leaf), leaf) for leaf in leaves]), recording
+
+
+class _ReadWatcher(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function in _UNSEEN_READS:
+            host.refuse("it reads a tensor's values")
+        return function(*arguments, **keywords or {})
+
+
+class Recorder(torch_private.OperationWatcher):
+    def __init__(self, arguments: Sequence[Tensor], device: torch.device) -> None:
+        super().__init__()
+        self._recording, self._arguments, self._device = Recording(), arguments, device
+        self._nodes: Any = WeakIdKeyDictionary()
+        self._inputs: dict[fx.Node, Tensor] = {}
+        # The storages that the call has made, and those that it has written into.
+        self._computed: Any = WeakIdKeyDictionary()
+        self._written: Any = WeakIdKeyDictionary()
+        self._literals: set[int] = set()
+
+    def on_host(self, function: Callable[[], Any]) -> Tensor | None:
+        def call() -> Tensor | None:
+            value = function()
+            return None if value is None else torch.as_tensor(value, device=self._device).clone()
+
+        self._recording.fed.append((function, value := self._unwatched(call)))
+        return value
+
+    def branch(self, function: Callable[[], Any]) -> Any:
+        self._recording.branches.append((function, choice := self._unwatched(function)))
+        return choice
+
+    def refuse(self, reason: str) -> None:
+        if not self._recording.refusal:
+            frame = next(
+                each for each in traceback.extract_stack()[::-1] if not each.filename.startswith(_NOT_A_CALLER)
+            )
+            self._recording.refusal = f"{reason}, in {frame.name} ({os.path.basename(frame.filename)}:{frame.lineno})"
+
+    def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords = keywords or {}
+        if host.recorder is None or self._recording.refusal:
+            return operation(*arguments, **keywords)
+        if operation is _aten.lift_fresh.default:  # As by torch.tensor(1.0): a replay starts from a copy.
+            self._literals.add(id(arguments[0]))
+            operation = _aten.clone.default
+        if operation.namespace != "aten":
+            self.refuse(f"it calls {operation}")
+        elif _reads(operation, arguments):
+            self.refuse("it reads a tensor's values")
+        node = self._recording.graph.call_function(
+            operation, *fx.node.map_aggregate((arguments, keywords), self._stand_in)
+        )
+        for each in torch_private.written_by(operation, arguments, keywords):
+            self._written[each.untyped_storage()] = True
+        result = operation(*arguments, **keywords)
+        self._name(result, node, is_new=not operation.is_view)
+        return result
+
+    def finish(self, result: Nest) -> tuple[list[Tensor], Recording]:
+        """Order the graph's inputs, and give it its outputs."""
+        recording, graph = self._recording, self._recording.graph
+        leaves, recording.build, recording.rest = flatten(result)
+        nodes = [self._stand_in(leaf) for leaf in leaves]
+        if recording.refusal:
+            return leaves, recording
+        given = [self._nodes.get(each) for each in self._arguments]
+        fed = [self._stand_in(each) for _, each in recording.fed if each is not None]
+        held = [node for node in self._inputs if node not in given and node not in fed]
+        outputs = list(dict.fromkeys(node for node in nodes if node not in given and node not in held))
+        graph.output(tuple(outputs))
+        recording.used = [index for index, node in enumerate(given) if node and node.users]
+        recording.returned = [[*given, *held, *outputs].index(node) for node in nodes]
+        recording.held = [self._inputs[node] for node in held]
+        recording.literals = {i: each.tolist() for i, each in enumerate(recording.held) if id(each) in self._literals}
+        inputs = [*(given[index] for index in recording.used), *fed, *held]
+        self._refuse_unsafe_writes([self._inputs[node] for node in inputs])
+        for node in self._inputs.keys() - inputs:
+            graph.erase_node(node)
+        for node in reversed(inputs):
+            if node is not (first := next(iter(graph.nodes))):
+                first.prepend(node)
+        recording.layouts = [
+            (each.shape, each.stride(), each.dtype) for each in (self._inputs[node] for node in inputs)
+        ]
+        recording.text = f"{graph.python_code('self').src}\n{recording.layouts}"
+        return leaves, recording
+
+    def _stand_in(self, value: Any) -> Any:
+        """The node of a tensor. One that is met for the first time is an input."""
+        if isinstance(value, torch.Generator):
+            self.refuse("it draws from a generator of its own")
+        if not isinstance(value, Tensor):
+            return value
+        if value not in self._nodes:
+            self._check_device(value)
+            if value.layout != torch.strided or value.untyped_storage() in self._computed:
+                self.refuse("it uses a tensor that the recording cannot follow")
+            self._nodes[value] = node = self._recording.graph.placeholder(f"input_{len(self._inputs)}")
+            self._inputs[node] = value
+        return self._nodes[value]
+
+    def _name(self, result: Any, node: fx.Node, is_new: bool) -> None:
+        if isinstance(result, tuple | list):
+            for index, part in enumerate(result):
+                if part is not None:
+                    self._name(part, self._recording.graph.call_function(operator.getitem, (node, index)), is_new)
+        elif isinstance(result, Tensor) and result.layout != torch.strided:
+            self.refuse("it makes a sparse tensor")
+        elif isinstance(result, Tensor) and result not in self._nodes:  # One that was written in place keeps its node.
+            self._check_device(result)
+            self._nodes[result] = node
+            if is_new:
+                self._computed[result.untyped_storage()] = True
+
+    def _check_device(self, tensor: Tensor) -> None:
+        if tensor.device != self._device:
+            self.refuse(f"it uses a tensor on {tensor.device}")
+
+    def _refuse_unsafe_writes(self, inputs: Sequence[Tensor]) -> None:
+        """A replay may get copies of its arguments, and compiled code takes its inputs to lie apart."""
+        written = [id(each.untyped_storage()) for each in inputs if each.untyped_storage() in self._written]
+        if any(each.untyped_storage() in self._written for each in self._arguments):
+            self._recording.refusal = "it writes into its arguments"
+        elif len(set(written)) < len(written):
+            self._recording.refusal = "it writes into memory that two of its tensors share"
+
+    def _unwatched(self, function: Callable[[], Any]) -> Any:
+        host.recorder = None
+        try:
+            return function()
+        finally:
+            host.recorder = self
+
+
+def _reads(operation: Any, arguments: Any) -> bool:
+    """Whether its result, or the shape of that, is known to Python only from a tensor's values."""
+    if operation is _aten.index.Tensor:
+        return any(index is not None and index.dtype == torch.bool for index in arguments[1])
+    return not _READS.isdisjoint(operation.tags)
