@@ -78,7 +78,7 @@ class PPOAlgorithm(ActorCriticAlgorithm):
             rule = as_rule(actor_optimizer or self.default_optimizer)
             if kl_target is None or rule is None:
                 raise UserError("PPOAlgorithm.adaptive_lr needs a kl_target and an optimizer.")
-            actor_optimizer = rule.scaled(lambda: float(self.lr_scale))
+            actor_optimizer = rule.scaled(lambda: self.lr_scale)
         if actor_optimizer:
             self.add_optimizer(actor_optimizer, [self.actor])
 
@@ -122,14 +122,12 @@ class PPOAlgorithm(ActorCriticAlgorithm):
             return
         policy = self.evaluate_unroll(experience, value=False).action_distribution
         divergence = distributions.kl_divergence(experience.rollout_info.action_distribution, policy)
-        kl, target = float(batch_mean(divergence, experience.valid)), value_of(self._kl_target)
+        kl, target = batch_mean(divergence, experience.valid), value_of(self._kl_target)
         if self._kl_penalty:
-            self.kl_scale.mul_(2.0 if kl > 1.5 * target else 0.5 if kl < target / 1.5 else 1.0).clamp_(
-                *_KL_PENALTY_RANGE
-            )
+            factor = torch.where(kl > 1.5 * target, 2.0, torch.where(kl < target / 1.5, 0.5, 1.0))
+            self.kl_scale.mul_(factor).clamp_(*_KL_PENALTY_RANGE)
         if self._adaptive_lr:
-            self.lr_scale.mul_(1 / 1.2 if kl > 1.3 * target else 1.2 if kl < 0.7 * target else 1.0).clamp_(
-                *_LR_SCALE_RANGE
-            )
+            factor = torch.where(kl > 1.3 * target, 1 / 1.2, torch.where(kl < 0.7 * target, 1.2, 1.0))
+            self.lr_scale.mul_(factor).clamp_(*_LR_SCALE_RANGE)
         for name, number in (("kl", kl), ("kl_penalty", self._kl_penalty * self.kl_scale), ("lr_scale", self.lr_scale)):
             summary.scalar(f"ppo/{name}", number)

@@ -63,7 +63,9 @@ class Team:
         first = step_type == StepType.FIRST
         reward, prev_action = where(
             first,
-            nest.map_structure(torch.zeros_like, pair := (steps.reward[..., self.indices].flatten(axis), prev_action)),
+            nest.map_structure(
+                torch.zeros_like, pair := (joined(*(steps.reward[..., index] for index in self.indices)), prev_action)
+            ),
             pair,
         )
         env_id = torch.where(own["present"] == 1, torch.arange(step_type.shape[-1], device=first.device), -1).int()

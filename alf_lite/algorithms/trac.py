@@ -1,14 +1,15 @@
 """Trust region actor-critic: any actor-critic, with each update pulled back into a trust region."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from alf_lite.algorithms.actor_critic import ActorCriticAlgorithm
 from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.algorithms.wrapper import AlgorithmWrapper
+from alf_lite.capture import host
 from alf_lite.checks.errors import UserError
 from alf_lite.checks.ranges import PositiveSchedule
 from alf_lite.data import nest
@@ -50,22 +51,23 @@ class TracAlgorithm(AlgorithmWrapper):
         super().update(experience, train_info, loss_info)
         after = [parameter.detach().clone() for parameter in parameters]
 
-        def keep(share: float) -> None:
+        def keep(share: Tensor) -> None:
             for parameter, start, end in zip(parameters, before, after, strict=True):
-                parameter.copy_(start.lerp(end, share) if share else start)
+                parameter.copy_(torch.where(share > 0, start.lerp(end, share.to(start.dtype)), start))
 
         with torch.no_grad():
-            share, safe, unsafe = 1.0, 0.0, 1.0
+            share, safe, unsafe = (torch.full((), each, device=self.device) for each in (1.0, 0.0, 1.0))
             for _ in range(_MOST_TRIES):
                 divergence = distributions.kl_divergence(old_policy, self._policy_on(experience))
-                kl = float(batch_mean(divergence, experience.valid))
-                safe, unsafe = (share, unsafe) if kl <= max_kl else (safe, share)
-                if safe == 1 or max_kl / 2 <= kl <= max_kl:
+                kl = batch_mean(divergence, experience.valid)
+                safe, unsafe = torch.where(kl <= max_kl, share, safe), torch.where(kl <= max_kl, unsafe, share)
+                is_done = (safe == 1) | ((max_kl / 2 <= kl) & (kl <= max_kl))
+                if host.is_free_to_read(is_done) and is_done:
                     break
                 # KL grows with the square of a short step; where that guess is off, bisect.
-                guess = 0.9 * share * math.sqrt(max_kl / max(kl, 1e-12))
-                share = guess if safe < guess < unsafe else (safe + unsafe) / 2
-                keep(share)
+                guess = 0.9 * share * (max_kl / kl.clamp(min=1e-12)).sqrt()
+                guess = torch.where((safe < guess) & (guess < unsafe), guess, (safe + unsafe) / 2)
+                keep(share := torch.where(is_done, share, guess))
             else:
                 keep(safe)
         summary.scalar("trac/kept_share", safe)

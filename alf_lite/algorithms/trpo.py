@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from alf_lite.algorithms.actor_critic import ActorCriticAlgorithm, ActorCriticInfo
+from alf_lite.capture import host
 from alf_lite.checks.errors import UserError
 from alf_lite.checks.ranges import Count, NonNegative, PositiveSchedule, Size
 from alf_lite.data.nest import Nest
@@ -75,8 +76,8 @@ class TrpoAlgorithm(ActorCriticAlgorithm):
         def gain_and_kl() -> tuple[Tensor, Tensor]:
             policy = self.evaluate_unroll(experience, value=False).action_distribution
             gain = (distributions.log_prob(policy, experience.action) - old_log_prob).exp()[:-1] * advantage
-            if weight := value_of(self.entropy_regularization or 0):
-                gain = gain + weight * distributions.entropy(policy)[:-1]
+            if self.entropy_regularization:
+                gain = gain + value_of(self.entropy_regularization) * distributions.entropy(policy)[:-1]
             kl = distributions.kl_divergence(rollout.action_distribution, policy)
             return batch_mean(gain, experience.valid), batch_mean(kl, experience.valid)
 
@@ -97,14 +98,21 @@ class TrpoAlgorithm(ActorCriticAlgorithm):
         full_step = direction * (2 * max_kl / (direction @ curvature(direction)).clamp(min=1e-12)).sqrt()
         with torch.no_grad():
             start = torch.cat([each.flatten() for each in parameters])
-            for share in [*(0.8**cuts for cuts in range(self._line_search_steps)), 0.0]:
-                moved = start + share * full_step if share else start
-                for parameter, values in zip(
-                    parameters, moved.split([each.numel() for each in parameters]), strict=True
-                ):
-                    parameter.copy_(values.view_as(parameter))
+
+            def move(share: Tensor) -> None:
+                moved = torch.where(share > 0, start + share * full_step, start)
+                for each, values in zip(parameters, moved.split([each.numel() for each in parameters]), strict=True):
+                    each.copy_(values.view_as(each))
+
+            # Where a result cannot be read without waiting, all steps are tried, and the longest good one is kept.
+            kept, kept_kl = gain.new_zeros(()), kl.new_zeros(())
+            for share in (0.8**cuts for cuts in range(self._line_search_steps)):
+                move(torch.full_like(kept, share))
                 new_gain, kl = gain_and_kl()
-                if new_gain > gain and kl <= max_kl:
+                is_first_good = (kept == 0) & (new_gain > gain) & (kl <= max_kl)
+                kept, kept_kl = torch.where(is_first_good, share, kept), torch.where(is_first_good, kl, kept_kl)
+                if host.is_free_to_read(kept) and kept:
                     break
-        summary.scalar("trpo/kl", kl)
-        summary.scalar("trpo/step_share", share)
+            move(kept)
+        summary.scalar("trpo/kl", kept_kl)
+        summary.scalar("trpo/step_share", kept)

@@ -9,12 +9,16 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import torch
+
 from alf_lite.algorithms.algorithm import engine_of
+from alf_lite.capture.flattening import flatten
 from alf_lite.checks.errors import WorkerError, WorkerLostError
+from alf_lite.data.nest import Nest
 from alf_lite.distributed.packing import pack, unpack
 from alf_lite.engine.loop import StepCounts
 from alf_lite.environments.access import Request
-from alf_lite.ops import tensors
+from alf_lite.ops import devices, tensors
 from alf_lite.processes.learners import Share
 from alf_lite.processes.restarting import RestartingWorker
 from alf_lite.processes.seeds import derive_seeds
@@ -98,7 +102,7 @@ class Fleet:
             kept.sort(key=lambda each: each.origin.rank)
             counts = [each.counts for each in kept]
         joined = tensors.concat([each.unroll[:2] for each in kept], 1)
-        raw, experience = tensors.map_tensors(lambda leaf: leaf.to(self._algorithm.device), joined)
+        raw, experience = joined if self._algorithm.device.type == "cpu" else _moved(joined, self._algorithm.device)
         self._last = Unroll(raw, experience, kept[0].unroll.length, None, tuple(each.origin for each in kept))
         return self._last, counts
 
@@ -219,6 +223,12 @@ class Fleet:
         self._changed.wait_for(lambda: self._closed or condition())
         if self._closed:
             raise WorkerError("the collectors have been closed.")
+
+
+def _moved(values: Nest, device: torch.device) -> Nest:
+    """With a distribution's unbatched tensors, such as its bounds."""
+    leaves, build, _ = flatten(values)
+    return build(devices.moved(leaves, device))
 
 
 def _despite_deaths(attempt: Callable[..., Any], *arguments: Any) -> Any:

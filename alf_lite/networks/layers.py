@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from alf_lite.capture import host
 from alf_lite.checks.arguments import checking_arguments
 from alf_lite.checks.errors import UserError
 from alf_lite.checks.ranges import one_of
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
-from alf_lite.ops.sequences import episode_start_rows
+from alf_lite.ops.sequences import episode_start_rows, scan
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -73,10 +74,22 @@ class Recurrent(nn.Module):
     def forward(self, inputs: Tensor, state: Nest, is_first: Tensor | None = None) -> tuple[Tensor, Nest]:
         if nest.is_empty(state):
             raise UserError("a recurrent network was called without its state; pass on its state_spec and its state.")
-        if is_first is not None:
+        if is_first is not None and inputs.is_cpu and not host.is_recording():
             return self._sequence(inputs, state, is_first), ()
+        if is_first is not None:  # Row by row, no shape depends on where episodes end.
+            return scan(self.forward, inputs, state, is_first), ()
+        if host.is_recording() or not inputs.is_cpu:
+            return self._cell(inputs, state)
         output, state = self.rnn(inputs[None], nest.map_structure(lambda leaf: leaf[None], state))
         return output[0], nest.map_structure(lambda leaf: leaf[0], state)
+
+    def _cell(self, inputs: Tensor, state: Nest) -> tuple[Tensor, Nest]:
+        """One step in plain operations, which a compiler can join and a graph can replay."""
+        (weights,) = self.rnn.all_weights
+        if isinstance(self.rnn, nn.LSTM):
+            state = tuple(torch.lstm_cell(inputs, state, *weights))
+            return state[0], state
+        return (state := torch.gru_cell(inputs, state, *weights)), state
 
     def _sequence(self, inputs: Tensor, state: Nest, is_first: Tensor) -> Tensor:
         """Give each piece of an episode a column of its own, so that one call needs no reset."""

@@ -12,6 +12,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from alf_lite.capture import host
 from alf_lite.checks.arguments import checking_arguments
 from alf_lite.checks.ranges import Share, Size
 from alf_lite.data.nest import Nest
@@ -63,17 +64,12 @@ class Ensemble(nn.Module):
 class TargetNetwork(nn.Module):
     """A frozen copy that moves ``tau`` of the way to its source on every ``period``-th ``follow``."""
 
-    calls: int
-    #: Whether the next ``follow`` moves it.
-    is_due: bool
-
     @checking_arguments
     def __init__(self, source: nn.Module, tau: Share, period: Size = 1) -> None:
         super().__init__()
         self.network = copy.deepcopy(source).requires_grad_(False)
         self.state_spec = state_spec_of(source)
-        self._tau, self._period = tau, period
-        self.set_extra_state(0)
+        self._tau, self._turns = tau, _Turns(period)
         self._parameter_lists = list(self.network.parameters()), list(source.parameters())
         self._source = [source] if any(name in source.state_dict() for name, _ in source.named_buffers()) else []
         self.train()
@@ -88,20 +84,49 @@ class TargetNetwork(nn.Module):
     def forward(self, inputs: Nest, state: Nest = (), is_first: Tensor | None = None) -> tuple[Nest, Nest]:
         return call(self.network, inputs, state, is_first)
 
+    @property
+    def calls(self) -> int:
+        return self._turns.taken
+
+    @property
+    def is_due(self) -> bool:
+        """Whether the next ``follow`` moves it."""
+        return host.branch(lambda: self._turns.is_due)
+
     def follow(self) -> None:
-        moves = self.is_due
-        self.set_extra_state(self.calls + 1)
-        if not moves:
+        # In a recording this is a tensor, so that one program serves the calls that move and those that do not.
+        moves = host.on_host(self._turns.take)
+        if moves is False:
             return
         with torch.no_grad():
-            torch_private.lerp_each(*self._parameter_lists, self._tau)
+            if moves is True or self._turns.period == 1:
+                torch_private.lerp_each(*self._parameter_lists, self._tau)
+            else:
+                for weights, goal in zip(*self._parameter_lists, strict=True):
+                    weights.lerp_(goal, self._tau * moves)
             for source in self._source:
                 for own, theirs in zip(self.network.buffers(), source.buffers(), strict=True):
-                    own.copy_(theirs)
+                    own.copy_(theirs if moves is True else torch.where(moves, theirs, own))
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.calls)
 
     def set_extra_state(self, state: Tensor | int) -> None:
-        # Past nn.Module's slow __setattr__.
-        vars(self).update(calls=int(state), is_due=(int(state) + 1) % self._period == 0)
+        self._turns.set(int(state))
+
+
+class _Turns:
+    """A count, kept apart from its module, whose attributes a captured program takes to be fixed."""
+
+    def __init__(self, period: int) -> None:
+        self.period = period
+        self.set(0)
+
+    def set(self, taken: int) -> None:
+        self.taken, self.is_due = taken, (taken + 1) % self.period == 0
+
+    def take(self) -> bool:
+        """Count one more; returns whether that one was due."""
+        was_due = self.is_due
+        self.set(self.taken + 1)
+        return was_due

@@ -11,11 +11,10 @@ def conjugate_gradient(product: Callable[[Tensor], Tensor], target: Tensor, iter
     solution, residual, direction = torch.zeros_like(target), target, target
     error = residual @ residual
     for _ in range(iterations):
-        if error < 1e-12:
-            break
+        is_solved = error < 1e-12
         image = product(direction)
-        length = error / (direction @ image)
+        length = torch.where(is_solved, 0.0, error / (direction @ image))
         solution, residual = solution + length * direction, residual - length * image
         previous, error = error, residual @ residual
-        direction = residual + error / previous * direction
+        direction = residual + torch.where(is_solved, 0.0, error / previous) * direction
     return solution

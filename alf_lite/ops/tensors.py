@@ -75,8 +75,20 @@ def sum_past(terms: Tensor, outer_rank: int) -> Tensor:
 
 
 def _join(join: Callable[[Any], Tensor], nests: Sequence[Nest]) -> Nest:
-    first, build = take_apart(nests[0])
-    rows = [first, *(take_apart(other)[0] for other in nests[1:])]
+    leaves, layout = optree.tree_flatten(nests[0])
+    columns = zip(leaves, *map(optree.tree_leaves, nests[1:]), strict=True)
+    return layout.unflatten([join(each) if type(each[0]) is Tensor else _join_parts(join, each) for each in columns])
+
+
+def _join_parts(join: Callable[[Any], Tensor], leaves: Sequence[Any]) -> Any:
+    tensors, build = take_apart(leaves[0])
+    # Most distributions hold their tensors as attributes, which spares taking each one apart.
+    own = vars(leaves[0])
+    names = [next((name for name in own if own[name] is each), None) for each in tensors]
+    if None in names or len(set(names)) < len(names) or any(vars(each).keys() != own.keys() for each in leaves):
+        rows = [take_apart(each)[0] for each in leaves]
+    else:
+        rows = [[vars(each)[name] for name in names] for each in leaves]
     return build([join(column) for column in zip(*rows, strict=True)])
 
 

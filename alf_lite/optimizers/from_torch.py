@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from alf_lite.capture import host
 from alf_lite.checks.errors import UserError, did_you_mean
 from alf_lite.checks.ranges import NonNegativeSchedule, PositiveSchedule
 from alf_lite.optimizers.groups import ParameterGroup
@@ -51,9 +52,9 @@ class TorchOptimizer(Optimizer):
             optimizer_class = getattr(torch.optim, optimizer_class)
         self.optimizer_class: Any = optimizer_class
         self.lr: Any = lr
-        self.options, self.factors = dict(options or {}), list[Callable[[], float]]()
+        self.options, self.factors = dict(options or {}), list[Callable[[], Any]]()
 
-    def scaled(self, factor: Callable[[], float]) -> Optimizer:
+    def scaled(self, factor: Callable[[], Any]) -> Optimizer:
         scaled = copy.copy(self)
         scaled.factors = [*self.factors, factor]
         return scaled
@@ -84,6 +85,7 @@ class TorchGroup(ParameterGroup):
         _ = self._initial
 
     def step(self) -> None:
+        host.refuse("its optimizer is one of torch.optim")
         self._uncompiled_step()
 
     def state_by_parameter(self) -> dict[Tensor, Any]:
@@ -123,7 +125,7 @@ class TorchGroup(ParameterGroup):
         ):
             group["lr"] = float(initial["lr"] if rule.lr is None else value_of(rule.lr))
             for factor in rule.factors:
-                group["lr"] *= factor()
+                group["lr"] *= float(factor())
         for optimizer in self._optimizers:
             if isinstance(optimizer, torch.optim.SparseAdam):
                 for each in self.parameters:

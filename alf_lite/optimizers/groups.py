@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from alf_lite.capture import host
 from alf_lite.checks.errors import UserError
 from alf_lite.optimizers.rules import Optimizer
 from alf_lite.processes import learners
@@ -21,6 +22,7 @@ class ParameterGroup:
     def __init__(self, rule: Optimizer | None, parameters: Sequence[nn.Parameter], loss: str | None) -> None:
         self.rule, self.parameters, self.loss = rule, list(parameters), loss
         self.moments: dict[Tensor, Moments] = {}
+        self._kept_gradients: dict[Tensor, Tensor] = {}
 
     def moments_of(self, parameter: Tensor) -> Moments:
         moments = self.moments.get(parameter)
@@ -38,11 +40,29 @@ class ParameterGroup:
 
     def load(self, saved: Mapping[Tensor, Any]) -> None:
         """Restore that state. A parameter that it lacks, or had under another rule, starts afresh."""
-        self.moments.clear()
+        for moments in self.moments.values():  # In place, since a captured update holds these very tensors.
+            for moment in moments.values():
+                moment.zero_()
         for parameter in self.parameters:
             if parameter in saved and saved[parameter].keys() == self.moments_of(parameter).keys():
                 for name, moment in self.moments_of(parameter).items():
                     moment.copy_(saved[parameter][name])
+
+    def keep_gradients(self) -> None:
+        """In a recording: move them into tensors that outlive the call, so that a replay leaves them in ``grad``."""
+        kept = {}
+        for each in self.parameters:
+            if each.grad is not None:
+                if each not in self._kept_gradients:
+                    self._kept_gradients[each] = torch.empty_like(each)
+                kept[each] = self._kept_gradients[each].copy_(each.grad)
+
+        def show() -> None:
+            for each, gradient in shown:
+                each.grad = gradient
+
+        shown = [(each, kept.get(each)) for each in self.parameters]
+        host.on_host(show)
 
     def step(self) -> None:
         moved: list[Any] = [parameter for parameter in self.parameters if parameter.grad is not None]
@@ -77,12 +97,14 @@ def minimize(groups: Sequence[ParameterGroup], losses: Mapping[str, Tensor | Non
     learners.in_force.average_gradients([each for parameters in followers.values() for each in parameters])
     for group in groups:
         group.step()
+        if host.recorder is not None and group.rule:
+            group.keep_gradients()
 
 
 def _backward(loss: Tensor, parameters: list[Tensor], retain_graph: bool) -> None:
-    if not torch.compiler.is_compiling():
+    if not host.is_recording():
         return loss.backward(inputs=parameters, retain_graph=retain_graph)
-    # A traced backward() allows no unused parameter. The copies part gradients that share memory.
+    # A traced backward() allows no unused parameter. Clone, because autograd may return one tensor for two parameters.
     gradients = torch.autograd.grad(loss, parameters, retain_graph=retain_graph, allow_unused=True)
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.grad = None if gradient is None else gradient.clone()

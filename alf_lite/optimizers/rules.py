@@ -1,4 +1,4 @@
-"""Update rules over torch's own kernels. A rule holds no state, so one can serve many algorithms."""
+"""Update rules, whose settings may be tensors. A rule holds no state, so one can serve many algorithms."""
 
 import copy
 import math
@@ -7,9 +7,8 @@ from typing import Annotated, Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.optim.rmsprop import rmsprop
-from torch.optim.sgd import sgd
 
+from alf_lite.capture import host
 from alf_lite.checks.ranges import NonNegativeSchedule, PositiveSchedule, Range, Schedule
 from alf_lite.ops import torch_private
 from alf_lite.runtime.schedules import value_of
@@ -43,10 +42,10 @@ class Optimizer:
         self.lr, self.weight_decay = lr, weight_decay
         self.gradient_clipping, self.clip_by_global_norm = gradient_clipping, clip_by_global_norm
 
-    def scaled(self, factor: Callable[[], float]) -> "Optimizer":
+    def scaled(self, factor: Callable[[], Any]) -> "Optimizer":
         """This rule, with its learning rate multiplied by ``factor()`` at each step."""
         scaled = copy.copy(self)
-        scaled.lr = lambda: value_of(self.lr) * factor()
+        scaled.lr = lambda: value_of(self.lr) * value_of(factor)
         return scaled
 
     def apply(self, parameters: list[Tensor], gradients: list[Tensor], moments: Moments) -> None:
@@ -60,13 +59,17 @@ class Optimizer:
 
 
 def _clip_together(gradients: list[Tensor], limit: Any) -> None:
-    compiling = torch.compiler.is_compiling()
     # The compiler fuses plain norms, but has no kernel for the batched call.
-    norms = [each.norm() for each in gradients] if compiling else torch_private.norm_of_each(gradients)
-    if compiling or not norms[0].is_cpu:
+    norms = [each.norm() for each in gradients] if _is_fused(gradients) else torch_private.norm_of_each(gradients)
+    if not host.is_free_to_read(norms[0]):
         torch_private.multiply_each(gradients, (limit / (torch.stack(norms).norm() + 1e-6)).clamp(max=1))
-    elif (norm := math.hypot(*map(Tensor.item, norms))) > limit:  # On the host, reading them is free.
+    elif (norm := math.hypot(*map(Tensor.item, norms))) > limit:
         torch_private.multiply_each(gradients, torch.scalar_tensor(limit / norm))
+
+
+def _is_fused(tensors: list[Tensor]) -> bool:
+    """Whether a compiler will join the operations on these. A CUDA graph replays them one by one."""
+    return torch.compiler.is_compiling() or (host.is_recording() and tensors[0].is_cpu)
 
 
 @configurable
@@ -90,7 +93,7 @@ class Adam(Optimizer):
         lr, beta1, beta2, decay, eps = map(value_of, (self.lr, *self.betas, self.weight_decay, self.eps))
         means, squares, steps = moments["exp_avg"], moments["exp_avg_sq"], moments["step"]
         torch_private.add_to_each(steps, [steps[0].new_ones(())] * len(steps))
-        if not torch.compiler.is_compiling():
+        if not (_is_fused(parameters) or Tensor in map(type, (beta1, beta2, decay, eps))):
             kernel = torch_private.fused_adamw if self._decouples_weight_decay else torch_private.fused_adam
             settings = {"lr": lr, "beta1": beta1, "beta2": beta2, "weight_decay": decay, "eps": eps}
             return kernel(parameters, gradients, means, squares, [], steps, amsgrad=False, maximize=False, **settings)
@@ -128,21 +131,12 @@ class RMSprop(Optimizer):
         self.alpha, self.eps = alpha, eps
 
     def apply(self, parameters: list[Tensor], gradients: list[Tensor], moments: Moments) -> None:
-        rmsprop(
-            parameters,
-            gradients,
-            moments["square_avg"],
-            [],
-            [],
-            moments["step"],
-            foreach=True,
-            lr=value_of(self.lr),
-            alpha=value_of(self.alpha),
-            eps=value_of(self.eps),
-            weight_decay=value_of(self.weight_decay),
-            momentum=0,
-            centered=False,
-        )
+        lr, alpha, decay, eps = map(value_of, (self.lr, self.alpha, self.weight_decay, self.eps))
+        torch_private.add_to_each(moments["step"], 1)
+        for parameter, gradient, square in zip(parameters, gradients, moments["square_avg"], strict=True):
+            gradient = gradient + decay * parameter if self.weight_decay else gradient
+            square.lerp_(gradient.square(), 1 - alpha)
+            parameter.addcdiv_(-lr * gradient, square.sqrt().add_(eps))
 
 
 @configurable
@@ -154,15 +148,7 @@ class SGD(Optimizer):
         self.momentum = momentum
 
     def apply(self, parameters: list[Tensor], gradients: list[Tensor], moments: Moments) -> None:
-        sgd(
-            parameters,
-            gradients,
-            list(moments["momentum"]),
-            foreach=True,
-            lr=value_of(self.lr),
-            weight_decay=value_of(self.weight_decay),
-            momentum=value_of(self.momentum),
-            dampening=0,
-            nesterov=False,
-            maximize=False,
-        )
+        lr, momentum, decay = map(value_of, (self.lr, self.momentum, self.weight_decay))
+        for parameter, gradient, velocity in zip(parameters, gradients, moments["momentum"], strict=True):
+            gradient = gradient + decay * parameter if self.weight_decay else gradient
+            parameter.sub_(lr * (velocity.mul_(momentum).add_(gradient) if self.momentum else gradient))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from alf_lite.data.nest import Nest
@@ -73,9 +74,10 @@ class SequentialDataTransformer(DataTransformer):
                 experience = stage.transform_experience(experience)
 
 
-def present_rows(values: Tensor, experience: Experience) -> Tensor:
-    """``[T, B, ...]`` as ``[N, ...]``, without the rows of absent agents."""
-    return values[experience.env_id >= 0] if isinstance(experience.env_id, Tensor) else values.flatten(0, 1)
+def presence(experience: Experience) -> Tensor:
+    """For each of the ``T * B`` steps, whether it is not that of an absent agent."""
+    ids = experience.env_id if isinstance(experience.env_id, Tensor) else torch.zeros_like(experience.step_type)
+    return ids.flatten() >= 0
 
 
 def create_data_transformer(ctor: Any, observation_spec: Nest) -> SequentialDataTransformer:

@@ -13,7 +13,7 @@ from alf_lite.data.specs import TensorSpec
 from alf_lite.data.steps import Experience
 from alf_lite.runtime import run
 from alf_lite.settings.declaring import configurable_in
-from alf_lite.transformers.base import present_rows
+from alf_lite.transformers.base import presence
 from alf_lite.transformers.leaves import LeafTransformer
 from alf_lite.transformers.statistics import RunningMoments
 
@@ -64,7 +64,8 @@ class ObservationNormalizer(LeafTransformer):
                 if {desired, achieved} <= {*observation}
                 else observation
             )
+        present = presence(experience)
         for moments, leaf, other in zip(self.moments, self.chosen(observation), self.chosen(relabelled), strict=True):
-            values = present_rows(leaf, experience)
-            values = values if other is leaf else torch.cat([values, present_rows(other, experience)])
-            moments.update(values if self.mirror is None else torch.cat([values, values @ self.mirror]))
+            values = (leaf if other is leaf else torch.cat([leaf, other])).flatten(0, 1)
+            values = values if self.mirror is None else torch.cat([values, values @ self.mirror])
+            moments.update(values, present.repeat(len(values) // len(present)))

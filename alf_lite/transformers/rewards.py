@@ -12,7 +12,7 @@ from alf_lite.data.nest import Nest
 from alf_lite.data.steps import Experience
 from alf_lite.ops.returns import discounted_sums, total_reward
 from alf_lite.settings.declaring import configurable
-from alf_lite.transformers.base import DataTransformer, present_rows
+from alf_lite.transformers.base import DataTransformer, presence
 from alf_lite.transformers.statistics import RunningMoments
 
 
@@ -59,7 +59,7 @@ class RewardNormalizer(DataTransformer):
         super().__init__(observation_spec)
         self.moments = RunningMoments(())
         self._gamma, self._limit = gamma, clip_value
-        self._running: Tensor | float = 0.0
+        self._running: Tensor | None = None
 
     def transform(self, steps: Any) -> Any:
         # Until a reward has been seen the deviation is 0, and says nothing about their size.
@@ -69,7 +69,9 @@ class RewardNormalizer(DataTransformer):
     def observe(self, experience: Experience) -> None:
         decay = self._gamma * ~experience.is_first()
         rewards = total_reward(experience.reward).clone()
+        if self._running is None or self._running.shape != rewards[0].shape:
+            self._running = torch.zeros_like(rewards[0])
         rewards[0] += decay[0] * self._running
         sums = discounted_sums(rewards.flip(0), decay.flip(0))
-        self._running = sums[0]
-        self.moments.update(present_rows(sums.flip(0), experience))
+        self._running.copy_(sums[0])
+        self.moments.update(sums.flip(0).flatten(), presence(experience))
