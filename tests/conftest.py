@@ -11,10 +11,13 @@ torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
-def _fresh_state(tmp_path, monkeypatch):
+def _fresh_state(tmp_path, monkeypatch, request):
     """Each test starts seeded, with no gin bindings and a new current run, in an empty folder."""
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+    if not request.node.get_closest_marker("compiles"):  # Otherwise a conf's compile = 'auto' could take a minute.
+        monkeypatch.setenv("CXX", "no-such-compiler")
     yield
     gin.clear_config()
     Run()

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from alf_lite import Checkpointer, Conf, TrainerConfig
+from alf_lite import Checkpointer, Conf, TensorSpec, TrainerConfig
 from alf_lite.bin import train
+from alf_lite.capture import traceable
 from alf_lite.tuning import Sweep
 from tests.building import ROOT, SHORT, mean_return, metrics_of, trained, world
 
@@ -42,6 +43,11 @@ def test_links_lead_somewhere(page):
 def test_the_python_examples_train(page, index, folder):
     exec(blocks(f"{page}.md", "python")[index], {})
     assert Checkpointer(f"runs/{folder}/train/algorithm").steps()[-1] >= 2
+
+
+def test_the_traceable_example_passes_its_check():
+    exec(blocks("docs/compiling.md", "python")[0], names := {"__name__": "mine"})
+    assert traceable.is_declared(names["CautiousPPO"](observation_spec=TensorSpec((1,)), action_spec=TensorSpec((1,))))
 
 
 def test_the_algorithm_shown_learns():

@@ -22,6 +22,7 @@ from alf_lite.ops.sequences import scan
 from alf_lite.optimizers.from_torch import OptimizerLike
 from alf_lite.optimizers.groups import minimize
 from alf_lite.optimizers.ownership import Claim, Ownership, nearest_children
+from alf_lite.optimizers.rules import Optimizer
 from alf_lite.runtime import run
 from alf_lite.runtime.metrics import Episode, EpisodeMetric
 from alf_lite.settings.trainer_config import TrainerConfig
@@ -45,6 +46,9 @@ class Algorithm(nn.Module):
     #: How many rows at the end of a replayed batch only bootstrap: ``n`` for n-step returns, and 0 if
     #: ``preprocess_experience`` has already computed the targets.
     bootstrap_rows = 1
+    #: Set this to ``True`` in a subclass whose hooks keep all that changes in tensors, and write into those in place.
+    #: ``TrainerConfig.compile`` may then replay them without their Python. ``check_algorithm`` tests the claim.
+    traceable: bool | None = None
     _device_marker: torch.Tensor
 
     def __init__(
@@ -210,6 +214,10 @@ class Algorithm(nn.Module):
     def child_algorithms(self) -> dict[str, "Algorithm"]:
         """The algorithms directly inside this one, by attribute name without leading underscores."""
         return self._children
+
+    def update_rules(self) -> list[Optimizer]:
+        """The optimizers that move its parameters, and those of the algorithms inside it."""
+        return list(dict.fromkeys(group.rule for group in self._ownership.groups if group.rule))
 
     def unroll(self, unroll_length: int) -> Experience:
         """Collect that many rows, transformed; on-policy, ``rollout_info`` keeps its graph.

@@ -28,6 +28,8 @@ class ArsAlgorithm(Algorithm):
     returns; with ``SGD`` that is the paper's step. It needs ``TrainerConfig.complete_episodes``.
     """
 
+    traceable = False  # It draws its directions at the first step of an iteration.
+
     def __init__(
         self,
         observation_spec: Nest,

@@ -8,6 +8,8 @@ import torch
 
 from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.algorithms.building import build_algorithm
+from alf_lite.algorithms.checking_capture import replay_problems
+from alf_lite.capture import traceable
 from alf_lite.checks.errors import UserError
 from alf_lite.data import specs
 from alf_lite.engine.collector import Collector
@@ -27,9 +29,12 @@ def check_algorithm(ctor: Callable[..., Algorithm], env: Any, config: TrainerCon
 
     It acts, plays and trains a new instance for a few steps, and writes nothing. Wrong shapes, dtypes and
     states are named by nest path, as are NaNs and parameters that training leaves without a gradient.
+    Where a class declares ``traceable = True``, captured training must also give what eager training does.
     An error inside the algorithm's own code is raised as it is.
     """
-    config = dataclasses.replace(config or TrainerConfig(""), algorithm_ctor=ctor, initial_collect_steps=0)
+    config = dataclasses.replace(
+        config or TrainerConfig(""), algorithm_ctor=ctor, initial_collect_steps=0, compile=False
+    )
     problems: list[str] = []
     with run.kept():
         algorithm = build_algorithm(config, env)
@@ -39,6 +44,8 @@ def check_algorithm(ctor: Callable[..., Algorithm], env: Any, config: TrainerCon
                     problems += check(algorithm, env)
             except UserError as error:
                 problems.append(str(error))
+        if not problems and any(map(traceable.is_declared, algorithm.modules())):
+            problems += replay_problems(config, env)
     return list(dict.fromkeys(problems))
 
 

@@ -41,7 +41,7 @@ class _OwnSources(BatchSource):
         self._engines = {name: training_engine_of(algorithm.policies[name]) for name in algorithm._peers}
         if not all(self._engines[name].source.keeps_steps for name in algorithm._sharing):
             raise UserError(_SHARING_NEEDS_REPLAY)
-        for engine in self._engines.values():
+        for engine in self._engines.values() if is_overridden(algorithm, "after_update") else ():
             engine.learner.observers.append(algorithm.after_update)
 
     def statistics(self) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """``Collector``: the one loop in which a policy meets an environment."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,18 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from alf_lite.capture import host
 from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
-from alf_lite.data.steps import AlgStep, Experience, StepType, TimeStep
+from alf_lite.data.steps import LOST_OBSERVATION, AlgStep, Experience, StepType, TimeStep
 from alf_lite.engine import step_checks
-from alf_lite.engine.compiling import Compiled
+from alf_lite.engine.arrivals import Arrivals
 from alf_lite.engine.patience import REMEDY, Patience
 from alf_lite.engine.protocol import Acts
-from alf_lite.ops import tensors
+from alf_lite.ops import devices, tensors
 from alf_lite.ops.choosing import reset_state_if_necessary
 from alf_lite.runtime import run
-from alf_lite.runtime.metrics import Episode, EpisodeTracker
 from alf_lite.sources.base import Unroll
 
 
@@ -59,7 +58,7 @@ class Acting:
 
     def see(self, raw: TimeStep, states: tuple[Nest, Nest]) -> tuple[TimeStep, Nest, Nest]:
         """The transformed step, the transformers' next state, and the state to act from. FIRST resets both."""
-        if self.has_state and (torch.compiler.is_compiling() or raw.is_first().any()):
+        if self.has_state and (not host.is_free_to_read(raw.step_type) or raw.is_first().any()):
             states = reset_state_if_necessary(states, self.initial, raw.is_first())
         return *self._algorithm.transform_timestep(raw, states[0]), states[1]
 
@@ -70,21 +69,17 @@ class Collector:
     ``decide`` changes nothing, so it can run on one step again after the weights have moved.
     """
 
-    def __init__(self, env: Any, policy: Acts, epsilon_greedy: float | None = None, compile: bool = False) -> None:
-        self._env, self._policy, self._device = env, policy, policy.device
+    def __init__(self, env: Any, policy: Acts, epsilon_greedy: float | None = None) -> None:
+        self._env, self._device = env, policy.device
         self._acting = Acting(policy, env.batch_size, epsilon_greedy)
         self._hook = f"{type(policy).__name__}.{'rollout_step' if epsilon_greedy is None else 'predict_step'}"
-        # On a CPU, checking a compiled step's guards costs more than compiling saves.
-        captures = compile and self._device.type == "cuda"
-        self._act_without_graph = Compiled(self._acting.act, self._device) if captures else self._acting.act
         # An environment may reuse or change the tensors that it returns and gets, unless it says otherwise.
-        self._copies = not getattr(env, "shares_no_tensors", False) or self._device.type != "cpu"
+        self._copies = not getattr(env, "shares_no_tensors", False)
         self._checked = self._started = False
-        self._steps_taken, self._has_warned = 0, False
         self._patience = Patience("complete_episodes", is_hurried=lambda: run.current().is_hurried())
-        self.tracker = EpisodeTracker()
-        #: Episodes that have ended; whoever drives the collector empties this.
-        self.episodes: list[Episode] = []
+        self._arrivals = Arrivals(policy.describe_episode)
+        #: ``episodes`` are those that have ended; whoever drives the collector empties this.
+        self.tracker, self.episodes = self._arrivals.tracker, self._arrivals.episodes
         #: Functions that see each row before its action is executed.
         self.observers: list[Callable[[Row], None]] = []
 
@@ -94,7 +89,8 @@ class Collector:
         first = self._env.reset()
         if not self._checked:
             step_checks.compare_with_specs(first, self._env)
-        self._arrive(first)
+        self._arrive(self._received(first))
+        self._arrivals.settle()
 
     @property
     def current(self) -> TimeStep:
@@ -105,8 +101,7 @@ class Collector:
         """Run the policy on the current step."""
         if not self._started:
             self.restart()
-        act = self._acting.act if torch.is_grad_enabled() else self._act_without_graph
-        policy_step = act(self._time_step, self._state)
+        policy_step = self._acting.act(self._time_step, self._state)
         if not self._checked:
             if problems := self.problems_with(policy_step):
                 raise UserError(problems[0])
@@ -115,13 +110,8 @@ class Collector:
 
     def execute(self, row: Row) -> None:
         """Hand the row's action to the environment."""
-        self._show(row)
-        action = row.policy_step.output
-        if self._copies or torch.is_grad_enabled():
-            action = nest.map_structure(lambda leaf: leaf.detach().to(self._env_device, copy=True), action)
-        self._state = row.policy_step.state
-        self._steps_taken += 1
-        self._arrive(self._env.step(action))
+        self._execute(row)
+        self._arrivals.settle()
 
     def unroll(self, length: int, bootstrap: bool = False, complete_episodes: bool = False) -> Unroll:
         """Execute ``length`` steps.
@@ -135,11 +125,13 @@ class Collector:
         rows: list[Row] = []
         while len(rows) < length or (complete_episodes and unfinished.any()):
             rows.append(self.decide())
-            self.execute(rows[-1])
+            self._execute(rows[-1])
             if complete_episodes:
                 unfinished &= ~self._raw.is_last().numpy(force=True)
                 if unfinished.any() and self._gives_up(len(rows)):
                     break
+        self._arrivals.settle()
+        infos = [*(row.raw.env_info for row in rows[1:]), self._raw.env_info][: len(rows)]
         if bootstrap or complete_episodes:
             rows.append(self.decide())
         if complete_episodes:  # No later unroll opens with that row, so it belongs to this one.
@@ -147,7 +139,7 @@ class Collector:
             self._show(rows[-1])
         if self._acting.has_state:
             self._state = tensors.detach(self._state)
-        return _stacked(rows, length, complete_episodes)
+        return cut_short(_stacked(rows, length, complete_episodes), infos)
 
     def problems_with(self, step: AlgStep, strict: bool = False) -> list[str]:
         return step_checks.problems_with(step, self._hook, self._env, self._acting.initial[1], strict)
@@ -165,24 +157,40 @@ class Collector:
         for observer in self.observers:
             observer(row)
 
+    def _execute(self, row: Row) -> None:
+        self._show(row)
+        self._state = row.policy_step.state
+        self._arrive(self._step_env(row.policy_step.output, torch.is_grad_enabled()))
+
+    def _step_env(self, action: Nest, has_graph: bool) -> TimeStep:
+        if self._copies or has_graph or self._env_device != self._device:
+            action = devices.moved(action, self._env_device)
+        return self._received(self._env.step(action))
+
+    def _received(self, given: TimeStep) -> TimeStep:
+        """The step on the policy's device, in tensors that the environment will not write into."""
+        raw, self._env_device = given, given.step_type.device
+        if self._copies or self._env_device != self._device:
+            raw = TimeStep(*devices.moved(given[:6], self._device))._replace(env_info=given.env_info)
+        self._arrivals.add(given if given.step_type.is_cpu else raw)
+        return raw
+
     def _arrive(self, raw: TimeStep) -> None:
-        arrays = [leaf.numpy(force=True) for leaf in nest.flatten((raw.observation, raw.reward))]
-        # A sum of squares is the quickest test that no value is NaN, infinite or huge.
-        if not all(math.isfinite(np.vdot(each, each)) for each in arrays if each.dtype.kind == "f"):
-            step_checks.refuse_infinite(raw, self._steps_taken)
-            if not self._has_warned and (size := float(raw.reward.abs().max())) > step_checks.HUGE_REWARD:
-                step_checks.warn_of_huge_reward(size, self._steps_taken)
-                self._has_warned = True
-        for episode in self.tracker.add(raw):
-            self.episodes.append(episode._replace(info={**episode.info, **self._policy.describe_episode(episode)}))
-        self._env_device = raw.step_type.device
-        if self._copies:
-            copies = nest.map_structure(lambda leaf: leaf.detach().to(self._device, copy=True), raw[:6])
-            raw = TimeStep(*copies)._replace(env_info=raw.env_info)
-        self._raw = raw
-        self._time_step, self._transform_state, self._state = self._acting.see(
-            raw, (self._transform_state, self._state)
-        )
+        states = self._transform_state, self._state
+        self._raw, (self._time_step, self._transform_state, self._state) = raw, self._acting.see(raw, states)
+
+
+def cut_short(unroll: Unroll, infos: list[Nest]) -> Unroll:
+    """Where a simulator has lost the last observation of a truncated episode, the step before that becomes LAST.
+
+    ``infos`` are the ``env_info`` that followed each executed row.
+    """
+    if not infos or nest.get_field(infos[0], LOST_OBSERVATION) is None:
+        return unroll
+    lost = torch.zeros_like(unroll.raw.valid)
+    lost[: len(infos)] = torch.stack([info[LOST_OBSERVATION] for info in infos]) > 0
+    changes = {"step_type": unroll.raw.step_type.masked_fill(lost, StepType.LAST), "valid": unroll.raw.valid & ~lost}
+    return unroll._replace(raw=unroll.raw._replace(**changes), experience=unroll.experience._replace(**changes))
 
 
 def _stacked(rows: list[Row], length: int, complete_episodes: bool) -> Unroll:
@@ -190,16 +198,15 @@ def _stacked(rows: list[Row], length: int, complete_episodes: bool) -> Unroll:
         raw = TimeStep(*nest.map_structure(lambda leaf: leaf.unsqueeze(0), rows[0].raw[:6]))
     else:
         raw = TimeStep(*tensors.stack([row.raw[:6] for row in rows]))
-    changed = {
-        field: tensors.stack([row.time_step[index] for row in rows])
-        for index, field in enumerate(TimeStep._fields[:6])
-        if rows[0].time_step[index] is not rows[0].raw[index]
-    }
-    action, info, state = tensors.stack([(row.policy_step.output, row.policy_step.info, row.state) for row in rows])
+    fields = [index for index in range(6) if rows[0].time_step[index] is not rows[0].raw[index]]
+    action, info, state, *seen = tensors.stack(
+        [(row.policy_step.output, row.policy_step.info, row.state, *(row.time_step[i] for i in fields)) for row in rows]
+    )
+    changed = {TimeStep._fields[index]: each for index, each in zip(fields, seen, strict=True)}
     valid: Tensor = raw.step_type != StepType.LAST
     if complete_episodes:
         valid &= raw.is_last().flip(0).cumsum(0).flip(0) > 0
     if length < len(rows):
-        valid[length:] = False
+        valid[length:].fill_(False)
     stacked = Row(raw, raw._replace(**changed), state, AlgStep(action, (), info))
     return stacked.as_unroll(valid, length, torch.is_grad_enabled())

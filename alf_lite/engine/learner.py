@@ -1,58 +1,74 @@
 """``Learner``: from a batch to optimizer steps."""
 
 import contextlib
+import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from alf_lite.capture import host
 from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import Experience, LossInfo
 from alf_lite.engine import summaries
 from alf_lite.engine.compiling import Compiled
+from alf_lite.engine.program import Capture, Program
 from alf_lite.engine.protocol import Trainable
 from alf_lite.networks import modes
-from alf_lite.ops import tensors
+from alf_lite.ops import devices, tensors
 from alf_lite.runtime import summary
 from alf_lite.settings.trainer_config import TrainerConfig
-from alf_lite.sources.base import Unroll
+from alf_lite.sources.base import BatchSource, Unroll
 
 _log = logging.getLogger(__name__)
 
 
 class Learner:
-    def __init__(self, algorithm: Trainable, config: TrainerConfig) -> None:
-        self._algorithm, self._config = algorithm, config
-        # An update through the rollout's own graph cannot be compiled apart from the rollout.
-        self._relearn = Compiled(self._learn_and_detach, algorithm.device) if config.compile else self._learn
+    def __init__(
+        self, algorithm: Trainable, config: TrainerConfig, source: BatchSource, capture: Capture | None
+    ) -> None:
+        self._algorithm, self._config, self._source = algorithm, config, source
+        #: Whether ``program`` also cuts its batch from a plan, and gives the source its feedback.
+        self.takes_plans = bool(capture) and source.is_traceable
+        update = self._update_from if self.takes_plans else self._update
+        self.program = Program("the update", update, capture)
         self._last: tuple[Experience, LossInfo] | None = None
         #: Functions that see each batch and its ``train_info``, after the update.
         self.observers: list[Callable[[Experience, Nest], None]] = []
+        if config.mixed_precision and not devices.has_bfloat16(algorithm.device):
+            _log.warning("TrainerConfig.mixed_precision has no effect: %s has no bfloat16 products.", algorithm.device)
         # An on-policy update must see the policy that acted.
         self._regularizes = bool(modes.regularizers(algorithm)) and not algorithm.is_on_policy()
         if not self._regularizes and (idle := [each for each in modes.regularizers(algorithm) if each.training]):
             names = ", ".join(sorted({type(each).__name__ for each in idle}))
             _log.warning("%s is on-policy, so these stay in evaluation mode: %s.", type(algorithm).__name__, names)
 
+    @property
+    def recomputes(self) -> bool:
+        """Whether an on-policy update runs the policy again, so that the rollout need not record its graph."""
+        return not self.program.refusal and not self._config.complete_episodes
+
     def update(self, batch: Experience, train_info: Nest = None) -> LossInfo:
         """One update. ``train_info`` is the rollout's, with its graph; by default it is computed anew."""
-        with modes.regularized(self._algorithm) if self._regularizes else contextlib.nullcontext():
-            train_info, loss_info = (self._relearn if train_info is None else self._learn)(batch, train_info)
-        _notify("after_update", self._algorithm, batch, train_info)
-        for observer in self.observers:
-            observer(batch, train_info)
-        self._last = Experience(valid=batch.valid, batch_info=batch.batch_info), loss_info
-        return loss_info
+        is_captured = train_info is None and not self.takes_plans
+        self._last = self.program(batch) if is_captured else self._update(batch, train_info)
+        return self._last[1]
+
+    def update_from(self, plan: Sequence[Nest]) -> None:
+        """Cut a batch, update, and give feedback, as one program."""
+        self._last = self.program(*plan)
 
     def finish(self, unroll: Unroll) -> None:
         """What follows an iteration's updates."""
         algorithm = self._algorithm
         if summary.should_record_summaries():
             summaries.summarize(self._config, algorithm, unroll, self.losses())
-        _notify("after_train_iter", algorithm, unroll.experience, unroll.train_info)
+        recomputed = unroll.train_info is None and algorithm.is_on_policy() and self.recomputes
+        train_info = unroll.experience.rollout_info if recomputed else unroll.train_info
+        _notify("after_train_iter", algorithm, unroll.experience, train_info)
         # Statistics move only now, so that the whole iteration saw the same ones.
         if algorithm.data_transformer.learns and unroll.length:
             algorithm.data_transformer.observe(unroll.executed())
@@ -60,6 +76,28 @@ class Learner:
     def losses(self) -> dict[str, float]:
         """The last update's losses under ``loss/``, and its ``LossInfo.extra`` under ``extra/``."""
         return summaries.loss_values(*self._last, self._algorithm.bootstrap_rows) if self._last else {}
+
+    def _update_from(self, *plan: Nest) -> tuple[Experience, LossInfo]:
+        batch = self._source.cut(plan)
+        last = self._update(batch)
+        self._source.feedback(batch, last[1])
+        return last
+
+    def _update(self, batch: Experience, train_info: Nest = None) -> tuple[Experience, LossInfo]:
+        # An update through the rollout's own graph cannot be compiled apart from the rollout.
+        is_guarded = self.program.refusal and self._config.compile is True and train_info is None
+        with modes.regularized(self._algorithm) if self._regularizes else contextlib.nullcontext():
+            train_info, loss_info = (self._guarded if is_guarded else self._learn)(batch, train_info)
+        _notify("after_update", self._algorithm, batch, train_info)
+        for observer in self.observers:
+            host.refuse("another algorithm watches it")
+            observer(batch, train_info)
+        kept = Experience(valid=batch.valid, batch_info=batch.batch_info)
+        return kept, nest.map_structure(_detached, loss_info) if host.is_recording() else loss_info
+
+    @functools.cached_property
+    def _guarded(self) -> Compiled:
+        return Compiled(self._learn_and_detach, self._algorithm.device)
 
     def _learn(self, batch: Experience, train_info: Nest) -> tuple[Nest, LossInfo]:
         algorithm = self._algorithm

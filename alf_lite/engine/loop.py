@@ -7,11 +7,15 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from alf_lite.capture import traceable
 from alf_lite.data.steps import Experience
+from alf_lite.engine.captured_collector import CapturedCollector
 from alf_lite.engine.collector import Collector
 from alf_lite.engine.learner import Learner
+from alf_lite.engine.program import Capture
 from alf_lite.engine.protocol import Trainable
 from alf_lite.networks.modes import steady
+from alf_lite.ops import tensors
 from alf_lite.processes.machine import torch_threads
 from alf_lite.runtime.metrics import Episode, MetricSet
 from alf_lite.runtime.run import Run
@@ -71,9 +75,13 @@ class Engine:
         if not source.keeps_steps:
             unroll = unroll._replace(experience=self.algorithm.preprocess_experience(unroll.experience))
         source.add(unroll)
-        for batch in source.batches():
-            # Only the unroll itself can be trained through the graph that collecting it recorded.
-            source.feedback(batch, learner.update(batch, unroll.train_info if batch is unroll.experience else None))
+        if learner.takes_plans:
+            for plan in source.plans():
+                learner.update_from(plan)
+        else:
+            for batch in source.batches():
+                # Only the unroll itself can be trained through the graph that collecting it recorded.
+                source.feedback(batch, learner.update(batch, unroll.train_info if batch is unroll.experience else None))
         learner.finish(unroll)
 
     def unroll(self, length: int) -> Experience:
@@ -88,7 +96,9 @@ class Engine:
 
     def build(self) -> None:
         """Build the parts that train, which refuse what cannot be trained."""
-        self.learner, _ = Learner(self.algorithm, self.run.config), self.source
+        self.learner = Learner(self.algorithm, self.run.config, self.source, self.local.capture)
+        self.local.needs_graph = lambda: not self.learner.recomputes
+        self.local.is_kept = not traceable.is_built_in([self.source, *self.algorithm.modules()])
         self.is_built = True
 
     @functools.cached_property
@@ -111,10 +121,20 @@ class LocalSupplier:
 
     def __init__(self, algorithm: Trainable, run: Run) -> None:
         self._algorithm, self._run = algorithm, run
+        #: Whether an on-policy update goes through the graph of its rollout.
+        self.needs_graph: Callable[[], bool] = lambda: True
+        #: Whether anything may hold on to an unroll after its iteration.
+        self.is_kept = True
+
+    @functools.cached_property
+    def capture(self) -> Capture | None:
+        algorithm, config = self._algorithm, self._run.config
+        return Capture(algorithm, config.compile, [config, *algorithm.update_rules()]) if config.compile else None
 
     @functools.cached_property
     def collector(self) -> Collector:
-        return Collector(self._run.env, self._algorithm, compile=self._run.config.compile)
+        env, algorithm = self._run.env, self._algorithm
+        return CapturedCollector(env, algorithm, self.capture) if self.capture else Collector(env, algorithm)
 
     def take(self) -> tuple[Unroll | None, list[StepCounts]]:
         algorithm, run, config = self._algorithm, self._run, self._run.config
@@ -122,7 +142,9 @@ class LocalSupplier:
         if bootstrap:  # Nothing keeps the steps of a warm-up, so they are one long unroll.
             missing = config.initial_collect_steps - run.env_steps
             length = max(length, math.ceil(missing / (run.env.batch_size * run.learners.size)))
-        return self.for_training(length, algorithm.is_on_policy(), bootstrap, config.complete_episodes)
+        return self.for_training(
+            length, algorithm.is_on_policy() and self.needs_graph(), bootstrap, config.complete_episodes
+        )
 
     def statistics(self) -> dict[str, float]:
         return {}
@@ -139,13 +161,28 @@ class LocalSupplier:
         self, length: int, with_graph: bool, bootstrap: bool = False, complete_episodes: bool = False
     ) -> tuple[Unroll, list[StepCounts]]:
         """An unroll that the run has not counted yet."""
-        collector, first_id = self.collector, self._run.share.rank * self._run.env.batch_size
-        collector.tracker.env_steps = 0
         with self._run.active(), torch.set_grad_enabled(with_graph), steady(self._algorithm):
-            unroll = collector.unroll(length, bootstrap, complete_episodes)
-        episodes = [episode._replace(env_id=first_id + episode.env_id) for episode in collector.episodes]
-        collector.episodes.clear()
-        return unroll, [StepCounts(collector.tracker.env_steps, episodes)]
+            return self._with_counts(self.collector.unroll(length, bootstrap, complete_episodes))
 
-    #: The same, for an iteration; a subclass may put the algorithm's own ``unroll`` here.
-    for_training = collect
+    def for_training(
+        self, length: int, with_graph: bool, bootstrap: bool = False, complete_episodes: bool = False
+    ) -> tuple[Unroll, list[StepCounts]]:
+        """The same, within an iteration; a subclass may put the algorithm's own ``unroll`` here."""
+        collector = self.collector
+        if with_graph or complete_episodes or not isinstance(collector, CapturedCollector):
+            return self.collect(length, with_graph, bootstrap, complete_episodes)
+        with torch.no_grad():
+            unroll = collector.unroll_in_place(length, bootstrap)
+        if self.is_kept and collector.is_fixed:
+            raw, experience = tensors.map_tensors(torch.clone, unroll[:2])
+            unroll = unroll._replace(raw=raw, experience=experience)
+        return self._with_counts(unroll)
+
+    def _with_counts(self, unroll: Unroll) -> tuple[Unroll, list[StepCounts]]:
+        collector, episodes = self.collector, []
+        if collector.episodes:
+            first_id = self._run.share.rank * self._run.env.batch_size
+            episodes = [episode._replace(env_id=first_id + episode.env_id) for episode in collector.episodes]
+            collector.episodes.clear()
+        steps, collector.tracker.env_steps = collector.tracker.env_steps, 0
+        return unroll, [StepCounts(steps, episodes)]

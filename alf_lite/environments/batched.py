@@ -39,6 +39,7 @@ class BatchedEnvironment(Reachable):
         self.batch_size = shards[-1][0].stop
         self._workers: list[ProcessWorker] = []
         self._time_step: TimeStep | None = None
+        self._has_started = False
         with contextlib.ExitStack() as resources:
             memory = resources.enter_context(
                 tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
@@ -67,13 +68,15 @@ class BatchedEnvironment(Reachable):
 
         self.mirror_map, self.render_fps = description.mirror_map, description.render_fps
         self.gym_spaces = description.observation_space, description.action_space
-        self._observation_spec = nest.map_structure(_spec, leaves_of(description.observation_space, "observation"))
-        self._action_spec = nest.map_structure(_spec, leaves_of(description.action_space, "action"))
+        self._observation_spec = nest.map_structure(spec_of, leaves_of(description.observation_space, "observation"))
+        self._action_spec = nest.map_structure(spec_of, leaves_of(description.action_space, "action"))
         self._reward_spec = TensorSpec(description.reward_shape)
         self._actions = nest.flatten_with_paths(self._arrays.action, "action")
         arrays = self._arrays
         shared = TimeStep(*arrays[:5], np.arange(self.batch_size, dtype=np.int32), (), arrays.info or ())
         self._step_arrays, self._step_layout = nest.flatten(shared), nest.structure(shared)
+        #: The latest step, in the memory that the shards write into. The next step takes its place.
+        self.latest: TimeStep = nest.map_structure(torch.from_numpy, shared)
 
     def observation_spec(self) -> Nest:
         return self._observation_spec
@@ -85,19 +88,32 @@ class BatchedEnvironment(Reachable):
         return self._reward_spec
 
     def reset(self) -> TimeStep:
-        return self._advance("reset")
+        self._advance("reset")
+        return self.current_time_step()
 
     def step(self, action: Nest) -> TimeStep:
-        self.current_time_step()
-        for (name, array), leaf in zip(self._actions, nest.flatten(action), strict=True):
+        self.step_in_place(action)
+        return self.current_time_step()
+
+    def step_in_place(self, action: Nest) -> None:
+        """``step``, with no copy of ``latest``."""
+        if not self._has_started:
+            self._advance("reset")
+        leaves = [action] if type(action) is Tensor else nest.flatten(action)
+        for (name, array), leaf in zip(self._actions, leaves, strict=True):
             values = leaf.numpy(force=True) if isinstance(leaf, Tensor) else np.asarray(leaf)
             if values.shape != array.shape:
                 raise UserError(f"the environment got {name} of shape {values.shape}; its spec says {array.shape}.")
             array[:] = values
-        return self._advance("step")
+        self._advance("step")
 
     def current_time_step(self) -> TimeStep:
-        return self.reset() if self._time_step is None else self._time_step
+        if not self._has_started:
+            self._advance("reset")
+        if self._time_step is None:
+            copies: Any = self._step_layout.unflatten([torch.from_numpy(array.copy()) for array in self._step_arrays])
+            self._time_step = copies
+        return self._time_step
 
     def render(self) -> Any:
         """The first environment's picture, or ``None`` if it was made without a ``render_mode``."""
@@ -132,7 +148,7 @@ class BatchedEnvironment(Reachable):
         if self._workers and not self._finalizer.alive:
             raise UserError("this environment has been closed, as a trainer's is when train() ends.")
 
-    def _advance(self, method: str) -> TimeStep:
+    def _advance(self, method: str) -> None:
         self._check_open()
         for worker in self._workers:
             worker.send(method)
@@ -140,12 +156,10 @@ class BatchedEnvironment(Reachable):
             getattr(self._local, method)()
         for worker in self._workers:
             worker.receive()
-        first = self._arrays.step_type == StepType.FIRST
-        for _, array in self._actions:
-            array[first] = 0
-        step: Any = self._step_layout.unflatten([torch.from_numpy(array.copy()) for array in self._step_arrays])
-        self._time_step = step
-        return step
+        if StepType.FIRST in self._arrays.step_type.tolist():
+            for _, array in self._actions:
+                array[self._arrays.step_type == StepType.FIRST] = 0
+        self._time_step, self._has_started = None, True
 
     def _ask_first_shard(self, method: str, *arguments: Any) -> Any:
         if self._local:
@@ -153,5 +167,5 @@ class BatchedEnvironment(Reachable):
         return self._workers[0].call(method, *arguments)
 
 
-def _spec(leaf: Leaf) -> BoundedTensorSpec:
+def spec_of(leaf: Leaf) -> BoundedTensorSpec:
     return BoundedTensorSpec(leaf.shape, leaf.dtype.name, *leaf.short_bounds())

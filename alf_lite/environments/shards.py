@@ -15,7 +15,7 @@ from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.environments import boundary
 from alf_lite.environments.access import Request
-from alf_lite.environments.spaces import leaves_of
+from alf_lite.environments.spaces import Leaf, leaves_of
 from alf_lite.processes.worker import Portable
 
 
@@ -94,7 +94,8 @@ class Shard:
             raise
 
     def step(self) -> None:
-        actions = nest.map_structure(lambda leaf, batch: leaf.members(batch), self._action_leaves, self._arrays.action)
+        leaves, given = self._action_leaves, self._arrays.action
+        actions = leaves.members(given) if type(leaves) is Leaf else nest.map_structure(Leaf.members, leaves, given)
         try:
             self._step(actions)
         except (TypeError, ValueError) as error:

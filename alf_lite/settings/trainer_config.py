@@ -11,7 +11,7 @@ import gin
 
 from alf_lite.checks.arguments import checked
 from alf_lite.checks.errors import UserError, did_you_mean
-from alf_lite.checks.ranges import Count, Kind, NonNegative, Range, Share, ShareSchedule, Size, instance_with
+from alf_lite.checks.ranges import Count, Kind, NonNegative, Range, Share, ShareSchedule, Size, instance_with, one_of
 
 #: The name of a run folder's conf, and the binding in it that holds the seed.
 CONFIG_FILE = "config.gin"
@@ -61,7 +61,7 @@ class TrainerConfig(_KnowsWhatWasGiven):
     device: str = "auto"
     num_threads: Count = 1
     num_envs: Count | None = None
-    compile: bool = False
+    compile: bool | Annotated[str, one_of("auto")] = False
     debug: bool = False
     collectors: Annotated[Any, instance_with("prepare", "@Collectors()")] = None
     data_parallel: bool = False
@@ -115,6 +115,7 @@ class TrainerConfig(_KnowsWhatWasGiven):
     keep_best: bool | str = False
     model_version: Annotated[int, Range(1, LATEST_MODEL_VERSION)] | None = None
     episode_step_limit: Count = 100_000
+    mixed_precision: bool = False
 
     def __setattr__(self, name: str, value: Any) -> None:
         fields = self.__dataclass_fields__

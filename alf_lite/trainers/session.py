@@ -70,8 +70,9 @@ class Session:
             self._train_iter()
             # Learners must reach their limit at the same iteration, and stop at the same one.
             run.seconds = run.learners.gather(time.monotonic() - self._started_at)[0]
-            episodes, self._episodes[:] = [(each,) for each in self._episodes], []
-            self._notify("on_episode", *episodes)
+            if self._episodes:
+                episodes, self._episodes[:] = [(each,) for each in self._episodes], []
+                self._notify("on_episode", *episodes)
             self._report()
             self._notify("on_iteration", ())
             stopping, signalled = map(any, zip(*run.learners.gather((is_stopping(), is_signalled())), strict=True))

@@ -1,0 +1,64 @@
+"""``Arrivals``: each step that an environment returns is checked for NaN, and added up into episodes."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from alf_lite.data import nest
+from alf_lite.data.nest import Nest
+from alf_lite.data.steps import TimeStep
+from alf_lite.engine import step_checks
+from alf_lite.ops import devices
+from alf_lite.runtime.metrics import Episode, EpisodeTracker
+
+
+class Arrivals:
+    """Steps on the host are looked at as they come. Those on a device wait for ``settle``, which reads them at once."""
+
+    def __init__(self, describe: Callable[[Episode], dict[str, float]]) -> None:
+        self._describe, self._steps_seen, self._has_warned = describe, 0, False
+        self._waiting: list[tuple[TimeStep, TimeStep]] = []
+        self._latest: TimeStep | None = None
+        self.tracker = EpisodeTracker()
+        #: Episodes that have ended; whoever drives the collector empties this.
+        self.episodes: list[Episode] = []
+
+    def add(self, step: TimeStep) -> None:
+        """The step's first six fields must stay as they are until it is settled."""
+        if step is not self._latest and step.step_type.is_cpu:  # A batch may return the same tensors again.
+            floats = [leaf.numpy(force=True) for leaf in _floats_in(step)]
+            self._latest, self._arrays = step, (step.step_type.numpy(), step.reward.numpy(force=True), floats)
+        # A sum of squares is the quickest test that no value is NaN, infinite or huge.
+        if step is self._latest:
+            step_type, reward, floats = self._arrays
+            is_ordinary = all(map(math.isfinite, map(np.vdot, floats, floats)))
+            return self._take(step, step_type, reward, step.env_info, is_ordinary)
+        size = torch.stack([leaf.float().square().sum() for leaf in _floats_in(step)])
+        named = nest.flatten_with_paths(step.env_info)
+        info = {path: leaf.clone() for path, leaf in named if isinstance(leaf, Tensor) and leaf.ndim == 1}
+        self._waiting.append((step, TimeStep(step.step_type, step.reward, observation=size, env_info=info)))
+
+    def settle(self) -> None:
+        if waiting := self._waiting:
+            self._waiting = []
+            briefs = devices.moved([brief for _, brief in waiting], devices.HOST)
+            for (step, _), brief in zip(waiting, briefs, strict=True):
+                is_ordinary = bool(brief.observation.isfinite().all())
+                self._take(step, brief.step_type.numpy(), brief.reward.numpy(), brief.env_info, is_ordinary)
+
+    def _take(self, step: TimeStep, step_type: np.ndarray, reward: np.ndarray, info: Nest, is_ordinary: bool) -> None:
+        if not is_ordinary:
+            step_checks.refuse_infinite(step, self._steps_seen)
+            if not self._has_warned and (size := float(np.abs(reward).max())) > step_checks.HUGE_REWARD:
+                step_checks.warn_of_huge_reward(size, self._steps_seen)
+                self._has_warned = True
+        self._steps_seen += 1
+        for episode in self.tracker.add_arrays(step_type, reward, info):
+            self.episodes.append(episode._replace(info={**episode.info, **self._describe(episode)}))
+
+
+def _floats_in(step: TimeStep) -> list[Tensor]:
+    return [leaf for leaf in nest.flatten((step.observation, step.reward)) if leaf.is_floating_point()]
