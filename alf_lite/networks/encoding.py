@@ -14,6 +14,8 @@ from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
 from alf_lite.networks.inputs import ConvParams, input_encoder
 from alf_lite.networks.layers import Activation, ActivationName, Cell, Recurrent, activation_named, initialized
+from alf_lite.ops import devices
+from alf_lite.runtime import run
 from alf_lite.settings.declaring import configurable
 
 #: The width of one layer, or of each of several.
@@ -52,7 +54,8 @@ class EncodingNetwork(nn.Module):
     ) -> None:
         super().__init__()
         self.input_tensor_spec, self.activation = input_tensor_spec, activation_named(activation)
-        self._orthogonal_init = orthogonal_init
+        # Memory and heads stay in float32, where a value or a log-probability needs its digits.
+        self._orthogonal_init, self._is_mixed = orthogonal_init, run.current().config.mixed_precision
         gain = math.sqrt(2) if orthogonal_init else None
         # With no bias, an observation of zeros would leave every ReLU without a gradient.
         bias = 0.01 if activation in ("relu", torch.relu) else 0.0
@@ -69,11 +72,11 @@ class EncodingNetwork(nn.Module):
         self.state_spec = tuple(layer.state_spec for layer in self.memory)
 
     def forward(self, inputs: Nest, state: Nest = (), is_first: Tensor | None = None) -> tuple[Nest, Nest]:
-        # Calling forward directly skips nn.Module's hook machinery, a third of a small layer's time.
-        vectors = [part.forward(leaf) for part, leaf in zip(self.parts, nest.flatten(inputs), strict=True)]
-        features = vectors[0] if len(vectors) == 1 else torch.cat(vectors, -1)
-        if layers := [*self.layers]:
-            features = self._dense(layers, features)
+        if self._is_mixed and self.training and devices.has_bfloat16(device := nest.flatten(inputs)[0].device):
+            with torch.autocast(device.type, torch.bfloat16, cache_enabled=False):
+                features = self._features(inputs).float()
+        else:
+            features = self._features(inputs)
         if self.state_spec:
             new_state = []
             for layer, own in zip(self.memory, state or [()] * len(self.memory), strict=False):
@@ -81,6 +84,12 @@ class EncodingNetwork(nn.Module):
                 new_state.append(own)
             state = tuple(new_state) if new_state else state
         return self.head(features, inputs), state
+
+    def _features(self, inputs: Nest) -> Tensor:
+        # Calling forward directly skips nn.Module's hook machinery, a third of a small layer's time.
+        vectors = [part.forward(leaf) for part, leaf in zip(self.parts, nest.flatten(inputs), strict=True)]
+        features = vectors[0] if len(vectors) == 1 else torch.cat(vectors, -1)
+        return self._dense(layers, features) if (layers := [*self.layers]) else features
 
     def _dense(self, layers: list[nn.Module], features: Tensor) -> Tensor:
         """On more than two dimensions, each layer would reshape by itself, forwards and backwards."""
