@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 
 from alf_lite.checks.errors import UserError, did_you_mean
+from alf_lite.environments.isaac import IsaacLabAdapter
 from alf_lite.environments.multi_agent import ParallelEnvAdapter
 
 
@@ -26,6 +27,9 @@ class Request(NamedTuple):
             # PettingZoo's wrappers pass reads on to the innermost environment, but keep what is written.
             inner = layers[-1].parallel_env
             layers += [getattr(inner, "unwrapped", inner), inner]
+        if isinstance(layers[-1], IsaacLabAdapter):
+            simulator = layers[-1].simulator
+            layers[-1:] = [simulator, getattr(simulator, "unwrapped", simulator)]
         owner = next((layer for layer in layers if hasattr(layer, self.name)), None)
         if owner is None:
             hint = did_you_mean(self.name, (name for layer in layers for name in dir(layer)))

@@ -40,10 +40,10 @@ class AtariVectorEnv:
     ) -> None:
         native = import_extra("ale_py.vector_env", "atari").AtariVectorEnv
         given = {key: spec.kwargs[key] for key in _OF_THE_GAME if spec.kwargs.get(key)} | ale_kwargs
-        for name in given.keys() - inspect.signature(native).parameters.keys():
+        for name in given.keys() - (inspect.signature(native).parameters.keys() - {"autoreset_mode"}):
             raise UserError(
-                f"ALE's vector environment takes no {name!r}. With gym_env_wrappers, or a list of env_kwargs, you get "
-                "Gymnasium's plain game, which has more arguments and no preprocessing."
+                f"ALE's vector environment takes no {name!r} here. With gym_env_wrappers, or a list of env_kwargs, you "
+                "get Gymnasium's plain game, which has more arguments and no preprocessing."
             )
         settings = {
             "game": spec.kwargs["game"],

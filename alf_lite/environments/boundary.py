@@ -53,6 +53,10 @@ def store(target: np.ndarray, value: Any, name: str, leaf: Leaf | None = None) -
 
 
 def store_observation(target: np.ndarray, observation: Any, leaf: Leaf) -> None:
+    store(target, part_of(observation, leaf), leaf.name, leaf)
+
+
+def part_of(observation: Any, leaf: Leaf) -> Any:
     try:
         value = leaf.read(observation)
     except (KeyError, IndexError, TypeError, ValueError):
@@ -61,7 +65,7 @@ def store_observation(target: np.ndarray, observation: Any, leaf: Leaf) -> None:
         ) from None
     if value is None:
         raise UserError(f"the environment returned None as {leaf.name}.")
-    store(target, value, leaf.name, leaf)
+    return value
 
 
 def store_info(target: np.ndarray, info: Any, key: str) -> None:

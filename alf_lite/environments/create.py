@@ -14,11 +14,13 @@ from gymnasium.envs.registration import EnvSpec
 
 from alf_lite.checks.errors import UserError
 from alf_lite.checks.ranges import Count, Range
-from alf_lite.environments import given
+from alf_lite.data import nest
+from alf_lite.environments import boundary, given
 from alf_lite.environments.batched import BatchedEnvironment
 from alf_lite.environments.recipe import Recipe
 from alf_lite.environments.remote.client import RemoteShard
 from alf_lite.environments.remote.wire import RemoteOptions
+from alf_lite.environments.tensor_batch import TensorBatch
 from alf_lite.environments.vector_shard import VectorShard
 from alf_lite.processes.machine import available_cores
 from alf_lite.settings.declaring import configurable
@@ -92,11 +94,12 @@ def create_environment(
             )
         if not isinstance(found, gym.vector.VectorEnv):
             return found
-        shard = functools.partial(VectorShard, lambda: found, _seeds(seed, found.num_envs), info_keys, seed_each=False)
-        return BatchedEnvironment([(range(found.num_envs), shard)], step_in_caller=True)
+        return _from_vector(found, seed, info_keys)
     if isinstance(found, given.Sole):
         count, processes, num_workers = 1, 1, 0
     recipe = Recipe(found, max_episode_steps, gym_env_wrappers, info_keys, render_mode)
+    if found.entry_point is None and processes == 1 and not num_workers:
+        return _from_vector(recipe.make_vector([kwargs[i % len(kwargs)] for i in range(count)]), seed, info_keys)
     seeds = _seeds(seed, count)
     edges = [count * index // processes for index in range(processes + 1)]
     shards = [
@@ -111,6 +114,20 @@ def make_environment(config: TrainerConfig, **options: Any) -> Any:
     ctor = create_environment if config.environment_ctor is None else config.environment_ctor
     is_ours = inspect.unwrap(getattr(ctor, "func", ctor)) is inspect.unwrap(create_environment)
     return ctor(**options) if is_ours else create_environment(ctor, **options)
+
+
+def _from_vector(env: Any, seed: int, info_keys: Sequence[str]) -> Any:
+    """Only what it returns shows whether it works on tensors, so it is reset once here."""
+    seeds = _seeds(seed, env.num_envs)
+    try:
+        first = nest.flatten(boundary.reset_result(env.reset(seed=seeds[0]))[0])
+    except (TypeError, ValueError) as error:
+        boundary.explain_old_api(error, "reset")
+        raise
+    if first and isinstance(first[0], torch.Tensor):
+        return TensorBatch(env, first[0].device, seeds[0], info_keys)
+    shard = functools.partial(VectorShard, lambda: env, seeds, info_keys, seed_each=False)
+    return BatchedEnvironment([(range(env.num_envs), shard)], step_in_caller=True)
 
 
 def _seeds(seed: int, count: int) -> list[int]:

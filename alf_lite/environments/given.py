@@ -13,6 +13,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from alf_lite.checks.errors import UserError
+from alf_lite.environments.isaac import IsaacLabAdapter, has_isaac_api
 from alf_lite.environments.multi_agent import ParallelEnvAdapter
 from alf_lite.environments.registry import Factory, find_spec, reporting_mistakes, takes_render_mode
 
@@ -34,7 +35,7 @@ def resolve(given: Any, kwargs: Mapping[str, Any], offers: Mapping[str, Any]) ->
     if isinstance(given, EnvSpec):
         return given
     name = getattr(given, "__name__", type(given).__name__)
-    if isinstance(given, type) and issubclass(given, gym.Env):
+    if isinstance(given, type) and issubclass(given, gym.Env) and not has_isaac_api(given):
         return EnvSpec(_as_id(name), Factory(given))
     if isinstance(given, type) and issubclass(given, gym.vector.VectorEnv):
         return EnvSpec(_as_id(name), vector_entry_point=functools.partial(given))
@@ -42,6 +43,7 @@ def resolve(given: Any, kwargs: Mapping[str, Any], offers: Mapping[str, Any]) ->
         return _from_factory(given, name, kwargs, offers)
     if kwargs:
         raise UserError(f"env_kwargs cannot reach {given}, which is already made. Give its class, or no env_kwargs.")
+    given = IsaacLabAdapter(given) if has_isaac_api(given) else given
     return _from_instance(given, name, needs_copy=bool(offers.get("batch_size")))
 
 
@@ -51,6 +53,7 @@ def _from_factory(factory: Callable[..., Any], name: str, kwargs: Mapping[str, A
     arguments = {key: value for key, value in offers.items() if key in parameters and value is not None} | dict(kwargs)
     with reporting_mistakes(name, arguments):
         made = factory(**arguments)
+    made = IsaacLabAdapter(made) if has_isaac_api(made) else made
     if not _is_single(made, name):
         return made
     made.close()
@@ -66,6 +69,8 @@ def _without_render_mode(factory: Callable[..., Any], render_mode: str | None = 
 def _from_instance(env: Any, name: str, needs_copy: bool) -> Any:
     """The caller keeps its instance, which is never closed. Evaluation ``needs_copy``, or it would end episodes."""
     is_single = _is_single(env, name)
+    if not (is_single or needs_copy):
+        return _borrowed(env)
     try:
         cloudpickle.dumps(env)
     except (TypeError, ValueError, RuntimeError, NotImplementedError, pickle.PicklingError) as error:
@@ -74,12 +79,10 @@ def _from_instance(env: Any, name: str, needs_copy: bool) -> Any:
                 f"evaluation needs a second environment, but {env} cannot be copied ({error}). Give its class, or a "
                 "function that makes one."
             ) from None
-        if not is_single:
-            return _borrowed(env)
         _log.warning("%s cannot be copied (%s), so it runs as a batch of one.", env, error)
         return Sole(_as_id(name), Factory(_lent, env))
     if not is_single:
-        return copy.deepcopy(env) if needs_copy else _borrowed(env)
+        return copy.deepcopy(env)
     if isinstance(getattr(env, "unwrapped", env), gym.utils.EzPickle) and not needs_copy:
         _log.warning("copies of %s are made from its arguments, without later changes. A function can make those.", env)
     return EnvSpec(_as_id(name), Factory(_copy_of, env))

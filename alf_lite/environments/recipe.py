@@ -41,12 +41,7 @@ class Recipe:
         """A native vector environment where that changes nothing but the speed, else a list."""
         alike = not self.wrappers and all(each is kwargs[0] for each in kwargs)
         if self.spec.entry_point is None:
-            if not alike or self.max_episode_steps:
-                raise UserError(
-                    f"{self.spec.id} is a vector environment: it takes no gym_env_wrappers, max_episode_steps or "
-                    "list of env_kwargs."
-                )
-            return VectorShard(lambda: self._make_vector(len(seeds), kwargs[0]), seeds, self.info_keys, seed_each=False)
+            return VectorShard(lambda: self.make_vector(kwargs), seeds, self.info_keys, seed_each=False)
         if atari.is_atari(self.spec) and alike:
             make: Any = functools.partial(atari.AtariVectorEnv, self.spec, len(seeds), self._limit, self.render_mode)
             return VectorShard(functools.partial(make, **kwargs[0]), seeds, self.info_keys, seed_each=True)
@@ -62,16 +57,22 @@ class Recipe:
     def _limit(self) -> int | None:
         return self.spec.max_episode_steps if self.max_episode_steps is None else self.max_episode_steps
 
-    def _make_vector(self, count: int, kwargs: Kwargs) -> Any:
+    def make_vector(self, kwargs: Sequence[Kwargs]) -> Any:
+        """For a task that has only a vector environment."""
+        if self.wrappers or self.max_episode_steps or any(each is not kwargs[0] for each in kwargs):
+            raise UserError(
+                f"{self.spec.id} is a vector environment: it takes no gym_env_wrappers, max_episode_steps or "
+                "list of env_kwargs."
+            )
         creator: Any = self.spec.vector_entry_point
         creator = creator if callable(creator) else load_env_creator(creator)
         # One that takes no render_mode may have set its own.
         rendering = (
             {"render_mode": self.render_mode} if self.render_mode and registry.takes_render_mode(creator) else {}
         )
-        arguments = {**self.spec.kwargs, **kwargs, **rendering}
+        arguments = {**self.spec.kwargs, **kwargs[0], **rendering}
         with registry.reporting_mistakes(self.spec.id, arguments):
-            return creator(num_envs=count, **arguments)
+            return creator(num_envs=len(kwargs), **arguments)
 
     def _make_one(self, kwargs: Kwargs) -> gym.Env[Any, Any]:
         rendering = {"render_mode": self.render_mode} if self.render_mode else {}

@@ -9,7 +9,7 @@ import numpy as np
 from alf_lite.checks.errors import UserError
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import StepType
-from alf_lite.environments import boundary
+from alf_lite.environments import autoreset, boundary
 from alf_lite.environments.access import Request
 from alf_lite.environments.shards import Shard, describe
 
@@ -20,19 +20,13 @@ class VectorShard(Shard):
     def __init__(
         self, make: Callable[[], Any], seeds: Sequence[int], info_keys: Sequence[str], seed_each: bool
     ) -> None:
-        self._env, self._seed_each = make(), seed_each
-        env, next_step = self._env, gym.vector.AutoresetMode.NEXT_STEP
-        if env.metadata.get("autoreset_mode", next_step) not in (next_step, next_step.value):
-            raise UserError(
-                f"the autoreset_mode of {type(env).__name__} must be NEXT_STEP, the step after an episode ends."
-            )
+        self._env, self._seed_each = autoreset.with_next_step_reset(make()), seed_each
+        env, info_keys = self._env, autoreset.info_keys_of(self._env, info_keys)
         super().__init__(describe(env, env.single_observation_space, env.single_action_space, info_keys), seeds)
 
     def _render(self) -> Any:
         frames = self._env.render() if self._env.render_mode else None
-        # Gymnasium asks for a picture of each environment, but some draw one of them all.
-        is_one = isinstance(frames, np.ndarray) and frames.ndim == 3 and frames.shape[2] <= 4
-        return frames if frames is None or is_one else frames[0]
+        return None if frames is None else first_picture(frames)
 
     def reach(self, request: Request) -> list[Any]:
         inner = self._env.unwrapped
@@ -74,3 +68,8 @@ class VectorShard(Shard):
             boundary.store_observation(array, observation, leaf)
         for key, array in self._arrays.info.items():
             boundary.store_info(array, info, key)
+
+
+def first_picture(frames: Any) -> Any:
+    """Gymnasium asks for a picture of each environment, but some draw one of them all."""
+    return frames if isinstance(frames, np.ndarray) and frames.ndim == 3 and frames.shape[2] <= 4 else frames[0]

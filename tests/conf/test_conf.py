@@ -99,6 +99,8 @@ def test_confs_nest_without_leaking():
 @pytest.mark.parametrize("name", sorted({path.stem for path in (ROOT / "confs").glob("*.gin")} - MIXINS))
 def test_each_shipped_conf_builds_and_uses_all_its_bindings(name):
     conf = Conf(name)
+    if "mjlab" in name:  # test_mjlab.py has the real one.
+        conf.bind("create_environment.env_name", "tests.simulators:IsaacRamp")
     with conf.applied():
         trainer = RLTrainer(TrainerConfig("run"))
         trainer.close()

@@ -1,0 +1,35 @@
+"""The real mjlab, which ``make test-mjlab`` installs in an environment of its own."""
+
+import pytest
+import torch
+
+import alf_lite
+from alf_lite import UserError
+from alf_lite.environments import create_environment
+
+pytest.importorskip("mjlab")
+TASK = "Mjlab-Cartpole-Balance"
+
+
+def test_an_episode_ends_in_its_true_last_observation_and_the_next_starts_upright():
+    env = create_environment(TASK, 2, seed=0, env_kwargs={"device": "cpu"})
+    env.get_attr("cfg")[0].episode_length_s = 0.5
+    steps = [env.reset(), *(env.step(torch.ones(2, 1)) for _ in range(12))]
+    assert [step.step_type[0].item() for step in steps] == [0, *[1] * 9, 2, 0, 1]
+    position = [step.observation["critic"][0, 0].item() for step in steps]
+    assert position[10] > position[9] > 0.5 and abs(position[11]) <= 0.1 and steps[10].discount.tolist() == [1, 1]
+
+
+def test_the_critic_reads_its_own_group_and_the_policy_does_not_need_it():
+    params = {"create_environment.num_parallel_environments": 4}
+    policy = alf_lite.train("ppo_mjlab_cartpole", root_dir="run", params=params, num_iterations=1)
+    observation = {key: torch.rand(1, 5, requires_grad=True) for key in ("actor", "critic")}
+    algorithm = policy.algorithm.cpu()
+    algorithm.evaluate(observation, algorithm.get_initial_train_state(1))[0].value.sum().backward()
+    assert observation["actor"].grad is None and observation["critic"].grad.any()
+    assert alf_lite.load("run")({"actor": torch.zeros(5)}).shape == (1,)
+
+
+def test_a_misspelt_task_gets_a_hint():
+    with pytest.raises(UserError, match=f"Did you mean '{TASK}'"):
+        create_environment("Mjlab-Cartpol-Balance")
