@@ -32,7 +32,7 @@ def tune(flags: argparse.Namespace) -> None:
     from alf_lite.distributed.ray_workers import connect
     from alf_lite.storage.run_folder import locked, write_atomically
     from alf_lite.tuning.record import Record
-    from alf_lite.tuning.sweep import Sweep
+    from alf_lite.tuning.sweep import Sweep, share_of_gpus
     from alf_lite.tuning.trial import Trial
 
     sweep = Sweep.of(conf)
@@ -48,10 +48,11 @@ def tune(flags: argparse.Namespace) -> None:
         print(f"Sweep folder: {root}", flush=True)
         if runner.waiting:
             resources = connect(flags.ray_address).cluster_resources()
-            for kind, wanted in (("CPU", sweep.cpus_per_trial), ("GPU", sweep.gpus_per_trial)):
+            gpus = share_of_gpus(sweep, conf.get("TrainerConfig.device") or "auto", resources)
+            for kind, wanted in (("CPU", sweep.cpus_per_trial), ("GPU", gpus)):
                 if wanted > resources.get(kind, 0) and not flags.ray_address:
                     raise UserError(f"a trial asks for {wanted:g} {kind}s, and there are {resources.get(kind, 0):g}.")
-            runner.run()
+            runner.run(gpus)
         print(record.table(sweep.metric, sweep.mode))
         best = next((name for name in record.ranking(sweep.mode) if record.trials[name].score is not None), None)
         if best is None:

@@ -28,13 +28,19 @@ class Learners:
     Every learner must make the same calls in the same order.
     """
 
-    def __init__(self, data_parallel: bool = False) -> None:
+    def __init__(self, data_parallel: bool = False, device: str = "auto") -> None:
         if data_parallel and not distributed.is_initialized():
             if "WORLD_SIZE" not in os.environ:
                 raise UserError("TrainerConfig.data_parallel needs processes that torchrun has started.")
-            if torch.cuda.is_available():
-                torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-            distributed.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+            if uses_cuda := device.startswith(("auto", "cuda")) and torch.cuda.is_available():
+                ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+                if ranks > gpus:
+                    raise UserError(
+                        f"torchrun has started {ranks} learners here, but each needs a GPU, and there are {gpus}. "
+                        "Lower --nproc_per_node, or set TrainerConfig.device = 'cpu'."
+                    )
+                torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+            distributed.init_process_group("cpu:gloo,cuda:nccl" if uses_cuda else "gloo")
         self.rank, self.size = (distributed.get_rank(), distributed.get_world_size()) if data_parallel else (0, 1)
 
     def total(self, values: Tensor) -> Tensor:

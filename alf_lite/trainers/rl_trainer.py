@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch import Tensor
+
 from alf_lite.algorithms.algorithm import Algorithm, training_engine_of
 from alf_lite.algorithms.building import build_algorithm
 from alf_lite.callbacks.best import metric_to_maximise
@@ -15,6 +17,7 @@ from alf_lite.callbacks.callback import checked
 from alf_lite.callbacks.progress import ProgressDisplay
 from alf_lite.callbacks.record import RecordKeeper
 from alf_lite.checks.errors import UserError
+from alf_lite.data import nest
 from alf_lite.engine.debugging import watching_for_nan
 from alf_lite.engine.evaluation import check_same_task
 from alf_lite.environments.access import TrainingEnvironments
@@ -51,7 +54,7 @@ class RLTrainer:
 
     def __init__(self, config: TrainerConfig) -> None:
         refuse_missing()
-        learners = Learners(config.data_parallel)
+        learners = Learners(config.data_parallel, config.device)
         seed = learners.gather(secrets.randbelow(2**31) if config.random_seed is None else config.random_seed)[0]
         self._conf = record.conf_of(config, seed)
         if type(self)._create_environment is not RLTrainer._create_environment:
@@ -223,7 +226,9 @@ class RLTrainer:
                     f"the learners see different checkpoints. Put {self._config.root_dir} on a shared disk."
                 )
             # Every learner starts from the first one's weights.
-            self._algorithm.load_state_dict(learners.gather(None if learners.rank else self._algorithm.state_dict())[0])
+            # They travel on the host, because a pickled tensor would land on the sender's GPU.
+            weights = None if learners.rank else nest.map_structure(_on_host, self._algorithm.state_dict())
+            self._algorithm.load_state_dict(learners.gather(weights)[0])
 
     def _restore_checkpoint(self) -> None:
         self._restored = True
@@ -256,3 +261,7 @@ class RLTrainer:
     def __getstate__(self) -> dict[str, Any]:
         """A trainer travels to its collectors only to make their environments, which takes no more than this."""
         return {"_config": changed(self._config, collectors=None, callbacks=())}
+
+
+def _on_host(value: Any) -> Any:
+    return value.cpu() if isinstance(value, Tensor) else value

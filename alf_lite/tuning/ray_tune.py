@@ -41,7 +41,7 @@ class SweepRunner:
         self.waiting = [name for name in names if record.trials.get(name, Entry()).status in _TO_RUN]
         self._done_before = {name: len(record.trials.get(name, Entry()).scores) for name in self.waiting}
 
-    def run(self) -> None:
+    def run(self, gpus_per_trial: float) -> None:
         sweep, scratch = self.sweep, self._root / ".tune"
         for switch in ("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS", "TUNE_DISABLE_STRICT_METRIC_CHECKING"):
             os.environ.setdefault(switch, "1")
@@ -68,7 +68,7 @@ class SweepRunner:
             checkpoint_config=tune.CheckpointConfig(num_to_keep=3, checkpoint_at_end=False),
             failure_config=tune.FailureConfig(fail_fast=at_once),
         )
-        trainable = tune.with_resources(_Trainable, {"cpu": sweep.cpus_per_trial, "gpu": sweep.gpus_per_trial})
+        trainable = tune.with_resources(_Trainable, {"cpu": sweep.cpus_per_trial, "gpu": gpus_per_trial})
         shutil.rmtree(scratch, ignore_errors=True)
         try:
             tune.Tuner(trainable, param_space=space, tune_config=options, run_config=running).fit()

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from alf_lite.checks.arguments import only_warning
@@ -84,3 +85,14 @@ class Sweep:
                         raise UserError(f"Sweep.metric {self.metric!r} needs TrainerConfig.evaluate = True.")
         if unread:
             raise UserError(f"Sweep.space names {unread[0]!r}, which nothing in this conf reads. Check its scope.")
+
+
+def share_of_gpus(sweep: Sweep, device: str, resources: Mapping[str, float]) -> float:
+    """Unless the sweep names a share, the trials that the cores have room for are spread evenly over the GPUs."""
+    if sweep.gpus_per_trial:
+        return sweep.gpus_per_trial
+    if not (resources.get("GPU") and device.startswith(("auto", "cuda"))):
+        return 0.0
+    at_once = resources.get("CPU", 1) // sweep.cpus_per_trial if sweep.cpus_per_trial else 1
+    # Ray counts in ten-thousandths.
+    return 10_000 // max(1, math.ceil(at_once / resources["GPU"])) / 10_000

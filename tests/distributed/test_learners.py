@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from alf_lite import UserError
+from alf_lite.processes.learners import Learners
 from tests.building import ROOT, Spy, metrics_of, trainer_for, world
 from tests.isolation import run_isolated
 
@@ -21,3 +22,12 @@ def test_two_learners_on_half_each_match_one_on_the_whole_and_share_one_run_fold
 def test_data_parallel_without_torchrun_is_refused():
     with pytest.raises(UserError, match="torchrun"):
         trainer_for(lambda: world("Counter"), Spy, data_parallel=True)
+
+
+def test_more_learners_than_gpus_is_refused_by_name(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    with pytest.raises(UserError, match="started 4 learners here, but each needs a GPU, and there are 2"):
+        Learners(data_parallel=True)

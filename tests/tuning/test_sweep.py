@@ -13,6 +13,7 @@ from alf_lite.tuning.ray_tune import SweepRunner
 from alf_lite.tuning.record import Record
 from alf_lite.tuning.space import Space
 from alf_lite.tuning.suggesting import suggest
+from alf_lite.tuning.sweep import share_of_gpus
 from alf_lite.tuning.trial import Trial
 from tests.building import metrics_of
 from tests.isolation import isolated, run_isolated
@@ -142,3 +143,18 @@ def test_a_population_replaces_its_worst_with_a_mutant_of_its_best():
     weak = Record(Path("sweep")).trials["trial-001"]
     assert [each["Adam.lr"] for each in weak.settings] == ["1e-09", "0.02"] and weak.status == "finished"
     assert weak.scores[0] < 0.6 and metrics_of("sweep/trial-001")[-1]["return"] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("settings", "device", "gpus", "share"),
+    [
+        ({}, "auto", 2, 0.25),
+        ({}, "cuda", 3, 0.3333),
+        ({"cpus_per_trial": 8}, "auto", 4, 1),
+        ({}, "cpu", 2, 0),
+        ({}, "auto", 0, 0),
+        ({"gpus_per_trial": 2}, "auto", 2, 2),
+    ],
+)
+def test_trials_are_spread_over_the_gpus_by_default(settings, device, gpus, share):
+    assert share_of_gpus(Sweep({"Adam.lr": [0.1, 0.2]}, **settings), device, {"CPU": 8, "GPU": gpus}) == share
