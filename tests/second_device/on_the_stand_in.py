@@ -1,0 +1,178 @@
+"""These tests add a device to their process, so test_second_device.py runs them in one of their own."""
+
+import collections
+import functools
+
+import pytest
+import torch
+from gymnasium import spaces
+from torch.testing import assert_close
+
+import alf_lite
+from alf_lite import Collectors, UserError, algorithms, networks, optimizers, schedules
+from alf_lite.algorithms.algorithm import engine_of
+from alf_lite.environments import create_environment
+from alf_lite.ops import devices
+from alf_lite.replay import ReplayBuffer
+from alf_lite.transformers import FrameStacker, ObservationNormalizer, RewardNormalizer
+from tests.algorithms.test_conformance import ALGORITHMS, OFF_POLICY, case, counter_for
+from tests.building import build, mean_return, metrics_of, quickly, rows_of, trained, trainer_for, world
+from tests.second_device import stand_in
+from tests.simulators import Ramp
+
+DEVICE = str(stand_in.DEVICE)
+ON_DEVICE = {"device": DEVICE, "data_transformer_ctor": [ObservationNormalizer, RewardNormalizer]}
+LSTM = functools.partial(networks.ActorDistributionNetwork, lstm_hidden_size=8)
+GRU = functools.partial(networks.QNetwork, lstm_hidden_size=8, rnn_cell="gru")
+CASES = {
+    **ALGORITHMS,
+    "lstm": case(
+        algorithms.PPOAlgorithm, "discrete", actor_network_ctor=LSTM, kl_target=0.01, adaptive_lr=True, kl_penalty=1.0
+    ),
+    "gru": case(algorithms.DqnAlgorithm, "discrete", {**OFF_POLICY, "mini_batch_length": 2}, q_network_ctor=GRU),
+}
+every_case = pytest.mark.parametrize("each", CASES.values(), ids=CASES)
+
+
+def simulator_for(each, mode="SameStep"):
+    space = None if "discrete" in each.actions else spaces.Box(-1, 1, (1,))
+    return create_environment(Ramp, 4, env_kwargs={"mode": mode, "device": DEVICE, "action_space": space})
+
+
+def waits_in(algorithm, iterations):
+    for _ in range(12):
+        algorithm.train_iter()
+    with stand_in.counting() as waits:
+        for _ in range(iterations):
+            algorithm.train_iter()
+    return {kind: dict(collections.Counter(places)) for kind, places in waits.items()}
+
+
+def test_the_stand_in_refuses_two_devices_and_counts_waits():
+    own = torch.ones(3, device=DEVICE)
+    with pytest.raises(RuntimeError, match="two devices"):
+        own + torch.ones(3)
+    with stand_in.counting() as waits:
+        assert (own.sum().item(), own[own > 0].tolist(), torch.ones(2).to(DEVICE).shape) == (3, [1, 1, 1], (2,))
+    assert {kind: len(places) for kind, places in waits.items()} == {"read": 2, "to_host": 1, "to_device": 1}
+
+
+@every_case
+def test_it_trains_saves_resumes_and_plays(each):
+    def train(iterations):
+        trainer = trainer_for(
+            lambda: counter_for(each), each.made(), num_iterations=iterations, **ON_DEVICE, **each.config
+        )
+        trainer.train(show_progress=False)
+        return trainer.algorithm
+
+    train(10)
+    resumed = train(12)
+    assert metrics_of()[-1]["iteration"] == 12 and all(each.device == stand_in.DEVICE for each in resumed.parameters())
+    for device in (DEVICE, "cpu"):
+        played = build(each.made(), counter_for(each), **{**ON_DEVICE, "device": device}, **each.config)
+        assert alf_lite.play("run", counter_for(each, 1), played, num_episodes=2, render=False)["returns"] == [3, 3]
+        assert_close(played.state_dict(), resumed.state_dict(), check_device=False)
+
+
+@every_case
+@pytest.mark.parametrize("compile", [False, True], ids=["eager", "captured"])
+def test_with_a_simulator_on_the_device_the_host_waits_once_an_iteration_for_its_episodes(each, compile):
+    if each.config.get("complete_episodes"):
+        return pytest.skip("it must see whether each episode has ended")
+    algorithm = build(each.made(), simulator_for(each), compile=compile, **ON_DEVICE, **each.config)
+    assert waits_in(algorithm, 3) == {"to_host": {"devices.py:moved": 3}}
+    engine = engine_of(algorithm)
+    assert not compile or (engine.learner.program.replays and engine.local.collector.program.replays)
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "Disabled"])
+def test_that_holds_for_the_other_reset_conventions(mode):
+    each = CASES["ppo"]
+    algorithm = build(each.made(), simulator_for(each, mode), **{**ON_DEVICE, "data_transformer_ctor": FrameStacker})
+    assert waits_in(algorithm, 2) == {"to_host": {"devices.py:moved": 2}}
+
+
+@pytest.mark.parametrize("name", ["ppo", "sac", "rainbow"])
+@pytest.mark.parametrize("compile", [False, True], ids=["eager", "captured"])
+def test_with_a_simulator_on_the_host_a_step_takes_one_copy_each_way(name, compile):
+    each = CASES[name]
+    env = world("Mixed", 4) if "mixed" in each.actions else counter_for(each)
+    algorithm = build(each.made(), env, compile=compile, **{**ON_DEVICE, **each.config, "unroll_length": 5})
+    assert waits_in(algorithm, 2) == {"to_host": {"devices.py:moved": 10}, "to_device": {"devices.py:moved": 10}}
+
+
+def test_many_agents_take_one_copy_each_way_and_are_captured():
+    ctor = functools.partial(algorithms.MultiAgentAlgorithm, policies=CASES["ppo"].made())
+    env = create_environment("mpe2.simple_spread_v4:parallel_env", 2)
+    algorithm = build(ctor, env, compile=True, unroll_length=3, **ON_DEVICE)
+    assert waits_in(algorithm, 2) == {"to_host": {"devices.py:moved": 6}, "to_device": {"devices.py:moved": 6}}
+    assert engine_of(algorithm).local.collector.program.replays
+    assert all(engine_of(policy).learner.program.replays for policy in algorithm.policies.values())
+
+
+def test_replay_on_the_host_takes_one_copy_an_unroll_and_one_a_batch():
+    each = CASES["dqn"]
+    algorithm = build(each.made(), simulator_for(each), replay_device="cpu", compile=True, **ON_DEVICE, **each.config)
+    assert waits_in(algorithm, 2) == {"to_host": {"devices.py:moved": 4}, "to_device": {"devices.py:moved": 4}}
+    assert engine_of(algorithm).learner.program.replays
+
+
+def test_nan_on_the_device_is_refused_before_it_is_trained_on():
+    algorithm = build(CASES["ppo"].made(), simulator_for(CASES["ppo"]), **ON_DEVICE)
+    algorithm.train_iter()
+    algorithm.env.set_attr("gain", float("nan"))
+    with pytest.raises(UserError, match="returned NaN in reward at step 9"):
+        algorithm.train_iter()
+    assert all(each.isfinite().all() for each in algorithm.parameters())
+
+
+def test_a_priority_that_is_not_finite_is_refused_at_the_next_report():
+    each = CASES["rainbow"]
+    source = engine_of(trained(each.made(), simulator_for(each), 12, **ON_DEVICE, **each.config)).source
+    source.shards.update_priorities(source.sample().batch_info, torch.full((64,), torch.nan, device=DEVICE))
+    with pytest.raises(UserError, match="priority is not finite"):
+        source.statistics()
+
+
+def test_saving_replay_makes_no_second_copy_on_the_device():
+    buffer = ReplayBuffer(1, 20, 2, device=DEVICE)
+    buffer.add(rows_of([1] * 19))
+    assert {leaf.device.type for leaf in buffer.state_dict()["leaves"]} == {"cpu"}
+
+
+def test_collectors_bring_a_squashed_policys_bounds_along():
+    params = {"NormalProjectionNetwork.squash": True}
+    quickly("ppo", "tests.worlds:Aim", params=params, device=DEVICE, collectors=Collectors(1, synchronous=True))
+    assert metrics_of()[-1]["iteration"] == 2
+
+
+def test_normalisers_and_priorities_need_no_float64(monkeypatch):
+    each = CASES["rainbow"]
+    quickly("rainbow", root_dir="on_cpu", data_transformer_ctor=ObservationNormalizer, initial_collect_steps=0)
+    monkeypatch.setattr(stand_in, "lacks_float64", True)
+    devices.widest_float.cache_clear()
+    try:
+        assert mean_return(trained(each.made(), counter_for(each), 12, **ON_DEVICE, **each.config)) == 3
+        resumed = {"root_dir": "on_cpu", "num_iterations": 3, "initial_collect_steps": 0}
+        quickly("rainbow", device=DEVICE, data_transformer_ctor=ObservationNormalizer, **resumed)
+        assert metrics_of("on_cpu")[-1]["iteration"] == 3
+    finally:
+        devices.widest_float.cache_clear()
+
+
+@pytest.mark.parametrize("rule", [optimizers.RMSprop, optimizers.SGD, optimizers.AdamW])
+def test_each_rule_is_captured_with_its_schedule(rule):
+    lr = schedules.StepScheduler("iterations", [(6, 0.01), (7, 0.0)])
+    ctor = functools.partial(algorithms.PPOAlgorithm, optimizer=rule(lr))
+    algorithm = trained(ctor, simulator_for(CASES["ppo"]), 6, compile=True, device=DEVICE)
+    before, program = [each.clone() for each in algorithm.parameters()], engine_of(algorithm).learner.program
+    replays = program.replays
+    algorithm.train_iter()
+    assert program.replays == replays + 4 > 4 and all(map(torch.equal, before, algorithm.parameters()))
+
+
+def test_cloning_from_a_dataset_and_a_policy_run_on_it():
+    quickly(root_dir="teacher", save_trajectories=True)
+    quickly("bc", dataset="teacher/trajectories", device=DEVICE, demonstrations=None, num_iterations=4, compile=True)
+    assert alf_lite.load("run", device=DEVICE)(1) in range(3)

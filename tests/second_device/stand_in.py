@@ -1,0 +1,173 @@
+"""A strict second device for a machine that has none. Importing this adds it to the process for good.
+
+Its tensors are plain ones whose memory is the host's, and each operation runs on the CPU. Mixing devices raises, as
+on a GPU, and whatever would make a GPU's host wait is counted. It says nothing about speed, or about CUDA itself.
+"""
+
+import collections
+import contextlib
+import os
+import traceback
+
+import optree
+import torch
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+_setup_privateuseone_for_python_backend("standin")
+torch.autograd.set_multithreading_enabled(False)
+DEVICE = torch.device("standin:0")
+aten = torch.ops.aten
+
+#: For ``"to_device"``, ``"to_host"`` and ``"read"``, the lines of the package at which each happened.
+waits = collections.defaultdict(list)
+#: Set to refuse float64, as Apple's GPUs do.
+lacks_float64 = False
+
+_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
+_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+# These allocate and then call copy_, or only change how a tensor sees its storage.
+_LEFT_TO_TORCH = {"_to_copy", "detach", "detach_", "lift_fresh", "alias"}
+_library = torch.library.Library("aten", "IMPL")
+
+
+@contextlib.contextmanager
+def counting():
+    waits.clear()
+    yield waits
+
+
+def _count(kind):
+    frame, place = next(traceback.walk_stack(None))[0], None
+    while frame and not place:
+        if f"alf_lite{os.sep}" in (name := frame.f_code.co_filename) and not frame.f_code.co_name.startswith("<"):
+            place = f"{os.path.basename(name)}:{frame.f_code.co_name}"
+        frame = frame.f_back
+    waits[kind].append(place)
+
+
+def _storage(tensor, device):
+    given = tensor.untyped_storage()
+    made = torch._C._construct_storage_from_data_pointer(given.data_ptr(), device, given.nbytes())
+    made.owner = given
+    return made
+
+
+def _tensor(like, storage):
+    return _reshaped(torch._C._acc.create_empty_tensor((0,), like.dtype), like, storage)
+
+
+def _reshaped(tensor, like, storage):
+    place = like.storage_offset(), like.shape, like.stride()
+    aten.set_.source_Storage_storage_offset.redispatch(_CPU, tensor, storage, *place)
+    return tensor
+
+
+def _on_host(tensor):
+    host = torch.empty(0, dtype=tensor.dtype)
+    return host.set_(_storage(tensor, torch.device("cpu")), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _is_ours(value):
+    return isinstance(value, torch.Tensor) and value.device.type == DEVICE.type
+
+
+def _check(operation, name, arguments, tensors):
+    strangers = [each for each in tensors if not _is_ours(each) and each.ndim]
+    if name == "copy_":
+        if _is_ours(arguments[0]) != _is_ours(arguments[1]) and arguments[0].numel():
+            _count("to_device" if _is_ours(arguments[0]) else "to_host")
+    elif name in _INDEXING:
+        indices = [each for each in arguments[1] if each is not None]
+        if not _is_ours(arguments[0]) or any(each.ndim and not _is_ours(each) for each in arguments[2:3]):
+            raise RuntimeError(f"{operation} got tensors on two devices")
+        if strangers:
+            _count("to_device")
+        if any(each.dtype == torch.bool for each in indices):
+            _count("read")
+    elif strangers or (name.endswith("_") and torch.is_tensor(arguments[0]) and not _is_ours(arguments[0])):
+        raise RuntimeError(f"{operation} got tensors on two devices")
+    elif not _READS.isdisjoint(operation.tags):
+        _count("read")
+
+
+def _kernel(operation):
+    name = operation._schema.name.partition("::")[2]
+
+    def run(*arguments, **keywords):
+        if name == "set_":
+            return operation.redispatch(_CPU, *arguments, **keywords)
+        leaves, layout = optree.tree_flatten((arguments, keywords), is_leaf=lambda each: isinstance(each, torch.Size))
+        _check(operation, name, arguments, [each for each in leaves if isinstance(each, torch.Tensor)])
+        views = {id(each): _on_host(each) for each in leaves if _is_ours(each)}
+        given = [views.get(id(each), "cpu" if isinstance(each, torch.device) else each) for each in leaves]
+        host_arguments, host_keywords = layout.unflatten(given)
+        result = operation(*host_arguments, **host_keywords)
+        originals = {id(own): each for each, own in zip(leaves, given, strict=True) if isinstance(each, torch.Tensor)}
+        storages = {each.untyped_storage().data_ptr(): each.untyped_storage() for each in leaves if _is_ours(each)}
+
+        def back(value):
+            if not isinstance(value, torch.Tensor):
+                return value
+            if value.dtype == torch.float64 and lacks_float64:
+                raise TypeError("this device has no float64")
+            if (original := originals.get(id(value))) is not None and operation._schema.is_mutable:
+                if _is_ours(original) and (original.shape, original.stride()) != (value.shape, value.stride()):
+                    _reshaped(original, value, _storage(value, DEVICE))
+                return original
+            shared = storages.get(value.untyped_storage().data_ptr()) if value.numel() else None
+            return _tensor(value, _storage(value, DEVICE) if shared is None else shared)
+
+        return optree.tree_map(back, result)
+
+    return run
+
+
+def _register():
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    for full in torch._C._dispatch_get_all_op_names():
+        namespace, _, rest = full.partition("::")
+        name, _, overload = rest.partition(".")
+        if namespace != "aten" or has(full, "CompositeImplicitAutograd") or name in _LEFT_TO_TORCH:
+            continue
+        _library.impl(rest, _kernel(getattr(getattr(aten, name), overload or "default")), "PrivateUse1")
+    for cell in (aten._thnn_fused_lstm_cell, aten._thnn_fused_gru_cell):
+        _library.impl(cell.default, _lstm_cell if "lstm" in str(cell) else _gru_cell, "AutogradPrivateUse1")
+
+
+# torch has these two only for GPUs.
+def _lstm_cell(from_input, from_hidden, cell, input_bias, hidden_bias):
+    enter, forget, new, leave = (from_input + from_hidden + input_bias + hidden_bias).chunk(4, 1)
+    cell = forget.sigmoid() * cell + enter.sigmoid() * new.tanh()
+    return leave.sigmoid() * cell.tanh(), cell, cell
+
+
+def _gru_cell(from_input, from_hidden, hidden, input_bias, hidden_bias):
+    given, own = (from_input + input_bias).chunk(3, 1), (from_hidden + hidden_bias).chunk(3, 1)
+    new = (given[2] + (given[0] + own[0]).sigmoid() * own[2]).tanh()
+    return new.lerp(hidden, (given[1] + own[1]).sigmoid()), hidden
+
+
+_register()
+
+
+def _clone_storage(storage, clone=torch.UntypedStorage.clone):
+    if storage.device.type != DEVICE.type:
+        return clone(storage)
+    view = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
+    return _storage(torch.empty(0, dtype=torch.uint8).set_(clone(view)), DEVICE)
+
+
+torch.UntypedStorage.clone = _clone_storage
+
+
+def _move_module(module, *arguments, move=torch.nn.Module.to, **keywords):
+    """A parameter that moves to a GPU stays the same object."""
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        return move(module, *arguments, **keywords)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+torch.nn.Module.to = _move_module
