@@ -5,7 +5,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
 DEMO_SECONDS ?= 90
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup test test-slow mutate lint demo benchmark benchmark-gpu
+.PHONY: setup test test-slow mutate lint demo benchmark benchmark-gpu test-mjlab benchmark-mjlab
 
 setup: $(VENV)/.installed
 
@@ -39,8 +39,25 @@ demo: setup
 	$(BIN)/python -m alf_lite.bin.play --root_dir pretrained/ppo_humanoid --num_episodes=1 --render_prediction --record_file=demo_pretrained.mp4
 
 benchmark: setup
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[benchmark]'
 	$(BIN)/python -m benchmarks.speed --compile
 
 benchmark-gpu: setup
-	$(BIN)/python -m pytest -k cuda
-	$(BIN)/python -m benchmarks.speed --compile --device cuda
+	$(BIN)/python -m benchmarks.gpu_report
+
+# mjlab needs an older MuJoCo, so it gets an environment of its own. Resolving its dependencies takes pip too long.
+MJLAB := .venv-mjlab/bin/python
+.venv-mjlab/.installed: setup.py
+	$(PYTHON) -m venv .venv-mjlab
+	$(MJLAB) -m pip install --quiet --no-compile torch==2.13.0
+	$(MJLAB) -m pip install --quiet --no-compile --no-deps 'mjlab~=1.6.1' rsl-rl-lib==5.4.2 tensordict torchrunx
+	$(MJLAB) -m pip install --quiet --no-compile --editable . pytest hypothesis psutil 'mujoco~=3.11.0' \
+		'mujoco-warp~=3.11.0' warp-lang prettytable tqdm tyro trimesh scipy viser 'mjviser<0.0.17' mediapy wandb \
+		onnxscript GitPython orjson pyvers importlib_metadata
+	touch $@
+
+test-mjlab: .venv-mjlab/.installed
+	$(MJLAB) -m pytest tests/environments/test_mjlab.py
+
+benchmark-mjlab: .venv-mjlab/.installed
+	$(MJLAB) -m benchmarks.speed --compile --jobs mjlab

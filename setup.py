@@ -35,6 +35,7 @@ TOOLS = [
     "wheel",
 ]
 EXTRAS["dev"] = TOOLS + [package for name, packages in EXTRAS.items() if name != "fetch" for package in packages]
+EXTRAS["benchmark"] = ["sbx-rl>=0.28"]
 
 setup(
     name="alf_lite",

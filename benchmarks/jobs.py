@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 class Job(NamedTuple):
     """``stride`` is a whole number of iterations, in steps. A peer's set-up is ``(vector env, environments)``."""
 
-    aim: float
     stride: int
     conf: str
     params: dict[str, Any]
@@ -16,12 +15,13 @@ class Job(NamedTuple):
     peer_set_ups: list[tuple[str, int]]
     #: Mixins, each tried in turn; the first is none.
     mixins: tuple[str, ...] = ("",)
+    libraries: tuple[str, ...] = ("stable_baselines3", "sbx")
 
 
 _RAW = {"TrainerConfig.data_transformer_ctor": None}
 
 
-def _ppo_cartpole(aim: float, environments: int, batch: int, epochs: int) -> Job:
+def _ppo_cartpole(environments: int, batch: int, epochs: int) -> Job:
     params = {
         **_RAW,
         "create_environment.num_parallel_environments": environments,
@@ -31,7 +31,7 @@ def _ppo_cartpole(aim: float, environments: int, batch: int, epochs: int) -> Job
     }
     arguments = {"learning_rate": 1e-3, "n_steps": 32, "batch_size": batch, "n_epochs": epochs}
     set_ups = [("dummy", environments), *[("subproc", environments)] * (environments <= 8)]
-    return Job(aim, 32 * environments, "ppo", params, "PPO", "CartPole-v1", arguments, set_ups)
+    return Job(32 * environments, "ppo", params, "PPO", "CartPole-v1", arguments, set_ups)
 
 
 def _pendulum(name: str) -> Job:
@@ -43,13 +43,12 @@ def _pendulum(name: str) -> Job:
         "policy_kwargs": {"net_arch": [256, 256]},
     }
     params = {"TrainerConfig.initial_collect_steps": 300}
-    return Job(2, 20, name.lower(), params, name, "Pendulum-v1", arguments, [("dummy", 1)])
+    return Job(20, name.lower(), params, name, "Pendulum-v1", arguments, [("dummy", 1)])
 
 
 JOBS = {
     # Ours also runs each network on the mirror image.
     "humanoid": Job(
-        3.5,
         8192,
         "ppo_humanoid",
         {},
@@ -65,10 +64,9 @@ JOBS = {
         [("dummy", 16), ("subproc", 8), ("subproc", 16)],
         ("", "humanoid_collectors"),
     ),
-    "ppo_8": _ppo_cartpole(2.5, 8, 256, 20),
-    "ppo_256": _ppo_cartpole(5, 256, 2048, 4),
+    "ppo_8": _ppo_cartpole(8, 256, 20),
+    "ppo_256": _ppo_cartpole(256, 2048, 4),
     "dqn": Job(
-        2,
         100,
         "dqn",
         {
@@ -90,13 +88,13 @@ JOBS = {
             "train_freq": 1,
             "target_update_interval": 50,
             "exploration_initial_eps": 0.05,
+            "policy_kwargs": {"net_arch": [64, 64]},
         },
         [("dummy", 1)],
     ),
     "sac": _pendulum("SAC"),
     "td3": _pendulum("TD3"),
     "pong": Job(
-        1.5,
         1024,
         "ppo_pong",
         {},
@@ -104,5 +102,10 @@ JOBS = {
         "ale_py:PongNoFrameskip-v4",
         {"learning_rate": 2.5e-4, "batch_size": 256, "n_epochs": 4, "clip_range": 0.1, "ent_coef": 0.01},
         [("dummy", 8), ("subproc", 8)],
+        libraries=("stable_baselines3",),
+    ),
+    # The conf has the hyperparameters that mjlab gives rsl_rl.
+    "mjlab": Job(
+        256 * 32, "ppo_mjlab_cartpole", {}, "PPO", "Mjlab-Cartpole-Balance", {}, [("", 256)], ("",), ("rsl_rl",)
     ),
 }
