@@ -34,7 +34,7 @@ _OPTIONS = {
     # Below this many elements, waking a second thread takes longer than the work.
     "cpp.min_chunk_size": 8192,
 }
-# A matrix product is thin if one of its three sizes, and all three multiplied, are at most these.
+# A matrix product is thin if one of its sizes is at most the first. Past the second, a long sum is left to the library.
 _THIN, _SMALL = 8, 2**17
 
 
@@ -82,8 +82,14 @@ def _named(node: fx.Node) -> Any:
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
     """A thin product is written out, so that it joins its neighbours in one loop and needs no call to a library."""
-    sizes = (*left.shape, right.shape[1])
-    if min(sizes) <= _THIN and math.prod(sizes) <= _SMALL and left.dtype == torch.float32:
+    sizes = _, inner, columns = (*left.shape, right.shape[1])
+    if left.dtype != torch.float32:
+        return left.mm(right)
+    if inner <= _THIN < columns:
+        # as_strided has the rows laid out in memory first, so that the loop reads them a vector at a time.
+        rows = right.clone(memory_format=torch.contiguous_format).as_strided(right.shape, (columns, 1))
+        return functools.reduce(operator.add, (left[:, index, None] * rows[index] for index in range(inner)))
+    if min(sizes) <= _THIN and math.prod(sizes) <= _SMALL:
         return (left[:, :, None] * right).sum(1)
     return left.mm(right)
 
