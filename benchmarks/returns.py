@@ -13,6 +13,7 @@ from alf_lite import Algorithm, AlgStep, Conf, TimeStep, nest
 from alf_lite.bin import play, train
 from alf_lite.engine.evaluation import run_episodes
 from alf_lite.environments import create_environment
+from alf_lite.ops import devices
 
 
 def measure(conf: str, seed: int, params: list[str], episodes: int, root_dir: Path) -> str:
@@ -57,7 +58,11 @@ def main() -> None:
     parser.add_argument("--episodes", type=int, default=20)
     parser.add_argument("--keep", type=Path, help="keep the run folders under this one")
     parser.add_argument("--random", action="store_true", help="do not train: play uniformly random actions")
+    parser.add_argument("--bfloat16", action="store_true", help="mixed precision, emulated if the hardware lacks it")
     flags = parser.parse_args()
+    if flags.bfloat16:
+        devices.has_bfloat16 = lambda device: True
+        flags.conf_param.append("TrainerConfig.mixed_precision=True")
     with tempfile.TemporaryDirectory() as scratch:
         for conf in flags.confs:
             for seed in flags.seeds:
