@@ -1,7 +1,7 @@
 """``Arrivals``: each step that an environment returns is checked for NaN, and added up into episodes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import numpy as np
 import torch
@@ -18,7 +18,8 @@ from alf_lite.runtime.metrics import Episode, EpisodeTracker
 class Arrivals:
     """Steps on the host are looked at as they come. Those on a device wait for ``settle``, which reads them at once."""
 
-    def __init__(self, describe: Callable[[Episode], dict[str, float]]) -> None:
+    def __init__(self, describe: Callable[[Episode], dict[str, float]], unreported: Container[int] = ()) -> None:
+        self._unreported = unreported
         self._describe, self._steps_seen, self._has_warned = describe, 0, False
         self._waiting: list[tuple[TimeStep, TimeStep]] = []
         self._latest: TimeStep | None = None
@@ -57,7 +58,8 @@ class Arrivals:
                 self._has_warned = True
         self._steps_seen += 1
         for episode in self.tracker.add_arrays(step_type, reward, info):
-            self.episodes.append(episode._replace(info={**episode.info, **self._describe(episode)}))
+            if episode.env_id not in self._unreported:
+                self.episodes.append(episode._replace(info={**episode.info, **self._describe(episode)}))
 
 
 def _floats_in(step: TimeStep) -> list[Tensor]:

@@ -77,7 +77,7 @@ class Collector:
         self._copies = not getattr(env, "shares_no_tensors", False)
         self._checked = self._started = False
         self._patience = Patience("complete_episodes", is_hurried=lambda: run.current().is_hurried())
-        self._arrivals = Arrivals(policy.describe_episode)
+        self._arrivals = Arrivals(policy.describe_episode, getattr(env, "unreported", ()))
         #: ``episodes`` are those that have ended; whoever drives the collector empties this.
         self.tracker, self.episodes = self._arrivals.tracker, self._arrivals.episodes
         #: Functions that see each row before its action is executed.

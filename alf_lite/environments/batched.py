@@ -34,6 +34,8 @@ class BatchedEnvironment(Reachable):
     """
 
     shares_no_tensors = True
+    #: The environments whose episodes the metrics leave out.
+    unreported: frozenset[int] = frozenset()
 
     def __init__(self, shards: Sequence[tuple[range, Callable[[], Shard]]], step_in_caller: bool) -> None:
         self.batch_size = shards[-1][0].stop

@@ -13,9 +13,9 @@ import torch
 from gymnasium.envs.registration import EnvSpec
 
 from alf_lite.checks.errors import UserError
-from alf_lite.checks.ranges import Count, Range
+from alf_lite.checks.ranges import Count, Range, Size
 from alf_lite.data import nest
-from alf_lite.environments import boundary, given
+from alf_lite.environments import atari, boundary, given
 from alf_lite.environments.batched import BatchedEnvironment
 from alf_lite.environments.recipe import Recipe
 from alf_lite.environments.remote.client import RemoteShard
@@ -45,6 +45,8 @@ def create_environment(
     addresses: Sequence[str] = (),
     eval_addresses: Sequence[str] = (),
     share: tuple[int, int] = (0, 1),
+    short_episode_share: Annotated[float, Range(0, 1, below=True)] = 0.0,
+    short_episode_steps: Size = 100,
 ) -> BatchedEnvironment:
     """A batch of Gymnasium environments.
 
@@ -67,9 +69,14 @@ def create_environment(
         addresses: ``host:port`` of environment servers, which take the place of all the above but ``seed``.
         eval_addresses: servers for evaluation and play, which otherwise make ``env_name`` here.
         share: ``(rank, size)`` of this batch among a run's; each gets an equal part of ``addresses``.
+        short_episode_share, short_episode_steps: in training, this share of the environments is truncated after that
+            many steps, so that a policy whose episodes are long still practises their start. The metrics leave those
+            environments' episodes out.
     """
     seed = int(torch.randint(2**31, ())) if seed is None else seed
+    short_episode_share = 0.0 if batch_size else short_episode_share
     if servers := _servers(addresses, eval_addresses, batch_size, share):
+        _refuse_short_episodes(short_episode_share, "an environment behind a server")
         connect = functools.partial(RemoteShard, servers, _seeds(seed, len(servers)), RemoteOptions())
         return BatchedEnvironment([(range(len(servers)), connect)], step_in_caller=True)
     count = num_parallel_environments
@@ -87,6 +94,8 @@ def create_environment(
     found = given.resolve(env_name, kwargs[0], offers)
     if isinstance(found, BatchedEnvironment):  # Another call of this function made it, under the same bindings.
         return found
+    if not isinstance(found, EnvSpec) or found.entry_point is None or atari.is_atari(found):
+        _refuse_short_episodes(short_episode_share, str(getattr(found, "id", found)))
     if not isinstance(found, EnvSpec):
         if gym_env_wrappers or max_episode_steps or len(kwargs) > 1:
             raise UserError(
@@ -102,11 +111,22 @@ def create_environment(
         return _from_vector(recipe.make_vector([kwargs[i % len(kwargs)] for i in range(count)]), seed, info_keys)
     seeds = _seeds(seed, count)
     edges = [count * index // processes for index in range(processes + 1)]
-    shards = [
-        (rows, functools.partial(recipe.make_shard, [kwargs[i % len(kwargs)] for i in rows], [seeds[i] for i in rows]))
-        for rows in itertools.starmap(range, itertools.pairwise(edges))
-    ]
-    return BatchedEnvironment(shards, step_in_caller=not num_workers)
+    is_short = np.diff(np.floor(np.arange(count + 1) * short_episode_share)) > 0  # Spread evenly, and never the first.
+    caps = [short_episode_steps if each else None for each in is_short]
+
+    def shard_of(rows: range) -> Callable[[], Any]:
+        own = [kwargs[i % len(kwargs)] for i in rows], [seeds[i] for i in rows], [caps[i] for i in rows]
+        return functools.partial(recipe.make_shard, *own)
+
+    shards = [(rows, shard_of(rows)) for rows in itertools.starmap(range, itertools.pairwise(edges))]
+    env = BatchedEnvironment(shards, step_in_caller=not num_workers)
+    env.unreported = frozenset(is_short.nonzero()[0].tolist())
+    return env
+
+
+def _refuse_short_episodes(share: float, name: str) -> None:
+    if share:
+        raise UserError(f"short_episode_share cannot be used with {name}, whose time limit is not ours to set.")
 
 
 def make_environment(config: TrainerConfig, **options: Any) -> Any:

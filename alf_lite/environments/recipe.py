@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from alf_lite.checks.errors import UserError
@@ -37,8 +38,12 @@ class Recipe:
         vars(self).update(state)
         registry.import_entry_point(self.spec)
 
-    def make_shard(self, kwargs: Sequence[Kwargs], seeds: Sequence[int]) -> Shard:
-        """A native vector environment where that changes nothing but the speed, else a list."""
+    def make_shard(self, kwargs: Sequence[Kwargs], seeds: Sequence[int], caps: Sequence[int | None]) -> Shard:
+        """A native vector environment where that changes nothing but the speed, else a list.
+
+        Where an environment has a cap, its time limit is at most that.
+        """
+        limits = [min(self._limit or _NO_LIMIT, cap) if cap else self._limit for cap in caps]
         alike = not self.wrappers and all(each is kwargs[0] for each in kwargs)
         if self.spec.entry_point is None:
             return VectorShard(lambda: self.make_vector(kwargs), seeds, self.info_keys, seed_each=False)
@@ -48,10 +53,12 @@ class Recipe:
         entry_point = str(self.spec.vector_entry_point)
         seed_each, smallest = _NATIVE.get(entry_point, (False, _NO_LIMIT))
         if len(seeds) >= smallest and alike and not (kwargs[0] or self.render_mode):
-            arguments = {"num_envs": len(seeds), "max_episode_steps": self._limit or _NO_LIMIT, **self.spec.kwargs}
+            limit = np.array([each or _NO_LIMIT for each in limits]) if any(caps) else self._limit or _NO_LIMIT
+            arguments = {"num_envs": len(seeds), "max_episode_steps": limit, **self.spec.kwargs}
             make = functools.partial(load_env_creator(entry_point), **arguments)
             return VectorShard(make, seeds, self.info_keys, seed_each)
-        return ListShard([functools.partial(self._make_one, each) for each in kwargs], seeds, self.info_keys)
+        makers = [functools.partial(self._make_one, *each) for each in zip(kwargs, limits, strict=True)]
+        return ListShard(makers, seeds, self.info_keys)
 
     @property
     def _limit(self) -> int | None:
@@ -74,9 +81,9 @@ class Recipe:
         with registry.reporting_mistakes(self.spec.id, arguments):
             return creator(num_envs=len(kwargs), **arguments)
 
-    def _make_one(self, kwargs: Kwargs) -> gym.Env[Any, Any]:
+    def _make_one(self, kwargs: Kwargs, limit: int | None) -> gym.Env[Any, Any]:
         rendering = {"render_mode": self.render_mode} if self.render_mode else {}
-        env = registry.make(self.spec, **{"max_episode_steps": self._limit or -1, **kwargs, **rendering})
+        env = registry.make(self.spec, **{"max_episode_steps": limit or -1, **kwargs, **rendering})
         if self.spec.id in bullet.ROBOTS and not env.has_wrapper_attr("mirror_map"):
             env.set_wrapper_attr("mirror_map", bullet.ROBOTS[self.spec.id].mirror_map)
         for wrap in self.wrappers:

@@ -11,9 +11,11 @@ from torch.testing import assert_close
 
 from alf_lite import UserError, nest
 from alf_lite.algorithms import PPOAlgorithm
+from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.checks.errors import WorkerError
+from alf_lite.engine.evaluation import run_episodes
 from alf_lite.environments import create_environment, wrappers
-from tests.building import trained, with_adam, world
+from tests.building import Spy, build, trained, with_adam, world
 from tests.worlds import Counter
 
 
@@ -155,3 +157,23 @@ def test_panda_judges_goals_for_hindsight():
     reward, ended = env.judge_goals(torch.zeros(2, 3), torch.tensor([[0.0, 0, 0.01], [0, 0, 1]]))
     assert (reward.tolist(), ended.tolist()) == ([0, -1], [True, False])
     env.close()
+
+
+@pytest.mark.parametrize(("name", "workers"), [("Pendulum-v1", 0), ("Pendulum-v1", 2), ("HalfCheetahBulletEnv-v0", 0)])
+def test_short_episodes_are_trained_on_but_neither_reported_nor_evaluated(name, workers):
+    options = {"max_episode_steps": 5, "short_episode_share": 0.5, "short_episode_steps": 2}
+    algorithm, episodes = build(Spy, create_environment(name, 4, workers, **options), unroll_length=6), []
+    engine_of(algorithm).observers.append(episodes.append)
+    assert algorithm.train_iter() == 2 * 5 + 2 * 4
+    rows = algorithm.batches[0]
+    assert (
+        rows.is_last().T.nonzero().tolist() == [[0, 5], [1, 2], [1, 5], [2, 5], [3, 2], [3, 5]] and rows.discount.all()
+    )
+    assert [(each.env_id, each.length) for each in episodes] == [(0, 5), (2, 5)]
+    played = run_episodes(create_environment(name, batch_size=2, **options), algorithm, 0.0, 2)
+    assert [each.length for each in played] == [5, 5]
+
+
+def test_short_episodes_are_refused_where_the_time_limit_is_not_ours():
+    with pytest.raises(UserError, match="short_episode_share cannot be used with Ramp"):
+        create_environment("tests.simulators:Ramp", 4, short_episode_share=0.5)
