@@ -1,7 +1,9 @@
 """Read gin text into statements, without importing or binding anything."""
 
 import ast
+import contextlib
 import dataclasses
+import filecmp
 import math
 import tokenize
 from collections.abc import Iterator
@@ -14,6 +16,8 @@ from alf_lite.checks.errors import UserError, did_you_mean
 
 PACKAGED = Path(__file__).parent.parent / "confs"
 
+_RELEASED = PACKAGED / "released"
+_release: list[int] = []
 _MOST_BYTES = 1_000_000
 #: A comment line that names a folder in which to look for the conf's modules.
 IMPORT_PATH = "# import path: "
@@ -90,6 +94,30 @@ def find_conf(name: str, folder: Path = Path()) -> Path:
     raise UserError(f"no conf {name!r}: it is neither a file nor a packaged conf.{hint}")
 
 
+def releases() -> list[int]:
+    """Those in which a packaged conf was different, the newest first."""
+    return sorted((int(each.name) for each in _RELEASED.iterdir() if each.name.isdecimal()), reverse=True)
+
+
+@contextlib.contextmanager
+def as_released(release: int) -> Iterator[None]:
+    """Within the block, packaged confs read as they did in that release."""
+    _release.append(release)
+    try:
+        yield
+    finally:
+        _release.pop()
+
+
+def _as_it_was(path: Path) -> Path:
+    """A release's folder holds the confs that were changed after it. A clone's ``confs`` counts as packaged."""
+    packaged = PACKAGED / path.name
+    if not (_release and packaged.is_file() and filecmp.cmp(path, packaged, shallow=False)):
+        return path
+    copies = (_RELEASED / str(each) / path.name for each in reversed(releases()) if each >= _release[-1])
+    return next(filter(Path.is_file, copies), path)
+
+
 def read_file(path: Path, including: tuple[Path, ...] = ()) -> Iterator[Statement]:
     """The statements of a file and its includes; a ``Path`` is a folder in which to look for modules."""
     if path.resolve() in including:
@@ -97,7 +125,7 @@ def read_file(path: Path, including: tuple[Path, ...] = ()) -> Iterator[Statemen
     if path.stat().st_size > _MOST_BYTES:
         raise UserError(f"{path} is not a conf: it is larger than {_MOST_BYTES:,} bytes.")
     # Bytes of another encoding do no harm in a comment; read_text refuses them in a value.
-    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    text = _as_it_was(path).read_text(encoding="utf-8-sig", errors="replace")
     if "\0" in text:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.")
     yield path.parent.resolve()

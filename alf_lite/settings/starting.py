@@ -3,9 +3,11 @@
 import datetime
 import logging
 import secrets
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from alf_lite.settings import reading
 from alf_lite.settings.conf import Conf
 from alf_lite.settings.trainer_config import CONFIG_FILE, SEED
 
@@ -14,6 +16,19 @@ _log = logging.getLogger(__name__)
 
 def saved_conf(root_dir: Path | None) -> Conf | None:
     return Conf(root_dir / CONFIG_FILE) if root_dir and (root_dir / CONFIG_FILE).is_file() else None
+
+
+def conf_to_resume(read: Callable[[], Conf], before: Conf | None) -> Conf:
+    """What ``read`` gives. A run that began with the packaged confs of an earlier release keeps those."""
+    chosen, since = read(), None
+    for release in reading.releases() if before else ():
+        with reading.as_released(release):
+            earlier = read()
+        if before and len(earlier.changes_from(before)) < len(chosen.changes_from(before)):
+            chosen, since = earlier, release
+    if since:
+        _log.info("this run began with the confs of release %d, and keeps them. A new run gets today's.", since)
+    return chosen
 
 
 def bind_seed(conf: Conf, seed: int | None, before: Conf | None) -> None:
