@@ -36,7 +36,7 @@ lint: setup
 demo: setup
 	$(BIN)/python -m alf_lite.bin.train --conf confs/ppo_humanoid.gin --conf_param TrainerConfig.max_seconds=$(DEMO_SECONDS)
 	$(BIN)/python -m alf_lite.bin.play --num_episodes=5 --record_file=demo_trained.mp4
-	$(BIN)/python -m alf_lite.bin.play --root_dir pretrained/ppo_humanoid --num_episodes=1 --render_prediction --record_file=demo_pretrained.mp4
+	$(BIN)/python -m alf_lite.bin.play --root_dir pretrained:ppo_humanoid --num_episodes=1 --render_prediction --record_file=demo_pretrained.mp4
 
 benchmark: setup
 	$(BIN)/python -m pip install --quiet --no-compile --editable '.[benchmark]'

@@ -44,10 +44,10 @@ setup(
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     python_requires=">=3.11",
-    # alf_lite/confs is a link to confs/.
-    packages=[*find_packages(include=["alf_lite*"]), "alf_lite.confs"],
-    package_dir={"alf_lite.confs": "confs"},
-    package_data={"alf_lite": ["py.typed"], "alf_lite.confs": ["*.gin"]},
+    # alf_lite/confs is a link to confs/, and alf_lite/pretrained to pretrained/.
+    packages=[*find_packages(include=["alf_lite*"]), "alf_lite.confs", "alf_lite.pretrained"],
+    package_dir={"alf_lite.confs": "confs", "alf_lite.pretrained": "pretrained"},
+    package_data={"alf_lite": ["py.typed"], "alf_lite.confs": ["**/*.gin"], "alf_lite.pretrained": ["**/*"]},
     install_requires=[
         "torch>=2.11",
         "gymnasium>=1.4",

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from alf_lite.algorithms.algorithm import engine_of
@@ -13,6 +12,7 @@ from alf_lite.playback.opening import algorithm_for, opened_run
 from alf_lite.processes.machine import Generators
 from alf_lite.runtime import run
 from alf_lite.settings.conf import Conf
+from alf_lite.settings.pretrained import run_at
 from alf_lite.settings.trainer_config import CONFIG_FILE
 from alf_lite.storage.run_record import conf_file
 from alf_lite.storage.stored_specs import StoredSpecs
@@ -31,12 +31,12 @@ def load(
     A run's conf can import modules, so load only folders that you trust.
 
     Args:
-        root_dir: the run folder.
+        root_dir: the run folder, or a name such as ``"pretrained:ppo_humanoid"``.
         checkpoint: ``"latest"``, ``"best"`` or an iteration.
         device: where the policy runs, such as ``"cuda"``.
         params: as for ``train``. Pass here again what the run recorded as having no importable name.
     """
-    folder = Path(root_dir).expanduser()
+    folder = run_at(root_dir)
     # Loading leaves the caller's current run and random streams as they were.
     with plain_errors(), run.kept(), Generators():
         if not (folder / CONFIG_FILE).is_file():

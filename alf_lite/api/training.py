@@ -14,7 +14,7 @@ from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.api.policy import Policy, policy_for
 from alf_lite.checks.errors import UserError, did_you_mean, message_of
 from alf_lite.processes.learners import Learners, started_by_torchrun
-from alf_lite.settings import gin_state, reading, starting
+from alf_lite.settings import gin_state, pretrained, reading, starting
 from alf_lite.settings.checking import parameters_of
 from alf_lite.settings.conf import Conf
 from alf_lite.settings.trainer_config import CONFIG_FILE, RUNS, SEED, TrainerConfig
@@ -55,17 +55,24 @@ def train(
         raise UserError(f"train has no keyword {keyword!r}.{hint}")
     folder = None if root_dir is None else Path(root_dir).expanduser()
     with plain_errors():
-        before, params = starting.saved_conf(folder), dict(params or {})
+        pretrained.refuse_training_in(folder)
+        before = starting.saved_conf(folder)
         if conf is None and not (folder and before):
             raise UserError("give a conf, such as 'ppo', or the root_dir of a run to resume.")
-        whole, name = _conf_for(Path(str(folder), CONFIG_FILE) if conf is None else conf, params)
-        bind_params(whole, params)
-        for keyword, value in trainer_config.items():
-            whole.bind(f"TrainerConfig.{keyword}", value, f"{keyword}=")
+        given = Path(str(folder), CONFIG_FILE) if conf is None else conf
+
+        def read() -> Conf:
+            whole = _conf_for(given, own := dict(params or {}))
+            bind_params(whole, own)
+            for keyword, value in trainer_config.items():
+                whole.bind(f"TrainerConfig.{keyword}", value, f"{keyword}=")
+            return whole
+
+        whole = starting.conf_to_resume(read, before)
         if env is not None:
             starting.bind_environment(whole, env)
         starting.bind_seed(whole, seed, before)
-        trainer = train_conf(whole, folder, before, name, show_progress=show_progress)
+        trainer = train_conf(whole, folder, before, _name_for(given), show_progress=show_progress)
     return policy_for(trainer.algorithm.eval(), trainer.config.root_dir)
 
 
@@ -114,15 +121,15 @@ def plain_errors() -> Iterator[None]:
         raise UserError(message_of(error)).with_traceback(error.__traceback__) from None
 
 
-def _conf_for(given: Any, params: dict[str, Any]) -> tuple[Conf, str]:
-    """The conf, and a name for the run. The ``params`` of a class that gin does not know become its arguments."""
+def _conf_for(given: Any, params: dict[str, Any]) -> Conf:
+    """The ``params`` of a class that gin does not know become its arguments."""
     if not callable(given):
         files = [given] if isinstance(given, str | os.PathLike) else given
         if not (isinstance(files, Sequence) and files and all(isinstance(each, str | os.PathLike) for each in files)):
             raise UserError(
                 f"conf must be a conf's name or file, a list of them, or an Algorithm class, not {given!r}."
             )
-        return Conf([os.fspath(each) for each in files]), os.fspath(files[0])
+        return Conf([os.fspath(each) for each in files])
     kind = getattr(given, "func", given)
     if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
         raise UserError(f"conf must be a conf or an Algorithm class, not {given!r}. An environment goes in env=.")
@@ -144,7 +151,13 @@ def _conf_for(given: Any, params: dict[str, Any]) -> tuple[Conf, str]:
             raise UserError(f"{kind.__name__} has no parameter {name!r}.{did_you_mean(name, known)}")
         given = functools.partial(given, **own) if own else given
     conf.bind("TrainerConfig.algorithm_ctor", given)
-    return conf, kind.__name__
+    return conf
+
+
+def _name_for(given: Any) -> str:
+    if callable(given):
+        return getattr(given, "func", given).__name__
+    return os.fspath(given if isinstance(given, str | os.PathLike) else given[0])
 
 
 def _name_in_a_conf(keyword: str) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from alf_lite.checks.errors import UserError, WorkerError, message_of
+from alf_lite.settings.pretrained import refuse_training_in, run_at
 from alf_lite.settings.trainer_config import CONFIG_FILE, RUNS
 
 if TYPE_CHECKING:
@@ -65,12 +66,13 @@ def read_conf(files: Sequence[str | Path], flags: argparse.Namespace) -> "Conf":
 
 def starting_conf(flags: argparse.Namespace) -> tuple["Conf", "Conf | None"]:
     """The conf to run, with a seed; and the one that ``--root_dir`` already holds, which is the default."""
-    from alf_lite.settings.starting import bind_seed, saved_conf
+    from alf_lite.settings.starting import bind_seed, conf_to_resume, saved_conf
 
+    refuse_training_in(flags.root_dir)
     before = saved_conf(flags.root_dir)
     if not (flags.conf or before):
         raise UserError("give a conf, such as --conf ppo, or the --root_dir of a run to resume.")
-    conf = read_conf(flags.conf or [flags.root_dir / CONFIG_FILE], flags)
+    conf = conf_to_resume(lambda: read_conf(flags.conf or [flags.root_dir / CONFIG_FILE], flags), before)
     bind_seed(conf, flags.seed, before)
     return conf, before
 
@@ -83,6 +85,7 @@ def find_run(root_dir: Path | None) -> Path:
             raise UserError(f"there is no run under {RUNS}/. Train one first, or name one with --root_dir.")
         root_dir = max(found, key=lambda path: path.stat().st_mtime_ns).parent
         print(f"Using the newest run, {root_dir}", flush=True)
+    root_dir = run_at(root_dir)
     if not (root_dir / CONFIG_FILE).is_file():
         raise UserError(f"{root_dir} holds no run, and so no checkpoint: it has no {CONFIG_FILE}.")
     return root_dir

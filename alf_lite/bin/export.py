@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from alf_lite.bin import command
+from alf_lite.settings import pretrained
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -33,7 +34,7 @@ def export(flags: argparse.Namespace) -> None:
     from alf_lite.storage.weights import load_weights
 
     conf = command.read_conf([conf_file(root_dir, flags.checkpoint_step)], flags)
-    path = flags.out or root_dir / "policy.onnx"
+    path = flags.out or (Path() if root_dir.parent == pretrained.FOLDER else root_dir) / "policy.onnx"
     with contextlib.ExitStack() as stack:
         if not names_its_environment(conf) and (stored := RandomSteps.read(root_dir)):
             env: Any = dataclasses.replace(stored, batch_size=1)

@@ -10,6 +10,7 @@ from torch import nn
 
 from alf_lite.checks.errors import UserError, did_you_mean
 from alf_lite.runtime.run import Run
+from alf_lite.settings.pretrained import run_at
 from alf_lite.storage.checkpointer import Checkpointer
 from alf_lite.storage.run_folder import best_dir, checkpoint_dir
 
@@ -36,6 +37,7 @@ class WeightsAndCounters:
 
 def find_checkpoint(root_dir: str | os.PathLike[str], name: int | str) -> tuple[Path, int | str]:
     """The folder and the step for ``Checkpointer`` of ``"latest"``, ``"best"`` or an iteration."""
+    root_dir = run_at(root_dir)
     if name == "best":
         if not Checkpointer(best_dir(root_dir)).has_checkpoint():
             raise UserError(f"{root_dir} has no best checkpoint. Use 'latest', or train with TrainerConfig.keep_best.")
@@ -63,7 +65,7 @@ def load_counters(folder: Path, iteration: int, run: Run) -> None:
 
 def start_from(path: str, algorithm: nn.Module) -> None:
     """Take the weights of a run's latest checkpoint, or of the one checkpoint or ``best`` folder at ``path``."""
-    source = Path(path)
+    source = run_at(path)
     if not source.is_dir():
         hint = did_you_mean(str(source), map(str, source.parent.glob("*/")))
         raise UserError(f"TrainerConfig.init_from names {source}, which is no folder.{hint}")

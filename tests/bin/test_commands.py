@@ -52,6 +52,8 @@ def test_the_main_job_runs_from_an_installed_wheel_outside_the_checkout(tmp_path
         "-m", "alf_lite.bin.play", "--record_file=out.mp4", "--num_episodes=1", path=site
     )
     assert next(imageio_ffmpeg.read_frames("out.mp4"))["size"] == (640, 480)
+    run_python("-c", "import alf_lite; alf_lite.load('pretrained:ppo_humanoid')([0.0] * 44)", path=site)
+    assert (site / "alf_lite/confs/released/1/ppo.gin").is_file()
 
 
 @pytest.mark.slow
