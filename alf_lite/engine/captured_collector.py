@@ -91,7 +91,7 @@ class CapturedCollector(Collector):
             self._fixed = (self._env.latest, *self._fixed[1:]) if self._shares_memory else self._fixed
             self._raw_leaves, self._layout = nest.flatten(self._fixed[0]), nest.structure(raw)
         else:
-            _put(self._fixed, present)
+            _put(self._fixed[self._shares_memory :], present[self._shares_memory :])
         if self._rows and len(self._rows[0]) != size:
             self._rows, self._unroll = [], None
             self.program.forget()

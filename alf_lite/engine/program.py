@@ -140,7 +140,7 @@ class Program:
                     return self._function(*arguments)
                 waits = backends.needs_compiler(capture.device) and not capture.is_forced
                 if waits and not variant.repays_compiling(current):
-                    if current.progress - variant.progress > _SHARE_TO_JUDGE_BY:
+                    if current.progress - variant.progress > _SHARE_TO_JUDGE_BY and not self._graphs:
                         self._give_up("the rest of the run would not repay compiling it")
                     return self._function(*arguments)
                 return self._confirm(variant, leaves, build, capture.device)

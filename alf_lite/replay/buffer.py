@@ -179,9 +179,17 @@ class ReplayBuffer:
         size = self.capacity * self.num_envs
         check_buffer_fits(size, sum(leaf[0, 0].nbytes for leaf in leaves), self.device)
         self._storage = [torch.empty((size, *leaf.shape[2:]), dtype=leaf.dtype, device=self.device) for leaf in leaves]
-        self._rows = [_quick_to_write(leaf.unflatten(0, (self.capacity, self.num_envs))) for leaf in self._storage]
+        self._view_rows()
         self._build, self._stored = build, build(self._storage)
         self._take_saved()
+
+    def _view_rows(self) -> None:
+        self._rows = [_quick_to_write(leaf.unflatten(0, (self.capacity, self.num_envs))) for leaf in self._storage]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """In a copy, NumPy's views would no longer be of the tensors."""
+        vars(self).update(state, _last_added=None)
+        self._view_rows()
 
     def _take_saved(self) -> None:
         saved, self._saved = self._saved, []

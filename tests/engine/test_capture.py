@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.testing import assert_close
 
 import alf_lite
@@ -25,6 +25,8 @@ from alf_lite import (
 )
 from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.capture import backends, compiler
+from alf_lite.engine.program import Capture, Program, _Variant
+from alf_lite.runtime.run import Run
 from alf_lite.transformers import FrameStacker, ObservationNormalizer, RewardNormalizer
 from tests.algorithms.test_conformance import ALGORITHMS, OFF_POLICY, case, counter_for
 from tests.building import build, metrics_of, quickly, trained, trainer_for, world
@@ -371,3 +373,17 @@ def test_on_cuda_captured_training_is_eager_training_and_an_update_never_waits(n
                 engine.learner.update_from(plan)
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_auto_keeps_a_program_when_a_rare_shape_is_not_worth_its_own(monkeypatch):
+    def interpreted(recording, *_):
+        return lambda inputs: fx.GraphModule({}, recording.graph)(*inputs)
+
+    monkeypatch.setattr(backends, "runner_for", interpreted)
+    monkeypatch.setattr(_Variant, "repays_compiling", lambda self, _: self.recording.layouts[0][0] == (2,))
+    current = Run(TrainerConfig(None, num_iterations=10))
+    program = Program("doubling", lambda values: 2 * values, Capture(build(Greedy, world("Bandit")), "auto"))
+    with current.active():
+        for current.iteration in range(8):
+            assert [program(torch.ones(size)).sum() for size in (2, 3)] == [4, 6]
+    assert program.replays == 6 and not program.refusal

@@ -1,5 +1,7 @@
 import functools
 
+import copy
+
 import pytest
 import torch
 from hypothesis import given
@@ -193,3 +195,12 @@ def test_a_priority_counts_by_its_size_and_keeps_no_graph():
     buffer = prioritised(2)
     buffer.update_priorities(at(0), torch.tensor([-3.0], requires_grad=True))
     assert buffer.priorities.weights[0] == 3 and not buffer.priorities.weights.requires_grad
+
+
+def test_a_copy_of_a_buffer_takes_steps_of_its_own():
+    buffer, rows = ReplayBuffer(1, 4, 1), rows_of([1, 1])
+    buffer.add(rows)
+    other = copy.deepcopy(buffer)
+    other.add(rows_of([1, 1], [7, 8]))
+    buffer.add(rows)
+    assert [each.everything().observation.flatten().tolist() for each in (buffer, other)] == [[0, 1, 0, 1], [0, 1, 7, 8]]
