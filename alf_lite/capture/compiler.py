@@ -5,7 +5,6 @@ The compiler runs in a process of its own, so that a run holds none of its memor
 
 import functools
 import hashlib
-import math
 import operator
 import os
 import pickle
@@ -19,8 +18,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
+from alf_lite.capture import rewrites
 from alf_lite.capture.recording import Recording
 from alf_lite.checks.errors import WorkerError
 from alf_lite.ops import torch_private
@@ -29,13 +29,10 @@ _OPTIONS = {
     # Random numbers come from torch's own generator, so they are the ones that eager code would draw.
     "fallback_random": True,
     "size_asserts": False,
-    "cpp.use_decompose_tanh": True,
     "cpp.enable_floating_point_contract_flag": "fast",
     # Below this many elements, waking a second thread takes longer than the work.
     "cpp.min_chunk_size": 8192,
 }
-# A matrix product is thin if one of its sizes is at most the first. Past the second, a long sum is left to the library.
-_THIN, _SMALL = 8, 2**17
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,7 @@ def is_installed() -> bool:
 def library_of(recording: Recording) -> Path:
     """Where its code is, or will be, kept. That is made for one processor, release of torch and number of threads."""
     machine = platform.platform(), sorted(torch.cpu.get_capabilities().items())
-    made_for = machine, torch.__version__, Path(__file__).read_bytes()
+    made_for = machine, torch.__version__, [Path(each).read_bytes() for each in (__file__, rewrites.__file__)]
     name = hashlib.sha256(repr((recording.text, torch.get_num_threads(), made_for)).encode()).hexdigest()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "alf_lite", name[:32], "program.so")
 
@@ -80,28 +77,6 @@ def _named(node: fx.Node) -> Any:
     return _Node(node.name)
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    """A thin product is written out, so that it joins its neighbours in one loop and needs no call to a library."""
-    sizes = _, inner, columns = (*left.shape, right.shape[1])
-    if left.dtype != torch.float32:
-        return left.mm(right)
-    if inner <= _THIN < columns:
-        # as_strided has the rows laid out in memory first, so that the loop reads them a vector at a time.
-        rows = right.clone(memory_format=torch.contiguous_format).as_strided(right.shape, (columns, 1))
-        return functools.reduce(operator.add, (left[:, index, None] * rows[index] for index in range(inner)))
-    if min(sizes) <= _THIN and math.prod(sizes) <= _SMALL:
-        return (left[:, :, None] * right).sum(1)
-    return left.mm(right)
-
-
-def _product_plus(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
-    """The bias is added in the loop that follows, which saves copying it into the result first."""
-    return alpha * _product(left, right) + beta * bias if beta else alpha * _product(left, right)
-
-
-_PRODUCTS: dict[Any, Any] = {torch.ops.aten.mm.default: _product, torch.ops.aten.addmm.default: _product_plus}
-
-
 def _main() -> None:
     steps, layouts, threads, scratch = pickle.load(sys.stdin.buffer)
     torch.set_num_threads(threads)
@@ -111,7 +86,7 @@ def _main() -> None:
             is_torch = target.startswith("aten.")
             target = functools.reduce(getattr, target.split("."), torch.ops) if is_torch else operator.getitem
         given = fx.node.map_aggregate(given, lambda each: nodes[each] if isinstance(each, _Node) else each)
-        nodes[_Node(name)] = graph.create_node(kind, _PRODUCTS.get(target, target), *given)
+        nodes[_Node(name)] = graph.create_node(kind, rewrites.BY_OPERATION.get(target, target), *given)
     inputs = [torch.empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in layouts]
     options = {**_OPTIONS, "aot_inductor.output_path": str(scratch / "built" / "program.so")}
     with torch.no_grad():

@@ -136,6 +136,8 @@ class Recorder(torch_private.OperationWatcher):
         recording, graph = self._recording, self._recording.graph
         leaves, recording.build, recording.rest = flatten(result)
         nodes = [self._stand_in(leaf) for leaf in leaves]
+        if any(leaf.grad_fn is not None for leaf in leaves):
+            self.refuse("its result needs a gradient")
         if recording.refusal:
             return leaves, recording
         given = [self._nodes.get(each) for each in self._arguments]

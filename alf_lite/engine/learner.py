@@ -35,6 +35,8 @@ class Learner:
         self.takes_plans = bool(capture) and source.is_traceable
         update = self._update_from if self.takes_plans else self._update
         self.program = Program("the update", update, capture)
+        #: The algorithm's ``preprocess_experience``, for a whole unroll.
+        self.preprocess = Program("the unroll's targets", lambda rows: algorithm.preprocess_experience(rows), capture)
         self._last: tuple[Experience, LossInfo] | None = None
         #: Functions that see each batch and its ``train_info``, after the update.
         self.observers: list[Callable[[Experience, Nest], None]] = []

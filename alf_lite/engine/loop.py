@@ -73,7 +73,7 @@ class Engine:
     def train_on(self, unroll: Unroll) -> None:
         source, learner = self.source, self.learner
         if not source.keeps_steps:
-            unroll = unroll._replace(experience=self.algorithm.preprocess_experience(unroll.experience))
+            unroll = unroll._replace(experience=learner.preprocess(unroll.experience))
         source.add(unroll)
         if learner.takes_plans:
             for plan in source.plans():

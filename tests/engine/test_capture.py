@@ -329,10 +329,10 @@ def compiled(monkeypatch):
     return asked
 
 
-@pytest.mark.parametrize(("iterations", "programs"), [(100, 0), (100_000, 2)])
+@pytest.mark.parametrize(("iterations", "programs"), [(100, 0), (10_000, 2), (1_000_000, 3)])
 def test_auto_compiles_what_the_budget_repays(iterations, programs, compiled, capsys, caplog):
     with caplog.at_level(logging.WARNING):
-        quickly(compile="auto", num_iterations=iterations, callbacks=StopsEarly())
+        quickly(compile="auto", num_env_steps=0, num_iterations=iterations, callbacks=StopsEarly())
     assert (
         len(compiled) == programs == caplog.text.count("could not be compiled") and metrics_of()[-1]["iteration"] == 6
     )
@@ -356,7 +356,7 @@ def test_compile_takes_no_other_word():
 def test_collectors_compile_their_rollouts_and_follow_the_weights(tmp_path):
     params = {"create_environment.num_parallel_environments": 8}
     quickly(params=params, compile=True, collectors=Collectors(1, synchronous=True), num_iterations=40)
-    assert metrics_of()[-1]["return"] > 0.9 and len([*tmp_path.glob(".cache/alf_lite/*/program.so")]) == 2
+    assert metrics_of()[-1]["return"] > 0.9 and len([*tmp_path.glob(".cache/alf_lite/*/program.so")]) == 3
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
