@@ -53,14 +53,15 @@ class VectorShard(Shard):
 
     def _step(self, actions: Nest) -> None:
         arrays = self._arrays
-        going = arrays.step_type != StepType.LAST
+        starting = arrays.step_type == StepType.LAST if StepType.LAST in arrays.step_type.tolist() else None
         observation, reward, terminated, truncated, info = boundary.step_result(self._env.step(actions))
-        terminated = boundary.flags(terminated, "terminated", going.shape)
-        arrays.step_type[:] = going * (
-            StepType.MID + (terminated | boundary.flags(truncated, "truncated", going.shape))
-        )
+        terminated = boundary.flags(terminated, "terminated", arrays.discount.shape)
+        arrays.step_type[:] = terminated | boundary.flags(truncated, "truncated", terminated.shape)
+        arrays.step_type[:] += StepType.MID
+        arrays.discount[:] = ~terminated
         boundary.store(arrays.reward, reward, "reward")
-        arrays.reward[~going], arrays.discount[:] = 0, ~(terminated & going)
+        if starting is not None:
+            arrays.step_type[starting], arrays.reward[starting], arrays.discount[starting] = StepType.FIRST, 0, 1
         self._write(observation, info)
 
     def _write(self, observation: Any, info: Any) -> None:

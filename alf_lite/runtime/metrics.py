@@ -1,6 +1,7 @@
 """Episode statistics, always from raw rewards."""
 
 import collections
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -81,7 +82,7 @@ class EpisodeMetric:
     def record(self, episode: Episode) -> None:
         """Take an episode that was added up elsewhere."""
         value = self._value(episode)
-        if not np.isnan(value).any():
+        if not math.isnan(value.sum() if isinstance(value, np.ndarray) and value.ndim else value):
             self._values.append(value)
 
     def result(self) -> Tensor:
