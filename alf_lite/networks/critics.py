@@ -10,6 +10,7 @@ from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
 from alf_lite.networks.action_range import ActionRange
+from alf_lite.networks.blocks import Block
 from alf_lite.networks.encoding import EncodingNetwork, Widths
 from alf_lite.networks.inputs import ConvParams
 from alf_lite.networks.layers import Activation, ActivationName, Cell, NoisyLinear
@@ -36,6 +37,7 @@ class CriticNetwork(nn.Module):
         lstm_hidden_size: Widths = None,
         rnn_cell: Cell = "lstm",
         num_outputs: Size | None = None,
+        block: Block = "plain",
     ) -> None:
         super().__init__()
         observation_spec, action_spec = input_tensor_spec
@@ -47,11 +49,12 @@ class CriticNetwork(nn.Module):
             lstm_hidden_size,
             rnn_cell,
             False,
+            block,
         )
         self.state_spec, self._squeezes = self.encoder.state_spec, num_outputs is None
         self.ranges: Any = nn.ModuleList(ActionRange(spec) for spec in nest.flatten(action_spec))
         joint_spec = TensorSpec((self.encoder.feature_size + sum(spec.numel for spec in nest.flatten(action_spec)),))
-        self.joint = EncodingNetwork(joint_spec, None, joint_fc_layer_params, activation, None, rnn_cell, False)
+        self.joint = EncodingNetwork(joint_spec, None, joint_fc_layer_params, activation, None, rnn_cell, False, block)
         self.value = self.joint.output_layer(num_outputs or 1, 1.0)
 
     def forward(

@@ -12,6 +12,7 @@ from alf_lite.checks.ranges import Size
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
+from alf_lite.networks.blocks import Block, normalized_stack
 from alf_lite.networks.inputs import ConvParams, input_encoder
 from alf_lite.networks.layers import Activation, ActivationName, Cell, Recurrent, activation_named, initialized
 from alf_lite.ops import devices
@@ -40,6 +41,8 @@ class EncodingNetwork(nn.Module):
         lstm_hidden_size: the width of a recurrent layer, or of each of several.
         rnn_cell: ``lstm`` or ``gru``.
         orthogonal_init: orthogonal weights, in place of torch's initialisation.
+        block: what each of ``fc_layer_params`` is. ``plain`` is a layer and its activation, ``layer_norm`` and
+            ``batch_norm`` add that normalisation, and ``residual`` is SimBa's block, with a layer norm after the last.
     """
 
     def __init__(
@@ -51,6 +54,7 @@ class EncodingNetwork(nn.Module):
         lstm_hidden_size: Widths = None,
         rnn_cell: Cell = "lstm",
         orthogonal_init: bool = True,
+        block: Block = "plain",
     ) -> None:
         super().__init__()
         self.input_tensor_spec, self.activation = input_tensor_spec, activation_named(activation)
@@ -64,7 +68,10 @@ class EncodingNetwork(nn.Module):
         ]
         self.parts = nn.ModuleList(parts)
         widths = _widths(sum(part.size for part in parts), "fc_layer_params", fc_layer_params)
-        self.layers = nn.ModuleList(initialized(nn.Linear(*pair), gain, bias) for pair in itertools.pairwise(widths))
+        pairs = itertools.pairwise(widths) if block == "plain" else ()
+        self.layers = nn.ModuleList(initialized(nn.Linear(*pair), gain, bias) for pair in pairs)
+        is_normalized = block != "plain" and len(widths) > 1
+        self.blocks = normalized_stack(block, widths, self.activation, gain) if is_normalized else None
         widths = _widths(widths[-1], "lstm_hidden_size", lstm_hidden_size)
         self.memory = nn.ModuleList(Recurrent(before, after, rnn_cell) for before, after in itertools.pairwise(widths))
         self.feature_size = widths[-1]
@@ -89,6 +96,8 @@ class EncodingNetwork(nn.Module):
         # Calling forward directly skips nn.Module's hook machinery, a third of a small layer's time.
         vectors = [part.forward(leaf) for part, leaf in zip(self.parts, nest.flatten(inputs), strict=True)]
         features = vectors[0] if len(vectors) == 1 else torch.cat(vectors, -1)
+        if self.blocks is not None:
+            return self.blocks(features.reshape(-1, features.shape[-1])).view(*features.shape[:-1], -1)
         return self._dense(layers, features) if (layers := [*self.layers]) else features
 
     def _dense(self, layers: list[nn.Module], features: Tensor) -> Tensor:

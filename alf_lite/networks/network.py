@@ -69,7 +69,7 @@ class TargetNetwork(nn.Module):
         super().__init__()
         self.network = copy.deepcopy(source).requires_grad_(False)
         self.state_spec = state_spec_of(source)
-        self._tau, self._turns = tau, _Turns(period)
+        self._tau, self._turns = tau, Turns(period)
         self._parameter_lists = list(self.network.parameters()), list(source.parameters())
         self._source = [source] if any(name in source.state_dict() for name, _ in source.named_buffers()) else []
         self.train()
@@ -115,7 +115,7 @@ class TargetNetwork(nn.Module):
         self._turns.set(int(state))
 
 
-class _Turns:
+class Turns:
     """A count, kept apart from its module, whose attributes a captured program takes to be fixed."""
 
     def __init__(self, period: int) -> None:

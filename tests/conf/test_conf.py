@@ -11,6 +11,7 @@ from tests.building import ROOT
 PLAIN = "include 'ppo.gin'\nTrainerConfig.num_env_steps = 1000000\nTrainerConfig.unroll_length = 16\n"
 MIXINS = {
     "bullet",
+    "residual",
     "replay",
     "catch",
     "pong",
