@@ -5,6 +5,7 @@ from alf_lite.algorithms.agent import Agent
 from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.algorithms.ars import ArsAlgorithm
 from alf_lite.algorithms.checking import check_algorithm
+from alf_lite.algorithms.crossq import CrossQAlgorithm
 from alf_lite.algorithms.curiosity import ICMAlgorithm, RNDAlgorithm
 from alf_lite.algorithms.ddpg import DdpgAlgorithm, Td3Algorithm
 from alf_lite.algorithms.dqn import DqnAlgorithm
@@ -12,8 +13,10 @@ from alf_lite.algorithms.impala import AsyncPPOAlgorithm, ImpalaAlgorithm
 from alf_lite.algorithms.multi_agent import MultiAgentAlgorithm
 from alf_lite.algorithms.policy_only import BehaviorCloningAlgorithm, PolicyGradientAlgorithm
 from alf_lite.algorithms.ppo import PPOAlgorithm
+from alf_lite.algorithms.pqn import PqnAlgorithm
 from alf_lite.algorithms.sac import SacAlgorithm
 from alf_lite.algorithms.temporal_difference import Rows, TemporalDifferenceAlgorithm
+from alf_lite.algorithms.tqc import TqcAlgorithm
 from alf_lite.algorithms.trac import TracAlgorithm
 from alf_lite.algorithms.trpo import TrpoAlgorithm
 from alf_lite.algorithms.wrapper import AlgorithmWrapper
@@ -26,6 +29,7 @@ __all__ = [
     "ArsAlgorithm",
     "AsyncPPOAlgorithm",
     "BehaviorCloningAlgorithm",
+    "CrossQAlgorithm",
     "DdpgAlgorithm",
     "DqnAlgorithm",
     "ICMAlgorithm",
@@ -33,11 +37,13 @@ __all__ = [
     "MultiAgentAlgorithm",
     "PPOAlgorithm",
     "PolicyGradientAlgorithm",
+    "PqnAlgorithm",
     "RNDAlgorithm",
     "Rows",
     "SacAlgorithm",
     "Td3Algorithm",
     "TemporalDifferenceAlgorithm",
+    "TqcAlgorithm",
     "TracAlgorithm",
     "TrpoAlgorithm",
     "check_algorithm",

@@ -81,7 +81,7 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
 
     def predict_step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float) -> AlgStep:
         action, values, state = self._choose(time_step.observation, state, epsilon_greedy)
-        return AlgStep(action + self._lowest, state, {"q_values": values, "value": _at(values, action)})
+        return AlgStep(action + self._lowest, state, {"q_values": values, "value": entry_at(values, action)})
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         epsilon = 1.0 if is_warming_up() else value_of(self._epsilon)
@@ -95,13 +95,13 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
             best = self._masks.best(
                 self._values(later.run(self.q, state) if self._double else ahead), later.observation
             )
-            ahead = later.select(_at(ahead, best))
+            ahead = later.select(entry_at(ahead, best))
             if self._is_distributional:
                 atoms = n_step.reward[..., None] + n_step.factor[..., None] * self.support
                 target = project_onto_support(atoms, ahead.softmax(-1), self.support)
             else:
                 target = n_step.reward + n_step.factor * ahead
-        return DqnInfo(_at(now.run(self.q, state), action.long() - self._lowest), target)
+        return DqnInfo(entry_at(now.run(self.q, state), action.long() - self._lowest), target)
 
     def calc_loss(self, experience: Experience, train_info: DqnInfo) -> LossInfo:
         prediction, target = train_info
@@ -126,7 +126,7 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
         return output.softmax(-1) @ self.support if self._is_distributional else output
 
 
-def _at(output: Tensor, action: Tensor) -> Tensor:
+def entry_at(output: Tensor, action: Tensor) -> Tensor:
     """Each row's entry for its action."""
     index = action.reshape(*action.shape, *[1] * (output.ndim - action.ndim))
     if atoms := output.shape[action.ndim + 1 :]:

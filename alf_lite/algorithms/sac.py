@@ -32,9 +32,9 @@ class SacInfo(NamedTuple):
     q: Tensor
     target: Tensor
     #: ``Q`` of the policy's own actions, and ``[..., 2]`` entropies and their targets: continuous, discrete.
-    policy_q: Tensor
-    entropy: Tensor
-    target_entropy: Tensor
+    policy_q: Any = ()
+    entropy: Any = ()
+    target_entropy: Any = ()
 
 
 @configurable
@@ -51,9 +51,11 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         target_entropy_share: of the discrete part, as a share of the most that it can have.
         use_entropy_reward: count entropy in the critics' targets, not only in the actor's loss.
         target_update_tau: the share of the way that the target critics move at each update.
+        critic_outputs: for a subclass whose critics each give several numbers, which ``value_of_critics`` joins.
     """
 
     ranges: Any
+    needs_continuous_actions = False
 
     def __init__(
         self,
@@ -70,6 +72,7 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         actor_optimizer: OptimizerLike | None = None,
         critic_optimizer: OptimizerLike | None = None,
         alpha_optimizer: OptimizerLike | None = None,
+        critic_outputs: Size | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
@@ -81,7 +84,9 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         self.ranges = nn.ModuleList(ActionRange(spec, self.name) for spec in continuous)
         self._lowest, choices = choices_of(discrete[0]) if discrete else (0, 0)
         self.actor = self.build_actor(actor_network_ctor, "squashed_actor")
-        outputs = {"num_outputs": choices} if discrete else {}
+        if discrete and self.needs_continuous_actions:
+            raise UserError(f"{self.name} needs continuous actions, not {action_spec}. Use SAC, DQN or PPO.")
+        outputs = {"num_outputs": choices or critic_outputs} if discrete or critic_outputs else {}
         self.critics = self.build_critics(
             critic_network_ctor, self._continuous(action_spec), num_critic_replicas, **outputs
         )
@@ -112,7 +117,7 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         policy = self._within_bounds(policy)
         action = distributions.epsilon_greedy(policy, epsilon_greedy)
         q, critics_state = self.critics((time_step.observation, self._continuous(action)), state.critics)
-        info = {"action_distribution": policy, "value": self._taken(q, action).amin(-1)}
+        info = {"action_distribution": policy, "value": self.value_of_critics(self._taken(q, action))}
         return AlgStep(action, ActorAndCriticsState(actor_state, critics_state), info)
 
     def train_sequence(self, experience: Experience, state: Nest) -> SacInfo:
@@ -127,18 +132,32 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         return SacInfo(self._taken(q, action), n_step.reward + n_step.factor * next_value, *policy_value)
 
     def calc_loss(self, experience: Experience, train_info: SacInfo) -> LossInfo:
-        q, target, policy_q, entropy, target_entropy = train_info
-        errors, alpha = q - target[..., None], self.log_alpha.detach().exp()
-        losses = {
-            "critic": 0.5 * errors.square().sum(-1),
-            "actor": -policy_q - entropy @ alpha,
-            "alpha": (entropy.detach() - target_entropy) @ self.log_alpha,
-        }
-        extra = {"target": target, "alpha": tuple(alpha), "entropy": entropy.detach().unbind(-1)}
-        return LossInfo(losses, extra=extra, priority=self.priority(experience, errors[..., 0]))
+        errors = train_info.q - train_info.target[..., None]
+        return self._with_policy_losses(experience, train_info, 0.5 * errors.square().sum(-1), errors[..., 0])
 
     def after_update(self, experience: Experience, train_info: SacInfo) -> None:
         self.target_critics.follow()
+
+    def value_of_critics(self, q: Tensor) -> Tensor:
+        """One value from the ``[..., critics]`` estimates."""
+        return q.amin(-1)
+
+    def _with_policy_losses(self, experience: Experience, info: SacInfo, critic: Tensor, errors: Tensor) -> LossInfo:
+        """The critics' loss, beside the actor's and the temperature's if this update has a ``policy_q``."""
+        alpha, losses = self.log_alpha.detach().exp(), {"critic": critic, "actor": (), "alpha": ()}
+        extra = {"target": info.target, "alpha": tuple(alpha)}
+        if isinstance(info.policy_q, Tensor):
+            losses["actor"] = -info.policy_q - info.entropy @ alpha
+            losses["alpha"] = (info.entropy.detach() - info.target_entropy) @ self.log_alpha
+            extra["entropy"] = info.entropy.detach().unbind(-1)
+        return LossInfo(losses, extra=extra, priority=self.priority(experience, errors))
+
+    def _sampled(self, rows: Rows, state: Nest) -> tuple[Nest, Tensor]:
+        """For continuous actions alone: one from the policy, and the entropy bonus that a target gets with it."""
+        parts = nest.flatten(self._within_bounds(rows.run(self.actor, state.actor)))
+        actions, log_probs = zip(*map(distributions.rsample_with_log_prob, parts), strict=True)
+        weight = self.log_alpha[0].exp() * self._use_entropy_reward
+        return _packed([*actions]), -weight * sum(log_probs, self._log_volume)
 
     def _policy_value(
         self, rows: Rows, critics: nn.Module, state: Nest, q: Tensor | None = None
@@ -148,7 +167,7 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         samples = [distributions.rsample_with_log_prob(part) for part in continuous]
         if q is None:
             q = rows.run(critics, state.critics, _packed([action for action, _ in samples]))
-        value = q.amin(-1)
+        value = self.value_of_critics(q)
         discrete_entropy = discrete_target = value.new_zeros(value.shape[:2])
         for choice in discrete:
             value, discrete_entropy = (choice.probs * value).sum(-1), choice.entropy()

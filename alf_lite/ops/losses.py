@@ -26,6 +26,18 @@ def project_onto_support(values: Tensor, probabilities: Tensor, support: Tensor)
     return projected.scatter_add(-1, below.long() + 1, probabilities * upper_share)
 
 
+def quantile_huber_loss(quantiles: Tensor, samples: Tensor) -> Tensor:
+    """The mean of ``|tau - [u < 0]| * huber(u)``, with ``u = sample - quantile``, over both last dimensions.
+
+    Of ``N`` quantiles, the ``i``-th has ``tau = (i + 0.5) / N``.
+    """
+    levels = (torch.arange(quantiles.shape[-1], device=quantiles.device) + 0.5) / quantiles.shape[-1]
+    errors = samples[..., None, :] - quantiles[..., None]
+    clipped = errors.detach().clamp(-1, 1)
+    weights = torch.where(clipped < 0, 1 - levels[:, None], levels[:, None])
+    return (weights * clipped * (errors - 0.5 * clipped)).mean((-2, -1))
+
+
 def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
     """The mean of ``values``, which may lack trailing rows, where ``valid``; 0 if nothing is."""
     valid = valid[: len(values)]

@@ -113,6 +113,28 @@ ALGORITHMS = {
         initial_log_alpha=-1.0,
         **TD,
     ),
+    "tqc": case(
+        algorithms.TqcAlgorithm,
+        "continuous",
+        OFF_POLICY,
+        critic_network_ctor=functools.partial(networks.CriticNetwork, joint_fc_layer_params=(16,), block="residual"),
+        num_quantiles=5,
+        dropped_quantiles=1,
+        use_entropy_reward=False,
+        initial_log_alpha=-1.0,
+        **TD,
+    ),
+    "crossq": case(
+        algorithms.CrossQAlgorithm,
+        "continuous",
+        OFF_POLICY,
+        critic_network_ctor=functools.partial(SMALL_CRITIC, block="batch_norm"),
+        policy_delay=2,
+        use_entropy_reward=False,
+        initial_log_alpha=-1.0,
+        gamma=0.9,
+    ),
+    "pqn": case(algorithms.PqnAlgorithm, "discrete", {"num_updates_per_train_iter": 2}, gamma=0.9, epsilon=0.3),
 }
 # An environment for each kind of action, and a return that only a good policy gets.
 TASKS = {"discrete": ("Bandit", 0.99), "continuous": ("Aim", -0.15), "mixed": ("Mixed", 1.8)}
@@ -160,7 +182,7 @@ def test_it_learns_each_kind_of_action_that_it_takes_and_refuses_the_rest(each, 
             build(each.made(), world(name, 2), **each.config)
         return
     lr = 0.03 if each is ALGORITHMS["ars"] else 0.005
-    iterations = 250 if each is ALGORITHMS["td3"] else 70  # Its actor moves half as often, and slowly.
+    iterations = 250 if each in (ALGORITHMS["td3"], ALGORITHMS["crossq"]) else 70  # Their actors move half as often.
     algorithm = trained(each.made(lr), world(name, 32), iterations, **{"unroll_length": 4, **each.config})
     assert mean_return(algorithm) >= good_return
 

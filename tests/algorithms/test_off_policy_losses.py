@@ -1,5 +1,6 @@
 """The whole loss, the step, the priorities and the targets of each replay algorithm, against its equations."""
 
+import functools
 import math
 
 import gin
@@ -9,8 +10,9 @@ import torch.distributions as td
 from gymnasium import spaces
 from torch.testing import assert_close
 
-from alf_lite import algorithms
+from alf_lite import UserError, algorithms, networks
 from alf_lite.data.steps import BatchInfo
+from alf_lite.networks.blocks import BatchRenorm
 from tests.algorithms.by_hand import (
     BOX,
     CENTER,
@@ -30,6 +32,7 @@ from tests.algorithms.by_hand import (
     steps,
     to_the_end,
 )
+from tests.building import build, with_adam, world
 
 
 @pytest.fixture
@@ -172,3 +175,116 @@ def test_sac(n, entropy_reward, kinds, fixed_noise):
         "alpha": (sum(sac.log_alpha[i] * (entropy[i].detach() - wanted[i]) for i in range(2)), sac.log_alpha),
     }
     check_replayed(sac, rows, n, losses, errors, {sac.target_critics: sac.critics})
+
+
+def squashed_sample(algorithm, rows):
+    """The action that the fixed noise gives, and its entropy in units of half the range."""
+    policy = algorithm.actor(rows.observation)[0]
+    normal = td.Normal(policy.loc.double(), policy.scale.double())
+    raw = normal.loc + normal.scale * NOISE
+    return CENTER + RADIUS * raw.tanh().float(), -(normal.log_prob(raw) + 2 * raw.cosh().log()).sum(-1).float()
+
+
+def policy_losses(algorithm, value, entropy):
+    actor = -value - algorithm.log_alpha[0].detach().exp() * entropy
+    return {
+        "actor": (actor, algorithm.actor),
+        "alpha": (algorithm.log_alpha[0] * (entropy.detach() + 2), algorithm.log_alpha),
+    }
+
+
+@any_n
+def test_tqc(n, fixed_noise):
+    gin.parse_config("NormalProjectionNetwork.init_std = 0.1")
+    options = {"n_step": n, "num_quantiles": 3, "dropped_quantiles": 1, "initial_log_alpha": -1.0, **TD}
+    tqc, rows = prepared(algorithms.TqcAlgorithm, BOX, drift=0.1, **options)
+    fixed_noise()
+    action, entropy = squashed_sample(tqc, rows)
+
+    def quantiles(critics, action):
+        return [each((rows.observation, action))[0] for each in critics.members]
+
+    later, q = torch.cat(quantiles(tqc.target_critics.network, action), -1), quantiles(tqc.critics, rows.action)
+    terms, errors, sizes = {}, {}, []
+    for t, b in steps(rows, n):
+        reward, factor, at = n_step(rows, t, b, n)
+        bonus = tqc.log_alpha[0].exp() * entropy[at]
+        atoms = [(reward + factor * (atom + bonus)).detach() for atom in sorted(later[at])[:4]]
+        pairs = [
+            (tau, atom - own[t, b, i]) for own in q for i, tau in enumerate((1 / 6, 1 / 2, 5 / 6)) for atom in atoms
+        ]
+        terms[t, b] = mean(abs(tau - float(u < 0)) * (u**2 / 2 if abs(u) < 1 else abs(u) - 0.5) for tau, u in pairs)
+        errors[t, b], sizes = q[0][t, b].mean() - mean(atoms), [*sizes, *(u for _, u in pairs)]
+    assert min(sizes) < 0 and max(sizes) > 1 > min(map(abs, sizes))
+    losses = policy_losses(tqc, torch.cat(quantiles(tqc.critics, action), -1).mean(-1), entropy)
+    check_replayed(tqc, rows, n, {"critic": (terms, tqc.critics), **losses}, errors, {tqc.target_critics: tqc.critics})
+
+
+@pytest.mark.parametrize(("n", "updates_before"), [(1, 0), (1, 2), (3, 2)])
+def test_crossq(n, updates_before, fixed_noise):
+    gin.parse_config("NormalProjectionNetwork.init_std = 0.1")
+    crossq, rows = prepared(algorithms.CrossQAlgorithm, BOX, drift=0.1, n_step=n, gamma=GAMMA, initial_log_alpha=-1.0)
+    crossq.set_extra_state(torch.tensor(updates_before))
+    fixed_noise()
+    action, entropy = squashed_sample(crossq, rows)
+    # Both halves hold every row of the batch, the invalid ones too, which bootstrap from the row after them.
+    places = [(t, b) for t in range(ROWS - n) for b in range(2)]
+    ahead = [next((k for k in range(t + 1, t + n) if rows.step_type[k, b] == 2), t + n) for t, b in places]
+    now, later = tuple(torch.tensor(places).T), (torch.tensor(ahead), torch.tensor(places)[:, 1])
+    observations = torch.cat([rows.observation[now], rows.observation[later]])
+    inputs = torch.cat([observations, (torch.cat([rows.action[now], action[later].detach()]) - CENTER) / RADIUS], 1)
+    own = torch.cat([rows.observation, (action - CENTER) / RADIUS], -1)
+    q, policy_q = [], []
+    for critic in crossq.critics.members:
+        batch, acting = inputs, own
+        for layer in critic.joint.blocks:
+            if isinstance(layer, BatchRenorm):
+                center, variance = batch.mean(0), batch.var(0, correction=0)
+                usual = (0.99 * layer.mean + 0.01 * center).detach(), (0.99 * layer.variance + 0.01 * variance).detach()
+                batch = layer.weight * (batch - center) / (variance + 1e-3).sqrt() + layer.bias
+                acting = layer.weight * (acting - usual[0]) / (usual[1] + 1e-3).sqrt() + layer.bias
+            else:
+                batch, acting = layer(batch), layer(acting)
+        q.append(critic.value(batch).view(2, ROWS - n, 2)), policy_q.append(critic.value(acting)[..., 0])
+    squares, errors = {}, {}
+    for t, b in steps(rows, n):
+        reward, factor, at = n_step(rows, t, b, n)
+        value = min(each[1, t, b] for each in q) + crossq.log_alpha[0].exp() * entropy[at]
+        differences = [each[0, t, b] - (reward + factor * value).detach() for each in q]
+        squares[t, b], errors[t, b] = sum(each**2 / 2 for each in differences), differences[0]
+    losses = policy_losses(crossq, torch.minimum(*policy_q), entropy) if updates_before == 2 else {}
+    check_replayed(crossq, rows, n, {"critic": (squares, crossq.critics), **losses}, errors, {})
+    assert crossq.get_extra_state() == updates_before + 1
+
+
+def test_pqn():
+    pqn, rows = prepared(algorithms.PqnAlgorithm, spaces.Discrete(3, start=-1), gamma=GAMMA, td_lambda=0.6, epsilon=1.0)
+    q = pqn.q(rows.observation)[0]
+
+    def target(t, b):
+        best = q[t + 1, b].max().detach()
+        goes_on = t + 1 < ROWS - 1 and rows.step_type[t + 1, b] != 2
+        later = 0.6 * target(t + 1, b) + 0.4 * best if goes_on else best
+        return rows.reward[t + 1, b] + GAMMA * rows.discount[t + 1, b] * later
+
+    loss = mean((q[t, b, rows.action[t, b] + 1] - target(t, b)) ** 2 / 2 for t, b in steps(rows))
+    check(pqn, ready(pqn, rows), {"loss": (loss, pqn.q)})
+
+
+@pytest.mark.parametrize(
+    ("kind", "task", "options", "message"),
+    [
+        ("Tqc", "Aim", {"num_quantiles": 3, "dropped_quantiles": 3}, "must be below num_quantiles"),
+        (
+            "CrossQ",
+            "Aim",
+            {"critic_network_ctor": functools.partial(networks.CriticNetwork, lstm_hidden_size=4)},
+            "memory",
+        ),
+        ("Pqn", "Bandit", {"n_step": 2}, "takes no num_atoms or n_step"),
+        ("Pqn", "Bandit", {"num_atoms": 2}, "takes no num_atoms or n_step"),
+    ],
+)
+def test_settings_that_an_algorithm_cannot_follow_are_refused(kind, task, options, message):
+    with pytest.raises(UserError, match=message):
+        build(with_adam(getattr(algorithms, f"{kind}Algorithm"), **options), world(task))
