@@ -58,12 +58,12 @@ class Ours(Contender):
             self._trainer = RLTrainer(TrainerConfig(folder, random_seed=0, num_env_steps=10**9, **settings))
         self._resources.enter_context(self._trainer.started())
         self.close, self.stride, start = self._resources.close, job.stride, time.perf_counter()
-        self.advance(self._trainer.config.initial_collect_steps * 2)
+        self.advance(self._trainer.config.initial_collect_steps * 1.3)
         for _ in range(_WARM_UP_ITERATIONS if job.stride < 1000 else 3):
             self._trainer.train_iter()
         self.warm_up_seconds = time.perf_counter() - start
 
-    def advance(self, steps: int) -> int:
+    def advance(self, steps: float) -> int:
         run = self._trainer._run
         before = run.env_steps
         while run.env_steps - before < 0.8 * steps:

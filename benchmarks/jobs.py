@@ -16,6 +16,8 @@ class Job(NamedTuple):
     #: Mixins, each tried in turn; the first is none.
     mixins: tuple[str, ...] = ("",)
     libraries: tuple[str, ...] = ("stable_baselines3", "sbx")
+    #: Each number of threads takes its own compiling, so only this one is tried; 0 is one a core.
+    compiled_threads: int = 0
 
 
 _RAW = {"TrainerConfig.data_transformer_ctor": None}
@@ -31,7 +33,9 @@ def _ppo_cartpole(environments: int, batch: int, epochs: int) -> Job:
     }
     arguments = {"learning_rate": 1e-3, "n_steps": 32, "batch_size": batch, "n_epochs": epochs}
     set_ups = [("dummy", environments), *[("subproc", environments)] * (environments <= 8)]
-    return Job(32 * environments, "ppo", params, "PPO", "CartPole-v1", arguments, set_ups)
+    return Job(
+        32 * environments, "ppo", params, "PPO", "CartPole-v1", arguments, set_ups, compiled_threads=int(batch <= 256)
+    )
 
 
 def _pendulum(name: str) -> Job:
@@ -49,19 +53,23 @@ def _pendulum(name: str) -> Job:
 JOBS = {
     # Ours also runs each network on the mirror image.
     "humanoid": Job(
-        8192,
+        4096,
         "ppo_humanoid",
         {},
         "PPO",
         "pybullet_envs_gymnasium:HumanoidBulletEnv-v0",
         {
             "learning_rate": 5e-4,
-            "batch_size": 1024,
-            "n_epochs": 8,
+            "batch_size": 512,
+            "n_epochs": 6,
             "gae_lambda": 0.9,
-            "policy_kwargs": {"net_arch": [128, 128], "activation_fn": "ELU", "log_std_init": -1.2},
+            "policy_kwargs": {
+                "net_arch": {"pi": [128, 128], "vf": [256, 256]},
+                "activation_fn": "ELU",
+                "log_std_init": -1.2,
+            },
         },
-        [("dummy", 16), ("subproc", 8), ("subproc", 16)],
+        [("dummy", 16), ("subproc", 16)],
         ("", "humanoid_collectors"),
     ),
     "ppo_8": _ppo_cartpole(8, 256, 20),
@@ -91,6 +99,7 @@ JOBS = {
             "policy_kwargs": {"net_arch": [64, 64]},
         },
         [("dummy", 1)],
+        compiled_threads=1,
     ),
     "sac": _pendulum("SAC"),
     "td3": _pendulum("TD3"),

@@ -76,7 +76,7 @@ def ours_of(job: Job, device: str, caches: str | None) -> dict[str, Maker]:
             Ours, job, device, n, mixin, caches and f"{caches}/{mixin}{n}"
         )
         for mixin in job.mixins
-        for n in THREADS
+        for n in ([job.compiled_threads or available_cores()] if caches else THREADS)
     }
 
 

@@ -25,7 +25,13 @@ SOURCES = "algorithms/*.py", "ops/linear.py", "ops/losses.py", "ops/returns.py",
 #: These only find mistakes and report them.
 LEFT_OUT = "checking.py", "checking_capture.py", "idle_hooks.py"
 TESTS = "algorithms", "engine/test_engine.py", "engine/test_own_parts.py", "ops", "replay", "sources", "transformers"
-TESTS += "networks", "engine/test_capture.py", "test_released_numbers.py", "test_stored_formats.py", "trainers/test_nothing_lost.py"
+TESTS += (
+    "networks",
+    "engine/test_capture.py",
+    "test_released_numbers.py",
+    "test_stored_formats.py",
+    "trainers/test_nothing_lost.py",
+)
 #: Tests that learn a task take long, and notice little.
 NOT_LEARNING = "not (learns or bootstrap_at or recalls or tunes or teaches or pays_more or beside_a_recurrent)"
 SLOWEST_TEST, HANGING = 2.0, 20  # Seconds.

@@ -1,6 +1,5 @@
-import functools
-
 import copy
+import functools
 
 import pytest
 import torch
@@ -203,4 +202,7 @@ def test_a_copy_of_a_buffer_takes_steps_of_its_own():
     other = copy.deepcopy(buffer)
     other.add(rows_of([1, 1], [7, 8]))
     buffer.add(rows)
-    assert [each.everything().observation.flatten().tolist() for each in (buffer, other)] == [[0, 1, 0, 1], [0, 1, 7, 8]]
+    assert [each.everything().observation.flatten().tolist() for each in (buffer, other)] == [
+        [0, 1, 0, 1],
+        [0, 1, 7, 8],
+    ]
