@@ -46,7 +46,7 @@ def tanh(values: Tensor) -> Tensor:
     return (within * _polynomial(_TANH_P, within * within) / _polynomial(_TANH_Q, within * within)).clamp(-1, 1)
 
 
-def _polynomial(coefficients: Sequence[float], values: Tensor) -> Any:
+def _polynomial(coefficients: Sequence[Any], values: Tensor) -> Any:
     return functools.reduce(lambda total, each: total * values + each, coefficients)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from alf_lite import Checkpointer, UserError, algorithms, optimizers
+from alf_lite.capture.backends import without_compiler
 from alf_lite.optimizers.from_torch import TorchGroup, as_rule
 from alf_lite.optimizers.groups import minimize
 from tests.building import trained, world
@@ -90,6 +91,8 @@ def test_what_cannot_serve_is_refused(optimizer, message):
 
 
 @pytest.mark.slow
+@pytest.mark.compiles
+@without_compiler()  # This leaves torch.compile alone, and spares compiling the rollout step.
 def test_it_steps_inside_a_compiled_update():
     rule = optimizers.TorchOptimizer(torch.optim.SGD, lr=lambda: 0.01)
     eager, compiled = (ppo(rule, 3, {"compile": each}) for each in (False, True))
