@@ -187,7 +187,7 @@ class ReplayBuffer:
         self._rows = [_quick_to_write(leaf.unflatten(0, (self.capacity, self.num_envs))) for leaf in self._storage]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """In a copy, NumPy's views would no longer be of the tensors."""
+        """Copying parts a NumPy view from its tensor, so a copy makes its own views."""
         vars(self).update(state, _last_added=None)
         self._view_rows()
 
