@@ -11,8 +11,8 @@ from alf_lite.checks.ranges import PositiveSchedule, Share
 from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
 from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
-from alf_lite.networks import EncodingNetwork
 from alf_lite.networks.action_range import ActionRange
+from alf_lite.networks.encoding import plain_encoder
 from alf_lite.networks.masks import ActionMasks
 from alf_lite.networks.projections import choices_of
 from alf_lite.ops.returns import total_reward
@@ -43,7 +43,7 @@ class ArsAlgorithm(Algorithm):
             raise UserError(f"{self.name} needs one continuous action or one discrete choice, not {action_spec}.")
         if self.config and not self.config.complete_episodes:
             raise UserError(f"{self.name} compares whole episodes: set TrainerConfig.complete_episodes = True.")
-        self.encoder = EncodingNetwork(observation_spec, (), (), lstm_hidden_size=None)
+        self.encoder = plain_encoder(observation_spec, (), (), "relu")
         self.range = ActionRange(action_spec) if action_spec.is_continuous else None
         self._lowest, outputs = (0, action_spec.numel) if self.range else choices_of(action_spec)
         self.weights = nn.Parameter(torch.zeros(self.encoder.feature_size, outputs))

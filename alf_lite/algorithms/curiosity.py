@@ -109,7 +109,8 @@ class ICMAlgorithm(_Curiosity):
         super().__init__(observation_spec, action_spec, **kwargs)
         features, sizes = TensorSpec((feature_size,)), {"fc_layer_params": (hidden_size,), "lstm_hidden_size": None}
         self.features = _Features(build_network(encoder_ctor, "encoder", observation_spec), feature_size)
-        self.forward_model = _Features(EncodingNetwork((features, action_spec), **sizes), feature_size)  # type: ignore[arg-type]
+        joined: dict[str, Any] = {**sizes, "input_preprocessors": None, "preprocessing_combiner": None}
+        self.forward_model = _Features(EncodingNetwork((features, action_spec), **joined), feature_size)
         self.inverse_model = ActorDistributionNetwork((features, features), action_spec, **sizes)  # type: ignore[arg-type]
         self._forward_weight = forward_weight
         self.ranges: Any = nn.ModuleList(ActionRange(spec) for spec in nest.flatten(action_spec))

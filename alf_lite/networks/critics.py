@@ -11,7 +11,7 @@ from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
 from alf_lite.networks.action_range import ActionRange
 from alf_lite.networks.blocks import Block
-from alf_lite.networks.encoding import EncodingNetwork, Widths
+from alf_lite.networks.encoding import EncodingNetwork, Widths, plain_encoder
 from alf_lite.networks.inputs import ConvParams
 from alf_lite.networks.layers import Activation, ActivationName, Cell, NoisyLinear
 from alf_lite.networks.projections import choices_of
@@ -54,7 +54,7 @@ class CriticNetwork(nn.Module):
         self.state_spec, self._squeezes = self.encoder.state_spec, num_outputs is None
         self.ranges: Any = nn.ModuleList(ActionRange(spec) for spec in nest.flatten(action_spec))
         joint_spec = TensorSpec((self.encoder.feature_size + sum(spec.numel for spec in nest.flatten(action_spec)),))
-        self.joint = EncodingNetwork(joint_spec, None, joint_fc_layer_params, activation, None, rnn_cell, False, block)
+        self.joint = plain_encoder(joint_spec, None, joint_fc_layer_params, activation, block)
         self.value = self.joint.output_layer(num_outputs or 1, 1.0)
 
     def forward(

@@ -1,26 +1,34 @@
 """``EncodingNetwork``: from any nest of inputs to one vector of features."""
 
+import copy
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
 
 from alf_lite.checks.errors import UserError
-from alf_lite.checks.ranges import Size
+from alf_lite.checks.ranges import Kind, Size
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
 from alf_lite.networks.blocks import Block, normalized_stack
 from alf_lite.networks.inputs import ConvParams, input_encoder
 from alf_lite.networks.layers import Activation, ActivationName, Cell, Recurrent, activation_named, initialized
+from alf_lite.networks.preprocessing import Preprocessed, for_each_field
 from alf_lite.ops import devices
 from alf_lite.runtime import run
 from alf_lite.settings.declaring import configurable
 
 #: The width of one layer, or of each of several.
 Widths = Size | Sequence[Size] | None
+
+Combiner = Annotated[
+    Callable[..., Tensor],
+    Kind("a function, or @NestSum() with the parentheses", lambda each: not isinstance(each, type)),
+]
 
 _MOST_WEIGHTS = 2**31
 
@@ -43,6 +51,10 @@ class EncodingNetwork(nn.Module):
         orthogonal_init: orthogonal weights, in place of torch's initialisation.
         block: what each of ``fc_layer_params`` is. ``plain`` is a layer and its activation, ``layer_norm`` and
             ``batch_norm`` add that normalisation, and ``residual`` is SimBa's block, with a layer norm after the last.
+        input_preprocessors: a nest like the input's, whose entries make their fields' vectors. Each is
+            ``EmbeddingPreprocessor``, or any encoder that ``build_network`` takes. A field that is left out, or has
+            ``None``, is read as usual.
+        preprocessing_combiner: from the nest of those vectors to one, such as ``NestSum()``. The default joins them.
     """
 
     def __init__(
@@ -55,6 +67,8 @@ class EncodingNetwork(nn.Module):
         rnn_cell: Cell = "lstm",
         orthogonal_init: bool = True,
         block: Block = "plain",
+        input_preprocessors: Nest = None,
+        preprocessing_combiner: Combiner | None = None,
     ) -> None:
         super().__init__()
         self.input_tensor_spec, self.activation = input_tensor_spec, activation_named(activation)
@@ -63,11 +77,19 @@ class EncodingNetwork(nn.Module):
         gain = math.sqrt(2) if orthogonal_init else None
         # With no bias, an observation of zeros would leave every ReLU without a gradient.
         bias = 0.01 if activation in ("relu", torch.relu) else 0.0
+        fields = zip(
+            nest.flatten(input_tensor_spec), for_each_field(input_preprocessors, input_tensor_spec), strict=True
+        )
         parts = [
-            input_encoder(spec, conv_layer_params, self.activation, gain) for spec in nest.flatten(input_tensor_spec)
+            input_encoder(spec, conv_layer_params, self.activation, gain) if own is None else Preprocessed(own, spec)
+            for spec, own in fields
         ]
-        self.parts = nn.ModuleList(parts)
-        widths = _widths(sum(part.size for part in parts), "fc_layer_params", fc_layer_params)
+        self.parts, size = nn.ModuleList(parts), sum(part.size for part in parts)
+        is_module = isinstance(preprocessing_combiner, nn.Module)
+        self.combiner = copy.deepcopy(preprocessing_combiner) if is_module else preprocessing_combiner
+        if self.combiner is not None:
+            size = self._combined([torch.zeros(2, part.size) for part in parts]).shape[-1]
+        widths = _widths(size, "fc_layer_params", fc_layer_params)
         pairs = itertools.pairwise(widths) if block == "plain" else ()
         self.layers = nn.ModuleList(initialized(nn.Linear(*pair), gain, bias) for pair in pairs)
         is_normalized = block != "plain" and len(widths) > 1
@@ -95,10 +117,15 @@ class EncodingNetwork(nn.Module):
     def _features(self, inputs: Nest) -> Tensor:
         # Calling forward directly skips nn.Module's hook machinery, a third of a small layer's time.
         vectors = [part.forward(leaf) for part, leaf in zip(self.parts, nest.flatten(inputs), strict=True)]
-        features = vectors[0] if len(vectors) == 1 else torch.cat(vectors, -1)
+        features = self._combined(vectors)
         if self.blocks is not None:
             return self.blocks(features.reshape(-1, features.shape[-1])).view(*features.shape[:-1], -1)
         return self._dense(layers, features) if (layers := [*self.layers]) else features
+
+    def _combined(self, vectors: list[Tensor]) -> Tensor:
+        if self.combiner is not None:
+            return self.combiner(nest.pack_sequence_as(self.input_tensor_spec, vectors))
+        return vectors[0] if len(vectors) == 1 else torch.cat(vectors, -1)
 
     def _dense(self, layers: list[nn.Module], features: Tensor) -> Tensor:
         """On more than two dimensions, each layer would reshape by itself, forwards and backwards."""
@@ -114,6 +141,40 @@ class EncodingNetwork(nn.Module):
 
     def output_layer(self, size: int, gain: float) -> nn.Module:
         return initialized(nn.Linear(self.feature_size, size), gain if self._orthogonal_init else None)
+
+
+@configurable
+class EmbeddingPreprocessor(nn.Module):
+    """One field as ``embedding_dim`` numbers. For an integer, that is a learned row for each of its values.
+
+    The layers in front of the last, linear one are an ``EncodingNetwork``'s.
+    """
+
+    def __init__(
+        self,
+        input_tensor_spec: TensorSpec,
+        embedding_dim: Size = 32,
+        conv_layer_params: ConvParams | None = None,
+        fc_layer_params: Widths = (),
+        activation: ActivationName | Activation = "relu",
+        last_activation: ActivationName | Activation | None = None,
+    ) -> None:
+        super().__init__()
+        self.encoder = plain_encoder(input_tensor_spec, conv_layer_params, fc_layer_params, activation)
+        self.embedding = nn.Linear(self.encoder.feature_size, embedding_dim)
+        self._last_activation: Any = last_activation and activation_named(last_activation)
+        self.output_spec = TensorSpec((embedding_dim,))
+
+    def forward(self, inputs: Tensor, state: Nest = ()) -> tuple[Tensor, Nest]:
+        features = self.embedding(self.encoder(inputs)[0])
+        return self._last_activation(features) if self._last_activation else features, state
+
+
+def plain_encoder(
+    spec: Nest, convolutions: ConvParams | None, widths: Widths, activation: Any, block: str = "plain"
+) -> EncodingNetwork:
+    """For the inside of another network: a conf's bindings on ``EncodingNetwork`` do not reach it."""
+    return EncodingNetwork(spec, convolutions, widths, activation, None, "lstm", False, block, None, None)
 
 
 def _widths(input_size: int, name: str, sizes: int | Sequence[int] | None) -> list[int]:
