@@ -76,9 +76,10 @@ def play_run(flags: argparse.Namespace) -> None:
 
     import numpy as np
 
+    from alf_lite.environments.window import can_open_window
     from alf_lite.playback.opening import opened_run
     from alf_lite.playback.player import play
-    from alf_lite.playback.recorder import NO_DISPLAY, can_open_window
+    from alf_lite.playback.recorder import NO_DISPLAY
     from alf_lite.runtime.metrics import finite
     from alf_lite.storage.run_folder import write_atomically
     from alf_lite.storage.run_record import conf_file

@@ -20,6 +20,7 @@ from alf_lite.data.steps import StepType, TimeStep
 from alf_lite.environments.access import Reachable, Request
 from alf_lite.environments.shards import Shard, StepArrays, common_description
 from alf_lite.environments.spaces import Leaf, leaves_of
+from alf_lite.environments.window import Rendering
 from alf_lite.processes.worker import Portable, ProcessWorker
 from alf_lite.settings.parcel import Parcel, count_as_read
 
@@ -27,7 +28,7 @@ from alf_lite.settings.parcel import Parcel, count_as_read
 _SPIN_SECONDS = 0.002
 
 
-class BatchedEnvironment(Reachable):
+class BatchedEnvironment(Reachable, Rendering):
     """Each shard is ``(rows, constructor)``. With ``step_in_caller``, the first stays in this process.
 
     Steps pass through an unnamed file of shared memory, which goes with the last process that holds it.
@@ -117,10 +118,6 @@ class BatchedEnvironment(Reachable):
             self._time_step = copies
         return self._time_step
 
-    def render(self) -> Any:
-        """The first environment's picture, or ``None`` if it was made without a ``render_mode``."""
-        return self._ask_first_shard("render")
-
     def judge_goals(self, achieved: Tensor, desired: Tensor) -> tuple[Tensor, Tensor]:
         """For a goal task: the reward of each ``[N, ...]`` pair, and whether it ends the episode."""
         reward, ended = self._ask_first_shard("judge_goals", achieved.numpy(force=True), desired.numpy(force=True))
@@ -137,7 +134,11 @@ class BatchedEnvironment(Reachable):
         self._ask_first_shard("let_go")
 
     def close(self) -> None:
+        super().close()
         self._finalizer()
+
+    def _picture(self) -> np.ndarray | None:
+        return self._ask_first_shard("render")
 
     def _reach(self, request: Request) -> list[Any]:
         self._check_open()

@@ -18,11 +18,12 @@ from alf_lite.environments.batched import spec_of
 from alf_lite.environments.shards import describe
 from alf_lite.environments.spaces import Leaf, leaves_of
 from alf_lite.environments.vector_shard import first_picture
+from alf_lite.environments.window import Rendering
 from alf_lite.ops import devices
 from alf_lite.ops.choosing import where
 
 
-class TensorBatch(Reachable):
+class TensorBatch(Reachable, Rendering):
     """Shapes are checked against the declared spaces. Values are not, since that would wait for the device."""
 
     shares_no_tensors = True
@@ -85,8 +86,7 @@ class TensorBatch(Reachable):
     def current_time_step(self) -> TimeStep:
         return self.reset() if self._time_step is None else self._time_step
 
-    def render(self) -> np.ndarray | None:
-        """The first environment's picture, or ``None`` if it was made without a ``render_mode``."""
+    def _picture(self) -> np.ndarray | None:
         frames = self._env.render() if self._env.render_mode else None
         frames = nest.map_structure(lambda each: each.numpy(force=True) if isinstance(each, Tensor) else each, frames)
         return None if frames is None else boundary.as_picture(first_picture(frames))
@@ -95,6 +95,7 @@ class TensorBatch(Reachable):
         self._seed = seed
 
     def close(self) -> None:
+        super().close()
         self._env.close()
 
     def _reach(self, request: Request) -> list[Any]:

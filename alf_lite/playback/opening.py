@@ -10,7 +10,7 @@ from alf_lite.algorithms import Algorithm
 from alf_lite.algorithms.building import build_algorithm
 from alf_lite.checks.arguments import only_warning
 from alf_lite.environments.create import make_environment
-from alf_lite.playback.recorder import has_display
+from alf_lite.environments.window import has_display
 from alf_lite.processes.seeds import derive_seeds, seed_generators
 from alf_lite.settings import values
 from alf_lite.settings.conf import Conf

@@ -2,9 +2,9 @@
 
 import collections
 import contextlib
+import functools
 import inspect
 import os
-import sys
 import warnings
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -17,6 +17,7 @@ from alf_lite.checks.errors import UserError
 from alf_lite.checks.ranges import Count, Range
 from alf_lite.data.steps import AlgStep, TimeStep
 from alf_lite.environments.boundary import as_picture
+from alf_lite.environments.window import Rendering, Window, can_open_window
 from alf_lite.playback.overlays import Moment, Overlay
 
 NO_DISPLAY = "there is no display for a window. Use --record_file=out.mp4, or --norender."
@@ -41,7 +42,8 @@ class _Viewer:
         self._overlay = Overlay(render_prediction, future_steps) if render_prediction or future_steps else None
         self._waiting: collections.deque[Moment] = collections.deque()
         self._render: Any = getattr(env, "render", lambda: None)
-        self._takes_mode = "mode" in inspect.signature(self._render).parameters
+        is_ours = isinstance(getattr(self._render, "__self__", None), Rendering)
+        self._takes_mode = not is_ours and "mode" in inspect.signature(self._render).parameters
         self._frame_shape: tuple[int, ...] = ()
 
     def capture_frame(
@@ -181,11 +183,12 @@ class VideoRecorder(_Viewer):
 class WindowViewer(_Viewer):
     """Shows frames in a window; closing it interrupts play."""
 
-    _window: Any = None
+    @functools.cached_property
+    def _window(self) -> Window:
+        return Window()
 
     def close(self) -> None:
-        if self._window:
-            self._window.destroy()
+        self._window.close()
 
     def _picture(self, mode: str = "human") -> np.ndarray | None:
         # An environment whose render takes a mode draws its own window, unless there is more to draw.
@@ -196,22 +199,4 @@ class WindowViewer(_Viewer):
         return picture
 
     def _show(self, frame: np.ndarray) -> None:
-        os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-        import pygame
-
-        size = frame.shape[1::-1]
-        if self._window is None:
-            pygame.display.init()
-            self._window = pygame.Window("alf_lite", size)
-        self._window.get_surface().blit(pygame.image.frombuffer(frame.tobytes(), size, "RGB"), (0, 0))
-        self._window.flip()
-        if any(event.type in (pygame.QUIT, pygame.WINDOWCLOSE) for event in pygame.event.get()):
-            raise KeyboardInterrupt("the window was closed")
-
-
-def has_display() -> bool:
-    return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY")))
-
-
-def can_open_window() -> bool:
-    return has_display() or "SDL_VIDEODRIVER" in os.environ
+        self._window.show(frame)
