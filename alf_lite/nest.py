@@ -1,4 +1,4 @@
-"""The public names of ``alf_lite.data.nest``."""
+"""The public functions over nests."""
 
 from alf_lite.data.nest import (
     Nest,
@@ -12,6 +12,7 @@ from alf_lite.data.nest import (
     pack_sequence_as,
     structure,
 )
+from alf_lite.ops.tensors import stack as stack_nests
 
 __all__ = [
     "Nest",
@@ -23,5 +24,6 @@ __all__ = [
     "map_structure",
     "map_structure_with_paths",
     "pack_sequence_as",
+    "stack_nests",
     "structure",
 ]

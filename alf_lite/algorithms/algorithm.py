@@ -14,8 +14,9 @@ from alf_lite.data import nest, specs
 from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
 from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
-from alf_lite.engine.loop import Engine, LocalSupplier
-from alf_lite.engine.suppliers import NoSteps, OwnUnroll
+from alf_lite.engine.loop import Engine
+from alf_lite.engine.own_unroll import OwnUnroll
+from alf_lite.engine.suppliers import LocalSupplier, NoSteps
 from alf_lite.ops import distributions
 from alf_lite.ops.losses import reduce_losses
 from alf_lite.ops.sequences import scan
@@ -219,12 +220,25 @@ class Algorithm(nn.Module):
         """The optimizers that move its parameters, and those of the algorithms inside it."""
         return list(dict.fromkeys(group.rule for group in self._ownership.groups if group.rule))
 
+    def optimizers(self) -> list[Optimizer]:
+        """ALF's name for ``update_rules``."""
+        return self.update_rules()
+
     def unroll(self, unroll_length: int) -> Experience:
         """Collect that many rows, transformed; on-policy, ``rollout_info`` keeps its graph.
 
-        Training uses an override of this. It then gets one more row, to bootstrap from, unless it uses replay.
+        Training uses an override of this. Unless it uses replay, the last row that it returns only bootstraps, and
+        ``super().unroll`` adds a row for that.
         """
         return engine_of(self).unroll(unroll_length)
+
+    def observe_for_metrics(self, time_step: TimeStep) -> None:
+        """Within an ``unroll`` of your own: count one step of the environment, once."""
+        self._own_unroll("observe_for_metrics").observe_for_metrics(time_step)
+
+    def observe_for_replay(self, experience: Experience) -> None:
+        """Within an ``unroll`` of your own: hand one untransformed ``[B]`` row to replay and to the normalisers."""
+        self._own_unroll("observe_for_replay").observe_for_replay(experience)
 
     def train_iter(self) -> int:
         """Collect one unroll and train; returns the environment steps that it took."""
@@ -249,6 +263,11 @@ class Algorithm(nn.Module):
             return {"moments": self._ownership, **counters}
         source = engine_of(self).source if self._run and self.config else None
         return {"buffer": source} if source and source.keeps_steps else {}
+
+    def _own_unroll(self, method: str) -> OwnUnroll:
+        if not isinstance(supplier := engine_of(self).local, OwnUnroll):
+            raise UserError(f"{self.name}.{method} is for an override of unroll. The built-in one does that itself.")
+        return supplier
 
     @functools.cached_property
     def _children(self) -> dict[str, "Algorithm"]:

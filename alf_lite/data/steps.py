@@ -97,6 +97,11 @@ class Experience(NamedTuple):
         return TimeStep(*self[:6])
 
 
+def make_experience(time_step: TimeStep, alg_step: AlgStep, state: Nest) -> Experience:
+    """One ``[B]`` row: a step, what the algorithm did on it, and the state that it started from."""
+    return Experience(*time_step[:6], alg_step.output, alg_step.info, state, ~time_step.is_last())
+
+
 class LossInfo(NamedTuple):
     """What ``calc_loss`` returns.
 

@@ -53,9 +53,8 @@ class Collectors:
 
     def prepare(self, config: TrainerConfig, make_environment: Callable[..., Any]) -> Callable[[Any], Fleet]:
         """A function that starts the collectors for an algorithm, with the gin bindings of this moment."""
-        for option in ("complete_episodes", "save_trajectories"):
-            if getattr(config, option):
-                raise UserError(f"TrainerConfig.{option} works only without collectors.")
+        if config.complete_episodes:
+            raise UserError("TrainerConfig.complete_episodes works only without collectors.")
         own = changed(config, collectors=None, data_parallel=False, device="cpu", replay_device=None, callbacks=())
         own.model_version = model_version_of(config)  # A collector may not see the run's folder.
         return functools.partial(Fleet, self, Parcel(functools.partial(CollectorProcess, own, make_environment)))

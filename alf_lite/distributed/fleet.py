@@ -16,7 +16,7 @@ from alf_lite.capture.flattening import flatten
 from alf_lite.checks.errors import WorkerError, WorkerLostError
 from alf_lite.data.nest import Nest
 from alf_lite.distributed.packing import pack, unpack
-from alf_lite.engine.loop import StepCounts
+from alf_lite.engine.suppliers import StepCounts
 from alf_lite.environments.access import Request
 from alf_lite.ops import devices, tensors
 from alf_lite.processes.learners import Share

@@ -69,7 +69,7 @@ class CapturedCollector(Collector):
     def _step_in_place(self, action: Nest) -> Nest:
         """Returns the part of the new ``env_info`` that ``cut_short`` reads."""
         if self._shares_memory:
-            self._env.step_in_place(action)
+            self._timed(self._env.step_in_place, action)
             self._arrivals.add(raw := self._raw)
         else:
             raw = self._step_env(action, has_graph=False)

@@ -1,5 +1,6 @@
 """``Collector``: the one loop in which a policy meets an environment."""
 
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -82,6 +83,8 @@ class Collector:
         self.tracker, self.episodes = self._arrivals.tracker, self._arrivals.episodes
         #: Functions that see each row before its action is executed.
         self.observers: list[Callable[[Row], None]] = []
+        #: The time spent in the environment's ``step``; whoever drives the collector resets this.
+        self.env_seconds = 0.0
 
     def restart(self) -> None:
         """Reset every environment."""
@@ -165,7 +168,13 @@ class Collector:
     def _step_env(self, action: Nest, has_graph: bool) -> TimeStep:
         if self._copies or has_graph or self._env_device != self._device:
             action = devices.moved(action, self._env_device)
-        return self._received(self._env.step(action))
+        return self._received(self._timed(self._env.step, action))
+
+    def _timed(self, step: Callable[[Nest], Any], action: Nest) -> Any:
+        start = time.perf_counter()
+        result = step(action)
+        self.env_seconds += time.perf_counter() - start
+        return result
 
     def _received(self, given: TimeStep) -> TimeStep:
         """The step on the policy's device, in tensors that the environment will not write into."""

@@ -1,22 +1,22 @@
 """``Engine``: the training loop. A supplier brings unrolls, a source cuts batches, and a learner trains on them."""
 
 import functools
-import math
+import itertools
+import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import torch
 
 from alf_lite.capture import traceable
 from alf_lite.data.steps import Experience
-from alf_lite.engine.captured_collector import CapturedCollector
-from alf_lite.engine.collector import Collector
 from alf_lite.engine.learner import Learner
-from alf_lite.engine.program import Capture
 from alf_lite.engine.protocol import Trainable
+from alf_lite.engine.suppliers import LocalSupplier, StepCounts, Supplier
 from alf_lite.networks.modes import steady
-from alf_lite.ops import tensors
 from alf_lite.processes.machine import torch_threads
+from alf_lite.replay.trajectories import Arrays
+from alf_lite.runtime import summary
 from alf_lite.runtime.metrics import Episode, MetricSet
 from alf_lite.runtime.run import Run
 from alf_lite.sources.base import BatchSource, Unroll
@@ -25,27 +25,10 @@ from alf_lite.sources.choosing import source_for
 _EPISODES_AVERAGED = 50
 
 
-class StepCounts(NamedTuple):
-    """The steps that an unroll took, and the episodes that ended in it, timed from its start."""
-
-    steps: int
-    episodes: list[Episode]
-
-
-class Supplier(Protocol):
-    """Where unrolls come from: this process, collectors in others, or nowhere."""
-
-    def take(self) -> tuple[Unroll | None, list[StepCounts]]:
-        """What to train on next, or ``None`` if nothing more will come; and all the steps taken meanwhile."""
-
-    def statistics(self) -> dict[str, float]:
-        """Further entries for ``metrics.jsonl``."""
-
-
 class Engine:
     """Trains one algorithm in its run. Acting needs no source and no learner, so ``build`` makes those."""
 
-    def __init__(self, algorithm: Trainable, run: Run, local: "LocalSupplier") -> None:
+    def __init__(self, algorithm: Trainable, run: Run, local: LocalSupplier) -> None:
         self.algorithm, self.run, self.local = algorithm, run, local
         self.supplier: Supplier = local
         self.is_built = False
@@ -54,6 +37,8 @@ class Engine:
         self.metrics = MetricSet(_EPISODES_AVERAGED, run.env.reward_spec().shape)
         #: Functions that see each finished episode.
         self.observers: list[Callable[[Episode], None]] = [self.metrics.record]
+        self.trajectory_observers: list[Callable[[Arrays], None]] = []
+        self._store_seconds: float | None = None
 
     def iterate(self) -> int:
         """One iteration; returns the environment steps that it took."""
@@ -61,20 +46,25 @@ class Engine:
         run.summary_due = (run.iteration + 1) % run.config.summary_interval == 0 or run.iteration == 0
         # While collecting, other threads would only take cores from the environment's workers.
         with run.active(), torch_threads(1), steady(self.algorithm):
-            unroll = self._counted(*self.supplier.take())
-            if unroll:
-                self.is_updating = True
+            start = time.perf_counter()
+            unroll, counts = self.supplier.take()
+            if unroll := self._counted(unroll, counts):
+                self.is_updating, collected = True, time.perf_counter()
                 with torch_threads(run.config.num_threads), torch.enable_grad():
                     self.algorithm.train_on(unroll)  # This is the method below, unless it is overridden.
+                if summary.should_record_summaries():
+                    self._summarize_times(collected - start, time.perf_counter() - collected, counts)
         run.iteration, self.is_updating = run.iteration + 1, False
-        run.stopped |= unroll is None
+        run.stopped |= unroll is None and not run.is_signalled()
         return run.env_steps - before
 
     def train_on(self, unroll: Unroll) -> None:
         source, learner = self.source, self.learner
         if not source.keeps_steps:
             unroll = unroll._replace(experience=learner.preprocess(unroll.experience))
+        start = time.perf_counter()
         source.add(unroll)
+        self._store_seconds = time.perf_counter() - start
         if learner.takes_plans:
             for plan in source.plans():
                 learner.update_from(plan)
@@ -108,81 +98,19 @@ class Engine:
     def _counted(self, unroll: Unroll | None, counts: Sequence[StepCounts]) -> Unroll | None:
         """Count what all learners took; returns the unroll only if each of them has one."""
         reports = self.run.learners.gather((unroll is not None, counts))
-        for steps, episodes in (each for _, theirs in reports for each in theirs):
+        for steps, episodes, _, trajectories in (each for _, theirs in reports for each in theirs):
+            for trajectory, keep in itertools.product(trajectories, self.trajectory_observers):
+                keep(trajectory)
             for episode in episodes:
                 for observer in self.observers:
                     observer(episode._replace(env_steps=self.run.env_steps + episode.env_steps))
             self.run.env_steps += steps
         return unroll if all(has_one for has_one, _ in reports) else None
 
-
-class LocalSupplier:
-    """Unrolls of the run's own environment."""
-
-    def __init__(self, algorithm: Trainable, run: Run) -> None:
-        self._algorithm, self._run = algorithm, run
-        #: Whether an on-policy update goes through the graph of its rollout.
-        self.needs_graph: Callable[[], bool] = lambda: True
-        #: Whether anything may hold on to an unroll after its iteration.
-        self.is_kept = True
-
-    @functools.cached_property
-    def capture(self) -> Capture | None:
-        algorithm, config = self._algorithm, self._run.config
-        return Capture(algorithm, config.compile, [config, *algorithm.update_rules()]) if config.compile else None
-
-    @functools.cached_property
-    def collector(self) -> Collector:
-        env, algorithm = self._run.env, self._algorithm
-        return CapturedCollector(env, algorithm, self.capture) if self.capture else Collector(env, algorithm)
-
-    def take(self) -> tuple[Unroll | None, list[StepCounts]]:
-        algorithm, run, config = self._algorithm, self._run, self._run.config
-        length, bootstrap = config.unroll_length, not algorithm.uses_replay()
-        if bootstrap:  # Nothing keeps the steps of a warm-up, so they are one long unroll.
-            missing = config.initial_collect_steps - run.env_steps
-            length = max(length, math.ceil(missing / (run.env.batch_size * run.learners.size)))
-        return self.for_training(
-            length, algorithm.is_on_policy() and self.needs_graph(), bootstrap, config.complete_episodes
-        )
-
-    def statistics(self) -> dict[str, float]:
-        return {}
-
-    def unroll(self, length: int) -> tuple[Unroll, list[StepCounts]]:
-        """What ``Algorithm.unroll`` collects."""
-        return self.collect(length, self._algorithm.is_on_policy() and torch.is_grad_enabled())
-
-    def example(self) -> Unroll:
-        """One row whose action is not executed. Only a step of the policy shows which fields it stores."""
-        return self.collect(0, with_graph=False, bootstrap=True)[0]
-
-    def collect(
-        self, length: int, with_graph: bool, bootstrap: bool = False, complete_episodes: bool = False
-    ) -> tuple[Unroll, list[StepCounts]]:
-        """An unroll that the run has not counted yet."""
-        with self._run.active(), torch.set_grad_enabled(with_graph), steady(self._algorithm):
-            return self._with_counts(self.collector.unroll(length, bootstrap, complete_episodes))
-
-    def for_training(
-        self, length: int, with_graph: bool, bootstrap: bool = False, complete_episodes: bool = False
-    ) -> tuple[Unroll, list[StepCounts]]:
-        """The same, within an iteration; a subclass may put the algorithm's own ``unroll`` here."""
-        collector = self.collector
-        if with_graph or complete_episodes or not isinstance(collector, CapturedCollector):
-            return self.collect(length, with_graph, bootstrap, complete_episodes)
-        with torch.no_grad():
-            unroll = collector.unroll_in_place(length, bootstrap)
-        if self.is_kept and collector.is_fixed:
-            raw, experience = tensors.map_tensors(torch.clone, unroll[:2])
-            unroll = unroll._replace(raw=raw, experience=experience)
-        return self._with_counts(unroll)
-
-    def _with_counts(self, unroll: Unroll) -> tuple[Unroll, list[StepCounts]]:
-        collector, episodes = self.collector, []
-        if collector.episodes:
-            first_id = self._run.share.rank * self._run.env.batch_size
-            episodes = [episode._replace(env_id=first_id + episode.env_id) for episode in collector.episodes]
-            collector.episodes.clear()
-        steps, collector.tracker.env_steps = collector.tracker.env_steps, 0
-        return unroll, [StepCounts(steps, episodes)]
+    def _summarize_times(self, unroll: float, train: float, counts: Sequence[StepCounts]) -> None:
+        known = [each.env_seconds for each in counts if each.env_seconds is not None]
+        stepping = sum(known) / len(known) if known else None
+        times = {"unroll": unroll, "unroll_env_step": stepping, "unroll_store_exp": self._store_seconds, "train": train}
+        for name, seconds in times.items():
+            if seconds is not None:
+                summary.scalar(f"time/{name}", seconds)

@@ -1,19 +1,129 @@
-"""The suppliers for a run that takes no steps, and for an algorithm that overrides ``unroll``."""
+"""Suppliers: where an engine's unrolls come from."""
 
 import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
-from torch import Tensor
 
-from alf_lite.checks.errors import UserError
-from alf_lite.data.steps import Experience
-from alf_lite.engine.loop import LocalSupplier, StepCounts
+from alf_lite.data.steps import TimeStep
+from alf_lite.engine.arrivals import Arrivals
+from alf_lite.engine.captured_collector import CapturedCollector
+from alf_lite.engine.collector import Collector
+from alf_lite.engine.program import Capture
 from alf_lite.engine.protocol import Trainable
+from alf_lite.engine.trajectories import TrajectoryRecorder
+from alf_lite.networks.modes import steady
 from alf_lite.ops import tensors
-from alf_lite.ops.sequences import select_rows
-from alf_lite.runtime.metrics import EpisodeTracker
+from alf_lite.replay.trajectories import Arrays
+from alf_lite.runtime.metrics import Episode
 from alf_lite.runtime.run import Run
 from alf_lite.sources.base import Unroll
+
+
+class StepCounts(NamedTuple):
+    """The steps that an unroll took, and the episodes that ended in it, timed from its start."""
+
+    steps: int
+    episodes: list[Episode]
+    #: The time that the environment took, where that is known.
+    env_seconds: float | None = None
+    #: With ``save_trajectories``, the steps of those episodes.
+    trajectories: Sequence[Arrays] = ()
+
+
+class Supplier(Protocol):
+    """Where unrolls come from: this process, collectors in others, or nowhere."""
+
+    def take(self) -> tuple[Unroll | None, list[StepCounts]]:
+        """What to train on next, or ``None`` if nothing more will come; and all the steps taken meanwhile."""
+
+    def statistics(self) -> dict[str, float]:
+        """Further entries for ``metrics.jsonl``."""
+
+
+class LocalSupplier:
+    """Unrolls of the run's own environment."""
+
+    def __init__(self, algorithm: Trainable, run: Run) -> None:
+        self._algorithm, self._run = algorithm, run
+        #: Whether an on-policy update goes through the graph of its rollout.
+        self.needs_graph: Callable[[], bool] = lambda: True
+        #: Whether anything may hold on to an unroll after its iteration.
+        self.is_kept = True
+        self._recorder = TrajectoryRecorder(run.config.save_trajectory_infos) if run.config.save_trajectories else None
+
+    @functools.cached_property
+    def capture(self) -> Capture | None:
+        algorithm, config = self._algorithm, self._run.config
+        return Capture(algorithm, config.compile, [config, *algorithm.update_rules()]) if config.compile else None
+
+    @functools.cached_property
+    def collector(self) -> Collector:
+        env, algorithm = self._run.env, self._algorithm
+        collector = CapturedCollector(env, algorithm, self.capture) if self.capture else Collector(env, algorithm)
+        collector.observers += [self._recorder] if self._recorder else []
+        return collector
+
+    def take(self) -> tuple[Unroll | None, list[StepCounts]]:
+        algorithm, run, config = self._algorithm, self._run, self._run.config
+        length, bootstrap = config.unroll_length, not algorithm.uses_replay()
+        if bootstrap:  # Nothing keeps the steps of a warm-up, so they are one long unroll.
+            missing = config.initial_collect_steps - run.env_steps
+            length = max(length, math.ceil(missing / (run.env.batch_size * run.learners.size)))
+        return self.for_training(
+            length, algorithm.is_on_policy() and self.needs_graph(), bootstrap, config.complete_episodes
+        )
+
+    def statistics(self) -> dict[str, float]:
+        return {}
+
+    def unroll(self, length: int) -> tuple[Unroll, list[StepCounts]]:
+        """What ``Algorithm.unroll`` collects."""
+        return self.collect(length, self._algorithm.is_on_policy() and torch.is_grad_enabled())
+
+    def example(self) -> Unroll:
+        """One row whose action is not executed. Only a step of the policy shows which fields it stores."""
+        return self.collect(0, with_graph=False, bootstrap=True)[0]
+
+    def collect(
+        self, length: int, with_graph: bool, bootstrap: bool = False, complete_episodes: bool = False
+    ) -> tuple[Unroll, list[StepCounts]]:
+        """An unroll that the run has not counted yet."""
+        with self._run.active(), torch.set_grad_enabled(with_graph), steady(self._algorithm):
+            return self._with_counts(self.collector.unroll(length, bootstrap, complete_episodes))
+
+    def for_training(
+        self, length: int, with_graph: bool, bootstrap: bool = False, complete_episodes: bool = False
+    ) -> tuple[Unroll, list[StepCounts]]:
+        """The same, within an iteration; a subclass may put the algorithm's own ``unroll`` here."""
+        collector = self.collector
+        if with_graph or complete_episodes or not isinstance(collector, CapturedCollector):
+            return self.collect(length, with_graph, bootstrap, complete_episodes)
+        with torch.no_grad():
+            unroll = collector.unroll_in_place(length, bootstrap)
+        if self.is_kept and collector.is_fixed:
+            raw, experience = tensors.map_tensors(torch.clone, unroll[:2])
+            unroll = unroll._replace(raw=raw, experience=experience)
+        return self._with_counts(unroll)
+
+    def _with_counts(self, unroll: Unroll) -> tuple[Unroll, list[StepCounts]]:
+        collector = self.collector
+        seconds, collector.env_seconds = collector.env_seconds, 0.0
+        return unroll, self._counts(collector, seconds, collector.current)
+
+    def _counts(
+        self, tally: Collector | Arrivals, env_seconds: float | None = None, current: TimeStep | None = None
+    ) -> list[StepCounts]:
+        """Takes what has been counted since the last call."""
+        episodes = []
+        if tally.episodes:
+            first_id = self._run.share.rank * self._run.env.batch_size
+            episodes = [episode._replace(env_id=first_id + episode.env_id) for episode in tally.episodes]
+            tally.episodes.clear()
+        steps, tally.tracker.env_steps = tally.tracker.env_steps, 0
+        return [StepCounts(steps, episodes, env_seconds, self._recorder.finished(current) if self._recorder else ())]
 
 
 class NoSteps(LocalSupplier):
@@ -25,61 +135,3 @@ class NoSteps(LocalSupplier):
     @functools.cached_property
     def _empty(self) -> Unroll:
         return self.example()
-
-
-class OwnUnroll(LocalSupplier):
-    """Trains on what the algorithm's ``unroll`` returns: the base class's steps with changes, or steps of its own."""
-
-    def __init__(self, algorithm: Trainable, run: Run) -> None:
-        super().__init__(algorithm, run)
-        self._name, self._tracker = f"{type(algorithm).__name__}.unroll", EpisodeTracker()
-        # While the override runs: how the iteration wants its steps, and what the base class has collected.
-        self._options: tuple[bool, bool, bool] | None = None
-        self._collected: list[tuple[Unroll, list[StepCounts]]] = []
-
-    def for_training(
-        self, length: int, with_graph: bool, bootstrap: bool = False, complete_episodes: bool = False
-    ) -> tuple[Unroll, list[StepCounts]]:
-        self._options, self._collected = (with_graph, bootstrap, complete_episodes), []
-        try:
-            with self._run.active(), torch.set_grad_enabled(with_graph):
-                returned = self._algorithm.unroll(length)
-        finally:
-            self._options = None
-        if not isinstance(returned, Experience) or len(self._collected) > 1:
-            raise UserError(f"{self._name} must return an Experience, and call super().unroll at most once.")
-        graph = returned.rollout_info if with_graph else None
-        if with_graph:
-            returned = returned._replace(rollout_info=tensors.detach(graph))
-        unroll, counts = self._changed(returned, bootstrap) if self._collected else self._written(returned, bootstrap)
-        return unroll._replace(train_info=graph), counts
-
-    def unroll(self, length: int) -> tuple[Unroll, list[StepCounts]]:
-        if self._options is None:
-            return super().unroll(length)
-        self._collected.append(self.collect(length, *self._options))
-        return self._collected[-1][0], []
-
-    def _changed(self, returned: Experience, bootstrap: bool) -> tuple[Unroll, list[StepCounts]]:
-        """A change also reaches the raw steps, which replay stores, where no transformer lies between the two."""
-        unroll, counts = self._collected.pop()
-        changes = {}
-        for field, raw, seen, new in zip(Experience._fields, unroll.raw, unroll.experience, returned, strict=True):
-            if raw is seen:
-                changes[field] = new
-            elif new is not seen and not bootstrap:
-                raise UserError(
-                    f"{self._name} changed the transformed {field}, but replay stores the raw one. Make that change "
-                    "in preprocess_experience."
-                )
-        return unroll._replace(raw=unroll.raw._replace(**changes), experience=returned), counts
-
-    def _written(self, returned: Experience, bootstrap: bool) -> tuple[Unroll, list[StepCounts]]:
-        if len(getattr(self._algorithm.data_transformer, "stages", ())):
-            raise UserError(f"{self._name} must call super().unroll, because the data transformers need raw steps.")
-        valid = returned.valid.clone() if isinstance(returned.valid, Tensor) else ~returned.is_last()
-        valid[-1] &= not bootstrap
-        returned = tensors.detach(returned._replace(valid=valid))
-        self._tracker.env_steps, steps = 0, returned.time_step()
-        episodes = [each for row in range(len(valid)) for each in self._tracker.add(select_rows(steps, row))]
-        return Unroll(returned, returned, len(valid)), [StepCounts(self._tracker.env_steps, episodes)]

@@ -16,7 +16,7 @@ from torch.distributions import Distribution, Transform
 from alf_lite.checks.errors import UserError
 from alf_lite.data.nest import Nest
 
-__all__ = ["concat", "detach", "map_tensors", "split", "stack", "take_apart"]
+__all__ = ["concat", "detach", "map_tensors", "split", "stack", "take_apart", "tensor_extend_zero"]
 
 Builder = Callable[[Any], Any]
 
@@ -68,6 +68,11 @@ def split(nest: Nest, count: int, dim: int) -> list[Nest]:
         return [nest] * count
     tensors, build = take_apart(nest)
     return [build(part) for part in zip(*(tensor.tensor_split(count, dim) for tensor in tensors), strict=True)]
+
+
+def tensor_extend_zero(values: Tensor) -> Tensor:
+    """``[T, ...]`` in, ``[T+1, ...]`` out, with zeros in the last row."""
+    return torch.cat([values, values.new_zeros((1, *values.shape[1:]))])
 
 
 def sum_past(terms: Tensor, outer_rank: int) -> Tensor:

@@ -22,47 +22,58 @@ FORMAT_VERSION = 1
 Arrays = Mapping[str, np.ndarray]
 
 
-class TrajectoryWriter:
-    """Takes raw batched steps and writes each episode when it ends, after those already in ``folder``."""
+class TrajectoryBuilder:
+    """Takes raw batched steps, and gives the arrays of each episode when it ends."""
 
-    def __init__(self, folder: str | os.PathLike[str], save_infos: bool = False) -> None:
-        self._folder, self._save_infos = Path(folder), save_infos
-        self._folder.mkdir(parents=True, exist_ok=True)
-        self._numbers = itertools.count(1 + max(_numbered(self._folder), default=-1))
-        #: Further entries for the files that are written from now on.
-        self.tags: dict[str, int] = {}
+    def __init__(self, save_infos: bool) -> None:
+        self._save_infos = save_infos
         self._open: dict[int, list[dict[str, np.ndarray]]] = {}
 
-    def add(self, time_step: TimeStep, policy_step: AlgStep, env_ids: list[int] | None = None) -> None:
+    def add(self, time_step: TimeStep, policy_step: AlgStep, env_ids: list[int] | None = None) -> list[Arrays]:
         """Take one step of every environment, or of those listed."""
         fields = {"observation": time_step.observation, "action": policy_step.output, "reward": time_step.reward}
         if self._save_infos:
             fields["env_info"] = time_step.env_info
             fields["policy_info"] = nest.map_structure(_parameters, policy_step.info)
         arrays = {path: leaf.numpy(force=True) for path, leaf in nest.flatten_with_paths(fields)}
-        step_types = time_step.step_type.tolist()
+        step_types, ended = time_step.step_type.tolist(), []
         for index in range(len(step_types)) if env_ids is None else env_ids:
             if step_types[index] == StepType.FIRST:
                 self._open[index] = []
             self._open.setdefault(index, []).append({path: np.array(array[index]) for path, array in arrays.items()})
             if step_types[index] == StepType.LAST:
-                self._write(self._open.pop(index), terminated=bool(time_step.discount[index] == 0))
+                ended.append(_joined(self._open.pop(index), terminated=bool(time_step.discount[index] == 0)))
+        return ended
 
-    def _write(self, rows: list[dict[str, np.ndarray]], terminated: bool) -> None:
-        episode: dict[str, Any] = {"format_version": FORMAT_VERSION, "terminated": terminated, **self.tags}
-        for path in rows[0]:
-            values = np.stack([row[path] for row in rows])
-            episode[path] = (
-                values[1:]
-                if path == "reward"
-                else values[:-1]
-                if path.startswith(("action", "policy_info"))
-                else values
-            )
+
+def _joined(rows: list[dict[str, np.ndarray]], terminated: bool) -> Arrays:
+    episode = {"terminated": np.array(terminated)}
+    for path in rows[0]:
+        values = np.stack([row[path] for row in rows])
+        is_answer = path.startswith(("action", "policy_info"))
+        episode[path] = values[1:] if path == "reward" else values[:-1] if is_answer else values
+    return episode
+
+
+class TrajectoryWriter:
+    """Takes raw batched steps and writes each episode when it ends, after those already in ``folder``."""
+
+    def __init__(self, folder: str | os.PathLike[str], save_infos: bool = False) -> None:
+        self._folder, self._builder = Path(folder), TrajectoryBuilder(save_infos)
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._numbers = itertools.count(1 + max(_numbered(self._folder), default=-1))
+
+    def add(self, time_step: TimeStep, policy_step: AlgStep, env_ids: list[int] | None = None) -> None:
+        """Take one step of every environment, or of those listed."""
+        for episode in self._builder.add(time_step, policy_step, env_ids):
+            self.write(episode)
+
+    def write(self, episode: Mapping[str, Any]) -> None:
+        """Write a whole episode, given as the format's arrays."""
         target = self._folder / f"episode-{next(self._numbers):06d}.npz"
         partial = target.with_suffix(".partial")
         with partial.open("wb") as file:
-            np.savez_compressed(file, allow_pickle=False, **episode)
+            np.savez_compressed(file, allow_pickle=False, format_version=FORMAT_VERSION, **episode)
         partial.replace(target)
 
 

@@ -2,13 +2,20 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 
 from alf_lite.capture import host
+from alf_lite.checks.arguments import checking_arguments
+from alf_lite.checks.ranges import NonNegative, Size
 from alf_lite.runtime import run
+
+Result = TypeVar("Result")
+
+# The writer and the interval of each open ``run_under_record_context``.
+_contexts: list[tuple[Any, int]] = []
 
 
 def enable_summary(flag: bool = True) -> None:
@@ -26,7 +33,28 @@ def should_record_summaries() -> bool:
 
 def _is_due() -> bool:
     current = run.current()
+    if _contexts:
+        return current.iteration % _contexts[-1][1] == 0
     return current.summaries_enabled and current.summary_due and bool(current.config.root_dir)
+
+
+@checking_arguments
+def run_under_record_context(
+    func: Callable[..., Result],
+    summary_dir: str,
+    summary_interval: Size = 1,
+    flush_secs: NonNegative = 10,
+    summary_max_queue: Size = 10,
+) -> Result:
+    """Call ``func``, and write the summaries of every ``summary_interval``-th iteration in it to ``summary_dir``."""
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(os.path.expanduser(summary_dir), max_queue=summary_max_queue, flush_secs=flush_secs) as own:
+        _contexts.append((own, summary_interval))
+        try:
+            return func()
+        finally:
+            _contexts.pop()
 
 
 def get_global_counter() -> int:
@@ -76,6 +104,8 @@ def writer() -> Any:
     """The current run's, which is opened when it is first needed."""
     current = run.current()
     host.refuse("it writes a summary")
+    if _contexts:
+        return _contexts[-1][0]
     if current.writer is None:
         step = current.step if current.first_step is None else current.first_step
         current.writer = open_writer(os.path.join(str(current.config.root_dir), "train"), step)

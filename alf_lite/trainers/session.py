@@ -43,7 +43,7 @@ class Session:
         if folder and record:
             before: list[Callback] = [record, logs := RunLogs(folder, run), TensorBoardLogger(folder, run)]
             if config.save_trajectories:
-                before.append(TrajectorySaver(folder, self._engine.local.collector, run))
+                before.append(TrajectorySaver(folder, self._engine))
             if config.keep_best:
                 before.append(BestKeeper(folder, self._algorithm, run))
             self._saver = Saver(checkpoint_dir(folder), self._algorithm, run, [record.write, logs.flush], self._saved)

@@ -104,7 +104,6 @@ def test_apex_replaces_a_killed_collector_and_learns(capsys):
     ("options", "cause"),
     [
         ({"complete_episodes": True}, "only without collectors"),
-        ({"save_trajectories": True}, "only without collectors"),
         ({"collectors": 4}, r"@Collectors\(\)"),
     ],
 )

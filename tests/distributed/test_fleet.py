@@ -11,7 +11,7 @@ from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.checks.errors import WorkerError, WorkerLostError
 from alf_lite.distributed.fleet import Fleet
 from alf_lite.distributed.packing import pack
-from alf_lite.engine.loop import StepCounts
+from alf_lite.engine.suppliers import StepCounts
 from alf_lite.processes.worker import Worker
 from alf_lite.sources.base import Unroll
 from tests.building import REPLAY, OffPolicySpy, Spy, build, rows_of, world
