@@ -16,18 +16,12 @@ from alf_lite.checks.errors import UserError, WorkerError, import_extra
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import StepType
-from alf_lite.environments.remote import wire
+from alf_lite.environments.remote import connections, wire
 from alf_lite.environments.shards import Description, Shard, StepArrays
 
 _RETRY_SECONDS = 0.1
 # A server may take this long to refuse a hold.
 _HOLD_SECONDS = 3.0
-_CHANNEL_OPTIONS = [
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-]
 
 _log = logging.getLogger(__name__)
 
@@ -38,16 +32,11 @@ class _AwayError(Exception):
 
 class _Server:
     def __init__(self, address: str, options: wire.RemoteOptions) -> None:
-        self._grpc = grpc = import_extra("grpc", "remote")
+        self._grpc = import_extra("grpc", "remote")
         self.name, self._options = f"the environment server at {address}", options
-        self._headers = ("client", secrets.token_hex(8)), ("authorization", f"Bearer {options.token()}".strip())
+        self._headers = ("client", secrets.token_hex(8)), connections.token_header(options)
         self._hold: Any = None
-        settings = [*options.grpc_options(), *_CHANNEL_OPTIONS]
-        if options.certificate_file:
-            authority = grpc.ssl_channel_credentials(wire.read(options.certificate_file))
-            self.channel = grpc.secure_channel(address, authority, settings)
-        else:
-            self.channel = grpc.insecure_channel(address, settings)
+        self.channel = connections.channel_to(address, options)
 
     def send(self, method: str, request: bytes = b"") -> None:
         call = self.channel.unary_unary(f"/{wire.SERVICE}/{method}")
@@ -86,7 +75,7 @@ class _Server:
         if code == "INTERNAL":
             raise WorkerError(f"{self.name} failed: {details}. Its own output has the traceback.")
         hint = {
-            "UNAUTHENTICATED": f" Set {wire.TOKEN_VARIABLE}, or RemoteOptions.token_file, to the server's.",
+            "UNAUTHENTICATED": f" {connections.TOKEN_HINT}",
             "RESOURCE_EXHAUSTED": " Raise RemoteOptions.max_message_bytes at both ends.",
         }
         raise UserError(f"{self.name} refused a call: {details}.{hint.get(code, '')}")

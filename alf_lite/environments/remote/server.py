@@ -1,7 +1,5 @@
 """``EnvironmentServer``: one replica of an environment, for one client at a time."""
 
-import hmac
-import ipaddress
 import json
 import logging
 import struct
@@ -12,21 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from alf_lite.checks.errors import UserError, import_extra
+from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
 from alf_lite.data.steps import TimeStep
 from alf_lite.environments.batched import BatchedEnvironment
 from alf_lite.environments.remote import wire
+from alf_lite.environments.remote.connections import Listener
 
 _CALLS_AT_ONCE = 8
 # A client that has just closed or died lets go within this time.
 _HANDOVER_SECONDS = 2.0
-# The pings end the hold of a client whose machine has vanished.
-_SERVER_OPTIONS = [
-    ("grpc.so_reuseport", 0),
-    ("grpc.keepalive_time_ms", 20_000),
-    ("grpc.http2.max_pings_without_data", 0),
-]
 _IN_USE = "another client is using the environment; each needs its own server"
 
 _log = logging.getLogger(__name__)
@@ -41,30 +34,21 @@ class EnvironmentServer:
     def __init__(
         self, make_environment: Callable[[], BatchedEnvironment], host: str, port: int, options: wire.RemoteOptions
     ) -> None:
-        self._grpc = grpc = import_extra("grpc", "remote")
-        self._token, self._options = options.token(), options
+        self._listener = Listener(host, port, options, _CALLS_AT_ONCE)
+        self._grpc = grpc = self._listener.grpc
+        self._server, self.address, self._options = self._listener.server, self._listener.address, options
         self._client: str | None = None
         self._holder: str | None = None
         self._free = threading.Lock()
-        if not (self._token or _is_loopback(host)):
-            raise UserError(f"serving on {host} needs a token. Set {wire.TOKEN_VARIABLE}, or give --token_file.")
-        if bool(options.certificate_file) != bool(options.key_file):
-            raise UserError("TLS needs both a certificate_file and a key_file.")
         # One thread makes and steps the environment, as graphics libraries need.
         self._thread = ThreadPoolExecutor(1)
-        self._server = grpc.server(
-            ThreadPoolExecutor(_CALLS_AT_ONCE), options=[*options.grpc_options(), *_SERVER_OPTIONS]
-        )
-        host = f"[{host}]" if ":" in host else host
-        self.address = f"{host}:{self._listen(f'{host}:{port}')}"
         self._env = self._thread.submit(make_environment).result()
         self._description = wire.encode_description(self._env.description)
         self._action = nest.map_structure(lambda spec: spec.zeros((1,)).numpy(), self._env.action_spec())
         methods = {"Describe": self._describe, "Reset": self._reset, "Step": self._step, "Render": self._render}
         handlers = {name: grpc.unary_unary_rpc_method_handler(self._guarded(each)) for name, each in methods.items()}
         handlers["Hold"] = grpc.unary_stream_rpc_method_handler(self._hold)
-        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(wire.SERVICE, handlers)])
-        self._server.start()
+        self._listener.start(wire.SERVICE, handlers)
 
     def wait(self) -> None:
         self._server.wait_for_termination()
@@ -73,17 +57,6 @@ class EnvironmentServer:
         self._server.stop(None).wait()
         self._thread.submit(self._env.close).result()
         self._thread.shutdown()
-
-    def _listen(self, address: str) -> int:
-        options = self._options
-        try:
-            if options.key_file and options.certificate_file:
-                pair = wire.read(options.key_file), wire.read(options.certificate_file)
-                return self._server.add_secure_port(address, self._grpc.ssl_server_credentials([pair]))
-            return self._server.add_insecure_port(address)
-        except RuntimeError:
-            tls = ", or the key and certificate are not a PEM pair" if options.key_file else ""
-            raise UserError(f"cannot listen on {address}: it is in use or is not this machine's{tls}.") from None
 
     def _guarded(self, method: Callable[[bytes, str], bytes]) -> Callable[[bytes, Any], bytes]:
         codes = self._grpc.StatusCode
@@ -109,11 +82,7 @@ class EnvironmentServer:
         return handle
 
     def _caller(self, context: Any) -> str:
-        headers = dict(context.invocation_metadata())
-        offered = headers.get("authorization", "").removeprefix("Bearer ")
-        if self._token and not hmac.compare_digest(offered.encode(), self._token.encode()):
-            context.abort(self._grpc.StatusCode.UNAUTHENTICATED, "the token is wrong or missing")
-        return headers.get("client", "")
+        return self._listener.admit(context).get("client", "")
 
     def _hold(self, request: bytes, context: Any) -> Iterator[bytes]:
         """The call stays open for as long as the client lives."""
@@ -159,10 +128,3 @@ class EnvironmentServer:
 
 def _encoded(step: TimeStep) -> bytes:
     return wire.join_arrays([leaf.numpy() for leaf in nest.flatten((step[:4], step.env_info))])
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -28,7 +28,7 @@ _DTYPES = ("float32", "int64", "uint8")
 @configurable
 @dataclasses.dataclass
 class RemoteOptions:
-    """How an environment is served or reached.
+    """How an environment, or a learner that collectors join, is served or reached.
 
     Args:
         token_file: holds the shared secret; by default it is the variable ``ALF_LITE_TOKEN``.
