@@ -19,7 +19,7 @@ EXTRAS = {
     "digits": ["scikit-learn"],
     "bullet-reference": ["pybullet_envs_gymnasium>=0.6"],
 }
-COMMANDS = ("train", "play", "export", "serve_env", "tune", "plot")
+COMMANDS = ("train", "play", "export", "serve_env", "tune", "plot", "collect")
 TOOLS = [
     "pytest",
     "pytest-xdist",

@@ -14,7 +14,7 @@ import alf_lite
 from tests.building import ROOT
 
 PINNED = ROOT / "tests/public_surface.txt"
-COMMANDS = ["export", "play", "plot", "serve_env", "train", "tune"]
+COMMANDS = ["collect", "export", "play", "plot", "serve_env", "train", "tune"]
 # The underscored members that subclasses of RLTrainer are meant to use.
 PROTECTED = {"_create_environment", "_register_env", "_restore_checkpoint"}
 

@@ -43,6 +43,10 @@ class ArsAlgorithm(Algorithm):
             raise UserError(f"{self.name} needs one continuous action or one discrete choice, not {action_spec}.")
         if self.config and not self.config.complete_episodes:
             raise UserError(f"{self.name} compares whole episodes: set TrainerConfig.complete_episodes = True.")
+        if self.config and self.config.collectors:
+            raise UserError(
+                f"{self.name} must draw its own directions. Use create_environment.num_workers, not collectors."
+            )
         self.encoder = plain_encoder(observation_spec, (), (), "relu")
         self.range = ActionRange(action_spec) if action_spec.is_continuous else None
         self._lowest, outputs = (0, action_spec.numel) if self.range else choices_of(action_spec)

@@ -8,13 +8,21 @@ import torch
 from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.algorithms.building import build_algorithm
 from alf_lite.distributed.packing import pack, unpack
+from alf_lite.engine.suppliers import StepCounts
 from alf_lite.environments.access import Request, reach
 from alf_lite.networks.modes import steady
 from alf_lite.processes.learners import Share
 from alf_lite.processes.seeds import derive_seeds, seed_generators
 from alf_lite.processes.worker import Portable
-from alf_lite.settings.trainer_config import TrainerConfig
+from alf_lite.settings.trainer_config import TrainerConfig, changed
+from alf_lite.sources.base import Unroll
 from alf_lite.sources.first_priorities import FirstPriorities
+
+
+def config_for_a_collector(config: TrainerConfig, device: str, model_version: int) -> TrainerConfig:
+    """A collector is told the model version, because it may not see the run's folder."""
+    alone = {"collectors": None, "data_parallel": False, "replay_device": None, "callbacks": ()}
+    return changed(config, device=device, model_version=model_version, **alone)
 
 
 class CollectorProcess:
@@ -43,17 +51,27 @@ class CollectorProcess:
         self.engine.run.share = share
         self._priorities = FirstPriorities(self._algorithm, config) if for_replay and config.priority_replay else None
 
-    def collect(self, weights: bytes | None, counters: dict[str, Any]) -> bytes:
+    def take(self, weights: Any, counters: dict[str, Any]) -> tuple[Unroll, StepCounts, torch.Tensor | None]:
         """One unroll, its counts and any first priorities. ``counters`` are the learner's, for schedules."""
-        if weights:
-            self._algorithm.load_state_dict(unpack(weights))
+        if weights is not None:
+            self._algorithm.load_state_dict(weights)
         self.engine.run.load_state_dict(counters)
+        config, supplier = self._config, self.engine.local
         with self.engine.run.active(), steady(self._algorithm):
-            unroll, (counts,) = self.engine.local.for_training(self._config.unroll_length, False, not self._for_replay)
-            return pack((unroll, counts, self._priorities and self._priorities(unroll.experience)))
+            options = False, not self._for_replay, config.complete_episodes
+            unroll, (counts,) = supplier.for_training(config.unroll_length, *options)
+            return unroll, counts, self._priorities(unroll.experience) if self._priorities else None
+
+    def answers(self, request: Request) -> list[Any]:
+        return reach(self._env, request)
+
+    def collect(self, weights: bytes | None, counters: dict[str, Any]) -> bytes:
+        """``take``, for a worker."""
+        return pack(self.take(weights and unpack(weights), counters))
 
     def reach(self, request: Request) -> Portable:
-        return Portable(reach(self._env, request))
+        """``answers``, for a worker."""
+        return Portable(self.answers(request))
 
     def close(self) -> None:
         self._env.close()

@@ -1,24 +1,23 @@
 """``Fleet``: the learner's side of its collectors. A thread for each one calls it and queues its unrolls."""
 
 import collections
+import contextlib
 import itertools
 import logging
+import math
 import statistics
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-import torch
-
 from alf_lite.algorithms.algorithm import engine_of
-from alf_lite.capture.flattening import flatten
-from alf_lite.checks.errors import WorkerError, WorkerLostError
-from alf_lite.data.nest import Nest
+from alf_lite.checks.errors import UserError, WorkerError, WorkerLostError
+from alf_lite.distributed.deliveries import Delivery, side_by_side
+from alf_lite.distributed.joining import Door, JoinedCollector
 from alf_lite.distributed.packing import pack, unpack
 from alf_lite.engine.suppliers import StepCounts
 from alf_lite.environments.access import Request
-from alf_lite.ops import devices, tensors
 from alf_lite.processes.learners import Share
 from alf_lite.processes.restarting import RestartingWorker
 from alf_lite.processes.seeds import derive_seeds
@@ -29,6 +28,9 @@ from alf_lite.sources.sampled import Replay
 
 _MOST_DEATHS_IN_A_ROW = 3
 _LAGS_AVERAGED = 100
+_POLL_SECONDS = 0.2
+# Where a run starts no collector, those that join spread over so many of a CollectorScheduler's values.
+_LEVELS_OF_THE_JOINED = 8
 
 _log = logging.getLogger(__name__)
 
@@ -41,44 +43,47 @@ class _Release(NamedTuple):
     counters: dict[str, Any]
 
 
-class _Delivery(NamedTuple):
-    unroll: Unroll
-    counts: StepCounts
-    origin: Origin
-    version: int
-
-
 class Fleet:
-    """Starts the collectors of a ``Collectors``, and returns once each has built its environments."""
+    """Starts the collectors of a ``Collectors``, and returns once each has built its environments.
 
-    def __init__(self, options: Any, parcel: Parcel, algorithm: Any) -> None:
+    With ``remote``, its ``RemoteOptions``, further collectors may join at ``door.address``.
+    """
+
+    def __init__(self, options: Any, parcel: Parcel, algorithm: Any, remote: Any = None) -> None:
         engine = engine_of(algorithm)
         self._options, self._algorithm, self._run, self._source = options, algorithm, engine.run, engine.source
         # The latest request of each kind and name, for a collector that takes the place of a dead one.
         self._requests: dict[tuple[str, str], Portable] = {}
-        self._wanted = options.count if options.synchronous else options.unrolls_per_batch
-        self._room = options.count if options.synchronous else options.queue_size
+        self._reaching, self._first_iteration = threading.Lock(), self._run.iteration
+        self._joined: dict[int, JoinedCollector] = {}
+        self._further_ranks = itertools.count(options.count)
+        self._room = math.inf if options.synchronous else options.queue_size
         self._last: Unroll | None = None
         self._lags: collections.deque[int] = collections.deque(maxlen=_LAGS_AVERAGED)
         self._dropped, self._interrupted = 0, set[int]()
         # The rest is shared with the threads, under this lock.
         self._changed = threading.Condition()
         self._release = _Release(-1, b"", {})
-        self._queue: collections.deque[_Delivery] = collections.deque()
+        self._queue: collections.deque[Delivery] = collections.deque()
         self._waiting: collections.deque[int] = collections.deque()
-        self._ready, self._running = set[int](), options.count
+        self._ready, self._running = set[int](), set(range(options.count))
         self._error: Exception | None = None
-        self._closed = False
+        self._closed = self._is_taking = self._has_finished_one = False
+        self.door: Door | None = None
         self._workers: list[RestartingWorker] = []
         self._threads = [
             threading.Thread(target=self._feed, args=(rank,), daemon=True) for rank in range(options.count)
         ]
         try:
+            if remote:
+                self.door = Door(options.listen, remote, self._run.conf_text, engine.local.example())
             # Ray ties a local cluster's life to the thread that starts it, so the first workers start here.
             for rank, thread in enumerate(self._threads):
                 self._workers.append(self._start(rank, parcel))
                 thread.start()
             self._wait_for(lambda: len(self._ready) == options.count)
+            if self.door:
+                self.door.open(self._serve)
         except BaseException:
             self.close()
             raise
@@ -87,44 +92,55 @@ class Fleet:
         """Hand out the present weights, then wait for a batch of unrolls that are fresh enough."""
         release = _Release(self._run.iteration, pack(self._algorithm.state_dict()), self._run.state_dict())
         with self._changed:
-            self._release = release
+            self._release, self._is_taking = release, True
             self._changed.notify_all()
             if self._last and not (self._queue or self._error) and self._running and self._can_replay():
                 return self._last._replace(length=0, origins=()), []
-        kept: list[_Delivery] = []
+        kept: list[Delivery] = []
         counts = []
-        while len(kept) < self._wanted and (delivery := self._next()):
+        while delivery := self._next(kept):
             counts.append(delivery.counts)
             kept += self._if_fresh(delivery)
-        if len(kept) < self._wanted:
+        if self._is_taking:  # No more will come, or the run is being stopped.
             return None, counts
         if self._options.synchronous:
             kept.sort(key=lambda each: each.origin.rank)
             counts = [each.counts for each in kept]
-        joined = tensors.concat([each.unroll[:2] for each in kept], 1)
-        raw, experience = joined if self._algorithm.device.type == "cpu" else _moved(joined, self._algorithm.device)
-        self._last = Unroll(raw, experience, kept[0].unroll.length, None, tuple(each.origin for each in kept))
+        self._last = side_by_side(kept, self._algorithm.device)
         return self._last, counts
 
     def statistics(self) -> dict[str, float]:
         lag, replaced = statistics.fmean(self._lags or [0]), sum(worker.life for worker in self._workers)
-        return {"policy_lag": lag, "dropped_unrolls": self._dropped, "replaced_collectors": replaced}
+        joined = {"joined_collectors": len(self._joined)} if self.door else {}
+        return {"policy_lag": lag, "dropped_unrolls": self._dropped, "replaced_collectors": replaced, **joined}
 
     def reach(self, request: Request) -> list[Any]:
         """Have every collector's environments answer, each once its present unroll is done."""
         portable = Portable(request)
-        with ThreadPoolExecutor(len(self._workers)) as pool:
-            answers = list(pool.map(lambda worker: _despite_deaths(worker.call, "reach", portable), self._workers))
-        if request.kind != "get_attr":
-            self._requests.pop(request[:2], None)
-            self._requests[request[:2]] = portable
+
+        def ask(collector: RestartingWorker | JoinedCollector) -> list[Any]:
+            if isinstance(collector, RestartingWorker):
+                return _despite_deaths(collector.call, "reach", portable)
+            with contextlib.suppress(WorkerLostError):
+                return collector.call("reach", request)
+            return []
+
+        with self._reaching:
+            collectors: list[Any] = [*self._workers, *self._joined.values()]
+            with ThreadPoolExecutor(len(collectors) or 1) as pool:
+                answers = list(pool.map(ask, collectors))
+            if request.kind != "get_attr":
+                self._requests.pop(request[:2], None)
+                self._requests[request[:2]] = portable
         return [each for answer in answers for each in answer]
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
-        with ThreadPoolExecutor(len(self._threads)) as pool:
+        if self.door:
+            self.door.close()
+        with ThreadPoolExecutor(len(self._threads) or 1) as pool:
             list(pool.map(lambda worker: worker.close(), self._workers))
         for thread in filter(threading.Thread.is_alive, self._threads):
             thread.join()
@@ -136,13 +152,32 @@ class Fleet:
             return False
         return isinstance(self._source, Replay) and self._source.shards.is_ready and self._source.can_sample
 
-    def _next(self) -> _Delivery | None:
-        with self._changed:
-            self._wait_for(lambda: self._queue or not self._running)
-            self._changed.notify_all()
-            return self._queue.popleft() if self._queue else None
+    def _next(self, kept: list[Delivery]) -> Delivery | None:
+        """``None`` once these are a batch, which ends ``_is_taking``, or if there is no use in waiting."""
+        options, has_said = self._options, False
 
-    def _if_fresh(self, delivery: _Delivery) -> list[_Delivery]:
+        def is_a_batch() -> bool:
+            if not options.synchronous:
+                return len(kept) >= options.unrolls_per_batch
+            return bool(kept) and not self._queue and self._running <= {each.origin.rank for each in kept}
+
+        with self._changed:
+            while not self._error and not (is_a_batch() or self._queue):
+                if not self._running and (not self.door or self._has_finished_one):
+                    return None
+                if self.door and self._run.is_hurried():
+                    return None
+                if self.door and not (self._running or has_said):
+                    _log.info("waiting for a collector to join at %s", self.door.address)
+                    has_said = True
+                self._changed.wait(_POLL_SECONDS if self.door else None)
+            if self._error:
+                raise self._error
+            self._is_taking = not is_a_batch()
+            self._changed.notify_all()
+            return self._queue.popleft() if self._is_taking else None
+
+    def _if_fresh(self, delivery: Delivery) -> list[Delivery]:
         lag, limit, rank = self._run.iteration - delivery.version, self._options.max_policy_lag, delivery.origin.rank
         if limit is not None and lag > limit:
             self._dropped += 1
@@ -161,14 +196,17 @@ class Fleet:
                 raise self._error
 
     def _start(self, rank: int, parcel: Parcel) -> RestartingWorker:
-        options, run, first_iteration = self._options, self._run, self._run.iteration
+        options, run = self._options, self._run
         share = Share(run.learners.rank * options.count + rank, run.learners.size * options.count)
 
         def arguments(life: int) -> tuple[Any, ...]:
-            (seed,) = derive_seeds(run.seed, 1, first_iteration, share.rank, life)
-            return share, seed, self._source.keeps_steps, list(self._requests.values())
+            return *self._arguments(share, life), list(self._requests.values())
 
         return RestartingWorker(lambda: options.placement.start(f"collector {rank}"), parcel, arguments)
+
+    def _arguments(self, share: Share, life: int = 0) -> tuple[Share, int, bool]:
+        (seed,) = derive_seeds(self._run.seed, 1, self._first_iteration, share.rank, life)
+        return share, seed, self._source.keeps_steps
 
     # The threads' side.
 
@@ -178,16 +216,55 @@ class Fleet:
         except Exception as error:
             self._error = self._error or error
         finally:
+            self._retire(rank)
+
+    def _serve(self, collector: JoinedCollector) -> None:
+        """Collect with one that has joined, until it leaves or the run ends."""
+        options, rank = self._options, next(self._further_ranks)
+        try:
+            with self._reaching:
+                collector.lock.acquire()  # It gets the requests so far, and later ones wait until it is built.
+                requests, self._joined[rank] = [each.value() for each in self._requests.values()], collector
+            try:
+                arguments = self._arguments(Share(rank, options.count or _LEVELS_OF_THE_JOINED))
+                collector.call("build", *arguments, requests, self._run.model_version)
+            finally:
+                collector.lock.release()
+            _log.info("%s has joined", collector.name)
             with self._changed:
-                self._running -= 1
-                self._changed.notify_all()
+                self._running.add(rank)
+                # A synchronous learner that is already updating has no use for an unroll of its last weights.
+                version = self._release.version - self._is_taking
+            for number in self._turns():
+                release = self._release_after(rank, version if options.synchronous else -1)
+                weights = None if number and release.version == version else unpack(release.weights)
+                unroll, counts, priorities = collector.collect(weights, release.counters)
+                self._deliver(
+                    Delivery(unroll, counts, Origin(rank, number > 0, priorities), version := release.version)
+                )
+        except (WorkerError, UserError):
+            if not self._closed:
+                raise
+        finally:
+            self._retire(rank)
+            with self._reaching:
+                self._joined.pop(rank, None)
+
+    def _turns(self) -> Iterator[int]:
+        yield from range(self._options.max_unrolls) if self._options.max_unrolls else itertools.count()
+        self._has_finished_one = True
+
+    def _retire(self, rank: int) -> None:
+        with self._changed:
+            self._running.discard(rank)
+            self._changed.notify_all()
 
     def _keep_collecting(self, rank: int) -> None:
         options, worker = self._options, self._workers[rank]
         # The version of the weights that the collector holds, and the life in which it got them.
         version, life = -1, -1
 
-        def collect() -> _Delivery:
+        def collect() -> Delivery:
             nonlocal version, life
             worker.call()
             release = self._release_after(rank, version if options.synchronous else -1)
@@ -197,9 +274,9 @@ class Fleet:
                 packed = worker.call("collect", weights, release.counters)
                 version, life = release.version, worker.life
             unroll, counts, priorities = unpack(packed)
-            return _Delivery(unroll, counts, Origin(rank, continues, priorities), version)
+            return Delivery(unroll, counts, Origin(rank, continues, priorities), version)
 
-        for _ in range(options.max_unrolls) if options.max_unrolls else itertools.count():
+        for _ in self._turns():
             self._deliver(_despite_deaths(collect))
 
     def _release_after(self, rank: int, version: int) -> _Release:
@@ -210,7 +287,7 @@ class Fleet:
             self._wait_unless_closed(lambda: self._release.version > version)
             return self._release
 
-    def _deliver(self, delivery: _Delivery) -> None:
+    def _deliver(self, delivery: Delivery) -> None:
         """Collectors take turns, so that none is starved while the queue is full."""
         with self._changed:
             self._waiting.append(rank := delivery.origin.rank)
@@ -223,12 +300,6 @@ class Fleet:
         self._changed.wait_for(lambda: self._closed or condition())
         if self._closed:
             raise WorkerError("the collectors have been closed.")
-
-
-def _moved(values: Nest, device: torch.device) -> Nest:
-    """With a distribution's unbatched tensors, such as its bounds."""
-    leaves, build, _ = flatten(values)
-    return build(devices.moved(leaves, device))
 
 
 def _despite_deaths(attempt: Callable[..., Any], *arguments: Any) -> Any:

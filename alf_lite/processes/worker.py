@@ -47,6 +47,10 @@ class Portable:
         except (TypeError, pickle.PicklingError) as error:
             raise UserError(f"a value cannot be sent to another process ({error}).") from None
 
+    def value(self) -> Any:
+        """A copy of it, in this process."""
+        return pickle.loads(self._pickled)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return pickle.loads, (self._pickled,)
 

@@ -66,6 +66,11 @@ class ReplayBuffer:
         return range(self.oldest and self.oldest + self.history, self.position - self.window + 1)
 
     @property
+    def is_ready(self) -> bool:
+        """Whether it has a window to draw."""
+        return bool(self.starts)
+
+    @property
     def weight(self) -> float:
         """The sum of all windows' sampling weights."""
         return self.priorities.total if self.priorities else float(len(self.starts) * self.num_envs)
@@ -159,6 +164,8 @@ class ReplayBuffer:
         return {**state, "priorities": self.priorities.state_dict()} if self.priorities else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "excluded" in state:
+            raise UserError("several collectors shared the saved replay buffer. Set Collectors.num_shards again.")
         if (state["num_envs"], state["capacity"]) != (self.num_envs, self.capacity):
             raise UserError(
                 f"the saved replay buffer has {state['num_envs']} environments of {state['capacity']} steps, not "

@@ -37,6 +37,8 @@ class Run:
         self.is_hurried: Callable[[], bool] = bool
         #: The seed that the run drew, if its config has none.
         self.seed = self.config.random_seed
+        #: The conf that a trainer has recorded for it.
+        self.conf_text = ""
         #: The engine of each algorithm that trains in this run.
         self.engines: dict[Any, Any] = {}
         self.summaries_enabled = False

@@ -138,7 +138,7 @@ class CollectorScheduler:
 
     def __call__(self) -> float:
         rank, size = run.current().share
-        return self.epsilon ** (1 + self.alpha * rank / max(size - 1, 1))
+        return self.epsilon ** (1 + self.alpha * (rank % size) / max(size - 1, 1))
 
     def extremes(self) -> Sequence[float] | None:
         return self.epsilon, self.epsilon ** (1 + self.alpha)

@@ -142,6 +142,11 @@ def changed(config: TrainerConfig, **changes: Any) -> TrainerConfig:
     return config
 
 
+def num_collectors(config: TrainerConfig) -> int:
+    """How many batches of environments each learner is planned for."""
+    return max(config.collectors.count, 1) if config.collectors else 1
+
+
 def default_config() -> TrainerConfig:
     """A config with no folder, which takes nothing from gin."""
     defaults: list[Any] = [field.default for field in dataclasses.fields(TrainerConfig)[1:]]

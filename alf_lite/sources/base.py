@@ -15,12 +15,14 @@ from alf_lite.settings.trainer_config import TrainerConfig
 class Origin(NamedTuple):
     """The collector that some of an unroll's columns came from, and whether they follow its last ones.
 
-    ``priorities``, ``[N, B]``, are for the newest replay windows that end in those columns.
+    ``priorities``, ``[N, B]``, are for the newest replay windows that end in those columns. Rows past
+    ``length`` only fill the unroll up.
     """
 
     rank: int = 0
     continues: bool = True
     priorities: Tensor | None = None
+    length: int | None = None
 
 
 class Unroll(NamedTuple):

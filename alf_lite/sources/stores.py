@@ -13,9 +13,10 @@ from alf_lite.ops import devices, tensors
 from alf_lite.ops.sequences import select_rows
 from alf_lite.processes.machine import resolve_device
 from alf_lite.replay import ReplayBuffer, load_trajectories
+from alf_lite.replay.blocks import BlockBuffer
 from alf_lite.replay.buffer import with_importance_weights
 from alf_lite.runtime.schedules import value_of
-from alf_lite.settings.trainer_config import TrainerConfig
+from alf_lite.settings.trainer_config import TrainerConfig, num_collectors
 from alf_lite.sources.base import Origin, Window
 
 #: Changes windows that were just drawn from a buffer, as hindsight does.
@@ -55,9 +56,9 @@ class Store:
             batch = rows._replace(batch_info=batch.batch_info)
         return batch
 
-    def _new_buffer(self, width: int, capacity: int, exponent: float | None = None) -> ReplayBuffer:
+    def _new_buffer(self, width: int, capacity: int, exponent: float | None = None, kind: Any = ReplayBuffer) -> Any:
         window = self._window
-        return ReplayBuffer(width, capacity, window.rows, self._history, self._device, exponent, *window[:2])
+        return kind(width, capacity, window.rows, self._history, self._device, exponent, *window[:2])
 
     def _draw(self, buffer: ReplayBuffer, count: int) -> Experience:
         batch = buffer.draw(count)
@@ -70,17 +71,23 @@ class Store:
 
 
 class Shards(Store):
-    """A buffer for each collector, sampled as if they were one. ``env_ids`` count on from one to the next."""
+    """Buffers that are sampled as if they were one. ``env_ids`` count on from one to the next.
+
+    Each collector has its own, unless they share ``Collectors.num_shards``. An unroll then goes to the emptiest.
+    """
 
     def __init__(self, algorithm: Any, config: TrainerConfig, window: Window, rewrites: Sequence[Rewrite] = ()) -> None:
         super().__init__(algorithm, config, window, rewrites)
         exponent = config.priority_replay_alpha if config.priority_replay else None
-        count = config.collectors.count if config.collectors else 1
-        self.buffers = [
-            self._new_buffer(algorithm.env.batch_size, config.replay_buffer_length, exponent) for _ in range(count)
-        ]
+        count, self._is_shared = shards_of(config)
+        if self._is_shared and rewrites:
+            raise UserError("hindsight needs whole episodes in one shard. Leave out Collectors.num_shards and listen.")
+        size = algorithm.env.batch_size, config.replay_buffer_length
+        kind = BlockBuffer if self._is_shared else ReplayBuffer
+        self.buffers = [self._new_buffer(*size, exponent, kind) for _ in range(count)]
         self.buffer = self.buffers[0]
-        self._continued: set[int] = set()
+        # For each collector that has delivered: the rows that its next block repeats, if shards are shared.
+        self._tails: dict[int, list[Experience]] = {}
 
     @property
     def is_traceable(self) -> bool:
@@ -89,7 +96,7 @@ class Shards(Store):
 
     @property
     def is_ready(self) -> bool:
-        return any(buffer.starts for buffer in self.buffers)
+        return any(buffer.is_ready for buffer in self.buffers)
 
     def prepare(self, example: Experience) -> None:
         for buffer in self.buffers:
@@ -97,15 +104,25 @@ class Shards(Store):
 
     def add(self, raw: Experience, origins: Sequence[Origin] = (Origin(),)) -> None:
         parts = tensors.split(self._kept(raw), len(origins), 1)
-        for (rank, continues, priorities), part in zip(origins, parts, strict=True):
-            if not (continues and rank in self._continued) or self._config.complete_episodes:
-                self.buffers[rank].cut_off_episodes()
+        for (rank, continues, priorities, length), part in zip(origins, parts, strict=True):
+            if length is not None and length < len(part.step_type):
+                part = select_rows(part, slice(length))
+            if not (continues and rank in self._tails) or self._config.complete_episodes:
+                if not self._is_shared:
+                    self.buffers[rank].cut_off_episodes()
                 # After a gap, no frame stack or memory may reach back to the rows before it.
                 step_type = part.step_type.clone()
                 step_type[0].masked_fill_(part.is_mid()[0], StepType.FIRST)
-                part = part._replace(step_type=step_type)
-            self._continued.add(rank)
-            self.buffers[rank].add(part, priorities)
+                part, self._tails[rank] = part._replace(step_type=step_type), []
+            if self._is_shared:
+                self._add_block(rank, part, priorities)
+            else:
+                self.buffers[rank].add(part, priorities)
+
+    def _add_block(self, rank: int, part: Experience, priorities: Tensor | None) -> None:
+        buffer, rows = min(self.buffers, key=lambda each: each.position), tensors.concat([*self._tails[rank], part], 0)
+        buffer.add_block(rows, (length := len(rows.step_type)) - len(part.step_type), priorities)
+        self._tails[rank] = [select_rows(rows, slice(max(0, length - buffer.overlap), None))]
 
     def sample(self, count: int) -> Experience:
         counts = [count]
@@ -136,12 +153,18 @@ class Shards(Store):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if len(state["shards"]) != len(self.buffers):
             raise UserError(
-                f"the saved replay buffer has a shard for each of {len(state['shards'])} collectors, not "
-                f"{len(self.buffers)}. Restore that setting, or start a new run."
+                f"the saved replay buffer has {len(state['shards'])} shards, not {len(self.buffers)}. To resume with "
+                f"another number of collectors, set Collectors.num_shards = {len(state['shards'])}."
             )
         for buffer, saved in zip(self.buffers, state["shards"], strict=True):
             buffer.load_state_dict(saved)
-        self._continued.clear()
+        self._tails.clear()
+
+
+def shards_of(config: TrainerConfig) -> tuple[int, bool]:
+    """Their number, and whether the collectors share them."""
+    chosen, is_open = (getattr(config.collectors, name, None) for name in ("num_shards", "listen"))
+    return chosen or num_collectors(config), bool(chosen or is_open)
 
 
 class Episodes(Store):

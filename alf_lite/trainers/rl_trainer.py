@@ -27,7 +27,7 @@ from alf_lite.processes.seeds import derive_seeds, seed_generators
 from alf_lite.runtime import run
 from alf_lite.settings import gin_state, record, values
 from alf_lite.settings.conf import refuse_missing
-from alf_lite.settings.trainer_config import TrainerConfig, changed
+from alf_lite.settings.trainer_config import TrainerConfig, changed, num_collectors
 from alf_lite.storage import run_folder
 from alf_lite.storage.checkpointer import Checkpointer
 from alf_lite.storage.run_record import refuse_lost_checkpoints
@@ -67,7 +67,7 @@ class RLTrainer:
         self._own_callbacks = checked(config.callbacks)
         self._folder = run_folder.checkpoint_dir(config.root_dir) if config.root_dir else None
         self._session: Session | None = None
-        count = config.collectors.count if config.collectors else 1
+        count = num_collectors(config)
         self._share = Share(learners.rank * count, learners.size * count)
         with contextlib.ExitStack() as on_failure, gin_state.reads() as read:
             on_failure.callback(self._envs.close)
@@ -208,7 +208,7 @@ class RLTrainer:
         self._algorithm = build_algorithm(config, env)
         self._engine = training_engine_of(self._algorithm)
         self._run, self._training_envs = self._engine.run, TrainingEnvironments(env, bool(config.collectors))
-        self._run.seed, self._stopping = seed, threading.Event()
+        self._run.seed, self._run.conf_text, self._stopping = seed, self._conf.text(), threading.Event()
         if config.init_from and not saved:
             start_from(config.init_from, self._algorithm)
 

@@ -21,6 +21,8 @@ MIXINS = {
     "ray",
     "apex_replay",
     "mirror",
+    "joinable",
+    "random_search",
     "humanoid_collectors",
 }
 

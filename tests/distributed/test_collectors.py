@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 import gin
+import numpy as np
 import pytest
 import torch
 
@@ -15,7 +16,7 @@ from alf_lite.distributed.packing import pack, unpack
 from alf_lite.processes.learners import Share
 from alf_lite.settings.parcel import Parcel
 from alf_lite.transformers import ObservationNormalizer
-from tests.building import REPLAY, Spy, build, metrics_of, trainer_for, with_adam, world
+from tests.building import REPLAY, Spy, build, metrics_of, quickly, trainer_for, with_adam, world
 
 
 def actor_for(ctor, share=(0, 1), for_replay=True, **config):
@@ -100,13 +101,31 @@ def test_apex_replaces_a_killed_collector_and_learns(capsys):
     assert len({row["env_id"] for row in episodes}) == 16 and len({row["seed"] for row in episodes}) == 24
 
 
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        ({"complete_episodes": True}, "only without collectors"),
-        ({"collectors": 4}, r"@Collectors\(\)"),
-    ],
-)
-def test_what_collectors_cannot_do_is_refused_before_they_start(options, cause):
-    with pytest.raises(UserError, match=cause):
-        trainer_for(lambda: world("Counter"), Spy, **{"collectors": Collectors(), **options})
+def test_what_collectors_cannot_do_is_refused_before_they_start():
+    with pytest.raises(UserError, match=r"@Collectors\(\)"):
+        trainer_for(lambda: world("Counter"), Spy, collectors=4)
+    with pytest.raises(UserError, match="its own directions"):
+        trainer_for(lambda: world("Aim", 2), algorithms.ArsAlgorithm, collectors=Collectors(), complete_episodes=True)
+
+
+def uneven(seed, share=(0, 1)):
+    return world("Counter", 1, {"length": 2 + 3 * share[0], "terminates": True}, seed=seed)
+
+
+@pytest.mark.parametrize("config", [{}, {**REPLAY, "mini_batch_size": 400}])
+def test_complete_episodes_of_different_lengths_are_trained_on_and_saved(config):
+    options = {"collectors": Collectors(2), "complete_episodes": True, "save_trajectories": True, "unroll_length": 1}
+    ctor, statistics = (
+        functools.partial(Spy, on_policy=not config),
+        functools.partial(ObservationNormalizer, clipping=0),
+    )
+    spy = quickly(ctor, None, environment_ctor=uneven, data_transformer_ctor=statistics, **options, **config).algorithm
+    assert spy.data_transformer.stages[0].moments[0].count.item() == 2 * (3 + 6)
+    if config:
+        assert [buffer.position for buffer in engine_of(spy).source.shards.buffers] == [6, 12]
+    else:
+        assert spy.batches[0].valid.T.int().tolist() == [[1, 1, 0, 0, 0, 0], [1, 1, 1, 1, 1, 0]]
+        assert spy.batches[0].reward.sum(0).tolist() == [2, 5]
+    saved = [np.load(file) for file in sorted(Path("run/trajectories").iterdir())]
+    assert [(len(each["reward"]), each["iteration"]) for each in saved] == [(2, 1), (5, 1), (2, 2), (5, 2)]
+    assert metrics_of()[-1]["env_steps"] == 14

@@ -53,8 +53,33 @@ def test_ray_without_its_extra_or_without_collectors_is_refused(flag, cause, mon
     assert cause in capsys.readouterr().err
 
 
-def test_actors_that_a_local_cluster_has_no_room_for_are_refused(monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("wanted", "cause"), [("cpus=1.5", "1.5 cores do not fit in 2"), ("gpus=1", "1 GPUs do not fit in 0")]
+)
+def test_actors_that_a_local_cluster_has_no_room_for_are_refused(wanted, cause, monkeypatch, capsys):
     cluster = types.SimpleNamespace(is_initialized=lambda: True, cluster_resources=lambda: {"CPU": 2.0})
     monkeypatch.setitem(sys.modules, "ray", cluster)
-    assert train.main(["--conf=ppo", "--conf=ray", "--conf_param=Collectors.ray_cpus=1.5"]) == 2
-    assert "2 actors of 1.5 cores do not fit in 2" in capsys.readouterr().err
+    assert train.main(["--conf=ppo", "--conf=ray", f"--conf_param=Collectors.ray_{wanted}"]) == 2
+    assert f"2 actors of {cause}" in capsys.readouterr().err
+
+
+RESERVING = """
+import os, ray, alf_lite
+ray.init(num_cpus=2, num_gpus=1, include_dashboard=False)  # Ray only counts this GPU.
+
+class Look(alf_lite.Callback):
+    def on_iteration(self, trainer):
+        total, free = ray.cluster_resources(), ray.available_resources()
+        self.taken = {kind: round(total[kind] - free.get(kind, 0), 3) for kind in ("memory", "GPU")}
+        if self.taken == {"memory": 2e8, "GPU": 0.5}:
+            trainer.stop()
+
+collectors = alf_lite.Collectors(2, on_ray=True, ray_memory=1e8, ray_gpus=0.25)
+alf_lite.train("a2c", root_dir="run", collectors=collectors, callbacks=[look := Look()], max_seconds=60)
+print(look.taken)
+"""
+
+
+@pytest.mark.slow
+def test_collectors_reserve_memory_and_gpus():
+    assert "{'memory': 200000000.0, 'GPU': 0.5}" in run_isolated("python", "-c", RESERVING)

@@ -1,0 +1,68 @@
+import functools
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from alf_lite import Collectors, UserError
+from alf_lite.algorithms.algorithm import engine_of
+from alf_lite.sources.base import Origin
+from alf_lite.transformers import FrameStacker
+from tests.building import REPLAY, OffPolicySpy, build, metrics_of, quickly, rows_of, world
+
+
+def shards_for(shards, n_step=1, stack=1, **config):
+    stacker = functools.partial(FrameStacker, stack_size=stack) if stack > 1 else None
+    ctor, collectors = functools.partial(OffPolicySpy, bootstrap_rows=n_step), Collectors(3, num_shards=shards)
+    algorithm = build(ctor, world("Counter"), collectors=collectors, data_transformer_ctor=stacker, **REPLAY, **config)
+    return engine_of(algorithm).source.shards
+
+
+def fill(shards, ranks, length):
+    """Each collector has one endless episode, which observes 1000 * (rank + 1) and one more each step."""
+    taken = dict.fromkeys(ranks, 0)
+    for rank in ranks:
+        first, taken[rank] = 1000 * (rank + 1) + taken[rank], taken[rank] + length
+        shards.add(rows_of([1] * length, range(first, first + length)), [Origin(rank)])
+    return taken
+
+
+def windows(shards):
+    batch = shards.transformed(shards.sample(3000))
+    return {tuple(map(tuple, column)) for column in batch.observation.transpose(0, 1).int().tolist()}
+
+
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=8), *[st.integers(1, 3)] * 3, st.integers(1, 5), st.booleans())
+def test_shared_shards_hold_each_window_once_and_splice_none(ranks, count, n_step, stack, length, prioritised):
+    shards, own = (shards_for(each, n_step, stack, priority_replay=prioritised) for each in (count, None))
+    taken = fill(shards, ranks, length)
+    fill(own, ranks, length)
+    expected = sum(max(0, steps - n_step) for steps in taken.values())
+    assert len(shards.buffers) == count and sum(buffer.weight for buffer in shards.buffers) == expected
+    assert shards.is_ready == bool(expected)
+    if expected:
+        assert windows(shards) == windows(own)
+
+
+def test_a_ring_that_has_wrapped_round_still_splices_nothing_after_a_resume():
+    shards, restored = (shards_for(1, 2, 2, replay_buffer_length=23) for _ in range(2))
+    fill(shards, [0, 1, 2] * 5, 4)
+    restored.load_state_dict(shards.state_dict())
+    restored.prepare(rows_of([1]))
+    assert windows(restored) == windows(shards) and len(windows(shards)) == 3 * 4
+    assert all(torch.tensor(window).diff(dim=0).eq(1).all() for window in windows(restored))
+    for other, cause in ((shards_for(1, 3, 2), "another length"), (shards_for(2), "num_shards = 1")):
+        with pytest.raises(UserError, match=cause):
+            other.load_state_dict(shards.state_dict())
+    with pytest.raises(UserError, match=r"Set Collectors\.num_shards again"):
+        engine_of(build(OffPolicySpy, world("Counter"), **REPLAY)).source.load_state_dict(shards.state_dict())
+
+
+def test_a_run_resumes_with_another_number_of_collectors():
+    options = {"initial_collect_steps": 0, "priority_replay": True, "params": {"DqnAlgorithm.n_step": 1}}
+    quickly("dqn", collectors=Collectors(1), **options)
+    source = engine_of(
+        quickly("dqn", collectors=Collectors(2, num_shards=1), num_iterations=3, **options).algorithm
+    ).source
+    assert [buffer.position for buffer in source.shards.buffers] == [32] and metrics_of()[-1]["iteration"] == 3
