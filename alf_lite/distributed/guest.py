@@ -6,7 +6,7 @@ import queue
 from collections.abc import Iterator
 from typing import Any
 
-from alf_lite.checks.errors import UserError, WorkerError, import_extra
+from alf_lite.checks.errors import UserError, WorkerError, import_extra, message_of
 from alf_lite.distributed import messages
 from alf_lite.distributed.collector_process import CollectorProcess, config_for_a_collector
 from alf_lite.environments.access import Request
@@ -49,11 +49,12 @@ class _Guest:
         """A request that fails is the learner's mistake. Any other failure ends this process."""
         method, arguments = messages.decode(message)
         if method != "reach":
-            return messages.encode([None, self.build(*arguments) if method == "build" else self.collect(*arguments)])
+            call: Any = {"build": self.build, "collect": self.collect}[method]
+            return messages.encode([None, call(*arguments)])
         try:
             return messages.encode([None, self.reach(*arguments)])
         except UserError as error:
-            return messages.encode([error.args[0], None])
+            return messages.encode([message_of(error), None])
 
 
 def join(address: str, device: str = "cpu", max_unrolls: int = 0) -> int:

@@ -21,7 +21,7 @@ from typing import Any, Protocol
 
 import cloudpickle
 
-from alf_lite.checks.errors import UserError, WorkerError, WorkerLostError
+from alf_lite.checks.errors import UserError, WorkerError, WorkerLostError, message_of
 
 EXIT_SECONDS = 2.0
 
@@ -69,7 +69,7 @@ class Host:
             member = getattr(self._guest, name)
             return None, member(*arguments) if callable(member) else member
         except UserError as error:
-            return UserError, error.args[0]
+            return UserError, message_of(error)
         except Exception:
             return WorkerError, traceback.format_exc()
 

@@ -13,6 +13,7 @@ import torch
 
 from alf_lite import Collectors, Conf, RLTrainer, TrainerConfig, UserError
 from alf_lite.distributed import messages
+from alf_lite.environments.remote.connections import Listener
 from tests.building import metrics_of, start_python
 
 PARAMS = [
@@ -127,5 +128,6 @@ def test_a_mistake_is_named(options, cause):
 
 def test_listening_beyond_this_machine_needs_a_token(monkeypatch):
     monkeypatch.delenv("ALF_LITE_TOKEN", raising=False)
+    monkeypatch.setattr(Listener, "_bind", lambda *_: pytest.fail("it went on to listen"))
     with pytest.raises(UserError, match="needs a token"), learner("ppo", 0, "Collectors.listen = '0.0.0.0:0'"):
         pass

@@ -19,6 +19,7 @@ from alf_lite import Callback, Checkpointer, StepType, UserError, nest
 from alf_lite.bin import play, serve_env, train
 from alf_lite.checks.errors import WorkerError
 from alf_lite.environments import RemoteOptions, create_environment
+from alf_lite.environments.remote.connections import Listener
 from alf_lite.environments.remote.server import EnvironmentServer
 from tests.building import Spy, metrics_of, quickly, start_python, trainer_for, world
 
@@ -207,7 +208,7 @@ def test_a_resumed_learner_leaves_the_servers_to_its_collectors(serve):
 
 def test_serving_beyond_loopback_needs_a_token_and_grpc_names_its_extra(monkeypatch, capsys):
     monkeypatch.delenv("ALF_LITE_TOKEN", raising=False)
-    monkeypatch.setattr(EnvironmentServer, "_listen", lambda *_: pytest.fail("it went on to listen"))
+    monkeypatch.setattr(Listener, "_bind", lambda *_: pytest.fail("it went on to listen"))
     assert serve_env.main(["--env=CartPole-v1", "--host=0.0.0.0"]) == 2
     assert "needs a token" in capsys.readouterr().err
     monkeypatch.setitem(sys.modules, "grpc", None)

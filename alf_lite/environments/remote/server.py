@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from alf_lite.checks.errors import UserError
+from alf_lite.checks.errors import UserError, message_of
 from alf_lite.data import nest
 from alf_lite.data.steps import TimeStep
 from alf_lite.environments.batched import BatchedEnvironment
@@ -74,7 +74,7 @@ class EnvironmentServer:
                 self._options.check_size("the reply", len(reply))
                 return reply
             except UserError as error:
-                return context.abort(codes.INVALID_ARGUMENT, error.args[0])
+                return context.abort(codes.INVALID_ARGUMENT, message_of(error))
             except Exception as error:
                 _log.exception("the environment failed: %r", error)
                 return context.abort(codes.INTERNAL, f"the environment raised {error!r}"[:1000])
