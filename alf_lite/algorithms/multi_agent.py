@@ -1,6 +1,5 @@
 """``MultiAgentAlgorithm``: several policies, each any ``Algorithm``, in one PettingZoo environment."""
 
-import fnmatch
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,12 +10,16 @@ from torch import nn
 from alf_lite.algorithms.algorithm import Algorithm, engine_of, training_engine_of
 from alf_lite.algorithms.building import build_algorithm
 from alf_lite.algorithms.idle_hooks import is_overridden
+from alf_lite.algorithms.mappings import AgentToPolicy, Mappings
 from alf_lite.algorithms.team import Team
+from alf_lite.capture import host
 from alf_lite.checks.errors import UserError, did_you_mean
+from alf_lite.checks.ranges import NonNegativeSchedule
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import AlgStep, TimeStep
 from alf_lite.engine.collector import Acting, Row
 from alf_lite.ops import tensors
+from alf_lite.ops.choosing import where
 from alf_lite.runtime import summary
 from alf_lite.runtime.metrics import Episode
 from alf_lite.settings.declaring import configurable
@@ -27,6 +30,8 @@ from alf_lite.transformers.base import create_data_transformer
 Constructor = Callable[..., Algorithm]
 
 _SHARING_NEEDS_REPLAY = "the policies in share_samples must be off-policy ones that learn from replay."
+# The key of the state and the info that holds the number of each episode's mapping. No policy can have this name.
+_MAPPING = ".mapping"
 _OF_A_POLICY = ("preprocess_experience", "train_step", "train_sequence", "calc_loss", "update")
 _OF_THE_RUN = ("num_iterations", "num_env_steps", "max_seconds", "unroll_length", "initial_collect_steps")
 
@@ -60,11 +65,12 @@ class MultiAgentAlgorithm(Algorithm):
         policies: a constructor for each policy's name, or one for all.
         agent_to_policy: ``{pattern: policy name}``, where the first shell-style pattern that matches an
             agent's name wins, or a function of that name. Agents of one policy share its weights. By
-            default each agent has its own policy, of its own name.
+            default each agent has its own policy, of its own name. From a list of mappings, each episode draws one.
         frozen: policies that act, by ``predict_step``, and do not learn.
         share_samples: policies that also train on each other's steps. They must use replay.
         policy_configs: for a policy's name, the ``TrainerConfig`` batch, replay and transformer fields
             in which it differs.
+        mapping_weights: how often each of that list is drawn, as numbers or schedules. By default they are equal.
     """
 
     policies: Any
@@ -74,10 +80,11 @@ class MultiAgentAlgorithm(Algorithm):
         observation_spec: Nest,
         action_spec: Nest,
         policies: Constructor | Mapping[str, Constructor],
-        agent_to_policy: Mapping[str, str] | Callable[[str], str] | None = None,
+        agent_to_policy: AgentToPolicy | Sequence[AgentToPolicy] = None,
         frozen: Sequence[str] = (),
         share_samples: Sequence[str] = (),
         policy_configs: Mapping[str, Mapping[str, Any]] | None = None,
+        mapping_weights: Sequence[NonNegativeSchedule] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
@@ -88,9 +95,8 @@ class MultiAgentAlgorithm(Algorithm):
                 raise UserError(f"{self.name}.{hook} would never be called. Override it in a policy's class.")
         # The config's transformers belong to each policy.
         self.data_transformer = create_data_transformer(None, self.env.observation_spec())
-        members: dict[str, list[str]] = {}
-        for agent in Team.agents_of(self.env):
-            members.setdefault(_policy_of(agent, agent_to_policy), []).append(agent)
+        self._mappings = Mappings(Team.agents_of(self.env), agent_to_policy, mapping_weights)
+        members = self._mappings.members
         policy_configs = policy_configs or {}
         for name in (*frozen, *share_samples, *policy_configs):
             if name not in members:
@@ -127,11 +133,10 @@ class MultiAgentAlgorithm(Algorithm):
         return (_OwnSources,)
 
     def get_initial_rollout_state(self, batch_size: int) -> Nest:
-        return {name: team.by_environment(self._acting(name, batch_size).initial) for name, team in self._teams.items()}
+        return self._initial_state(batch_size, None)
 
     def get_initial_predict_state(self, batch_size: int) -> Nest:
-        teams = self._teams.items()
-        return {name: team.by_environment(self._acting(name, batch_size, 0.0).initial) for name, team in teams}
+        return self._initial_state(batch_size, 0.0)
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         return self._step(time_step, state, None)
@@ -154,10 +159,12 @@ class MultiAgentAlgorithm(Algorithm):
 
     def describe_episode(self, episode: Episode) -> dict[str, float]:
         numbers: dict[str, float] = {}
-        for name, team in self._teams.items():
-            own = episode._replace(total_reward=np.array(episode.total_reward[team.indices].mean()))
-            described = {**self.policies[name].describe_episode(own), "return": float(own.total_reward)}
-            numbers |= {f"{key}/{name}": value for key, value in described.items()}
+        everyone = Team.agents_of(self.env)
+        for name in self._teams:
+            if indices := [everyone.index(agent) for agent in self._mappings.agents_of(name, episode.env_id)]:
+                own = episode._replace(total_reward=np.array(episode.total_reward[indices].mean()))
+                described = {**self.policies[name].describe_episode(own), "return": float(own.total_reward)}
+                numbers |= {f"{key}/{name}": value for key, value in described.items()}
         return numbers
 
     def checkpoint_parts(self, part: str) -> dict[str, Any]:
@@ -169,20 +176,38 @@ class MultiAgentAlgorithm(Algorithm):
             for key, each in self.policies[name].checkpoint_parts(part).items()
         }
 
+    def _initial_state(self, batch_size: int, epsilon_greedy: float | None) -> Nest:
+        teams = self._teams.items()
+        state = {
+            name: team.by_environment(self._acting(name, batch_size, epsilon_greedy).initial) for name, team in teams
+        }
+        number = torch.zeros(batch_size, dtype=torch.int64, device=self.device)
+        return {**state, _MAPPING: number} if self._mappings.varies else state
+
+    def _plays(self, name: str, holder: Nest) -> torch.Tensor | None:
+        return self._mappings.plays(name, holder[_MAPPING]) if self._mappings.varies else None
+
     def _acting(self, name: str, batch_size: int, epsilon_greedy: float | None = None) -> Acting:
         """A frozen policy plays while the others collect."""
         epsilon_greedy = epsilon_greedy if name in self._peers else epsilon_greedy or 0.0
         return Acting(self.policies[name], batch_size * len(self._teams[name].agents), epsilon_greedy)
 
     def _step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float | None) -> AlgStep:
-        actions, new_state, infos = {}, {}, {}
+        actions, new_state, infos = (dict[str, Any]() for _ in range(3))
+        if self._mappings.varies:
+            host.refuse("it draws a mapping for each episode")
+            new_state[_MAPPING] = self._mappings.drawn(time_step.is_first(), state[_MAPPING])
+            infos = {} if epsilon_greedy is not None else dict(new_state)
         for name, team in self._teams.items():
             acting = self._acting(name, time_step.step_type.shape[0], epsilon_greedy)
-            seen, transform_state, own_state = acting.see(team.view(time_step), team.by_agent(state[name]))
+            plays = self._plays(name, new_state)
+            seen, transform_state, own_state = acting.see(team.view(time_step, plays), team.by_agent(state[name]))
             collects = epsilon_greedy is None and name in self._peers
             with torch.set_grad_enabled(torch.is_grad_enabled() and collects and self.policies[name].is_on_policy()):
                 step = acting.act(seen, own_state)
-            actions.update(team.split(step.output))
+            for index, (agent, action) in enumerate(team.split(step.output).items()):
+                is_sole = plays is None or agent not in actions
+                actions[agent] = action if is_sole else where(plays[:, index], action, actions[agent])  # type: ignore[index]
             new_state[name] = team.by_environment((transform_state, step.state))
             if collects:  # The collector stacks these rows; their raw steps are views of its own.
                 infos[name] = Row(TimeStep(), TimeStep(*seen[:6]), own_state, step._replace(state=()))
@@ -192,16 +217,7 @@ class MultiAgentAlgorithm(Algorithm):
 
     def _unroll_of(self, name: str, unroll: Unroll) -> Unroll:
         team, has_graph = self._teams[name], bool(unroll.train_info) and self.policies[name].is_on_policy()
-        raw = team.view(unroll.raw.time_step())
+        raw = team.view(unroll.raw.time_step(), self._plays(name, unroll.experience.rollout_info))
         rows = (unroll.train_info if has_graph else unroll.experience.rollout_info)[name]._replace(raw=raw)
         valid = unroll.raw.valid.repeat_interleave(len(team.agents), 1) & ~raw.is_last()
-        return rows.as_unroll(valid, unroll.length, has_graph)._replace(origins=unroll.origins)
-
-
-def _policy_of(agent: str, mapping: Mapping[str, str] | Callable[[str], str] | None) -> str:
-    if not isinstance(mapping, Mapping):
-        return mapping(agent) if mapping else agent.replace(".", "_")
-    for pattern, policy in mapping.items():
-        if fnmatch.fnmatchcase(agent, pattern):
-            return policy
-    raise UserError(f"agent_to_policy has no pattern that matches the agent {agent!r}.")
+        return rows.as_unroll(valid, unroll.length, has_graph)._replace(origins=unroll.origins, lengths=unroll.lengths)

@@ -46,8 +46,11 @@ class Team:
     def reward_spec(self) -> TensorSpec:
         return TensorSpec(())
 
-    def view(self, steps: TimeStep) -> TimeStep:
-        """The team's own ``[..., B * agents]`` steps. An absent agent's ``env_id`` is -1."""
+    def view(self, steps: TimeStep, plays: Tensor | None = None) -> TimeStep:
+        """The team's own ``[..., B * agents]`` steps. An absent agent's ``env_id`` is -1.
+
+        An agent also counts as absent where ``plays``, ``[..., B, agents]``, is false.
+        """
         axis = steps.step_type.ndim - 1
 
         def joined(*leaves: Tensor) -> Tensor:
@@ -69,7 +72,11 @@ class Team:
             pair,
         )
         env_id = torch.where(own["present"] == 1, torch.arange(step_type.shape[-1], device=first.device), -1).int()
-        return TimeStep(step_type, reward, own["discount"], own["observation"], prev_action, env_id)
+        view = TimeStep(step_type, reward, own["discount"], own["observation"], prev_action, env_id)
+        if plays is None:
+            return view
+        away, blanks = ~plays.flatten(axis), {"step_type": StepType.LAST, "reward": 0, "discount": 0, "env_id": -1}
+        return view._replace(**{name: getattr(view, name).masked_fill(away, blank) for name, blank in blanks.items()})
 
     def split(self, action: Nest) -> dict[str, Nest]:
         """Each agent's ``[B]`` actions."""

@@ -28,8 +28,8 @@ def side_by_side(deliveries: Sequence[Delivery], device: torch.device) -> Unroll
     if device.type != "cpu":
         leaves, build, _ = flatten(joined)  # These include a distribution's unbatched tensors, such as its bounds.
         joined = build(devices.moved(leaves, device))
-    origins = tuple(each.origin._replace(length=each.unroll.length) for each in deliveries)
-    return Unroll(joined[0], joined[1], max(each.unroll.length for each in deliveries), None, origins)
+    origins, lengths = zip(*((each.origin, each.unroll.length) for each in deliveries), strict=True)
+    return Unroll(joined[0], joined[1], max(lengths), None, origins, lengths if len(set(lengths)) > 1 else ())
 
 
 def _padded(steps: Experience, rows: int) -> Experience:

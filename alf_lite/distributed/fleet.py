@@ -95,7 +95,7 @@ class Fleet:
             self._release, self._is_taking = release, True
             self._changed.notify_all()
             if self._last and not (self._queue or self._error) and self._running and self._can_replay():
-                return self._last._replace(length=0, origins=()), []
+                return self._last._replace(length=0, origins=(), lengths=()), []
         kept: list[Delivery] = []
         counts = []
         while delivery := self._next(kept):

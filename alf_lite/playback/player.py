@@ -65,8 +65,7 @@ def play(
 
     with viewer or contextlib.nullcontext(), torch_threads(1):
         episodes = run_episodes(env, algorithm, epsilon_greedy, num_episodes, max_episode_length, num_steps, observe)
-    infos = {
-        key: [None if np.isnan(each.info[key]) else each.info[key] for each in episodes] for key in episodes[0].info
-    }
+    keys = dict.fromkeys(key for each in episodes for key in each.info)
+    infos = {key: [None if np.isnan(got := each.info.get(key, np.nan)) else got for each in episodes] for key in keys}
     returns, lengths = [each.total_reward.tolist() for each in episodes], [each.length for each in episodes]
     return {**infos, "returns": returns, "lengths": lengths, "checkpoint_step": step}

@@ -15,21 +15,20 @@ from alf_lite.settings.trainer_config import TrainerConfig
 class Origin(NamedTuple):
     """The collector that some of an unroll's columns came from, and whether they follow its last ones.
 
-    ``priorities``, ``[N, B]``, are for the newest replay windows that end in those columns. Rows past
-    ``length`` only fill the unroll up.
+    ``priorities``, ``[N, B]``, are for the newest replay windows that end in those columns.
     """
 
     rank: int = 0
     continues: bool = True
     priorities: Tensor | None = None
-    length: int | None = None
 
 
 class Unroll(NamedTuple):
     """``length`` steps of its own, and one more row if it was collected to bootstrap.
 
     ``raw`` is as the environment gave it, and ``experience`` as the algorithm saw it. ``train_info`` is
-    ``experience.rollout_info`` with its graph, where one was recorded. ``origins`` share the columns equally.
+    ``experience.rollout_info`` with its graph, where one was recorded. ``origins`` share the columns equally. Where
+    they took different numbers of steps, ``lengths`` has each one's, and its further rows only fill the unroll up.
     """
 
     raw: Experience
@@ -37,6 +36,7 @@ class Unroll(NamedTuple):
     length: int
     train_info: Nest = None
     origins: tuple[Origin, ...] = (Origin(),)
+    lengths: tuple[int, ...] = ()
 
     def executed(self) -> Experience:
         """The raw steps, without the row that opens the next unroll."""
