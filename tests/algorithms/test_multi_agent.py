@@ -1,16 +1,20 @@
+import csv
 import functools
+from pathlib import Path
 
 import pytest
 import torch
 from gymnasium import spaces
 from torch.testing import assert_close
 
-from alf_lite import AlgStep, Checkpointer, Collectors, LossInfo, TensorSpec, UserError, algorithms, play
+import alf_lite
+from alf_lite import AlgStep, Checkpointer, Collectors, LossInfo, TensorSpec, UserError, algorithms, play, schedules
 from alf_lite.algorithms import ActorCriticAlgorithm, MultiAgentAlgorithm, PPOAlgorithm
 from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.transformers import ObservationNormalizer
 from tests.building import (
     REPLAY,
+    ROOT,
     OffPolicySpy,
     Spy,
     build,
@@ -177,3 +181,61 @@ def test_an_environment_that_is_only_partly_of_agents_is_refused():
 def test_an_absent_agent_has_the_id_minus_one():
     algorithm = trained(with_adam(MultiAgentAlgorithm, policies=Spy), world("Party"), 1, unroll_length=4)
     assert algorithm.policies["early"].batches[0].env_id.flatten().tolist() == [0, 0, 0, -1, -1]
+
+
+class Always(Spy):
+    def __init__(self, observation_spec, action_spec, choice, **kwargs):
+        super().__init__(observation_spec, action_spec, **kwargs)
+        self.choice = choice
+
+    def rollout_step(self, time_step, state):
+        return AlgStep(torch.full_like(time_step.step_type, self.choice, dtype=torch.int64))
+
+
+def league(on_policy=True, **options):
+    policies = {name: functools.partial(Always, choice=at, on_policy=on_policy) for at, name in enumerate("xyz")}
+    mappings = [{"early": "x", "late": "y"}, {"early": "z", "late": "x"}]
+    return multi(policies, agent_to_policy=mappings, **options)
+
+
+@pytest.mark.parametrize("config", [{}, REPLAY, {"collectors": Collectors(1)}])
+def test_each_episode_draws_a_mapping_and_a_policy_trains_only_on_the_agents_that_it_played(config):
+    ctor = league(on_policy=config is not REPLAY, mapping_weights=[3, 1])
+    trainer = trainer_for(lambda: world("Party", 40, {"choices": 3}), ctor, num_iterations=9, unroll_length=4, **config)
+    trainer.train()
+    rows = [*csv.DictReader(Path("run/episodes.csv").read_text().splitlines())]
+    # Each agent earns one more than its choice, for 2 steps if early and 5 if late.
+    outcomes = [tuple(row[key] for key in ("return_0", "return_1", "return/x", "return/y", "return/z")) for row in rows]
+    first, second = ("2.0", "10.0", "2.0", "10.0", ""), ("6.0", "5.0", "5.0", "", "6.0")
+    assert set(outcomes) == {first, second} and 0.65 < outcomes.count(first) / len(rows) < 0.85
+    assert len(set(outcomes[::40])) == 2 or len(set(outcomes[1::40])) == 2
+    for policy in trainer.algorithm.policies.values():
+        earned = torch.cat([batch.reward[1:][batch.valid[:-1]] for batch in policy.batches])
+        assert set(earned.tolist()) == {policy.choice + 1}
+    assert set(trainer.algorithm.policies["z"].transitions()) == set(stay(0, 2))
+    played = play("run", world("Party", 1, {"choices": 3}), trainer.algorithm, num_episodes=30, render=False)
+    assert set(zip(played["return/y"], played["return/z"], strict=True)) == {(10, None), (None, 6)}
+
+
+def test_the_weights_of_mappings_follow_schedules():
+    falling = schedules.StepScheduler("iterations", [(1, 0), (2, 1)])
+    ctor = league(mapping_weights=[lambda: 1 - falling(), falling])
+    y, z = map(trained(ctor, world("Party", 4, {"choices": 3}), 2, unroll_length=6).policies.__getitem__, "yz")
+    assert [[bool(batch.valid.any()) for batch in each.batches] for each in (y, z)] == [[True, False], [False, True]]
+    with pytest.raises(UserError, match="a weight for each"):
+        build(league(mapping_weights=[1]), world("Party"))
+
+
+def test_the_league_example_trains():
+    alf_lite.train(ROOT / "examples/league.gin", root_dir="run", seed=0, num_iterations=1, unroll_length=27)
+    assert {"return/main", "return/partner", "return/prey"} <= metrics_of()[-1].keys()
+
+
+@pytest.mark.slow
+def test_shared_samples_pay_where_steps_are_scarce():
+    scores = []
+    for folder, params in (("shared", {}), ("alone", {"MultiAgentAlgorithm.share_samples": []})):
+        options = {"evaluate": True, "eval_interval": 1000, "num_eval_episodes": 200, "num_eval_envs": 50}
+        alf_lite.train(ROOT / "examples/locks.gin", root_dir=folder, seed=0, params=params, **options)
+        scores.append(sum(metrics_of(folder)[-1]["eval_return"]) / 4)
+    assert scores[0] > 0.75 and scores[0] > scores[1] + 0.25, scores
