@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributions import Distribution
 
 from alf_lite.algorithms.idle_hooks import warn_of_idle_hooks
 from alf_lite.checks.errors import UserError
@@ -100,14 +99,9 @@ class Algorithm(nn.Module):
         distribution, or has it as ``action_distribution``; otherwise the action stands as it was chosen.
         """
         step = self.rollout_step(time_step, state)
-        policy = nest.get_field(step.info, "action_distribution", step.info)
-        shapes = [
-            each.batch_shape + each.event_shape if isinstance(each, Distribution) else None
-            for each in nest.flatten(policy)
-        ]
-        if shapes != [action.shape for action in nest.flatten(step.output)]:
+        if (policy := distributions.policy_in(step)) is None:
             return step
-        greedy = nest.pack_sequence_as(step.output, nest.flatten(distributions.mode(policy)))
+        greedy = distributions.mode(policy)
         return step._replace(
             output=distributions.with_chance(epsilon_greedy, step.output, greedy) if epsilon_greedy else greedy
         )

@@ -19,7 +19,10 @@ _COMPLETE = 2
 
 
 class Saver(Callback):
-    """``num_checkpoints`` are spread over the run. Interim ones, on a clock, last until two newer ones exist."""
+    """``num_checkpoints`` are spread over the run, and ``checkpoint_interval`` adds more.
+
+    Interim ones, on a clock, last until two newer ones exist.
+    """
 
     def __init__(
         self,
@@ -35,7 +38,8 @@ class Saver(Callback):
 
     def on_iteration(self, trainer: Any) -> None:
         config = self._run.config
-        if self._run.progress >= 1 or self._saved_share < self._share < config.num_checkpoints:
+        is_counted = config.checkpoint_interval and self._run.iteration % config.checkpoint_interval == 0
+        if is_counted or self._run.progress >= 1 or self._saved_share < self._share < config.num_checkpoints:
             self.save()
         elif config.checkpoint_seconds and time.monotonic() - self._saved_at >= config.checkpoint_seconds:
             self.save(interim=True)

@@ -9,10 +9,11 @@ import torch
 from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
-from alf_lite.data.steps import StepType, TimeStep
+from alf_lite.data.steps import AlgStep, StepType, TimeStep
 from alf_lite.engine.collector import Collector, Row
 from alf_lite.engine.patience import Patience
 from alf_lite.networks.modes import evaluating
+from alf_lite.ops import distributions
 from alf_lite.runtime.metrics import Episode
 
 
@@ -58,6 +59,28 @@ def run_episodes(
                         limited.length = steps_left = 0
                     collector.execute(row)
     return episodes
+
+
+class Tempered:
+    """An algorithm whose ``predict_step`` samples from its policy at a temperature. At 0 it takes the mode."""
+
+    def __init__(self, algorithm: Any, temperature: float) -> None:
+        self._algorithm, self._temperature = algorithm, temperature
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._algorithm, name)
+
+    def predict_step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float) -> AlgStep:
+        step = self._algorithm.predict_step(time_step, state, 0.0)
+        if (policy := distributions.policy_in(step)) is None:
+            raise UserError(
+                f"eval_temperatures needs {self.name}.predict_step to have an action_distribution in its info. "
+                "Without one, use epsilon_greedy."
+            )
+        if not self._temperature:
+            return step
+        policy = nest.map_structure(lambda each: distributions.tempered(each, self._temperature), policy)
+        return step._replace(output=distributions.sample(policy))
 
 
 class _CutOff:

@@ -12,13 +12,15 @@ import torch
 import torch.distributions as td
 from torch import Tensor
 
+from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
+from alf_lite.data.steps import AlgStep
 from alf_lite.ops.categorical import MASKED_LOGIT as MASKED_LOGIT
 from alf_lite.ops.categorical import Categorical
 from alf_lite.ops.choosing import where
 from alf_lite.ops.normal import DiagonalNormal, SquashedNormal
-from alf_lite.ops.tensors import sum_past
+from alf_lite.ops.tensors import sum_past, take_apart
 
 __all__ = [
     "Categorical",
@@ -31,6 +33,7 @@ __all__ = [
     "mode",
     "rsample_with_log_prob",
     "sample",
+    "tempered",
     "with_chance",
 ]
 
@@ -48,6 +51,31 @@ def epsilon_greedy(distributions: Nest, epsilon: float) -> Nest:
     """For each environment, a sample with chance ``epsilon`` and otherwise the mode."""
     greedy = mode(distributions)
     return with_chance(epsilon, sample(distributions), greedy) if epsilon else greedy
+
+
+def tempered(distribution: td.Distribution, temperature: float) -> td.Distribution:
+    """Logits are divided by the temperature, and a Gaussian's standard deviation is multiplied by it."""
+    base = distribution
+    while hasattr(base, "base_dist"):
+        base = base.base_dist
+    leaves, build = take_apart(distribution)
+    if isinstance(base, td.Categorical | td.Bernoulli):
+        allowed = leaves[0] > MASKED_LOGIT / 2
+        return build([torch.where(allowed, leaves[0] / temperature, leaves[0]), *leaves[1:]])
+    if isinstance(base, DiagonalNormal | SquashedNormal | td.Normal):
+        return build([leaves[0], leaves[1] * temperature, *leaves[2:]])
+    raise UserError(f"a temperature has no meaning for a {type(base).__name__}, only for categoricals and Gaussians.")
+
+
+def policy_in(step: AlgStep) -> Nest:
+    """The distribution of a step's action, if its ``info`` is that or has it as ``action_distribution``."""
+    policy = nest.get_field(step.info, "action_distribution", step.info)
+    shapes = [
+        each.batch_shape + each.event_shape if isinstance(each, td.Distribution) else None
+        for each in nest.flatten(policy)
+    ]
+    is_known = shapes == [action.shape for action in nest.flatten(step.output)]
+    return nest.pack_sequence_as(step.output, nest.flatten(policy)) if is_known else None
 
 
 def with_chance(chance: float, chosen: Nest, otherwise: Nest) -> Nest:

@@ -90,6 +90,10 @@ class EpisodeMetric:
         mean = np.mean(self._values, axis=0) if self._values else np.zeros(self._shape)
         return torch.tensor(mean, dtype=torch.float32)
 
+    def deviation(self) -> Any:
+        """The values' standard deviation, as a plain number or list, or ``None`` before the first episode ends."""
+        return np.std(self._values, axis=0).tolist() if self._values else None
+
     def reset(self) -> None:
         self._values.clear()
         self._tracker = EpisodeTracker()
@@ -151,7 +155,8 @@ class MetricSet:
 
     def results(self) -> dict[str, Any]:
         """Plain numbers or lists by name; ``None`` before the first episode ends."""
-        return {name: metric.result().tolist() if len(metric) else None for name, metric in self.metrics.items()}
+        means = {name: metric.result().tolist() if len(metric) else None for name, metric in self.metrics.items()}
+        return {"return": None, "return_std": self.metrics["return"].deviation(), **means}
 
     def state_dict(self) -> dict[str, Any]:
         return {name: metric.state_dict() for name, metric in self.metrics.items()}

@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -36,6 +37,16 @@ _ALGORITHM = Kind(
     lambda value: _is_constructor(value) and (hasattr(value, "rollout_step") or not isinstance(value, type)),
 )
 _TRANSFORMERS = Kind("a constructor or a list of them, such as @FrameStacker without parentheses", _are_constructors)
+
+
+def _are_weighted_paths(value: Mapping[Any, Any]) -> bool:
+    are_paths = all(isinstance(path, str | os.PathLike) for path in value)
+    are_weights = all(isinstance(weight, int | float) and 0 <= weight < math.inf for weight in value.values())
+    return are_paths and are_weights and any(value.values())
+
+
+#: Where trajectories are: one path, or several with their weights.
+Paths = str | Annotated[Mapping[str, float], Kind("a dict of paths and their weights", _are_weighted_paths)]
 
 
 class _KnowsWhatWasGiven:
@@ -88,7 +99,7 @@ class TrainerConfig(_KnowsWhatWasGiven):
     priority_replay_alpha: NonNegative = 0.6
     priority_replay_beta: ShareSchedule = 0.4
     hindsight: Annotated[Any, instance_with("relabel", "@Hindsight()")] = None
-    demonstrations: str | None = None
+    demonstrations: Paths | None = None
     demonstration_share: Share = 0.25
 
     evaluate: bool = False
@@ -110,12 +121,14 @@ class TrainerConfig(_KnowsWhatWasGiven):
     callbacks: Any = ()
     environment_ctor: Any = None
     batch_source: Any = None
-    dataset: str | None = None
+    dataset: Paths | None = None
     init_from: str | None = None
     keep_best: bool | str = False
     model_version: Annotated[int, Range(1, LATEST_MODEL_VERSION)] | None = None
     episode_step_limit: Count = 100_000
     mixed_precision: bool = False
+    eval_temperatures: Sequence[NonNegative] = ()
+    checkpoint_interval: Count = 0
 
     def __setattr__(self, name: str, value: Any) -> None:
         fields = self.__dataclass_fields__

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from alf_lite.engine.evaluation import run_episodes
+from alf_lite.engine.evaluation import Tempered, run_episodes
 from alf_lite.engine.loop import Engine
 from alf_lite.engine.patience import LONG_EPISODE, Patience
 from alf_lite.processes.machine import Generators
@@ -64,10 +64,17 @@ class Reporter:
     def _evaluate(self) -> dict[str, Any]:
         config, engine = self._run.config, self._engine
         self._patience.long = max(LONG_EPISODE, 3 * int(engine.metrics.metrics["episode_length"].result()))
-        metrics = MetricSet(config.num_eval_episodes, self._run.env.reward_spec().shape)
+        results = self._played(engine.algorithm, config.epsilon_greedy)
+        for temperature in config.eval_temperatures:
+            own = self._played(Tempered(engine.algorithm, temperature), 0.0)
+            results |= {f"temperature_{temperature:g}/{name}": value for name, value in own.items()}
+        return results
+
+    def _played(self, policy: Any, epsilon_greedy: float) -> dict[str, Any]:
+        count = self._run.config.num_eval_episodes
+        metrics = MetricSet(count, self._run.env.reward_spec().shape)
         with self._run.active(), Generators():
-            arguments = self._eval_env, engine.algorithm, config.epsilon_greedy, config.num_eval_episodes
-            for episode in run_episodes(*arguments, gives_up=self._gives_up):
+            for episode in run_episodes(self._eval_env, policy, epsilon_greedy, count, gives_up=self._gives_up):
                 metrics.record(episode)
         return metrics.results()
 

@@ -19,10 +19,11 @@ from alf_lite.callbacks.record import RecordKeeper
 from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
 from alf_lite.engine.debugging import watching_for_nan
-from alf_lite.engine.evaluation import check_same_task
+from alf_lite.engine.evaluation import Tempered, check_same_task, run_episodes
 from alf_lite.environments.access import TrainingEnvironments
 from alf_lite.environments.create import make_environment
 from alf_lite.processes.learners import Learners, Share
+from alf_lite.processes.machine import Generators
 from alf_lite.processes.seeds import derive_seeds, seed_generators
 from alf_lite.runtime import run
 from alf_lite.settings import gin_state, record, values
@@ -63,6 +64,8 @@ class RLTrainer:
             config.collectors, config.compile = None, False
         if config.keep_best:
             metric_to_maximise(config)
+        if config.eval_temperatures and not config.evaluate:
+            raise UserError("TrainerConfig.eval_temperatures needs TrainerConfig.evaluate = True.")
         self._config, self._envs, self._restored = config, contextlib.ExitStack(), False
         self._own_callbacks = checked(config.callbacks)
         self._folder = run_folder.checkpoint_dir(config.root_dir) if config.root_dir else None
@@ -207,6 +210,9 @@ class RLTrainer:
         seed_generators(own_seed)
         self._algorithm = build_algorithm(config, env)
         self._engine = training_engine_of(self._algorithm)
+        if config.eval_temperatures and self._eval_env is not None:  # One step shows whether a temperature applies.
+            with self._engine.run.active(), Generators():
+                run_episodes(self._eval_env, Tempered(self._algorithm, 1.0), 0.0, 1, max_episode_length=1)
         self._run, self._training_envs = self._engine.run, TrainingEnvironments(env, bool(config.collectors))
         self._run.seed, self._run.conf_text, self._stopping = seed, self._conf.text(), threading.Event()
         if config.init_from and not saved:
