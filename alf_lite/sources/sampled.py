@@ -16,7 +16,7 @@ from alf_lite.runtime import run
 from alf_lite.settings.trainer_config import TrainerConfig
 from alf_lite.sources.base import BatchSource, Unroll, Window
 from alf_lite.sources.epochs import Epochs, Minibatch
-from alf_lite.sources.stores import Episodes, Rewrite, Shards, Store, joined
+from alf_lite.sources.stores import Rewrite, Shards, Store, episode_stores, joined
 
 
 class Sampled(BatchSource):
@@ -74,7 +74,7 @@ class Replay(Sampled):
         self.shards = Shards(*arguments)
         self.stores = {self.shards: self.batch_size - shown}
         if config.demonstrations:
-            self.stores[Episodes(config.demonstrations, *arguments)] = shown
+            self.stores.update(episode_stores(config.demonstrations, shown, *arguments).items())
         self._steps_added = self._steps_sampled = 0
 
     def add(self, unroll: Unroll) -> None:
@@ -82,7 +82,7 @@ class Replay(Sampled):
         if not self._steps_added:
             self.prepare(steps)
         self._steps_added += steps.valid.numel()
-        self.shards.add(steps, unroll.origins)
+        self.shards.add(steps, unroll.origins, unroll.lengths)
 
     def plans(self) -> Iterable[Nest]:
         return super().plans() if _all_can_train(self.shards) else ()
@@ -128,14 +128,16 @@ class Dataset(Sampled):
 
     def __init__(self, algorithm: Any, config: TrainerConfig, env: Any) -> None:
         super().__init__(algorithm, config, env)
-        self._episodes = Episodes(str(config.dataset), algorithm, config, self.window, self._rewrites)
-        self.stores = {self._episodes: self.batch_size}
+        arguments = algorithm, config, self.window, self._rewrites
+        self._episodes = episode_stores(config.dataset or "", self.batch_size, *arguments)
+        self.stores = {store: count for store, count in self._episodes.items()}
 
     def add(self, unroll: Unroll) -> None:
         """The unroll has no step, and only shows the fields that the algorithm stores."""
         self.prepare(unroll.raw)
         if run.current().iteration == 0 and self.algorithm.data_transformer.learns:
-            steps = tensors.map_tensors(lambda leaf: leaf.to(self.algorithm.device), self._episodes.recorded())
+            steps = tensors.concat([store.recorded() for store in self._episodes], 0)
+            steps = tensors.map_tensors(lambda leaf: leaf.to(self.algorithm.device), steps)
             self.algorithm.data_transformer.observe(steps._replace(valid=~steps.is_last()))
 
 

@@ -1,6 +1,7 @@
 """The stores of raw steps that sources read: the run's own, and recorded episodes."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -102,11 +103,11 @@ class Shards(Store):
         for buffer in self.buffers:
             buffer.prepare(self._kept(example))
 
-    def add(self, raw: Experience, origins: Sequence[Origin] = (Origin(),)) -> None:
+    def add(self, raw: Experience, origins: Sequence[Origin] = (Origin(),), lengths: Sequence[int] = ()) -> None:
         parts = tensors.split(self._kept(raw), len(origins), 1)
-        for (rank, continues, priorities, length), part in zip(origins, parts, strict=True):
-            if length is not None and length < len(part.step_type):
-                part = select_rows(part, slice(length))
+        if lengths:
+            parts = [select_rows(part, slice(length)) for part, length in zip(parts, lengths, strict=True)]
+        for (rank, continues, priorities), part in zip(origins, parts, strict=True):
             if not (continues and rank in self._tails) or self._config.complete_episodes:
                 if not self._is_shared:
                     self.buffers[rank].cut_off_episodes()
@@ -204,6 +205,18 @@ class Episodes(Store):
         batch = self._draw(self.buffer, count)
         weights: Tensor | tuple[()] = torch.ones(count, device=self._device) if self._config.priority_replay else ()
         return batch._replace(batch_info=BatchInfo(batch.batch_info.env_ids - 1, batch.batch_info.positions, weights))
+
+
+def episode_stores(paths: str | Mapping[str, float], count: int, *arguments: Any) -> dict[Episodes, int]:
+    """A store for each path, with its part of a batch's ``count`` windows. The largest remainders are rounded up."""
+    weights = {path: weight for path, weight in paths.items() if weight} if isinstance(paths, Mapping) else {paths: 1}
+    exact = {path: count * weight / sum(weights.values()) for path, weight in weights.items()}
+    counts = {path: int(share) for path, share in exact.items()}
+    for path in sorted(exact, key=lambda path: counts[path] - exact[path])[: count - sum(counts.values())]:
+        counts[path] += 1
+    for path in (path for path in counts if count and not counts[path]):
+        raise UserError(f"{path} would get none of a batch's {count} recorded windows. Raise its weight, or the batch.")
+    return {Episodes(os.path.expanduser(path), *arguments): own for path, own in counts.items()}
 
 
 def joined(batches: Sequence[Experience]) -> Experience:

@@ -134,3 +134,27 @@ def test_a_minari_episode_ends_as_its_last_step_does(monkeypatch):
     Path("set/data").mkdir(parents=True)
     Path("set/data/metadata.json").touch()
     assert load_trajectories("set", TensorSpec((1,)), TensorSpec(())).discount.flatten().tolist() == [1, 1, 0]
+
+
+def two_folders():
+    for name, step in (("ones", 1.0), ("tens", 10.0)):
+        options = {"root_dir": name, "save_trajectories": True, "num_iterations": 1}
+        trainer_for(lambda step=step: world("Counter", 1, {"step": step, "rewards": [step]}), Spy, **options).train()
+
+
+@pytest.mark.parametrize(("field", "shown"), [("demonstrations", 16), ("dataset", 64)])
+def test_several_paths_fill_a_batch_by_their_weights(field, shown):
+    two_folders()
+    paths = {"ones/trajectories": 0.9, Path("tens/trajectories"): 0.3, "nowhere": 0}
+    spy = trained(OffPolicySpy, world("Counter", 1, {"rewards": [-1.0]}), 1, **{field: paths}, **REPLAY)
+    for batch in spy.batches:
+        sizes = batch.reward[:, batch.batch_info.env_ids == -1].amax(0)
+        assert ((sizes == 1).sum(), (sizes == 10).sum()) == (shown * 3 / 4, shown / 4)
+
+
+@pytest.mark.parametrize(("weight", "cause"), [(1e-3, "tens/trajectories would get none"), (-1, "and their weights")])
+def test_a_weight_that_cannot_be_meant_is_refused(weight, cause):
+    two_folders()
+    paths = {"ones/trajectories": 1, "tens/trajectories": weight}
+    with pytest.raises(UserError, match=cause):
+        trained(OffPolicySpy, world("Counter"), 1, demonstrations=paths, **REPLAY)
