@@ -5,6 +5,7 @@ from setuptools import find_packages, setup
 EXTRAS = {
     "mujoco": ["mujoco>=3.2"],
     "atari": ["ale-py>=0.12"],
+    "retro": ["stable-retro>=1.0"],
     "goals": ["panda-gym>=3.0.7"],
     # gymnasium-robotics 1.4 fails on later MuJoCo releases.
     "fetch": ["gymnasium-robotics>=1.4", "mujoco<3.12"],

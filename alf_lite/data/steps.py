@@ -23,7 +23,8 @@ class TimeStep(NamedTuple):
     """What a batch of environments returns; leaves are ``[B, ...]``.
 
     ``reward`` is what ``prev_action`` earned. LAST holds the true final observation; its ``discount``
-    is 0 if the episode terminated and 1 if it was cut off. The action chosen on LAST is not executed.
+    is 0 if the episode terminated and 1 if it was cut off. The action chosen on LAST is not executed. A ``discount`` of
+    0 on MID, as on the loss of a life, ends the returns before it while the episode goes on.
     """
 
     step_type: Any = ()

@@ -26,6 +26,8 @@ from alf_lite.settings.parcel import Parcel, count_as_read
 
 # Waking a sleeping core takes a tenth of a fast step, so both ends poll this long before they sleep.
 _SPIN_SECONDS = 0.002
+#: The key of ``info`` that ``count_lives`` reads.
+LIVES = "lives"
 
 
 class BatchedEnvironment(Reachable, Rendering):
@@ -43,6 +45,7 @@ class BatchedEnvironment(Reachable, Rendering):
         self._workers: list[ProcessWorker] = []
         self._time_step: TimeStep | None = None
         self._has_started = False
+        self._lives: np.ndarray | None = None
         with contextlib.ExitStack() as resources:
             memory = resources.enter_context(
                 tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
@@ -125,6 +128,10 @@ class BatchedEnvironment(Reachable, Rendering):
             achieved.device, torch.bool
         )
 
+    def count_lives(self) -> None:
+        """From now on, a step that loses a life has a discount of 0."""
+        self._lives = np.full(self.batch_size, np.nan)
+
     def reseed(self, seed: int) -> None:
         """Have the next ``reset`` of a batch of one start as it would in a new one with this seed."""
         self._ask_first_shard("reseed", [seed])
@@ -162,7 +169,16 @@ class BatchedEnvironment(Reachable, Rendering):
         if StepType.FIRST in self._arrays.step_type.tolist():
             for _, array in self._actions:
                 array[self._arrays.step_type == StepType.FIRST] = 0
+        if self._lives is not None:
+            self._end_lives(self._lives)
         self._time_step, self._has_started = None, True
+
+    def _end_lives(self, before: np.ndarray) -> None:
+        lives, has_stepped = self._arrays.info[LIVES], self._arrays.step_type != StepType.FIRST
+        if np.isnan(lives[has_stepped]).any():
+            raise UserError(f"lives_as_episodes needs {LIVES!r} in the info of each step, but one has none.")
+        self._arrays.discount[has_stepped & (lives < before)] = 0
+        before[:] = lives
 
     def _ask_first_shard(self, method: str, *arguments: Any) -> Any:
         if self._local:

@@ -15,8 +15,8 @@ from gymnasium.envs.registration import EnvSpec
 from alf_lite.checks.errors import UserError
 from alf_lite.checks.ranges import Count, Range, Size
 from alf_lite.data import nest
-from alf_lite.environments import atari, boundary, given
-from alf_lite.environments.batched import BatchedEnvironment
+from alf_lite.environments import atari, boundary, given, retro
+from alf_lite.environments.batched import LIVES, BatchedEnvironment
 from alf_lite.environments.recipe import Recipe
 from alf_lite.environments.remote.client import RemoteShard
 from alf_lite.environments.remote.wire import RemoteOptions
@@ -47,6 +47,7 @@ def create_environment(
     share: tuple[int, int] = (0, 1),
     short_episode_share: Annotated[float, Range(0, 1, below=True)] = 0.0,
     short_episode_steps: Size = 100,
+    lives_as_episodes: bool = False,
 ) -> BatchedEnvironment:
     """A batch of Gymnasium environments.
 
@@ -72,13 +73,28 @@ def create_environment(
         short_episode_share, short_episode_steps: in training, this share of the environments is truncated after that
             many steps, so that a policy whose episodes are long still practises their start. The metrics leave those
             environments' episodes out.
+        lives_as_episodes: in training, a step on which ``info["lives"]`` falls has a discount of 0, so that no value
+            reaches past it. The game goes on, and metrics report its whole score.
     """
+    counts_lives = lives_as_episodes and not batch_size
+    info_keys = [*dict.fromkeys([*info_keys, LIVES])] if counts_lives else info_keys
+
+    def finished(env: Any) -> Any:
+        if counts_lives:
+            if not (isinstance(env, BatchedEnvironment) and LIVES in env.description.info_keys):
+                env.close()
+                raise UserError(
+                    f"lives_as_episodes needs a Gymnasium environment of arrays, with {LIVES!r} in its info."
+                )
+            env.count_lives()
+        return env
+
     seed = int(torch.randint(2**31, ())) if seed is None else seed
     short_episode_share = 0.0 if batch_size else short_episode_share
     if servers := _servers(addresses, eval_addresses, batch_size, share):
         _refuse_short_episodes(short_episode_share, "an environment behind a server")
         connect = functools.partial(RemoteShard, servers, _seeds(seed, len(servers)), RemoteOptions())
-        return BatchedEnvironment([(range(len(servers)), connect)], step_in_caller=True)
+        return finished(BatchedEnvironment([(range(len(servers)), connect)], step_in_caller=True))
     count = num_parallel_environments
     kwargs = [env_kwargs or {}] if isinstance(env_kwargs, Mapping | None) else list(env_kwargs)
     if not isinstance(env_kwargs, Mapping | None) and len(kwargs) != count:
@@ -102,13 +118,16 @@ def create_environment(
                 f"{found} is a batch: it takes no gym_env_wrappers, max_episode_steps or list of env_kwargs."
             )
         if not isinstance(found, gym.vector.VectorEnv):
-            return found
-        return _from_vector(found, seed, info_keys)
+            return finished(found)
+        return finished(_from_vector(found, seed, info_keys))
     if isinstance(found, given.Sole):
         count, processes, num_workers = 1, 1, 0
+    if found.entry_point == retro.ENTRY_POINT:  # A process can hold only one emulator.
+        processes = num_workers = count
     recipe = Recipe(found, max_episode_steps, gym_env_wrappers, info_keys, render_mode)
     if found.entry_point is None and processes == 1 and not num_workers:
-        return _from_vector(recipe.make_vector([kwargs[i % len(kwargs)] for i in range(count)]), seed, info_keys)
+        vector = recipe.make_vector([kwargs[i % len(kwargs)] for i in range(count)])
+        return finished(_from_vector(vector, seed, info_keys))
     seeds = _seeds(seed, count)
     edges = [count * index // processes for index in range(processes + 1)]
     is_short = np.diff(np.floor(np.arange(count + 1) * short_episode_share)) > 0  # Spread evenly, and never the first.
@@ -121,7 +140,7 @@ def create_environment(
     shards = [(rows, shard_of(rows)) for rows in itertools.starmap(range, itertools.pairwise(edges))]
     env = BatchedEnvironment(shards, step_in_caller=not num_workers)
     env.unreported = frozenset(is_short.nonzero()[0].tolist())
-    return env
+    return finished(env)
 
 
 def _refuse_short_episodes(share: float, name: str) -> None:

@@ -13,7 +13,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from alf_lite.checks.errors import UserError, import_extra, install_hint
-from alf_lite.environments import bullet, isaac, tasks
+from alf_lite.environments import bullet, isaac, retro, tasks
 
 _OWN = bullet.SPECS | tasks.SPECS
 # Ids that an optional package registers when it is imported: pattern, module, extra.
@@ -39,6 +39,8 @@ def find_spec(env_name: str) -> Any:
         return _OWN[env_name]
     if env_name.startswith("Mjlab-"):
         return isaac.mjlab_task(env_name)
+    if env_name.startswith(retro.PREFIX):
+        return retro.spec_of(env_name)
     module, _, env_id = env_name.rpartition(":")
     if module:
         constructor = getattr(_import_named(module, env_name), env_id, None)

@@ -1,5 +1,6 @@
 """Wrappers for ``create_environment.gym_env_wrappers``; a conf sets their arguments by name."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -15,6 +16,7 @@ from alf_lite.settings.declaring import configurable
 __all__ = [
     "ActionMaskFromInfo",
     "DiscretizeAction",
+    "DiscretizeButtons",
     "FlattenObservation",
     "RenderObservation",
     "RescaleAction",
@@ -33,8 +35,14 @@ def TimeLimit(env: Env, max_episode_steps: Size) -> Env:
 
 
 @configurable
-def FlattenObservation(env: Env) -> Env:
-    """One vector in place of a dict or tuple observation."""
+def FlattenObservation(env: Env, keys: Sequence[str] = ()) -> Env:
+    """One vector in place of a dict or tuple observation. With ``keys``, it has only those entries, in that order."""
+    if keys:
+        whole: Any = env.observation_space
+        has_them = isinstance(whole, spaces.Dict) and all(key in whole.spaces for key in keys)
+        _require("FlattenObservation", f"a Dict observation that has the keys {[*keys]}", whole, has_them)
+        chosen = spaces.Tuple([whole[key] for key in keys])
+        env = gym.wrappers.TransformObservation(env, lambda entries: tuple(entries[key] for key in keys), chosen)
     return gym.wrappers.FlattenObservation(env)
 
 
@@ -50,6 +58,20 @@ def DiscretizeAction(env: Env, bins: Size = 5, multidiscrete: bool = False) -> E
     """Choose among ``bins`` levels of each ``Box`` dimension: one joint choice, or one a dimension."""
     _require("DiscretizeAction", "a Box action with finite bounds", env.action_space, _is_bounded(env.action_space))
     return gym.wrappers.DiscretizeAction(env, bins, multidiscrete)
+
+
+@configurable
+def DiscretizeButtons(env: Env, combinations: Sequence[Sequence[str]]) -> Env:
+    """Choose among these sets of a console's buttons, such as ``[[], ['LEFT'], ['LEFT', 'B']]``."""
+    buttons = env.get_wrapper_attr("buttons") if env.has_wrapper_attr("buttons") else []
+    has_them = isinstance(env.action_space, spaces.MultiBinary) and env.action_space.shape == (len(buttons),)
+    _require("DiscretizeButtons", "one player's buttons as a MultiBinary action", env.action_space, has_them)
+    if not combinations or any(name not in buttons for each in combinations for name in each):
+        raise UserError(
+            f"DiscretizeButtons.combinations must be lists of {[*filter(None, buttons)]}, not {combinations}."
+        )
+    pressed = np.array([[name in each for name in buttons] for each in combinations], np.int8)
+    return gym.wrappers.TransformAction(env, pressed.__getitem__, spaces.Discrete(len(pressed)))
 
 
 @configurable

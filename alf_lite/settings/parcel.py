@@ -17,7 +17,12 @@ from alf_lite.data import nest
 from alf_lite.settings import gin_state, values
 
 # Of this package's configurables, only these can be built by an environment.
-_IN_ENVIRONMENTS = ("alf_lite.environments.wrappers.", "alf_lite.environments.atari.", "alf_lite.tuning.")
+_IN_ENVIRONMENTS = (
+    "alf_lite.environments.wrappers.",
+    "alf_lite.environments.atari.",
+    "alf_lite.environments.retro.",
+    "alf_lite.tuning.",
+)
 _SCHEDULES = "alf_lite.runtime.schedules"
 _FROZEN = (
     "an environment in a worker cannot follow a schedule, which would stay at its start there. Set "
