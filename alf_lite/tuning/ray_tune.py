@@ -4,6 +4,7 @@ Tune's own state is thrown away. A sweep resumes from its ``Record``, which is w
 and does not depend on Ray's version.
 """
 
+import contextlib
 import json
 import logging
 import math
@@ -18,7 +19,7 @@ import numpy as np
 from ray import tune
 from ray.tune import schedulers, search
 
-from alf_lite.checks.errors import UserError
+from alf_lite.checks.errors import UserError, WorkerError, message_of
 from alf_lite.settings.conf import Conf
 from alf_lite.settings.reading import written
 from alf_lite.settings.trainer_config import CONFIG_FILE
@@ -27,7 +28,7 @@ from alf_lite.tuning.suggesting import suggest
 from alf_lite.tuning.sweep import Sweep
 from alf_lite.tuning.trial import Trial
 
-_ORIGIN = "origin.json"
+_ORIGIN, _TRACEBACK = "origin.json", "error.txt"
 # What made a trial fail, such as a full disk, may have been mended since.
 _TO_RUN = ("unfinished", "failed")
 
@@ -45,7 +46,8 @@ class SweepRunner:
         sweep, scratch = self.sweep, self._root / ".tune"
         for switch in ("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS", "TUNE_DISABLE_STRICT_METRIC_CHECKING"):
             os.environ.setdefault(switch, "1")
-        logging.getLogger("ray.tune").setLevel(logging.ERROR)
+        os.environ.setdefault("RAY_AIR_NEW_OUTPUT", "0")  # The newer reporter is never silent.
+        logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # Its errors are tracebacks of what the record has.
         # Tune refuses a searcher beside population-based training, so that gets its trials as a grid.
         at_once = sweep.scheduler == "pbt"
         space = {"job": tune.grid_search([self.next_job() for _ in self.waiting[:]])} if at_once else {}
@@ -82,7 +84,7 @@ class SweepRunner:
         history = [
             (Trial(sweep, self._root, name).setting(), entry.score)
             for name, entry in ended.items()
-            if sweep.search == "optuna"
+            if sweep.search not in ("grid", "random")
         ]
         trial, seed = Trial(sweep, self._root, name), self._conf.get("TrainerConfig.random_seed")
         started = (trial.folders[0] / CONFIG_FILE).exists()
@@ -159,6 +161,7 @@ class _Recorder(tune.Callback):
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         """Its process died, perhaps with its machine. It stays unfinished, and the next start takes it up."""
         self._record.end(str(trial), "unfinished", "its process was lost")
+        _log.info("%s failed: its process was lost, as when it is killed or runs out of memory.", trial)
 
 
 class _Trainable(tune.Trainable):
@@ -177,13 +180,21 @@ class _Trainable(tune.Trainable):
         try:
             score = score if self._error else self._trial.train_until(self._report / sweep.num_reports)
         except Exception as error:
-            self._error = str(error) if isinstance(error, UserError) else repr(error)
-            if not isinstance(error, UserError):
-                traceback.print_exc()
+            self._error = self._cause(error)
         # In a population, a failed trial stays on with the worst score, to be replaced by a clone.
         done = self._report == sweep.num_reports or bool(self._error and sweep.scheduler != "pbt")
         setting = json.dumps({key: written(value) for key, value in self._trial.setting().items()})
         return {"report": self._report, "score": score, "setting": setting, "error": self._error, "done": done}
+
+    def _cause(self, error: Exception) -> str:
+        """One line. The traceback of an error in the user's own code goes to a file."""
+        if isinstance(error, UserError):
+            return message_of(error)
+        with contextlib.suppress(OSError):
+            (self._trial.folders[0] / _TRACEBACK).write_text("".join(traceback.format_exception(error)), "utf-8")
+        # A worker's error holds its traceback, which ends with the cause. gin adds its calls after another's.
+        cause = str(error).splitlines()[-1] if isinstance(error, WorkerError) else repr(error)
+        return f"{cause.rstrip('.')}. See {self._trial.name}/{_TRACEBACK}."
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         # A paused trial may go on in another actor, while this one lives on and would hold its folders.

@@ -22,6 +22,9 @@ class Range:
     low: float
     high: float
 
+    def __contains__(self, value: Any) -> bool:
+        return isinstance(value, int if self.kind == "int" else int | float) and self.low <= value <= self.high
+
     def sample(self, rng: np.random.Generator) -> float:
         if self.kind == "int":
             return int(rng.integers(int(self.low), int(self.high), endpoint=True))
@@ -54,6 +57,16 @@ class Space:
             key: each.sample(rng) if isinstance(each, Range) else each[rng.integers(len(each))]
             for key, each in self.dimensions.items()
         }
+
+    def checked(self, setting: Any) -> Setting:
+        """A suggester's setting, in plain values. One that lies outside the space is refused."""
+        if not (isinstance(setting, Mapping) and setting.keys() == self.dimensions.keys()):
+            raise UserError(f"Sweep.search must return a dict with the keys {[*self.dimensions]}, not {setting!r}.")
+        plain = {key: value.item() if isinstance(value, np.generic) else value for key, value in setting.items()}
+        for key, each in self.dimensions.items():
+            if plain[key] not in each:
+                raise UserError(f"Sweep.search chose {plain[key]!r} for {key}, which lies outside Sweep.space.")
+        return plain
 
     def grid(self) -> list[Setting]:
         lists = [each for each in self.dimensions.values() if isinstance(each, list)]

@@ -18,6 +18,8 @@ def suggest(sweep: Sweep, seed: int, number: int, history: list[tuple[Setting, f
     rng = np.random.default_rng([seed, number])
     if sweep.search == "random":
         return sweep.first_space.sample(rng)
+    if callable(sweep.search):
+        return sweep.whole_space.checked(sweep.search({**sweep.space, **(sweep.start or {})}, history, rng))
     return _from_optuna(sweep, int(rng.integers(2**31)), history)
 
 

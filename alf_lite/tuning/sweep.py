@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 from alf_lite.checks.arguments import only_warning
@@ -24,7 +24,7 @@ class Sweep:
     """The settings of ``python -m alf_lite.bin.tune``. docs/tuning.md describes each."""
 
     space: Any = None
-    search: Annotated[str, one_of("grid", "random", "optuna")] = "random"
+    search: Annotated[str, one_of("grid", "random", "optuna")] | Callable[..., Setting] = "random"
     scheduler: Annotated[str, one_of("asha", "pbt")] | None = None
     num_trials: Size = 10
     num_seeds: Size = 1
@@ -47,8 +47,13 @@ class Sweep:
     def __post_init__(self) -> None:
         if self.num_trials * self.num_seeds > _MOST_TRIALS:
             raise UserError(f"a sweep has at most {_MOST_TRIALS:,} runs.")
-        if self.scheduler == "pbt" and self.search == "optuna":
-            raise UserError("population-based training starts its whole population at once, so Optuna cannot help it.")
+        if isinstance(self.search, type):
+            raise UserError(f"Sweep.search needs a function, or @{self.search.__name__}() with the parentheses.")
+        if self.scheduler == "pbt" and self.search not in ("grid", "random"):
+            raise UserError(
+                "population-based training starts its whole population at once, so Optuna cannot help it, "
+                "nor can a suggester."
+            )
         if self.grace_reports > self.num_reports:
             raise UserError("Sweep.grace_reports must be at most Sweep.num_reports.")
         self.whole_space = Space(self.space)

@@ -1,4 +1,5 @@
 import json
+import math
 import time
 from pathlib import Path
 
@@ -6,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from alf_lite import Conf
+from alf_lite import Conf, UserError
 from alf_lite.bin import play, tune
 from alf_lite.tuning import Sweep
 from alf_lite.tuning.ray_tune import SweepRunner
@@ -15,7 +16,7 @@ from alf_lite.tuning.space import Space
 from alf_lite.tuning.suggesting import suggest
 from alf_lite.tuning.sweep import share_of_gpus
 from alf_lite.tuning.trial import Trial
-from tests.building import metrics_of
+from tests.building import ROOT, metrics_of
 from tests.isolation import isolated, run_isolated
 
 BANDIT = """
@@ -158,3 +159,43 @@ def test_a_population_replaces_its_worst_with_a_mutant_of_its_best():
 )
 def test_trials_are_spread_over_the_gpus_by_default(settings, device, gpus, share):
     assert share_of_gpus(Sweep({"Adam.lr": [0.1, 0.2]}, **settings), device, {"CPU": 8, "GPU": gpus}) == share
+
+
+OWN_SEARCH = """
+import gin
+
+@gin.configurable
+def next_fault(space, history, rng):
+    print("history", [(setting["Counter.fault"], score) for setting, score in history])
+    next_fault.calls = getattr(next_fault, "calls", 0) + 1
+    return {"Counter.fault": space["Counter.fault"][next_fault.calls - 1]}
+"""
+
+
+@pytest.mark.slow
+def test_a_users_suggester_chooses_the_trials_and_failed_ones_show_one_line():
+    Path("mine.py").write_text(OWN_SEARCH)
+    space = "Sweep.space = {'Counter.fault': [None, ('raise', 2), ('nan', 2), ('exit', 2)]}"
+    task = "import mine", "import tests.worlds", "create_environment.env_name = 'tests.worlds:Counter'"
+    write(*task, space, "Sweep.search = @next_fault", "Sweep.num_trials = 4", "Sweep.num_reports = 1")
+    output = run_isolated(*TUNE, "--conf=sweep.gin", "--conf_param=Sweep.cpus_per_trial=2")
+    assert "history [(None, 3.0)" in output and "Traceback" not in output and "ray::" not in output, output
+    assert "failed: RuntimeError('the gearbox broke'). See trial-001/error.txt." in output
+    assert "trial-003 failed: its process was lost" in output and "failed: environment 0 returned NaN" in output
+    assert "worlds.py" in Path("sweep/trial-001/error.txt").read_text()
+    assert "Error file" not in output
+
+
+def test_the_example_suggester_closes_in_on_the_best_rate():
+    sweep, history = Sweep.of(Conf(ROOT / "examples/hill_climbing.gin")), []
+    for number in range(40):
+        setting = suggest(sweep, 0, number, history)
+        history.append((setting, -abs(math.log(setting["Adam.lr"] / 1e-3))))
+    assert max(score for _, score in history) > -0.05 > max(score for _, score in history[:3])
+    assert type(setting["Adam.lr"]) is float
+
+
+@pytest.mark.parametrize(("setting", "cause"), [({"Adam.lr": 2}, "lies outside"), ({}, "with the keys"), (3, "a dict")])
+def test_a_suggesters_mistake_is_named(setting, cause):
+    with pytest.raises(UserError, match=cause):
+        suggest(Sweep({"Adam.lr": ("uniform", 0, 1)}, search=lambda *_: setting), 0, 0, [])
