@@ -7,9 +7,9 @@ import json
 import statistics
 import tempfile
 from pathlib import Path
-from typing import Any
 
-from alf_lite import Algorithm, AlgStep, Conf, TimeStep, nest
+from alf_lite import Conf
+from alf_lite.algorithms import RandomAlgorithm
 from alf_lite.bin import play, train
 from alf_lite.engine.evaluation import run_episodes
 from alf_lite.environments import create_environment
@@ -36,17 +36,12 @@ def measure(conf: str, seed: int, params: list[str], episodes: int, root_dir: Pa
     return f"{' '.join([conf, *params])} seed {seed}: {', '.join(means)}; {budget}"
 
 
-class _RandomPolicy(Algorithm):
-    def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
-        return AlgStep(nest.map_structure(lambda spec: spec.sample(time_step.step_type.shape), self.action_spec))
-
-
 def measure_random(conf: str, seed: int, params: list[str], episodes: int) -> str:
     with (
         Conf(conf.split("+"), params).applied(),
         contextlib.closing(create_environment(seed=seed, batch_size=1)) as env,
     ):
-        played = run_episodes(env, _RandomPolicy(env.observation_spec(), env.action_spec()), 1.0, episodes)
+        played = run_episodes(env, RandomAlgorithm(env.observation_spec(), env.action_spec()), 1.0, episodes)
     return f"{conf} seed {seed}, at random: return {statistics.mean(each.total_reward.sum() for each in played):.2f}"
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import csv
 import io
 import json
 import statistics
@@ -15,7 +14,7 @@ import torch
 
 from alf_lite import Conf
 from alf_lite.bin import play, train, tune
-from alf_lite.tuning import DigitsEvaluator, OnlineTuneEnv
+from alf_lite.tuning import OnlineTuneEnv
 from alf_lite.tuning.record import Record
 
 
@@ -32,17 +31,14 @@ def played(folder: Path, episodes: int) -> float:
 
 
 def architectures(seed: int, folder: Path) -> str:
-    """The controller, then as many random architectures as it evaluated."""
-    quietly(train, "--conf=ppo_architecture_search", f"--seed={seed}", f"--root_dir={folder}")
-    scores = [json.loads(line)["score"] for line in (folder / "evaluations.jsonl").read_text().splitlines()]
-    episodes = [float(row["return"]) for row in csv.DictReader((folder / "episodes.csv").read_text().splitlines())]
-    evaluator, rng = DigitsEvaluator(), np.random.default_rng(seed)
-    space = evaluator.search_space
-    drawn = [evaluator({node: each[rng.integers(len(each))] for node, each in space.items()}) for _ in scores]
-    return (
-        f"{len(scores)} evaluations each; best {max(scores):.4f} against {max(drawn):.4f} at random; "
-        f"mean of the last 24 {np.mean(episodes[-24:]):.4f} against {np.mean(drawn[-24:]):.4f}"
-    )
+    """The controller and random search, each with the conf's budget. A repeated architecture is evaluated once."""
+    parts = []
+    for name, mixins in (("controller", []), ("random", ["--conf=random_search"])):
+        quietly(train, "--conf=ppo_architecture_search", *mixins, f"--seed={seed}", f"--root_dir={folder / name}")
+        scores = [json.loads(line)["score"] for line in (folder / name / "evaluations.jsonl").read_text().splitlines()]
+        last = json.loads((folder / name / "metrics.jsonl").read_text().splitlines()[-1])["return"]
+        parts.append(f"{name}: best {max(scores):.4f} of {len(scores)} evaluations, mean of the last 50 {last:.4f}")
+    return "; ".join(parts)
 
 
 def online(seed: int, folder: Path) -> str:

@@ -15,6 +15,7 @@ from alf_lite.algorithms.policy_only import BehaviorCloningAlgorithm, PolicyGrad
 from alf_lite.algorithms.ppo import PPOAlgorithm
 from alf_lite.algorithms.pqn import PqnAlgorithm
 from alf_lite.algorithms.sac import SacAlgorithm
+from alf_lite.algorithms.search import RandomAlgorithm, SearchController
 from alf_lite.algorithms.temporal_difference import Rows, TemporalDifferenceAlgorithm
 from alf_lite.algorithms.tqc import TqcAlgorithm
 from alf_lite.algorithms.trac import TracAlgorithm
@@ -39,8 +40,10 @@ __all__ = [
     "PolicyGradientAlgorithm",
     "PqnAlgorithm",
     "RNDAlgorithm",
+    "RandomAlgorithm",
     "Rows",
     "SacAlgorithm",
+    "SearchController",
     "Td3Algorithm",
     "TemporalDifferenceAlgorithm",
     "TqcAlgorithm",

@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 class ArchitectureSearchEnv(gym.vector.VectorEnv[Any, Any, Any]):
     """A batch of searches in step, so that their evaluations can run at the same time.
 
-    It observes the node to decide and the last choice, so a controller needs memory to see more.
+    It observes the node to decide and the last choice. To see more, a controller needs memory or ``observe_choices``.
 
     Args:
         search_space: for each node's name, its operations: numbers, strings or lists of those.
@@ -37,6 +37,7 @@ class ArchitectureSearchEnv(gym.vector.VectorEnv[Any, Any, Any]):
         num_evaluators: workers that evaluate; 0 evaluates in this process.
         on_ray, ray_address, ray_cpus: make those workers Ray actors, as for ``Collectors``.
         output_dir: for ``evaluations.jsonl`` and ``best_architectures.json``; by default the run's folder.
+        observe_choices: also observe, as ``choices``, the operation at each node, or -1 where it is still open.
     """
 
     metadata = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}  # noqa: RUF012
@@ -53,6 +54,7 @@ class ArchitectureSearchEnv(gym.vector.VectorEnv[Any, Any, Any]):
         ray_address: str | None = None,
         ray_cpus: float = 0.0,
         output_dir: str | None = None,
+        observe_choices: bool = False,
     ) -> None:
         if not callable(evaluator) or isinstance(evaluator, type):
             raise UserError("ArchitectureSearchEnv needs an evaluator: @a_function, or @AClass() with parentheses.")
@@ -65,13 +67,18 @@ class ArchitectureSearchEnv(gym.vector.VectorEnv[Any, Any, Any]):
         sizes = np.array([*map(len, self._space.values()), 1])
         self._masks = (np.arange(sizes.max()) < sizes[:, None]).astype(np.int8)
         self.single_action_space = gym.spaces.Discrete(sizes.max())
-        self.single_observation_space = gym.spaces.Dict(
+        self.single_observation_space: Any = gym.spaces.Dict(
             {
                 "node": gym.spaces.Discrete(len(sizes)),
                 "last_choice": gym.spaces.Discrete(sizes.max() + 1, start=-1),
                 ACTION_MASK: gym.spaces.MultiBinary(int(sizes.max())),
             }
         )
+        if observe_choices:
+            self.single_observation_space["choices"] = gym.spaces.MultiDiscrete(
+                sizes[:-1] + 1, start=0 * sizes[:-1] - 1
+            )
+        self._observes_choices = observe_choices
         self.action_space = gym.vector.utils.batch_space(self.single_action_space, num_envs)
         self.observation_space = gym.vector.utils.batch_space(self.single_observation_space, num_envs)
 
@@ -113,7 +120,10 @@ class ArchitectureSearchEnv(gym.vector.VectorEnv[Any, Any, Any]):
 
     def _observe(self, last_choice: np.ndarray) -> dict[str, np.ndarray]:
         node = np.full(self.num_envs, self._node)
-        return {"node": node, "last_choice": last_choice, ACTION_MASK: self._masks[node]}
+        observation = {"node": node, "last_choice": last_choice, ACTION_MASK: self._masks[node]}
+        if self._observes_choices:
+            observation["choices"] = np.where(np.arange(len(self._space)) < self._node, self._choices, -1)
+        return observation
 
 
 @configurable

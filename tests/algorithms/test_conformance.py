@@ -152,8 +152,8 @@ def test_every_built_in_algorithm_has_a_row():
         return {getattr(ctor, "__name__", None)}.union(*map(classes_in, parts))
 
     bases = {"Algorithm", "AlgorithmWrapper", "Rows", "TemporalDifferenceAlgorithm", "check_algorithm"}
-    # These two need demonstrations, or several agents: see test_trajectories.py and test_multi_agent.py.
-    apart = {"BehaviorCloningAlgorithm", "MultiAgentAlgorithm"}
+    # These need demonstrations, several agents or a search: see test_trajectories, test_multi_agent and test_search.
+    apart = {"BehaviorCloningAlgorithm", "MultiAgentAlgorithm", "RandomAlgorithm", "SearchController"}
     covered = set().union(*(classes_in(each.ctor) for each in ALGORITHMS.values()))
     assert set(algorithms.__all__) - covered == bases | apart
 
