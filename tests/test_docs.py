@@ -37,12 +37,34 @@ def test_links_lead_somewhere(page):
         ("docs/python", 0, "python"),
         ("docs/python", 1, "by_hand"),
         ("docs/algorithms", 1, "own"),
-        ("docs/migrating", 0, "cartpole"),
+        ("docs/migrating", 1, "cartpole"),
     ],
 )
 def test_the_python_examples_train(page, index, folder):
     exec(blocks(f"{page}.md", "python")[index], {})
     assert Checkpointer(f"runs/{folder}/train/algorithm").steps()[-1] >= 2
+
+
+def test_the_program_for_alfs_users_trains_and_writes_summaries():
+    exec(blocks("docs/migrating.md", "python")[0], names := {})
+    assert len(names["steps"]) == 4 and sum(names["steps"]) > 200 and any(Path("runs/events").iterdir())
+
+
+def test_the_dotted_names_that_alfs_are_mapped_to_exist():
+    tables = (ROOT / "docs/migrating.md").read_text().partition("## Stable-Baselines3")[0]
+    ours = " ".join(line.split(" | ")[1] for line in tables.splitlines() if line.startswith("| "))
+    names = set(re.findall(r"`(\w+\.[\w.]+)`", ours)) - {
+        "episodes.csv",
+        "typing.NamedTuple",
+        "copy.deepcopy",
+        "nn.Module",
+    }
+    surface = (ROOT / "tests/public_surface.txt").read_text()
+    for name in names:
+        owner, _, member = name.rpartition(".")
+        is_pinned = re.search(rf"\.{re.escape(name)}\b|\.{owner}\(.*\b{member}=", surface)
+        assert is_pinned or importlib.util.find_spec(name), name
+    assert len(names) > 40
 
 
 def test_the_traceable_example_passes_its_check():
@@ -76,8 +98,8 @@ def test_the_sweep_example_is_accepted():
 def test_the_commands_shown_parse_and_name_confs_that_exist(page):
     for name, rest in re.findall(r"^python -m alf_lite\.bin\.(\w+)(.*)", page.read_text().replace("\\\n", ""), re.M):
         parser = importlib.import_module(f"alf_lite.bin.{name}").make_parser()
-        for conf in getattr(parser.parse_args(shlex.split(rest, comments=True)), "conf", ()):
-            assert conf in ("mine.gin", "mixin.gin") or Conf(conf).get("TrainerConfig.algorithm_ctor")
+        confs = getattr(parser.parse_args(shlex.split(rest, comments=True)), "conf", ())
+        assert not confs or "mine.gin" in confs or Conf(confs).get("TrainerConfig.algorithm_ctor")
 
 
 def test_the_multi_agent_example_trains():

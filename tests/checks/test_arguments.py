@@ -138,4 +138,8 @@ def test_every_number_that_has_a_range_declares_it():
         }
     # The engine gives the first two; the last counts from either end.
     given = {"batch_size", "share"}
-    assert undeclared == {*(f"create_environment.{name}" for name in given), "SelectObservation.indices"}
+    assert undeclared == {
+        *(f"create_environment.{name}" for name in given),
+        "SelectObservation.indices",
+        "NestConcat.dim",
+    }
