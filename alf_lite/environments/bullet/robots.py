@@ -27,6 +27,8 @@ class Robot(NamedTuple):
     #: The height that the observation is relative to; by default the torso's at reset.
     base_height: float | None = None
     mirror_map: MirrorMap | None = None
+    #: Whether its model lets all of its shapes collide with each other.
+    touches_itself: bool = False
 
 
 def _mirror(joints: Sequence[int], negated: Sequence[int], feet: Sequence[int]) -> MirrorMap:
@@ -56,6 +58,7 @@ ROBOTS = {
         upright_bonus=2.0,
         energy_scale=4.25,
         base_height=0.8,
+        touches_itself=True,
         # Abdomen z, y, x; then right and left leg; then right and left arm.
         mirror_map=_mirror([0, 1, 2, 7, 8, 9, 10, 3, 4, 5, 6, 14, 15, 16, 11, 12, 13], [0, 2, 11, 12, 14, 15], [1, 0]),
     ),

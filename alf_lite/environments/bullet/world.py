@@ -10,6 +10,7 @@ import pybullet_data
 from alf_lite.environments.bullet.robots import Robot
 
 STEP_SECONDS = 0.0165
+_FLOOR_GROUP = 2
 
 
 @contextlib.contextmanager
@@ -64,11 +65,24 @@ class World:
         for link in self._all_links:
             # Bullet gives every joint a braking motor; a force of 0 frees it.
             pybullet.setJointMotorControl2(self.body, link, pybullet.POSITION_CONTROL, force=0, physicsClientId=client)
-        for name, link in self.links.items():
-            # The loader adds a shapeless link for each joint. It touches nothing, yet costs a tenth of a step.
-            if name.startswith("link"):
-                pybullet.setCollisionFilterGroupMask(self.body, link, 0, 0, client)
+        # The loader adds a shapeless link for each joint. It touches nothing, yet costs a tenth of a step.
+        shapeless = {link for name, link in self.links.items() if name.startswith("link")}
+        for link in shapeless:
+            pybullet.setCollisionFilterGroupMask(self.body, link, 0, 0, client)
+        if robot.touches_itself:
+            self._mask_ancestors({info[0]: info[16] for info in infos}, shapeless)
         self._start = pybullet.saveState(client)
+
+    def _mask_ancestors(self, parents: dict[int, int], shapeless: set[int]) -> None:
+        """A link never collides with its ancestors. Masks spare Bullet finding that out for each pair at each step."""
+        lineage: dict[int, set[int]] = {-1: {-1}}
+        for link, parent in parents.items():
+            lineage[link] = {link, *lineage[parent]}
+        groups = {link: _FLOOR_GROUP << place for place, link in enumerate(sorted(lineage.keys() - shapeless), 1)}
+        for link, group in groups.items():
+            others = [groups[each] for each in groups if each not in lineage[link] and link not in lineage[each]]
+            pybullet.setCollisionFilterGroupMask(self.body, link, group, _FLOOR_GROUP + sum(others), self.client)
+        pybullet.setCollisionFilterGroupMask(self._floor, -1, _FLOOR_GROUP, -1, self.client)
 
     def reset(self, joint_positions: Sequence[float]) -> None:
         pybullet.restoreState(self._start, physicsClientId=self.client)
