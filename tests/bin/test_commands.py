@@ -59,13 +59,12 @@ def test_the_main_job_runs_from_an_installed_wheel_outside_the_checkout(tmp_path
 @pytest.mark.slow
 @pytest.mark.parametrize("env", ["HumanoidBulletEnv-v0", "pybullet_envs_gymnasium:HumanoidBulletEnv-v0"])
 def test_the_pretrained_humanoid_runs_in_our_task_and_in_the_reference(env):
-    # It falls at the start of about one episode in seven, and which ones depends on the machine's rounding. By chance
-    # alone, more than 9 of 24 would fall once in a thousand times.
+    # It falls in about one episode of a hundred, and which ones depends on the machine's rounding.
     returns = returns_of_play(
         f"--root_dir={PRETRAINED}", f"--env={env}", "--num_episodes=24", "--max_episode_length=250"
     )
     running = [each for each in returns if each > 400]
-    assert len(running) >= 15 and statistics.mean(running) > 850
+    assert len(running) >= 21 and statistics.mean(running) > 850
     assert sum(file.stat().st_size for file in PRETRAINED.rglob("*")) < 2_000_000
 
 
