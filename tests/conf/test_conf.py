@@ -1,4 +1,5 @@
 import math
+import shutil
 from pathlib import Path
 
 import gin
@@ -6,7 +7,7 @@ import pytest
 
 from alf_lite import Conf, RLTrainer, TrainerConfig, UserError
 from alf_lite.tuning import Sweep
-from tests.building import ROOT
+from tests.building import ROOT, quickly
 
 PLAIN = "include 'ppo.gin'\nTrainerConfig.num_env_steps = 1000000\nTrainerConfig.unroll_length = 16\n"
 MIXINS = {
@@ -111,3 +112,14 @@ def test_each_shipped_conf_builds_and_uses_all_its_bindings(name):
     if conf.get("Sweep.space"):
         Sweep.of(conf).check(conf)
     assert trainer._config.num_env_steps > 0
+
+
+@pytest.mark.parametrize("name", ["apex_on_ray", "flat_goals", "two_teachers", "whole_episodes"])
+def test_each_example_conf_builds_and_uses_all_its_bindings(name):
+    for folder in ("expert", "novice") if name == "two_teachers" else ():
+        quickly(env="CartPole-v1", root_dir="teacher", save_trajectories=True, unroll_length=32, num_iterations=1)
+        Path("teacher/trajectories").rename(folder)
+        shutil.rmtree("teacher")
+    with (conf := Conf(ROOT / f"examples/{name}.gin")).applied():
+        RLTrainer(TrainerConfig("run")).close()
+        assert conf.unused() == []
