@@ -54,6 +54,16 @@ def test_a_released_humanoid_run_resumes_from_the_command_and_from_python(capsys
     assert metrics_of()[-1]["iteration"] == 3 and Conf("run/config.gin").get("TrainerConfig.compile") is None
 
 
+@pytest.mark.parametrize("name", sorted(each.name for each in (ROOT / "pretrained").iterdir()))
+def test_each_pretrained_run_loads_plays_and_starts_its_conf(name):
+    weights = alf_lite.load(f"pretrained:{name}").algorithm.state_dict()
+    assert play.main([f"--root_dir=pretrained:{name}", "--norender", "--num_steps=3"]) == 0
+    with alf_lite.Conf(name, ["create_environment.num_workers = 0"]).applied():
+        trainer = alf_lite.RLTrainer(alf_lite.TrainerConfig(None, init_from=f"pretrained:{name}"))
+    trainer.close()
+    assert all(value.equal(weights[key]) for key, value in trainer.algorithm.state_dict().items())
+
+
 def test_a_pretrained_run_opens_by_name_and_is_never_written_to(capsys):
     name, before = "pretrained:ppo_humanoid", sorted((ROOT / "pretrained").rglob("*"))
     policy = alf_lite.load(name)
