@@ -11,6 +11,7 @@ from alf_lite.checks.errors import UserError
 def make_parser() -> argparse.ArgumentParser:
     parser = command.parser_for("train", __doc__, "the run folder; by default a new one under runs/")
     command.add_conf_flag(parser)
+    parser.add_argument("--dataset", metavar="DIR", help="train on these trajectories, or this Minari dataset, alone")
     parser.add_argument("--ray_address", metavar="HOST:PORT", help="run the collectors on this Ray cluster")
     parser.add_argument(
         "--debug", action="store_true", help="use one process, stop at the first NaN and name its source"
@@ -20,6 +21,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 def train(flags: argparse.Namespace) -> None:
     conf, before = command.starting_conf(flags)
+    if flags.dataset:
+        conf.bind("TrainerConfig.dataset", flags.dataset)
     if flags.ray_address:
         if not conf.get("TrainerConfig.collectors"):
             raise UserError("--ray_address needs collectors. Add --conf collectors, or bind TrainerConfig.collectors.")

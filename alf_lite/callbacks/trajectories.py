@@ -7,6 +7,7 @@ from alf_lite.callbacks.callback import Callback
 from alf_lite.engine.loop import Engine
 from alf_lite.replay import TrajectoryWriter
 from alf_lite.replay.trajectories import Arrays, drop_after
+from alf_lite.storage.stored_specs import StoredSpecs
 
 
 class TrajectorySaver(Callback):
@@ -15,6 +16,7 @@ class TrajectorySaver(Callback):
     def __init__(self, root_dir: str, engine: Engine) -> None:
         drop_after(folder := Path(root_dir, "trajectories"), engine.run.iteration)
         self._writer, self._engine = TrajectoryWriter(folder), engine
+        StoredSpecs.of(engine.run.env).write(folder)
 
     def on_start(self, trainer: Any) -> None:
         self._engine.trajectory_observers.append(self._write)

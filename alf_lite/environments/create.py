@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
+import gin
 import gymnasium as gym
 import numpy as np
 import torch
@@ -54,7 +55,7 @@ def create_environment(
     Args:
         env_name: any Gymnasium id, or ``module:Id`` to import ``module`` first; a class or function that makes an
             environment, or its ``module:name``; or an instance, which is copied. A vector environment that is
-            already made, or a batch of our own protocol, keeps its own size.
+            already made, or a batch of our own protocol, keeps its own size. ``None`` is for a run on a dataset alone.
         num_parallel_environments: the size of the batch.
         num_workers: processes that share the environments. 0 keeps them in the caller's;
             ``None`` uses one process a core, the caller's among them.
@@ -76,6 +77,8 @@ def create_environment(
         lives_as_episodes: in training, a step on which ``info["lives"]`` falls has a discount of 0, so that no value
             reaches past it. The game goes on, and metrics report its whole score.
     """
+    if env_name is None and not addresses:
+        raise UserError("no environment is named. Give one with --env, or train on a --dataset.")
     counts_lives = lives_as_episodes and not batch_size
     info_keys = [*dict.fromkeys([*info_keys, LIVES])] if counts_lives else info_keys
 
@@ -153,6 +156,12 @@ def make_environment(config: TrainerConfig, **options: Any) -> Any:
     ctor = create_environment if config.environment_ctor is None else config.environment_ctor
     is_ours = inspect.unwrap(getattr(ctor, "func", ctor)) is inspect.unwrap(create_environment)
     return ctor(**options) if is_ours else create_environment(ctor, **options)
+
+
+def has_no_environment(config: TrainerConfig) -> bool:
+    """Whether the conf has bound ``env_name`` to ``None``, and nothing else gives one."""
+    bound = gin.get_bindings(create_environment, resolve_references=False)
+    return config.environment_ctor is None and bound.get("env_name", "") is None and not bound.get("addresses")
 
 
 def _from_vector(env: Any, seed: int, info_keys: Sequence[str]) -> Any:

@@ -17,6 +17,7 @@ from alf_lite.engine.evaluation import run_episodes
 from alf_lite.playback.recorder import VideoRecorder, WindowViewer
 from alf_lite.processes.machine import torch_threads
 from alf_lite.replay import TrajectoryWriter
+from alf_lite.storage.stored_specs import StoredSpecs
 from alf_lite.storage.weights import load_weights
 
 
@@ -49,6 +50,8 @@ def play(
         raise UserError("play needs num_episodes or num_steps above 0.")
     step = load_weights(root_dir, algorithm, checkpoint_step, ignored_parameter_prefixes)
     writer = TrajectoryWriter(out, save_infos) if out else None
+    if out:
+        StoredSpecs.of(env).write(out)
     viewer: Any = None
     if record_file:
         viewer = VideoRecorder(env, record_file, future_steps, append_blank_frames, render_prediction)

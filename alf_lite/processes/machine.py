@@ -17,10 +17,15 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def memory_of(device: torch.device) -> int:
+    """In bytes: the free memory of a GPU, or all the memory of the host."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def check_fits(what: str, steps: int, step_bytes: int, device: torch.device, remedy: str) -> None:
-    """Refuse what is larger than the free memory of a GPU, or all the memory of the host."""
-    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    available = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else host
+    available = memory_of(device)
     if steps * step_bytes > available:
         raise UserError(
             f"{what} needs {steps * step_bytes / 1e9:,.1f} GB ({steps:,} steps of {step_bytes:,} bytes), but "

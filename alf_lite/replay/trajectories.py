@@ -1,9 +1,10 @@
 """Episodes on disk, one ``.npz`` file each, with no pickle. docs/trajectories.md gives the format."""
 
 import contextlib
+import functools
 import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -79,16 +80,29 @@ class TrajectoryWriter:
 
 def load_trajectories(path: str | os.PathLike[str], observation_spec: Nest, action_spec: Nest) -> Experience:
     """The episodes of a folder, one file or a local Minari dataset, end to end as ``[N, 1]`` rows."""
-    source = Path(path)
-    if (source / "data" / "metadata.json").is_file():
-        named = _minari_episodes(source)
-    else:
-        files = [source] if source.is_file() else sorted(source.glob("episode-*.npz"))
-        named = ((str(file), _read(file)) for file in files)
-    episodes = [_experience(name, arrays, observation_spec, action_spec) for name, arrays in named]
-    if not episodes:
+    return tensors.concat([read() for read in episode_readers(path, observation_spec, action_spec)], 0)
+
+
+def episode_readers(
+    path: str | os.PathLike[str], observation_spec: Nest, action_spec: Nest
+) -> list[Callable[[], Experience]]:
+    """For each of those episodes, a function that reads it from disk."""
+    source, dataset = Path(path), minari_dataset(path)
+
+    def read(place: Any) -> Experience:
+        name, arrays = (str(place), _read(place)) if dataset is None else _minari_episode(source, dataset[place])
+        return tensors.map_tensors(lambda leaf: leaf[:, None], _experience(name, arrays, observation_spec, action_spec))
+
+    files = [source] if source.is_file() else sorted(source.glob("episode-*.npz"))
+    if not (places := files if dataset is None else range(len(dataset))):
         raise UserError(f"{source} holds no episodes. Record some with: play --out {source}")
-    return tensors.map_tensors(lambda leaf: leaf[:, None], tensors.concat(episodes, 0))
+    return [functools.partial(read, place) for place in places]
+
+
+def minari_dataset(path: str | os.PathLike[str]) -> Any:
+    """The Minari dataset in that folder, or ``None`` if it holds none."""
+    data = Path(path, "data")
+    return import_extra("minari", "minari").MinariDataset(data) if (data / "metadata.json").is_file() else None
 
 
 def drop_after(folder: Path, iteration: int) -> None:
@@ -121,18 +135,15 @@ def _read(file: Path) -> Arrays:
     return arrays
 
 
-def _minari_episodes(folder: Path) -> Iterator[tuple[str, Arrays]]:
-    for episode in import_extra("minari", "minari").MinariDataset(folder / "data").iterate_episodes():
-        fields = {"observation": episode.observations, "action": episode.actions, "reward": episode.rewards}
-        yield (
-            f"{folder} episode {episode.id}",
-            {**dict(nest.flatten_with_paths(fields)), "terminated": episode.terminations[-1]},
-        )
+def _minari_episode(folder: Path, episode: Any) -> tuple[str, Arrays]:
+    fields = {"observation": episode.observations, "action": episode.actions, "reward": episode.rewards}
+    arrays = {**dict(nest.flatten_with_paths(fields)), "terminated": episode.terminations[-1]}
+    return f"{folder} episode {episode.id}", arrays
 
 
 def _experience(name: str, arrays: Arrays, observation_spec: Nest, action_spec: Nest) -> Experience:
-    if not {"reward", "terminated"} <= arrays.keys():
-        raise UserError(f"{name} lacks 'reward' or 'terminated'.")
+    if missing := [field for field in ("reward", "terminated") if field not in arrays]:
+        raise UserError(f"{name} lacks {' and '.join(map(repr, missing))}.")
     if np.ndim(arrays["reward"]) == 0 or np.size(arrays["terminated"]) != 1:
         raise UserError(f"{name} needs a 'reward' for each step, and one 'terminated'.")
     length = len(arrays["reward"])

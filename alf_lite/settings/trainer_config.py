@@ -129,6 +129,7 @@ class TrainerConfig(_KnowsWhatWasGiven):
     mixed_precision: bool = False
     eval_temperatures: Sequence[NonNegative] = ()
     checkpoint_interval: Count = 0
+    dataset_buffer_length: Count = 0
 
     def __setattr__(self, name: str, value: Any) -> None:
         fields = self.__dataclass_fields__

@@ -15,8 +15,9 @@ from alf_lite.processes import learners
 from alf_lite.runtime import run
 from alf_lite.settings.trainer_config import TrainerConfig
 from alf_lite.sources.base import BatchSource, Unroll, Window
+from alf_lite.sources.episodes import episode_stores
 from alf_lite.sources.epochs import Epochs, Minibatch
-from alf_lite.sources.stores import Rewrite, Shards, Store, episode_stores, joined
+from alf_lite.sources.stores import Rewrite, Shards, Store, joined
 
 
 class Sampled(BatchSource):
@@ -49,7 +50,10 @@ class Sampled(BatchSource):
         return map(self.cut, self.plans())
 
     def plans(self) -> Iterable[Nest]:
-        return (() for _ in range(self.config.num_updates_per_train_iter) if self.can_sample)
+        updates = self.config.num_updates_per_train_iter
+        for store, count in self.stores.items():
+            store.refresh(count * updates)
+        return (() for _ in range(updates) if self.can_sample)
 
     def cut(self, plan: Nest) -> Experience:
         return self.algorithm.preprocess_experience(self.sample())
@@ -136,9 +140,9 @@ class Dataset(Sampled):
         """The unroll has no step, and only shows the fields that the algorithm stores."""
         self.prepare(unroll.raw)
         if run.current().iteration == 0 and self.algorithm.data_transformer.learns:
-            steps = tensors.concat([store.recorded() for store in self._episodes], 0)
-            steps = tensors.map_tensors(lambda leaf: leaf.to(self.algorithm.device), steps)
-            self.algorithm.data_transformer.observe(steps._replace(valid=~steps.is_last()))
+            for piece in (piece for store in self._episodes for piece in store.recorded()):
+                steps = tensors.map_tensors(lambda leaf: leaf.to(self.algorithm.device), piece)
+                self.algorithm.data_transformer.observe(steps._replace(valid=~steps.is_last()))
 
 
 class WholeBuffer(Epochs):

@@ -1,19 +1,17 @@
-"""The stores of raw steps that sources read: the run's own, and recorded episodes."""
+"""The stores of raw steps that sources read, and the one that holds the run's own."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from alf_lite.checks.errors import UserError
-from alf_lite.data import nest
 from alf_lite.data.steps import BatchInfo, Experience, StepType
 from alf_lite.ops import devices, tensors
 from alf_lite.ops.sequences import select_rows
 from alf_lite.processes.machine import resolve_device
-from alf_lite.replay import ReplayBuffer, load_trajectories
+from alf_lite.replay import ReplayBuffer
 from alf_lite.replay.blocks import BlockBuffer
 from alf_lite.replay.buffer import with_importance_weights
 from alf_lite.runtime.schedules import value_of
@@ -43,6 +41,9 @@ class Store:
     def prepare(self, example: Experience) -> None:
         """Allocate for steps like these, and refuse loaded ones that have other fields."""
         raise NotImplementedError
+
+    def refresh(self, sampled: int) -> None:
+        """Called before each iteration's batches, which take that many windows from it."""
 
     def sample(self, count: int) -> Experience:
         raise NotImplementedError
@@ -166,57 +167,6 @@ def shards_of(config: TrainerConfig) -> tuple[int, bool]:
     """Their number, and whether the collectors share them."""
     chosen, is_open = (getattr(config.collectors, name, None) for name in ("num_shards", "listen"))
     return chosen or num_collectors(config), bool(chosen or is_open)
-
-
-class Episodes(Store):
-    """The episodes at ``path``, sampled uniformly. Their windows have ``env_ids`` of -1, and a weight of 1."""
-
-    def __init__(
-        self, path: str, algorithm: Any, config: TrainerConfig, window: Window, rewrites: Sequence[Rewrite] = ()
-    ) -> None:
-        super().__init__(algorithm, config, window, rewrites)
-        steps = load_trajectories(path, algorithm.env.observation_spec(), algorithm.env.action_spec())
-        length, before, after = len(steps.reward), window.burn_in, max(window.bootstrap - 1, 0)
-        if (total := before + length + after) < window.rows + self._history:
-            raise UserError(f"{path} holds {length} steps, but one sample spans {window.rows + self._history}.")
-        # Copies of the last row, a LAST, make room for the windows that train the first steps and the last ones.
-        rows = torch.arange(-before, length + after)
-        self._unstored: Experience | None = select_rows(
-            steps, torch.where(rows < 0, length, rows).clamp(max=length - 1)[:, None]
-        )
-        self.buffer, self._recorded = self._new_buffer(1, total), slice(before, before + length)
-
-    def recorded(self) -> Experience:
-        """Once prepared: all the steps, as ``[N, 1]`` rows."""
-        return tensors.map_tensors(lambda leaf: leaf[self._recorded, None], self.buffer.stored)
-
-    def prepare(self, example: Experience) -> None:
-        """Recorded steps have no rollout info or state: they borrow one step's info, and zero state."""
-        if self._unstored:
-            example, length = self._kept(example), self.buffer.capacity
-            info, state = tensors.map_tensors(
-                lambda leaf: leaf[:1, :1].expand(length, 1, *leaf.shape[2:]), (example.rollout_info, example.state)
-            )
-            state = nest.map_structure(torch.zeros_like, state)
-            self.buffer.add(self._unstored._replace(rollout_info=info, state=state))
-            self._unstored = None
-
-    def sample(self, count: int) -> Experience:
-        batch = self._draw(self.buffer, count)
-        weights: Tensor | tuple[()] = torch.ones(count, device=self._device) if self._config.priority_replay else ()
-        return batch._replace(batch_info=BatchInfo(batch.batch_info.env_ids - 1, batch.batch_info.positions, weights))
-
-
-def episode_stores(paths: str | Mapping[str, float], count: int, *arguments: Any) -> dict[Episodes, int]:
-    """A store for each path, with its part of a batch's ``count`` windows. The largest remainders are rounded up."""
-    weights = {path: weight for path, weight in paths.items() if weight} if isinstance(paths, Mapping) else {paths: 1}
-    exact = {path: count * weight / sum(weights.values()) for path, weight in weights.items()}
-    counts = {path: int(share) for path, share in exact.items()}
-    for path in sorted(exact, key=lambda path: counts[path] - exact[path])[: count - sum(counts.values())]:
-        counts[path] += 1
-    for path in (path for path in counts if count and not counts[path]):
-        raise UserError(f"{path} would get none of a batch's {count} recorded windows. Raise its weight, or the batch.")
-    return {Episodes(os.path.expanduser(path), *arguments): own for path, own in counts.items()}
 
 
 def joined(batches: Sequence[Experience]) -> Experience:

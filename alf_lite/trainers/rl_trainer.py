@@ -21,7 +21,7 @@ from alf_lite.data import nest
 from alf_lite.engine.debugging import watching_for_nan
 from alf_lite.engine.evaluation import Tempered, check_same_task, run_episodes
 from alf_lite.environments.access import TrainingEnvironments
-from alf_lite.environments.create import make_environment
+from alf_lite.environments.create import create_environment, has_no_environment, make_environment
 from alf_lite.processes.learners import Learners, Share
 from alf_lite.processes.machine import Generators
 from alf_lite.processes.seeds import derive_seeds, seed_generators
@@ -31,6 +31,7 @@ from alf_lite.settings.conf import refuse_missing
 from alf_lite.settings.trainer_config import TrainerConfig, changed, num_collectors
 from alf_lite.storage import run_folder
 from alf_lite.storage.checkpointer import Checkpointer
+from alf_lite.storage.dataset_spaces import SpacesAlone, check_actions
 from alf_lite.storage.run_record import refuse_lost_checkpoints
 from alf_lite.storage.weights import start_from
 from alf_lite.trainers.session import Session
@@ -202,8 +203,15 @@ class RLTrainer:
         train_seed, eval_seed, own_seed = seeds[3 * learners.rank : 3 * learners.rank + 3]
         if config.collectors:
             self._start_collectors = config.collectors.prepare(config, self._environment_for_collector)
-        env = self._create_environment(random_seed=train_seed)
         evaluates = config.evaluate and learners.rank == 0
+        if config.dataset and has_no_environment(config):
+            _log.info("no environment is named, so nothing is evaluated.")
+            env, evaluates = create_environment(SpacesAlone(config.dataset), 1, 0, gym_env_wrappers=()), False
+            self._register_env(env)
+        else:
+            env = self._create_environment(random_seed=train_seed)
+        if config.dataset:
+            check_actions(config.dataset, env)
         self._eval_env = self._create_environment(nonparallel=True, random_seed=eval_seed) if evaluates else None
         if self._eval_env is not None:
             check_same_task(env, self._eval_env)
