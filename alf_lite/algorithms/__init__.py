@@ -5,17 +5,20 @@ from alf_lite.algorithms.agent import Agent
 from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.algorithms.ars import ArsAlgorithm
 from alf_lite.algorithms.checking import check_algorithm
+from alf_lite.algorithms.cql import CqlAlgorithm
 from alf_lite.algorithms.crossq import CrossQAlgorithm
 from alf_lite.algorithms.curiosity import ICMAlgorithm, RNDAlgorithm
 from alf_lite.algorithms.ddpg import DdpgAlgorithm, Td3Algorithm
 from alf_lite.algorithms.dqn import DqnAlgorithm
 from alf_lite.algorithms.impala import AsyncPPOAlgorithm, ImpalaAlgorithm
+from alf_lite.algorithms.iql import IqlAlgorithm
 from alf_lite.algorithms.multi_agent import MultiAgentAlgorithm
 from alf_lite.algorithms.policy_only import BehaviorCloningAlgorithm, PolicyGradientAlgorithm
 from alf_lite.algorithms.ppo import PPOAlgorithm
 from alf_lite.algorithms.pqn import PqnAlgorithm
 from alf_lite.algorithms.sac import SacAlgorithm
 from alf_lite.algorithms.search import RandomAlgorithm, SearchController
+from alf_lite.algorithms.td3_bc import Td3BcAlgorithm
 from alf_lite.algorithms.temporal_difference import Rows, TemporalDifferenceAlgorithm
 from alf_lite.algorithms.tqc import TqcAlgorithm
 from alf_lite.algorithms.trac import TracAlgorithm
@@ -30,11 +33,13 @@ __all__ = [
     "ArsAlgorithm",
     "AsyncPPOAlgorithm",
     "BehaviorCloningAlgorithm",
+    "CqlAlgorithm",
     "CrossQAlgorithm",
     "DdpgAlgorithm",
     "DqnAlgorithm",
     "ICMAlgorithm",
     "ImpalaAlgorithm",
+    "IqlAlgorithm",
     "MultiAgentAlgorithm",
     "PPOAlgorithm",
     "PolicyGradientAlgorithm",
@@ -45,6 +50,7 @@ __all__ = [
     "SacAlgorithm",
     "SearchController",
     "Td3Algorithm",
+    "Td3BcAlgorithm",
     "TemporalDifferenceAlgorithm",
     "TqcAlgorithm",
     "TracAlgorithm",

@@ -25,7 +25,7 @@ from alf_lite.settings.declaring import configurable
 class DdpgInfo(NamedTuple):
     q: Tensor
     target: Tensor
-    #: The first critic's value of the actor's own action; ``()`` on updates that leave the actor alone.
+    #: What ``actor_objective`` gave; ``()`` on updates that leave the actor alone.
     policy_q: Any
 
 
@@ -98,10 +98,15 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
         with torch.no_grad():
             next_action = self._with_noise(later.run(self.target_actor, state.actor), *self._target_noise)
             next_q = later.select(later.run(self.target_critics, state.critics, next_action)).amin(-1)
-        policy_q = ()
+        policy_q: Any = ()
         if self.target_actor.is_due:
-            policy_q = now.run(self.critics.members[0], state.critics[0], now.run(self.actor, state.actor))
+            own = now.run(self.actor, state.actor)
+            policy_q = self.actor_objective(experience, own, now.run(self.critics.members[0], state.critics[0], own))
         return DdpgInfo(now.run(self.critics, state.critics, action), n_step.reward + n_step.factor * next_q, policy_q)
+
+    def actor_objective(self, experience: Experience, own_action: Nest, q: Tensor) -> Tensor:
+        """What the actor climbs, given the first critic's value of its own action."""
+        return q
 
     def calc_loss(self, experience: Experience, train_info: DdpgInfo) -> LossInfo:
         q, target, policy_q = train_info

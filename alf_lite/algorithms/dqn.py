@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import smooth_l1_loss
 
-from alf_lite.algorithms.temporal_difference import TemporalDifferenceAlgorithm
+from alf_lite.algorithms.temporal_difference import Rows, TemporalDifferenceAlgorithm
 from alf_lite.checks.errors import UserError
 from alf_lite.checks.ranges import Interval, Share, ShareSchedule, Size
 from alf_lite.data.nest import Nest
@@ -18,6 +18,7 @@ from alf_lite.networks.masks import ActionMasks
 from alf_lite.networks.projections import choices_of
 from alf_lite.ops import distributions
 from alf_lite.ops.losses import project_onto_support
+from alf_lite.ops.returns import NStepReturn
 from alf_lite.runtime.run import is_warming_up
 from alf_lite.runtime.schedules import value_of
 from alf_lite.settings.declaring import configurable
@@ -90,17 +91,7 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
 
     def train_sequence(self, experience: Experience, state: Nest) -> DqnInfo:
         now, action, n_step, later = self.split(experience, state)
-        with torch.no_grad():
-            ahead = later.run(self.target_q, state)
-            best = self._masks.best(
-                self._values(later.run(self.q, state) if self._double else ahead), later.observation
-            )
-            ahead = later.select(entry_at(ahead, best))
-            if self._is_distributional:
-                atoms = n_step.reward[..., None] + n_step.factor[..., None] * self.support
-                target = project_onto_support(atoms, ahead.softmax(-1), self.support)
-            else:
-                target = n_step.reward + n_step.factor * ahead
+        target = self._target(n_step, later, state)
         return DqnInfo(entry_at(now.run(self.q, state), action.long() - self._lowest), target)
 
     def calc_loss(self, experience: Experience, train_info: DqnInfo) -> LossInfo:
@@ -113,6 +104,16 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
 
     def after_update(self, experience: Experience, train_info: DqnInfo) -> None:
         self.target_q.follow()
+
+    @torch.no_grad()
+    def _target(self, n_step: NStepReturn, later: Rows, state: Nest) -> Tensor:
+        ahead = later.run(self.target_q, state)
+        best = self._masks.best(self._values(later.run(self.q, state) if self._double else ahead), later.observation)
+        ahead = later.select(entry_at(ahead, best))
+        if not self._is_distributional:
+            return n_step.reward + n_step.factor * ahead
+        atoms = n_step.reward[..., None] + n_step.factor[..., None] * self.support
+        return project_onto_support(atoms, ahead.softmax(-1), self.support)
 
     def _choose(self, observation: Nest, state: Nest, epsilon: float) -> tuple[Tensor, Tensor, Nest]:
         """An epsilon-greedy action, counted from 0; the values of all; and the next state."""

@@ -8,6 +8,7 @@ from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import ACTION_MASK
 from alf_lite.networks.projections import choices_of
+from alf_lite.ops.distributions import MASKED_LOGIT
 
 
 class ActionMasks:
@@ -50,6 +51,12 @@ class ActionMasks:
         for index, mask in zip(self._owners, nest.flatten(nest.get_field(observation, ACTION_MASK)), strict=True):
             options[index]["mask"] = torch.cat([options[index]["mask"], mask], -1) if options[index] else mask
         return options
+
+    def masked(self, values: Tensor, observation: Nest) -> Tensor:
+        """For one discrete action: the values, with a very low one for each choice that is not allowed."""
+        return (
+            values.masked_fill(self.as_options(observation)[0]["mask"] == 0, MASKED_LOGIT) if self._owners else values
+        )
 
     def best(self, values: Tensor, observation: Nest) -> Tensor:
         """For one discrete action: the index of the highest value among those that are allowed."""

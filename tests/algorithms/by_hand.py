@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 from alf_lite import optimizers
 from alf_lite.algorithms.algorithm import engine_of
+from alf_lite.data.steps import BatchInfo
 from alf_lite.ops.losses import reduce_losses
 from tests.building import build, collected, world
 
@@ -105,3 +106,30 @@ def ready(algorithm, rows):
 
 def flat(tensors):
     return torch.cat([each.flatten() for each in tensors])
+
+
+def n_step(rows, t, b, n):
+    """The discounted rewards, the factor of the value that follows them, and that value's row."""
+    taken = list(to_the_end(rows, t, b))[:n]
+    after = taken[-1] + 1
+    reward = sum(GAMMA ** (k - t) * rows.reward[k + 1, b] for k in taken)
+    return reward, GAMMA ** len(taken) * rows.discount[after, b], (after, b)
+
+
+def check_replayed(algorithm, rows, n, losses, errors, followed):
+    """``losses`` holds each one's term by step. ``followed`` pairs each target with its source, if it should move."""
+    batch = ready(algorithm, rows)._replace(batch_info=BatchInfo(importance_weights=WEIGHTS))
+    before = {target: flat(target.parameters()) for target in followed}
+    weighted = {
+        name: (mean(WEIGHTS[b] * terms[t, b] for t, b in steps(rows, n)), module)
+        for name, (terms, module) in losses.items()
+    }
+    priority = check(algorithm, batch, weighted).priority
+    expected = [mean(abs(error) for (_, b), error in errors.items() if b == column) for column in range(2)]
+    assert_close(priority, torch.stack(expected), **CLOSE)
+    for target, source in followed.items():
+        moved = before[target] if source is None else 0.7 * before[target] + 0.3 * flat(source.parameters())
+        assert_close(flat(target.parameters()), moved, **CLOSE)
+
+
+TD = {"gamma": GAMMA, "target_update_tau": 0.3}

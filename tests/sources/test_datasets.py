@@ -1,0 +1,111 @@
+"""Training on a dataset: with no environment, from disk, and on into an environment."""
+
+import collections
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import alf_lite
+from alf_lite import UserError
+from alf_lite.algorithms.algorithm import engine_of
+from alf_lite.bin import play, train
+from alf_lite.replay import TrajectoryWriter
+from alf_lite.transformers import ObservationNormalizer
+from tests.building import OffPolicySpy, metrics_of, quickly, trained, world
+
+SMALL = {"num_iterations": 2, "num_updates_per_train_iter": 2, "mini_batch_size": 8, "num_eval_episodes": 1, "seed": 0}
+
+
+def numbered(episodes=20):
+    """Episode ``e`` observes ``10 * e`` to ``10 * e + 4``."""
+    writer = TrajectoryWriter("data")
+    for episode in range(episodes):
+        arrays = {
+            "observation": 10.0 * episode + np.arange(5)[:, None],
+            "action": np.zeros(4, int),
+            "reward": np.ones(4),
+        }
+        writer.write({**arrays, "terminated": episode % 2 == 0})
+
+
+def on_data(iterations, **config):
+    config = {"mini_batch_length": 1, "mini_batch_size": 16, "num_updates_per_train_iter": 2, **config}
+    return trained(OffPolicySpy, world("Counter"), iterations, dataset="data", **config)
+
+
+def test_a_dataset_that_does_not_fit_streams_through_and_each_transition_is_trained_on_about_as_often():
+    numbered()
+    spy = on_data(300, dataset_buffer_length=12)
+    counts = collections.Counter(spy.transitions())
+    assert set(counts) == {(10 * e + t, 10 * e + t + 1, float(t < 3 or e % 2)) for e in range(20) for t in range(4)}
+    assert max(counts.values()) < 3 * min(counts.values())
+    (store,) = engine_of(spy).source.stores
+    assert len(store.buffer.stored.reward) == 12 and store.buffer.position == 12 + 300 * 8
+
+
+def test_by_default_it_streams_when_it_would_fill_much_of_the_memory(monkeypatch):
+    numbered()
+    sizes = []
+    for memory in (10**9, 8 * 36 * 30):
+        monkeypatch.setattr("alf_lite.sources.episodes.memory_of", lambda device, memory=memory: memory)
+        sizes += [store.buffer.capacity for store in engine_of(on_data(1)).source.stores]
+    assert sizes == [100, 30]
+
+
+@pytest.mark.parametrize("limit", [0, 12])
+def test_normalisers_fit_all_of_it_before_the_first_update(limit):
+    numbered()
+    spy = on_data(1, dataset_buffer_length=limit, data_transformer_ctor=ObservationNormalizer)
+    everything = (10.0 * torch.arange(20)[:, None] + torch.arange(5)).flatten()
+    raw = spy.batches[0].observation * everything.std(correction=0) + everything.mean()
+    assert_close(raw, raw.round(), atol=1e-3, rtol=0)
+
+
+def test_a_bad_episode_of_a_streamed_dataset_is_refused_at_the_start_by_file_and_field():
+    numbered()
+    with pytest.raises(UserError, match="dataset_buffer_length is 1, but one sample spans 2"):
+        on_data(1, dataset_buffer_length=1)
+    TrajectoryWriter("data").write({"observation": np.zeros((2, 1)), "action": np.zeros(1, int), "terminated": True})
+    with pytest.raises(UserError, match=r"episode-000020.npz lacks 'reward'\."):
+        on_data(1, dataset_buffer_length=12)
+
+
+@pytest.mark.parametrize(("conf", "task"), [("iql", "Aim"), ("td3_bc", "Aim"), ("cql", "Bandit")])
+def test_it_trains_with_no_environment_and_goes_on_in_one(conf, task):
+    env = f"tests.worlds:{task}"
+    quickly(env=env, root_dir="teacher", num_iterations=1)
+    assert play.main(["--root_dir=teacher", "--norender", "--out=data", "--epsilon_greedy=1"]) == 0
+    short = [f"--conf_param=TrainerConfig.{name}=2" for name in ("num_iterations", "num_updates_per_train_iter")]
+    assert train.main([f"--conf={conf}", "--dataset=data", "--root_dir=run", *short]) == 0
+    assert metrics_of()[-1]["env_steps"] == 0 and "eval_return" not in metrics_of()[-1]
+    offline, own = alf_lite.load("run"), alf_lite.environments.registry.find_spec(env)()
+    assert offline(own.reset()[0]) in own.action_space
+    assert [play.main(["--root_dir=run", "--norender", *flag]) for flag in ([], [f"--env={env}"])] == [2, 0]
+
+    options = {"init_from": "run", "demonstrations": "data", "params": {"Adam.lr": 0.0}, "root_dir": "online"}
+    online = alf_lite.train([conf, "online"], env, **SMALL, **options).algorithm
+    assert metrics_of("online")[-1]["env_steps"] == 10 and "eval_return" in metrics_of("online")[-1]
+    assert engine_of(online).source.sample().batch_info.env_ids.tolist() == [0] * 4 + [-1] * 4
+    pairs = zip(online.parameters(), offline.algorithm.parameters(), strict=True)
+    assert all(now.equal(before) for now, before in pairs if now.requires_grad)
+
+
+def test_datasets_that_cannot_serve_are_refused_by_name():
+    def refused(message, conf="iql", env=None, dataset="data"):
+        with pytest.raises(UserError, match=message):
+            alf_lite.train(conf, env, dataset=dataset, root_dir="refused", **SMALL)
+
+    refused("names data, which does not exist")
+    refused("no environment is named", dataset=None)
+    quickly(env="tests.worlds:Aim", save_trajectories=True)
+    shutil.copytree("run/trajectories", "data")
+    refused(r"data does not fit this environment: its action is Box\(10.*not Box\(-2", env="Pendulum-v1")
+    refused("learns from .* but TrainerConfig asks for 'dataset'", "a2c", "tests.worlds:Aim")
+    Path("data/specs.txt").unlink()
+    refused("data does not say which spaces it was recorded with")
+    Path("empty").mkdir()
+    refused("empty holds no episodes", env="Pendulum-v1", dataset="empty")
