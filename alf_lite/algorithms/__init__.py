@@ -13,12 +13,14 @@ from alf_lite.algorithms.dqn import DqnAlgorithm
 from alf_lite.algorithms.impala import AsyncPPOAlgorithm, ImpalaAlgorithm
 from alf_lite.algorithms.iql import IqlAlgorithm
 from alf_lite.algorithms.multi_agent import MultiAgentAlgorithm
+from alf_lite.algorithms.muzero import MuZeroAlgorithm
 from alf_lite.algorithms.policy_only import BehaviorCloningAlgorithm, PolicyGradientAlgorithm
 from alf_lite.algorithms.ppo import PPOAlgorithm
 from alf_lite.algorithms.pqn import PqnAlgorithm
 from alf_lite.algorithms.sac import SacAlgorithm
 from alf_lite.algorithms.search import RandomAlgorithm, SearchController
 from alf_lite.algorithms.td3_bc import Td3BcAlgorithm
+from alf_lite.algorithms.tdmpc2 import TdMpc2Algorithm
 from alf_lite.algorithms.temporal_difference import Rows, TemporalDifferenceAlgorithm
 from alf_lite.algorithms.tqc import TqcAlgorithm
 from alf_lite.algorithms.trac import TracAlgorithm
@@ -40,6 +42,7 @@ __all__ = [
     "ICMAlgorithm",
     "ImpalaAlgorithm",
     "IqlAlgorithm",
+    "MuZeroAlgorithm",
     "MultiAgentAlgorithm",
     "PPOAlgorithm",
     "PolicyGradientAlgorithm",
@@ -51,6 +54,7 @@ __all__ = [
     "SearchController",
     "Td3Algorithm",
     "Td3BcAlgorithm",
+    "TdMpc2Algorithm",
     "TemporalDifferenceAlgorithm",
     "TqcAlgorithm",
     "TracAlgorithm",

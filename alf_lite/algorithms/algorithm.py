@@ -49,6 +49,8 @@ class Algorithm(nn.Module):
     #: Set this to ``True`` in a subclass whose hooks keep all that changes in tensors, and write into those in place.
     #: ``TrainerConfig.compile`` may then replay them without their Python. ``check_algorithm`` tests the claim.
     traceable: bool | None = None
+    #: Whether ``SelfPlayAlgorithm`` hands it both players' moves, with a discount of -1 where the turn passes.
+    models_opponent = False
     _device_marker: torch.Tensor
 
     def __init__(

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from alf_lite.algorithms.algorithm import Algorithm
@@ -16,7 +15,7 @@ from alf_lite.data.steps import Experience
 from alf_lite.networks import Ensemble, run_sequence
 from alf_lite.networks.building import Keys, NetworkCtor, build_network, key_list, refuse_copies
 from alf_lite.networks.roles import Role
-from alf_lite.ops import returns
+from alf_lite.ops import losses, returns
 from alf_lite.ops.sequences import select_rows
 from alf_lite.optimizers.from_torch import OptimizerLike
 from alf_lite.runtime.schedules import value_of
@@ -110,7 +109,4 @@ class TemporalDifferenceAlgorithm(Algorithm):
 
     def priority(self, experience: Experience, errors: Tensor) -> Any:
         """Each window's mean absolute error over its valid rows, if replay is prioritised."""
-        if not isinstance(getattr(experience.batch_info, "importance_weights", ()), Tensor):
-            return ()
-        valid = experience.valid[: len(errors)]
-        return torch.where(valid, errors.detach().abs(), 0).sum(0) / valid.sum(0).clamp(min=1)
+        return losses.window_priorities(experience, errors)

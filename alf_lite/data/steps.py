@@ -9,6 +9,8 @@ from alf_lite.data.nest import Nest
 ACTION_MASK = "action_mask"
 #: The key of ``env_info`` that is 1 on a truncated LAST step whose final observation the simulator could not give.
 LOST_OBSERVATION = "lost_observation"
+#: The key of ``predict_step``'s info that holds a plan, whose leaves are ``[B, steps, ...]``.
+PLAN = "plan"
 
 
 class StepType:

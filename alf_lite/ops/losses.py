@@ -1,6 +1,7 @@
 """Per-step losses, and the masked statistics that reduce them."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,6 +49,14 @@ def standardize(values: Tensor, valid: Tensor) -> Tensor:
     """Shift and scale ``values`` to mean 0 and deviation 1 over the valid entries of all learners."""
     centered = values - batch_mean(values, valid)
     return centered / (batch_mean(centered.square(), valid).sqrt() + 1e-8)
+
+
+def window_priorities(experience: Experience, errors: Tensor) -> Any:
+    """Each window's mean absolute error over its valid rows, if replay is prioritised."""
+    if not isinstance(getattr(experience.batch_info, "importance_weights", ()), Tensor):
+        return ()
+    valid = experience.valid[: len(errors)]
+    return torch.where(valid, errors.detach().abs(), 0).sum(0) / valid.sum(0).clamp(min=1)
 
 
 def reduce_losses(

@@ -11,7 +11,7 @@ import torch.distributions as td
 from PIL import Image
 
 from alf_lite.data import nest
-from alf_lite.data.steps import AlgStep, TimeStep
+from alf_lite.data.steps import PLAN, AlgStep, TimeStep
 from alf_lite.ops import distributions, tensors
 from alf_lite.playback import panels
 from alf_lite.processes.machine import Generators
@@ -28,6 +28,8 @@ class Moment(NamedTuple):
     reward: np.ndarray
     actions: list[tuple[str, np.ndarray]]
     info: list[tuple[str, Any]]
+    #: What the policy expects of the steps to come, as ``[steps, lines]``.
+    plan: Sequence[tuple[str, np.ndarray]] = ()
 
     @classmethod
     def of(cls, picture: np.ndarray, time_step: TimeStep | None, policy_step: AlgStep | None) -> "Moment":
@@ -37,7 +39,10 @@ class Moment(NamedTuple):
         output, info = tensors.map_tensors(first, (policy_step.output, policy_step.info) if policy_step else ((), ()))
         actions = [(path, leaf[0].numpy(force=True)) for path, leaf in nest.flatten_with_paths(output, "action")]
         reward = first(time_step.reward)[0].numpy(force=True) if time_step else np.zeros(())
-        return cls(picture, reward, actions, [(path or "info", leaf) for path, leaf in nest.flatten_with_paths(info)])
+        planned = dict(nest.flatten_with_paths(nest.get_field(info, PLAN), PLAN))
+        rest = [(path or "info", leaf) for path, leaf in nest.flatten_with_paths(info) if path not in planned]
+        plan = [(path, np.atleast_1d(leaf[0].numpy(force=True))) for path, leaf in planned.items()]
+        return cls(picture, reward, actions, rest, [(path, each.reshape(len(each), -1)) for path, each in plan])
 
 
 class Overlay:
@@ -100,6 +105,7 @@ class Overlay:
         return [
             panels.curves("coming rewards", rewards, self._future_steps),
             panels.curves("coming actions", actions, self._future_steps),
+            *(panels.curves(name, lines, self._future_steps) for name, lines in moment.plan),
         ]
 
 

@@ -24,6 +24,7 @@ from tests.building import REPLAY, build, first_prediction, mean_return, trained
 
 OFF_POLICY = {**REPLAY, "initial_collect_steps": 50, "unroll_length": 2, "num_updates_per_train_iter": 2}
 SMALL_CRITIC = functools.partial(networks.CriticNetwork, joint_fc_layer_params=(32, 32))
+SMALL_MODEL = {"horizon": 2, "latent_size": 16, "hidden_layers": (32,), "num_bins": 31}
 
 
 class Case(NamedTuple):
@@ -135,6 +136,42 @@ ALGORITHMS = {
         gamma=0.9,
     ),
     "pqn": case(algorithms.PqnAlgorithm, "discrete", {"num_updates_per_train_iter": 2}, gamma=0.9, epsilon=0.3),
+    "iql": case(
+        algorithms.IqlAlgorithm,
+        "continuous",
+        OFF_POLICY,
+        critic_network_ctor=SMALL_CRITIC,
+        inverse_temperature=20,
+        expectile=0.6,
+        **TD,
+    ),
+    "td3_bc": case(
+        algorithms.Td3BcAlgorithm,
+        "continuous",
+        OFF_POLICY,
+        critic_network_ctor=SMALL_CRITIC,
+        exploration_noise=0.3,
+        q_weight=20,
+        actor_optimizer=optimizers.Adam(1e-3),
+        **TD,
+    ),
+    "cql": case(
+        algorithms.CqlAlgorithm, "discrete", OFF_POLICY, conservatism=0.1, target_update_period=1, epsilon=0.3, **TD
+    ),
+    "tdmpc2": case(
+        algorithms.TdMpc2Algorithm,
+        "continuous",
+        OFF_POLICY,
+        num_samples=12,
+        num_policy_samples=2,
+        num_elites=3,
+        num_planning_iterations=2,
+        **SMALL_MODEL,
+        **TD,
+    ),
+    "muzero": case(
+        algorithms.MuZeroAlgorithm, "discrete", OFF_POLICY, num_simulations=3, n_step=4, gamma=0.9, **SMALL_MODEL
+    ),
 }
 # An environment for each kind of action, and a return that only a good policy gets.
 TASKS = {"discrete": ("Bandit", 0.99), "continuous": ("Aim", -0.15), "mixed": ("Mixed", 1.8)}
@@ -154,6 +191,7 @@ def test_every_built_in_algorithm_has_a_row():
     bases = {"Algorithm", "AlgorithmWrapper", "Rows", "TemporalDifferenceAlgorithm", "check_algorithm"}
     # These need demonstrations, several agents or a search: see test_trajectories, test_multi_agent and test_search.
     apart = {"BehaviorCloningAlgorithm", "MultiAgentAlgorithm", "RandomAlgorithm", "SearchController"}
+    apart |= {"SelfPlayAlgorithm"}  # See test_self_play.
     covered = set().union(*(classes_in(each.ctor) for each in ALGORITHMS.values()))
     assert set(algorithms.__all__) - covered == bases | apart
 
@@ -182,7 +220,9 @@ def test_it_learns_each_kind_of_action_that_it_takes_and_refuses_the_rest(each, 
             build(each.made(), world(name, 2), **each.config)
         return
     lr = 0.03 if each is ALGORITHMS["ars"] else 0.005
-    iterations = 250 if each in (ALGORITHMS["td3"], ALGORITHMS["crossq"]) else 70  # Their actors move half as often.
+    # These move their actors half as often, or hold them back, or learn a model first.
+    is_slow = any(each is ALGORITHMS[name] for name in ("td3", "crossq", "iql", "td3_bc", "tdmpc2", "muzero"))
+    iterations = 250 if is_slow else 70
     algorithm = trained(each.made(lr), world(name, 32), iterations, **{"unroll_length": 4, **each.config})
     assert mean_return(algorithm) >= good_return
 

@@ -140,3 +140,17 @@ def test_a_window_shows_every_frame(monkeypatch):
     env = filmed()
     play("run", env, saved(build(Spy, env)), num_episodes=1, sleep_time_per_step=0)
     assert shown == [colour(step) for step in range(4)]
+
+
+def test_a_plan_is_drawn_beside_the_coming_steps_and_not_among_the_predictions():
+    def picture(height, **options):
+        plan = {"rewards": torch.tensor([[0.0, height, 1.0]]), "actions": torch.zeros(1, 3, 2)}
+        moment = Moment.of(np.zeros((240, 10, 3), np.uint8), None, AlgStep(torch.zeros(1, 2), (), {"plan": plan}))
+        return Overlay(**options).draw(moment, [])
+
+    assert (
+        picture(0, render_prediction=False, future_steps=3) != picture(1, render_prediction=False, future_steps=3)
+    ).any()
+    assert (
+        picture(0, render_prediction=True, future_steps=0) == picture(1, render_prediction=True, future_steps=0)
+    ).all()

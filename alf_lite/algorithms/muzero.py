@@ -1,0 +1,169 @@
+"""MuZero (Schrittwieser et al., 2020) with Gumbel search (Danihelka et al., 2022)."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import layer_norm
+
+from alf_lite.algorithms.latent_model import LatentModelAlgorithm
+from alf_lite.checks.errors import UserError
+from alf_lite.checks.ranges import Count, NonNegative, Share, Size
+from alf_lite.data.nest import Nest
+from alf_lite.data.specs import TensorSpec
+from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.networks.masks import ActionMasks
+from alf_lite.networks.projections import choices_of
+from alf_lite.ops import distributions, losses, returns, tensors
+from alf_lite.planning.latent import Heads, ahead, cross_entropy, within_episode
+from alf_lite.planning.tree_search import GumbelSearch, Node, SearchResult
+from alf_lite.runtime.run import is_warming_up
+from alf_lite.runtime.schedules import value_of
+from alf_lite.settings.declaring import configurable
+
+
+class MuZeroTargets(NamedTuple):
+    """What a search found: the logits of its improved policy, and that policy's value."""
+
+    logits: Tensor
+    value: Tensor
+
+
+@configurable
+class MuZeroAlgorithm(LatentModelAlgorithm):
+    """Searches a tree of latent states, and trains the model's policy and value towards what the search finds.
+
+    The model also predicts each step's discount: 1, 0 where the episode terminates, or -1 where the turn passes to an
+    opponent. Other arguments are ``LatentModelAlgorithm``'s.
+
+    Args:
+        num_simulations: the nodes that a search adds.
+        num_considered_actions: the most actions that it tries at the root.
+        n_step: a value's target is this many real rewards, and then the value that a search found.
+        reanalyse_share: the share of each batch that is searched again, with the present model. The rest keeps the
+            targets from when it was collected.
+        uniform_share: this share of the prior at a search's root is spread evenly over the actions.
+        value_weight, consistency_weight: of the value's loss, and of the squared distance between each predicted
+            latent state and the encoder's (Ye et al., 2021).
+    """
+
+    models_opponent = True
+    discounts: Tensor
+
+    def __init__(
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        num_simulations: Size = 16,
+        num_considered_actions: Size = 16,
+        n_step: Count = 5,
+        reanalyse_share: Share = 1.0,
+        uniform_share: Share = 0.1,
+        value_weight: NonNegative = 1.0,
+        consistency_weight: NonNegative = 1.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(observation_spec, action_spec, **kwargs)
+        if not (isinstance(action_spec, TensorSpec) and action_spec.is_discrete and action_spec.shape == ()):
+            raise UserError(f"{self.name} needs one discrete action, not {action_spec}. Use TD-MPC2, SAC or PPO.")
+        if reanalyse_share < 1 and self.config and (self.config.dataset or self.config.demonstrations):
+            raise UserError(f"recorded episodes hold no search, so {self.name}.reanalyse_share must be 1.")
+        (self._lowest, self._choices), self._masks = choices_of(action_spec), ActionMasks(observation_spec, action_spec)
+        size, hidden, bins = self.latent_size, self.hidden_layers, self.numbers.count
+        self.dynamics = Heads(size + self._choices, hidden, [size, bins, 3], random=1)
+        self.prediction = Heads(size, hidden, [self._choices, bins])
+        self.tree_search = GumbelSearch(num_simulations, min(num_considered_actions, self._choices))
+        self.register_buffer("discounts", torch.tensor([-1.0, 0.0, 1.0]), persistent=False)
+        self._n_step, self._reanalyse_share, self.bootstrap_rows = n_step, reanalyse_share, self.horizon + n_step
+        self._uniform_share = uniform_share
+        self._weights = {"value": value_weight, "consistency": consistency_weight}
+
+    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        found = self.search(time_step.observation, len(time_step.step_type), 1.0)
+        action = (
+            self._masks.best(torch.rand_like(found.logits), time_step.observation) if is_warming_up() else found.action
+        )
+        return AlgStep(action + self._lowest, state, MuZeroTargets(found.logits, found.value))
+
+    def predict_step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float) -> AlgStep:
+        found = self.search(time_step.observation, len(time_step.step_type), epsilon_greedy)
+        info = {"action_distribution": distributions.Categorical(found.logits, self._lowest), "value": found.value}
+        return AlgStep(found.action + self._lowest, state, info)
+
+    @torch.no_grad()
+    def search(self, observation: Nest, size: int, noise_chance: float) -> SearchResult:
+        """From a batch of that size. With Gumbel noise, its action is a sample of an improved policy."""
+        root = self._node(self.encode(observation, (size,)))
+        gumbel = torch.zeros_like(root.logits)
+        if noise_chance:
+            draws = torch.rand_like(gumbel).clamp(min=1e-20)
+            gumbel = distributions.with_chance(noise_chance, -(-draws.log()).log(), gumbel)
+        # A search moves the logits by about 5 at most, so it could never overturn a prior that had become certain.
+        prior = (1 - self._uniform_share) * self._masks.masked(root.logits, observation).softmax(-1)
+        logits = self._masks.masked((prior + self._uniform_share / self._choices).log().clamp(min=-100), observation)
+        return self.tree_search(root._replace(logits=logits), self._expand, gumbel)
+
+    def encode(self, observation: Nest, outer: Any) -> Tensor:
+        return layer_norm(self.features(observation, outer), (self.latent_size,))
+
+    def preprocess_experience(self, experience: Experience) -> Experience:
+        """Reanalyse: the batch's first columns get new targets."""
+        rows, width = experience.valid.shape
+        if not (count := round(self._reanalyse_share * width)):
+            return experience
+        observation = tensors.map_tensors(lambda leaf: leaf[:, :count].flatten(0, 1), experience.observation)
+        pairs = zip(self.search(observation, rows * count, 0.0)[1:], experience.rollout_info, strict=True)
+        targets = (torch.cat([new.unflatten(0, (rows, count)), old[:, count:]], 1) for new, old in pairs)
+        return experience._replace(rollout_info=MuZeroTargets(*targets))
+
+    def train_sequence(self, experience: Experience, state: Nest) -> dict[str, Tensor]:
+        """Each loss for the steps from each trained row: ``[H, T, B]``, or ``[H + 1, T, B]`` for those of a state."""
+        count, length = self.horizon, len(experience.valid) - self.bootstrap_rows
+        reward, (found_logits, target) = returns.total_reward(experience.reward), experience.rollout_info
+        if self._n_step:
+            n_step = returns.n_step_returns(
+                reward, experience.discount, experience.is_last(), value_of(self.gamma), self._n_step
+            )
+            target = n_step.reward + n_step.factor * target.gather(0, n_step.row)
+        latents = self.encode(experience.observation, experience.valid.shape)
+        policy, target = ahead((found_logits.softmax(-1), target), count + 1, length)
+        following = reward[1:], experience.discount[1:], latents[1:].detach()
+        action, reward, discount, next_latent = ahead((experience.action - self._lowest, *following), count, length)
+
+        imagined, steps = [latents[:length]], []
+        for taken in action:
+            steps.append(self._step(imagined[-1], taken))
+            imagined.append((steps[-1][0] + steps[-1][0].detach()) / 2)  # This halves the gradient through time.
+        predicted, reward_logits, discount_logits = tensors.stack(steps)
+        logits, value_logits = self.prediction(torch.stack(imagined))
+        return {
+            "policy": cross_entropy(logits, policy),
+            "value": self.numbers.loss(value_logits, target),
+            "reward": self.numbers.loss(reward_logits, reward),
+            "discount": cross_entropy(discount_logits, (1 - (discount[..., None] - self.discounts).abs()).clamp(min=0)),
+            "consistency": (predicted - next_latent).square().mean(-1),
+        }
+
+    def calc_loss(self, experience: Experience, train_info: dict[str, Tensor]) -> LossInfo:
+        counts = within_episode(experience.is_last(), *train_info["policy"].shape[:2])
+        terms = {
+            name: self._weights.get(name, 1.0) * (counts[: len(each)] * each).mean(0)
+            for name, each in train_info.items()
+        }
+        return LossInfo(sum(terms.values()), extra=terms, priority=losses.window_priorities(experience, terms["value"]))
+
+    def _step(self, latent: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The next latent state, and the logits of the reward and of the discount."""
+        one_hot = action[..., None] == torch.arange(self._choices, device=action.device)
+        # The action gets the same norm as the latent state. With less, the model is slow to tell actions apart.
+        change, reward, discount = self.dynamics(latent, one_hot * self.latent_size**0.5)
+        return layer_norm(latent + change, (self.latent_size,)), reward, discount
+
+    def _node(self, latent: Tensor) -> Node:
+        logits, value = self.prediction(latent)
+        return Node(latent, logits, self.numbers.number(value))
+
+    def _expand(self, latent: Tensor, action: Tensor) -> Node:
+        latent, reward, discount = self._step(latent, action)
+        discount = value_of(self.gamma) * (discount.softmax(-1) @ self.discounts)
+        return self._node(latent)._replace(reward=self.numbers.number(reward), discount=discount)

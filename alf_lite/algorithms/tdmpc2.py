@@ -1,0 +1,225 @@
+"""TD-MPC2 (Hansen et al., 2024)."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits, layer_norm
+
+from alf_lite.algorithms.latent_model import LatentModelAlgorithm
+from alf_lite.checks.errors import UserError
+from alf_lite.checks.ranges import NonNegative, Share, Size
+from alf_lite.data import nest
+from alf_lite.data.nest import Nest
+from alf_lite.data.specs import TensorSpec
+from alf_lite.data.steps import PLAN, AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.networks import ActionRange, Ensemble, TargetNetwork
+from alf_lite.ops import distributions, losses, returns
+from alf_lite.optimizers.from_torch import OptimizerLike
+from alf_lite.planning.latent import Heads, ahead, simplices, within_episode
+from alf_lite.planning.mppi import mppi
+from alf_lite.runtime.run import is_warming_up
+from alf_lite.runtime.schedules import value_of
+from alf_lite.settings.declaring import configurable
+
+_WEIGHTS = {"consistency": 20.0, "reward": 0.1, "value": 0.1, "continuation": 1.0}
+_LOG_STD_LOW, _LOG_STD_HIGH = -10.0, 2.0
+_SCALE_RATE = 0.01
+
+
+class TdMpc2Info(NamedTuple):
+    """``[H, T, B]`` for the ``H`` steps from each trained row. The policy's are for the ``H + 1`` latent states."""
+
+    model_losses: dict[str, Tensor]
+    policy_q: Tensor
+    entropy: Tensor
+
+
+@configurable
+class TdMpc2Algorithm(LatentModelAlgorithm):
+    """Plans ``horizon`` steps ahead in a latent model, and values what lies beyond with critics of a learned policy.
+
+    The model also predicts whether the episode goes on. Targets take the lowest of all critics, and planning their
+    mean; the paper draws two of five. Other arguments are ``LatentModelAlgorithm``'s.
+
+    Args:
+        num_samples, num_policy_samples: the sequences of actions that each round of planning draws at random, and
+            those that the policy proposes.
+        num_elites, num_planning_iterations: how many of the best a round keeps, and the number of rounds.
+        sharpness: a kept sequence has the weight ``exp(sharpness * return)``.
+        step_decay: the loss ``k`` steps ahead has the weight ``step_decay ** k``.
+        entropy_regularization: the weight of the policy's entropy, beside values that are scaled to a spread of 1.
+        target_update_tau: the share of the way that the target critics move at each update.
+        actor_optimizer: for the policy; by default it shares ``optimizer``.
+    """
+
+    ranges: Any
+    scale: Tensor
+    steady_noise: Tensor
+
+    def __init__(
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        num_critic_replicas: Size = 2,
+        num_samples: Size = 64,
+        num_policy_samples: Size = 8,
+        num_elites: Size = 12,
+        num_planning_iterations: Size = 3,
+        sharpness: NonNegative = 0.5,
+        step_decay: Share = 0.5,
+        entropy_regularization: NonNegative = 1e-4,
+        target_update_tau: Share = 0.01,
+        actor_optimizer: OptimizerLike | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(observation_spec, action_spec, **kwargs)
+        specs = nest.flatten(action_spec)
+        if any(spec.is_discrete for spec in specs):
+            raise UserError(f"{self.name} needs continuous actions, not {action_spec}. Use MuZero, DQN or PPO.")
+        if self.latent_size % 8 or num_elites > num_samples + num_policy_samples:
+            raise UserError(f"{self.name} needs a latent_size that 8 divides, and no more elites than samples.")
+        self.ranges = nn.ModuleList(ActionRange(spec, self.name) for spec in specs)
+        size, hidden, bins = sum(spec.numel for spec in specs), self.hidden_layers, self.numbers.count
+        self.dynamics = Heads(self.latent_size + size, hidden, [self.latent_size], random=1)
+        self.outcome = Heads(self.latent_size + size, hidden, [bins, 1])
+        self.critics = Ensemble(lambda: _Critic(self.latent_size + size, hidden, [bins]), num_critic_replicas)
+        self.target_critics = TargetNetwork(self.critics, target_update_tau)
+        self.actor = Heads(self.latent_size, hidden, [size, size], random=2)
+        self.add_optimizer(actor_optimizer or self.default_optimizer, [self.actor], "actor")
+        self.rollout_state_spec = TensorSpec((self.horizon, size))
+        self._planner = functools.partial(mppi, elites=num_elites, sharpness=sharpness)
+        self._proposals, self._step_decay, self._entropy_weight = num_policy_samples, step_decay, entropy_regularization
+        self.register_buffer("scale", torch.ones(()))
+        # Greedy play plans with the same draws each time, so that it is a function of what it has seen.
+        shape = num_planning_iterations, self.horizon, 1, num_policy_samples + num_samples, size
+        self.register_buffer("steady_noise", torch.randn(shape))
+
+    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        if is_warming_up():
+            return AlgStep(self._as_action(2 * torch.rand_like(state[:, 0]) - 1), state)
+        latent = self.encode(time_step.observation, time_step.step_type.shape)
+        noise = torch.randn_like(self.steady_noise.expand(-1, -1, len(latent), -1, -1))
+        mean, std = self._plan(latent, state, noise)
+        return AlgStep(self._as_action(mean[0] + std[0] * torch.randn_like(std[0])), mean.transpose(0, 1))
+
+    def predict_step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float) -> AlgStep:
+        latent = self.encode(time_step.observation, time_step.step_type.shape)
+        mean, std = self._plan(latent, state, self.steady_noise)
+        action = mean[0]
+        if epsilon_greedy:
+            action = distributions.with_chance(epsilon_greedy, action + std[0] * torch.randn_like(action), action)
+        rewards = self.numbers.number(self.outcome(self._unrolled(latent, mean)[:-1], mean)[0])
+        plan = {"actions": self._as_action(mean.transpose(0, 1)), "rewards": rewards.T}
+        info = {"value": self._q(self.critics, latent, mean[0]).mean(-1), PLAN: plan}
+        return AlgStep(self._as_action(action), mean.transpose(0, 1), info)
+
+    def encode(self, observation: Nest, outer: Any) -> Tensor:
+        return _normalized(self.features(observation, outer))
+
+    def train_sequence(self, experience: Experience, state: Nest) -> TdMpc2Info:
+        count, length = self.horizon, len(experience.valid) - self.horizon
+        reward, latents = (
+            returns.total_reward(experience.reward),
+            self.encode(experience.observation, experience.valid.shape),
+        )
+        with torch.no_grad():
+            next_q = self._q(self.target_critics, latents[1:], self._policy(latents[1:]).rsample()).amin(-1)
+            target = reward[1:] + value_of(self.gamma) * experience.discount[1:] * next_q
+        following = reward[1:], experience.discount[1:], latents[1:].detach(), target
+        action, reward, discount, next_latent, target = ahead(
+            (self._as_unit(experience.action), *following), count, length
+        )
+
+        imagined = self._unrolled(latents[:length], action)
+        reward_logits, goes_on = self.outcome(imagined[:-1], action)
+        q_logits = self.critics((imagined[:-1], action))[0].transpose(-1, -2)
+        model_losses = {
+            "consistency": (imagined[1:] - next_latent).square().mean(-1),
+            "reward": self.numbers.loss(reward_logits, reward),
+            "value": self.numbers.loss(q_logits, target[..., None]).mean(-1),
+            "continuation": binary_cross_entropy_with_logits(goes_on[..., 0], discount, reduction="none"),
+        }
+        own, log_prob = distributions.rsample_with_log_prob(self._policy(imagined.detach()), 3)
+        return TdMpc2Info(model_losses, self._q(self.critics, imagined.detach(), own).mean(-1), -log_prob)
+
+    def calc_loss(self, experience: Experience, train_info: TdMpc2Info) -> LossInfo:
+        count, length = self.horizon, len(experience.valid) - self.horizon
+        decay = self._step_decay ** torch.arange(count + 1, device=self.device)[:, None, None]
+        weights = decay * within_episode(experience.is_last(), count + 1, length)
+        terms = {name: _WEIGHTS[name] * (weights[:-1] * each).mean(0) for name, each in train_info.model_losses.items()}
+        objective = train_info.policy_q / self.scale.clone() + self._entropy_weight * train_info.entropy
+        total = {"loss": sum(terms.values()), "actor": -(weights * objective).mean(0)}
+        return LossInfo(total, extra=terms, priority=losses.window_priorities(experience, terms["value"]))
+
+    @torch.no_grad()
+    def after_update(self, experience: Experience, train_info: TdMpc2Info) -> None:
+        """``scale`` follows the distance between the 5th and the 95th percentile of the policy's values."""
+        self.target_critics.follow()
+        ordered = train_info.policy_q[0].flatten().sort().values
+        tail = len(ordered) // 20
+        self.scale.lerp_((ordered[-1 - tail] - ordered[tail]).clamp(min=1), _SCALE_RATE)
+
+    def _plan(self, latent: Tensor, before: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Planning starts from the rest of the plan ``before``."""
+        start, count = latent[:, None], self._proposals
+        imagined, proposals = start.expand(-1, count, -1), list[Tensor]()
+        for draws in noise[0, :, :, :count]:
+            if proposals:
+                imagined = self._next(imagined, proposals[-1])
+            policy = self._policy(imagined)
+            proposals.append(policy.squash(policy.loc + policy.scale * draws))
+        mean = torch.cat([before[:, 1:], torch.zeros_like(before[:, :1])], 1).transpose(0, 1)
+        return self._planner(functools.partial(self._score, start), mean, torch.stack(proposals), noise[..., count:, :])
+
+    def _score(self, start: Tensor, actions: Tensor) -> Tensor:
+        """The predicted return of each of the ``[H, B, N, A]`` sequences."""
+        imagined = self._unrolled(start.expand(-1, actions.shape[2], -1), actions)
+        reward_logits, goes_on = self.outcome(imagined[:-1], actions)
+        reward, discount = self.numbers.number(reward_logits), value_of(self.gamma) * goes_on[..., 0].sigmoid()
+        total = self._q(self.critics, imagined[-1], self._policy(imagined[-1]).mode).mean(-1)
+        for step in reversed(range(self.horizon)):
+            total = reward[step] + discount[step] * total
+        return total
+
+    def _next(self, latent: Tensor, action: Tensor) -> Tensor:
+        return _normalized(self.dynamics(latent, action)[0])
+
+    def _unrolled(self, latent: Tensor, actions: Tensor) -> Tensor:
+        latents = [latent]
+        for action in actions:
+            latents.append(self._next(latents[-1], action))
+        return torch.stack(latents)
+
+    def _policy(self, latent: Tensor) -> distributions.SquashedNormal:
+        mean, raw = self.actor(latent)
+        std = (_LOG_STD_LOW + (_LOG_STD_HIGH - _LOG_STD_LOW) * (raw.tanh() + 1) / 2).exp()
+        return distributions.SquashedNormal(mean, std, mean.new_zeros(mean.shape[-1]), mean.new_ones(mean.shape[-1]))
+
+    def _q(self, critics: nn.Module, latent: Tensor, action: Tensor) -> Tensor:
+        return self.numbers.number(critics((latent, action))[0].transpose(-1, -2))
+
+    def _as_unit(self, action: Nest) -> Tensor:
+        """``[T, B]`` actions as one vector within ±1."""
+        pairs = zip(self.ranges, nest.flatten(action), strict=True)
+        return torch.cat([bounds.to_unit(leaf).reshape(*leaf.shape[:2], -1) for bounds, leaf in pairs], -1)
+
+    def _as_action(self, unit: Tensor) -> Nest:
+        specs = nest.flatten(self.action_spec)
+        parts = zip(self.ranges, specs, unit.clamp(-1, 1).split([spec.numel for spec in specs], -1), strict=True)
+        leaves = [bounds.from_unit(part.reshape(*part.shape[:-1], *spec.shape)) for bounds, spec, part in parts]
+        return nest.pack_sequence_as(self.action_spec, leaves)
+
+
+class _Critic(nn.Module):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__()
+        self.heads = Heads(*arguments)
+
+    def forward(self, inputs: tuple[Tensor, Tensor], state: Nest = ()) -> tuple[Tensor, Nest]:
+        return self.heads(*inputs)[0], state
+
+
+def _normalized(features: Tensor) -> Tensor:
+    return simplices(layer_norm(features, features.shape[-1:]))

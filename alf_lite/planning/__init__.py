@@ -1,0 +1,1 @@
+"""The parts of a learned model, and searches over one."""
