@@ -9,6 +9,7 @@ EXTRAS = {
     "goals": ["panda-gym>=3.0.7"],
     # gymnasium-robotics 1.4 fails on later MuJoCo releases.
     "fetch": ["gymnasium-robotics>=1.4", "mujoco<3.12"],
+    "dm-control": ["shimmy>=2", "dm_control"],
     "minari": ["minari[hdf5]>=0.5"],
     "multiagent": ["pettingzoo>=1.25", "mpe2"],
     "onnx": ["onnx", "onnxscript", "onnxruntime"],
@@ -35,7 +36,7 @@ TOOLS = [
     "ipython",  # The tests run a notebook's cells.
     "wheel",
 ]
-EXTRAS["dev"] = TOOLS + [package for name, packages in EXTRAS.items() if name != "fetch" for package in packages]
+EXTRAS["dev"] = TOOLS + [package for name in EXTRAS if name not in ("fetch", "dm-control") for package in EXTRAS[name]]
 EXTRAS["benchmark"] = ["sbx-rl>=0.28"]
 
 setup(

@@ -126,6 +126,10 @@ class MultiAgentAlgorithm(Algorithm):
         if any(name in frozen or self.policies[name].is_on_policy() for name in share_samples):
             raise UserError(_SHARING_NEEDS_REPLAY)
 
+    def policies_of(self, agent: str) -> list[Algorithm]:
+        """Those that may play it."""
+        return [self.policies[name] for name, team in self._teams.items() if agent in team.agents]
+
     def is_on_policy(self) -> bool:
         return any(self.policies[name].is_on_policy() for name in self._peers)
 

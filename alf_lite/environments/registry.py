@@ -21,6 +21,7 @@ _FAMILIES = (
     (r"ALE/.*|.*NoFrameskip-v\d", "ale_py", "atari"),
     (r"Panda.*", "panda_gym", "goals"),
     (r"Fetch.*", "gymnasium_robotics", "fetch"),
+    (r"dm_control/.*", "shimmy", "dm-control"),
     (r".*BulletEnv-v0", "pybullet_envs_gymnasium", "bullet-reference"),
 )
 _EXTRAS = {"pettingzoo": "multiagent", "mpe2": "multiagent"} | {module: extra for _, module, extra in _FAMILIES}

@@ -1,6 +1,6 @@
 """Wrappers for ``create_environment.gym_env_wrappers``; a conf sets their arguments by name."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -18,7 +18,10 @@ __all__ = [
     "DiscretizeAction",
     "DiscretizeButtons",
     "FlattenObservation",
+    "GlobalState",
+    "Privileged",
     "RenderObservation",
+    "RepeatAction",
     "RescaleAction",
     "ResizeImage",
     "SelectObservation",
@@ -108,6 +111,52 @@ def SelectObservation(env: Env, indices: list[int]) -> Env:
     _require("SelectObservation", f"a Box observation that has the entries {indices}", box, has_them)
     space = spaces.Box(box.low[list(indices)], box.high[list(indices)], dtype=box.dtype)
     return gym.wrappers.TransformObservation(env, lambda observation: observation[list(indices)], space)
+
+
+@configurable
+def Privileged(env: Env, indices: list[int]) -> Env:
+    """A dict in place of a vector observation: these entries as ``own``, and all of it as ``privileged``."""
+    part: Any = SelectObservation(env, indices)
+    space = spaces.Dict(own=part.observation_space, privileged=env.observation_space)
+    return gym.wrappers.TransformObservation(env, lambda whole: {"own": part.func(whole), "privileged": whole}, space)
+
+
+@configurable
+def GlobalState(env: Env) -> Env:
+    """Add a PettingZoo environment's ``state()`` to each agent's observation, as ``state``.
+
+    An observation that is no dict moves under the key ``own``.
+    """
+    game: Any = getattr(env.unwrapped, "parallel_env", None)
+    if not hasattr(game, "state_space"):
+        raise UserError("GlobalState needs a PettingZoo parallel environment that has a state_space.")
+
+    def with_state(entries: Any, state: Any, kind: Any) -> Any:
+        def added(own: Any) -> Any:
+            return kind({**(own if isinstance(own, Mapping) else {"own": own}), "state": state})
+
+        return kind({name: kind({**each, "observation": added(each["observation"])}) for name, each in entries.items()})
+
+    space = with_state(env.observation_space, game.state_space, spaces.Dict)
+    return gym.wrappers.TransformObservation(env, lambda entries: with_state(entries, game.state(), dict), space)
+
+
+@configurable
+class RepeatAction(gym.Wrapper[Any, Any, Any, Any]):
+    """Take each action ``times`` times, or until the episode ends, and sum the rewards."""
+
+    def __init__(self, env: Env, times: Size = 2) -> None:
+        super().__init__(env)
+        self._times = times
+
+    def step(self, action: Any) -> Any:
+        total: Any = 0.0
+        for _ in range(self._times):
+            observation, reward, terminated, truncated, info = self.env.step(action)
+            total = total + reward
+            if terminated or truncated:
+                break
+        return observation, total, terminated, truncated, info
 
 
 @configurable

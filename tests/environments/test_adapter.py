@@ -177,3 +177,10 @@ def test_short_episodes_are_trained_on_but_neither_reported_nor_evaluated(name, 
 def test_short_episodes_are_refused_where_the_time_limit_is_not_ours():
     with pytest.raises(UserError, match="short_episode_share cannot be used with Ramp"):
         create_environment("tests.simulators:Ramp", 4, short_episode_share=0.5)
+
+
+def test_a_repeated_action_sums_its_rewards_and_stops_with_the_episode():
+    env = world("Counter", 1, {"length": 5}, gym_env_wrappers=[wrappers.RepeatAction])
+    env.reset()
+    steps = [env.step(torch.zeros(1, dtype=torch.int64)) for _ in range(3)]
+    assert [(each.reward.item(), each.step_type.item()) for each in steps] == [(2, 1), (2, 1), (1, 2)]
