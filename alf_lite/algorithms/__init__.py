@@ -19,6 +19,7 @@ from alf_lite.algorithms.ppo import PPOAlgorithm
 from alf_lite.algorithms.pqn import PqnAlgorithm
 from alf_lite.algorithms.sac import SacAlgorithm
 from alf_lite.algorithms.search import RandomAlgorithm, SearchController
+from alf_lite.algorithms.self_play import SelfPlayAlgorithm
 from alf_lite.algorithms.td3_bc import Td3BcAlgorithm
 from alf_lite.algorithms.tdmpc2 import TdMpc2Algorithm
 from alf_lite.algorithms.temporal_difference import Rows, TemporalDifferenceAlgorithm
@@ -52,6 +53,7 @@ __all__ = [
     "Rows",
     "SacAlgorithm",
     "SearchController",
+    "SelfPlayAlgorithm",
     "Td3Algorithm",
     "Td3BcAlgorithm",
     "TdMpc2Algorithm",

@@ -33,7 +33,8 @@ class Team:
         spec = env.observation_spec()
         if not (isinstance(spec, dict) and all(nest.get_field(entry, "present") for entry in spec.values())):
             raise UserError(
-                "multi-agent training needs a PettingZoo environment, such as 'mpe2.simple_spread_v4:parallel_env'."
+                "multi-agent training needs a PettingZoo environment, such as 'mpe2.simple_spread_v4:parallel_env'. "
+                "For one that takes turns, name its parallel_env, or use SelfPlayAlgorithm."
             )
         return sorted(spec)
 

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from alf_lite.algorithms import Algorithm, MultiAgentAlgorithm
+from alf_lite.algorithms import Algorithm, MultiAgentAlgorithm, SelfPlayAlgorithm
 from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.checks.errors import UserError, did_you_mean
 from alf_lite.data import nest, specs
+from alf_lite.data.nest import Nest
 from alf_lite.data.steps import StepType, TimeStep
 from alf_lite.engine.collector import Acting
 from alf_lite.networks.modes import evaluating
@@ -123,11 +124,11 @@ class AgentsPolicy(Policy):
             raise UserError(f"there is no agent {name!r}.{did_you_mean(name, spaces, nearest=True)}")
         entries = {}
         for name, spec in self._env.observation_spec().items():
-            here, own = name in agents, spec["observation"]
+            here, blank = name in agents, nest.map_structure(lambda each: np.zeros(each.shape), spec["observation"])
+            readers = self.algorithm.policies_of(name)  # type: ignore[operator]
+            unread = set.intersection(*(set(keys_not_needed(each, spec["observation"])) for each in readers))
             entries[name] = {
-                "observation": observation[agents[name]]
-                if here
-                else nest.map_structure(lambda each: np.zeros(each.shape), own),
+                "observation": _completed(observation[agents[name]], blank, unread) if here else blank,
                 "step_type": StepType.LAST if not here else StepType.MID if name in self._present else StepType.FIRST,
                 "discount": float(here),
                 "present": int(here),
@@ -139,6 +140,18 @@ class AgentsPolicy(Policy):
         return {agent: actions[name] for name, agent in agents.items()}
 
 
+def _completed(observation: Any, blank: Nest, unread: set[str]) -> Any:
+    """With blanks for the keys that no actor reads. Where an actor reads one key, that entry may come by itself."""
+    if not unread:
+        return observation
+    read = blank.keys() - unread
+    if len(read) == 1 and not isinstance(observation, Mapping):
+        observation = dict.fromkeys(read, observation)
+    return {**{key: blank[key] for key in unread}, **observation} if isinstance(observation, Mapping) else observation
+
+
 def policy_for(algorithm: Algorithm, root_dir: str | os.PathLike[str] | None) -> Policy:
+    if isinstance(algorithm, SelfPlayAlgorithm):  # It plays one side, from the game's own observations.
+        return Policy(algorithm.policy, root_dir)
     has_agents = isinstance(algorithm, MultiAgentAlgorithm) and getattr(algorithm.env, "gym_spaces", None)
     return (AgentsPolicy if has_agents else Policy)(algorithm, root_dir)

@@ -16,6 +16,7 @@ from alf_lite.checks.errors import UserError
 from alf_lite.environments.isaac import IsaacLabAdapter, has_isaac_api
 from alf_lite.environments.multi_agent import ParallelEnvAdapter
 from alf_lite.environments.registry import Factory, find_spec, reporting_mistakes, takes_render_mode
+from alf_lite.environments.turns import TurnsAdapter
 
 _BATCH_MEMBERS = ("batch_size", "observation_spec", "action_spec", "reward_spec", "reset", "step")
 
@@ -58,7 +59,7 @@ def _from_factory(factory: Callable[..., Any], name: str, kwargs: Mapping[str, A
         return made
     made.close()
     make = factory if takes_render_mode(factory) else functools.partial(_without_render_mode, factory)
-    return EnvSpec(_as_id(name), Factory(make) if isinstance(made, gym.Env) else Factory(ParallelEnvAdapter, make))
+    return EnvSpec(_as_id(name), Factory(make) if isinstance(made, gym.Env) else Factory(_adapter_for(made), make))
 
 
 def _without_render_mode(factory: Callable[..., Any], render_mode: str | None = None, **kwargs: Any) -> Any:
@@ -90,14 +91,12 @@ def _from_instance(env: Any, name: str, needs_copy: bool) -> Any:
 
 def _is_single(env: Any, name: str) -> bool:
     """Whether it is one Gymnasium or PettingZoo environment, and not a batch."""
-    if hasattr(env, "agent_iter"):
-        raise UserError(f"{name} takes turns, but training needs PettingZoo's parallel API. Name its parallel_env.")
     if isinstance(env, gym.Env) or hasattr(env, "possible_agents"):
         return True
     if isinstance(env, gym.vector.VectorEnv) or all(hasattr(env, member) for member in _BATCH_MEMBERS):
         return False
     raise UserError(
-        "an environment must be a Gymnasium id, Env or VectorEnv, a PettingZoo parallel environment, a batch with "
+        "an environment must be a Gymnasium id, Env or VectorEnv, a PettingZoo environment, a batch with "
         f"{', '.join(_BATCH_MEMBERS)}, or a class or function that makes one; not {type(env).__name__}."
     )
 
@@ -115,7 +114,11 @@ def _borrowed(batch: Any) -> Any:
 
 
 def _as_gymnasium(env: Any) -> gym.Env[Any, Any]:
-    return env if isinstance(env, gym.Env) else ParallelEnvAdapter(lambda: env)
+    return env if isinstance(env, gym.Env) else _adapter_for(env)(lambda: env)
+
+
+def _adapter_for(env: Any) -> Callable[..., gym.Env[Any, Any]]:
+    return TurnsAdapter if hasattr(env, "agent_iter") else ParallelEnvAdapter
 
 
 def _as_id(name: str) -> str:

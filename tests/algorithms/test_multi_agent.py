@@ -11,6 +11,7 @@ import alf_lite
 from alf_lite import AlgStep, Checkpointer, Collectors, LossInfo, TensorSpec, UserError, algorithms, play, schedules
 from alf_lite.algorithms import ActorCriticAlgorithm, MultiAgentAlgorithm, PPOAlgorithm
 from alf_lite.algorithms.algorithm import engine_of
+from alf_lite.environments import create_environment, wrappers
 from alf_lite.transformers import ObservationNormalizer
 from tests.building import (
     REPLAY,
@@ -239,3 +240,17 @@ def test_shared_samples_pay_where_steps_are_scarce():
         alf_lite.train(ROOT / "examples/locks.gin", root_dir=folder, seed=0, params=params, **options)
         scores.append(sum(metrics_of(folder)[-1]["eval_return"]) / 4)
     assert scores[0] > 0.75 and scores[0] > scores[1] + 0.25, scores
+
+
+def test_with_a_global_state_the_critic_sees_it_and_the_policy_needs_only_each_agents_own_observation():
+    policy = alf_lite.train("mappo_simple_spread", root_dir="run", num_iterations=1, unroll_length=2)
+    game = alf_lite.environments.registry.find_spec("mpe2.simple_spread_v4:parallel_env")()
+    observations, ppo = game.reset(seed=0)[0], policy.algorithm.policies["team"]
+    assert [next(each.parameters()).shape[1] for each in (ppo.actor, ppo.value)] == [18, 18 + 54]
+    whole = {agent: {"own": own, "state": game.state()} for agent, own in observations.items()}
+    assert policy(observations) == policy(whole)
+    env = create_environment("mpe2.simple_spread_v4:parallel_env", gym_env_wrappers=[wrappers.GlobalState])
+    seen = [each["observation"] for each in env.reset().observation.values()]
+    assert seen[1]["state"].equal(torch.cat([each["own"] for each in seen], -1))
+    with pytest.raises(UserError, match="GlobalState needs a PettingZoo parallel environment"):
+        create_environment("CartPole-v1", gym_env_wrappers=[wrappers.GlobalState])
