@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     )
     from alf_lite.algorithms.algorithm import Algorithm
     from alf_lite.algorithms.checking import check_algorithm
+    from alf_lite.api.distillation import DistillationAlgorithm
     from alf_lite.api.loading import load
     from alf_lite.api.policy import Policy
     from alf_lite.api.training import train
@@ -51,6 +52,7 @@ __all__ = [
     "Checkpointer",
     "Collectors",
     "Conf",
+    "DistillationAlgorithm",
     "Experience",
     "LossInfo",
     "Policy",

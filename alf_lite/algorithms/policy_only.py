@@ -19,7 +19,9 @@ from alf_lite.settings.declaring import configurable
 
 
 @configurable
-class _PolicyAlgorithm(Algorithm):
+class PolicyAlgorithm(Algorithm):
+    """An actor, which samples its actions."""
+
     def __init__(
         self,
         observation_spec: Nest,
@@ -53,7 +55,7 @@ class _PolicyAlgorithm(Algorithm):
 
 
 @configurable
-class PolicyGradientAlgorithm(_PolicyAlgorithm):
+class PolicyGradientAlgorithm(PolicyAlgorithm):
     """REINFORCE (Williams, 1992): minimises ``-G log pi(a)``, with the returns ``G`` standardised.
 
     With no value to bootstrap from, a return stops where the unroll does, so set
@@ -82,7 +84,7 @@ class PolicyGradientAlgorithm(_PolicyAlgorithm):
 
 
 @configurable
-class BehaviorCloningAlgorithm(_PolicyAlgorithm):
+class BehaviorCloningAlgorithm(PolicyAlgorithm):
     """Minimises ``-log pi(a)`` on ``TrainerConfig.demonstrations``. Its own episodes only measure it."""
 
     bootstrap_rows = 0

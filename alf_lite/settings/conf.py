@@ -20,6 +20,7 @@ from alf_lite.settings.reading import Binding, Import, InScript, Statement
 
 _CONFIGURABLE_MODULES = (
     "algorithms",
+    "api.distillation",
     "callbacks",
     "distributed",
     "environments.create",

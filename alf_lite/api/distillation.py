@@ -1,0 +1,113 @@
+"""Distillation by DAgger (Ross et al., 2011). It lives above ``algorithms``, because it loads another run."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from alf_lite.algorithms.actor_critic import ActorCriticInfo
+from alf_lite.algorithms.algorithm import Algorithm
+from alf_lite.algorithms.policy_only import PolicyAlgorithm
+from alf_lite.api.loading import load
+from alf_lite.checks.errors import UserError, did_you_mean
+from alf_lite.checks.ranges import ShareSchedule
+from alf_lite.data import nest, specs
+from alf_lite.data.nest import Nest
+from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.engine.collector import Acting
+from alf_lite.networks.action_range import ActionRange
+from alf_lite.ops import distributions
+from alf_lite.runtime.schedules import value_of
+from alf_lite.settings.declaring import configurable
+
+
+class DistillationState(NamedTuple):
+    student: Nest
+    teacher: Nest = ()
+
+
+@configurable
+class DistillationAlgorithm(PolicyAlgorithm):
+    """A student acts, and minimises ``-log pi(a)`` of the action that a teacher would have taken in its place.
+
+    The teacher sees the raw observation through its own transformers. Only training loads it, so the student plays
+    without it. ``actor_observation_keys`` says what the student reads.
+
+    Args:
+        teacher: the folder of a run of any algorithm, or a name such as ``"pretrained:ppo_humanoid"``.
+        teacher_observation_key: the entry of a dict observation that the teacher was trained on, if not on all of it.
+        teacher_share: the chance that the teacher's action is executed, and not the student's.
+    """
+
+    bootstrap_rows, traceable = 0, False
+
+    def __init__(
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        teacher: str,
+        teacher_observation_key: str | None = None,
+        teacher_share: ShareSchedule = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(observation_spec, action_spec, **kwargs)
+        self._folder, self._key, self._teacher_share = teacher, teacher_observation_key, teacher_share
+        self.train_state_spec = DistillationState(self.train_state_spec)
+        self.ranges: Any = torch.nn.ModuleList(map(ActionRange, nest.flatten(action_spec)))
+
+    def is_on_policy(self) -> bool:
+        return False
+
+    def batch_sources(self) -> tuple[str, ...]:
+        return "epochs", "buffer", "replay"
+
+    def get_initial_rollout_state(self, batch_size: int) -> Nest:
+        teacher = Acting(self._teacher, batch_size, 0.0).initial
+        return self.get_initial_train_state(batch_size)._replace(teacher=teacher)
+
+    def predict_step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float) -> AlgStep:
+        policy, own = self.actor(time_step.observation, state.student)
+        return AlgStep(
+            distributions.epsilon_greedy(policy, epsilon_greedy), DistillationState(own), ActorCriticInfo(policy)
+        )
+
+    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        raw = time_step.untransformed
+        raw = raw._replace(observation=raw.observation[self._key]) if self._key else raw
+        seen, transform_state = self._teacher.transform_timestep(raw, state.teacher[0])
+        advice = self._teacher.predict_step(seen, state.teacher[1], 0.0)
+        label = nest.pack_sequence_as(advice.output, map(_as_executed, nest.flatten(advice.output), self.ranges))
+        policy, own = self.actor(time_step.observation, state.student)
+        action = distributions.with_chance(value_of(self._teacher_share), label, distributions.sample(policy))
+        return AlgStep(action, DistillationState(own, (transform_state, advice.state)), label)
+
+    def train_sequence(self, experience: Experience, state: Nest) -> ActorCriticInfo:
+        return super().train_sequence(experience, state.student)
+
+    def calc_loss(self, experience: Experience, train_info: ActorCriticInfo) -> LossInfo:
+        return LossInfo(-distributions.log_prob(train_info.action_distribution, experience.rollout_info))
+
+    @functools.cached_property
+    def _teacher(self) -> Algorithm:
+        """As a cached property it is no submodule, so it is neither trained nor saved."""
+        if self.config and self.config.demonstrations:
+            raise UserError(f"{self.name} learns from its teacher, and takes no demonstrations.")
+        teacher, spec = load(self._folder, device=str(self.device)).algorithm, self.env.observation_spec()
+        if self._key and (spec := nest.get_field(whole := spec, self._key)) is None:
+            hint = did_you_mean(self._key, whole if isinstance(whole, dict) else ())
+            raise UserError(f"teacher_observation_key is {self._key!r}, which the observation lacks.{hint}")
+        for name, theirs, own in (
+            ("observation", teacher.env.observation_spec(), spec),
+            ("action", teacher.action_spec, self.action_spec),
+        ):
+            differs = theirs != own if name == "action" else specs.mismatches(specs.zeros(theirs), own, (), name)
+            if differs:
+                raise UserError(
+                    f"the teacher {self._folder} was trained on the {name} {theirs}, but here that is {own}."
+                )
+        return teacher
+
+
+def _as_executed(action: Tensor, bounds: ActionRange) -> Tensor:
+    return action.clamp(bounds.low, bounds.high) if action.is_floating_point() else action
