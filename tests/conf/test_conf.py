@@ -25,6 +25,8 @@ MIXINS = {
     "joinable",
     "random_search",
     "humanoid_collectors",
+    "offline",
+    "online",
 }
 
 
@@ -105,13 +107,18 @@ def test_each_shipped_conf_builds_and_uses_all_its_bindings(name):
     conf = Conf(name)
     if "mjlab" in name:  # test_mjlab.py has the real one.
         conf.bind("create_environment.env_name", "tests.simulators:IsaacRamp")
+    if "swingup" in name:  # The tests do not install dm_control.
+        conf.bind("create_environment.env_name", "Pendulum-v1")
+    if is_offline := name in ("iql", "td3_bc", "cql"):
+        quickly(env=f"tests.worlds:{'Bandit' if name == 'cql' else 'Aim'}", root_dir="data", save_trajectories=True)
+        conf.bind("TrainerConfig.dataset", "data/trajectories")
     with conf.applied():
         trainer = RLTrainer(TrainerConfig("run"))
         trainer.close()
         assert [binding for binding in conf.unused() if ": Sweep." not in binding] == []
     if conf.get("Sweep.space"):
         Sweep.of(conf).check(conf)
-    assert trainer._config.num_env_steps > 0
+    assert is_offline or trainer._config.num_env_steps > 0
 
 
 @pytest.mark.parametrize("name", ["apex_on_ray", "flat_goals", "two_teachers", "whole_episodes"])

@@ -1,4 +1,4 @@
-"""Break the algorithms, losses, replay and transformers in one small way at a time, and see that a quick test fails.
+"""Break the algorithms, searches, losses, replay and transformers in one small way each, and see that a test fails.
 
 ``python -m tests.mutation [TEXT ...]`` tries the mutants whose names hold any of those texts, or all. Each runs in a
 fork of this process, against the tests that execute its line, the most promising first. A mutant
@@ -22,11 +22,14 @@ from tests.building import ROOT
 from tests.mutation import mutants
 
 SOURCES = "algorithms/*.py", "ops/linear.py", "ops/losses.py", "ops/returns.py", "replay/*.py", "transformers/*.py"
+SOURCES += "planning/*.py", "api/distillation.py"
 #: These only find mistakes and report them.
 LEFT_OUT = "checking.py", "checking_capture.py", "idle_hooks.py"
 TESTS = "algorithms", "engine/test_engine.py", "engine/test_own_parts.py", "ops", "replay", "sources", "transformers"
 TESTS += (
     "networks",
+    "planning",
+    "api/test_distillation.py",
     "engine/test_capture.py",
     "test_released_numbers.py",
     "test_stored_formats.py",

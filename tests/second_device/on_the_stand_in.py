@@ -176,3 +176,21 @@ def test_cloning_from_a_dataset_and_a_policy_run_on_it():
     quickly(root_dir="teacher", save_trajectories=True)
     quickly("bc", dataset="teacher/trajectories", device=DEVICE, demonstrations=None, num_iterations=4, compile=True)
     assert alf_lite.load("run", device=DEVICE)(1) in range(3)
+
+
+@pytest.mark.parametrize("conf", ["ppo_connect_four", "muzero_tictactoe"])
+def test_self_play_runs_on_it(conf):
+    params = {"create_environment.num_parallel_environments": 2, "SelfPlayAlgorithm.snapshot_interval": 1}
+    params |= {"MuZeroAlgorithm.num_simulations": 2} if "muzero" in conf else {}
+    options = {"initial_collect_steps": 0, "num_updates_per_train_iter": 1, "unroll_length": 6, "num_iterations": 4}
+    quickly(conf, "pettingzoo.classic.tictactoe.tictactoe:raw_env", params=params, device=DEVICE, **options)
+    assert {"loss/loss", "rating/past_0"} <= metrics_of()[-1].keys()
+
+
+def test_a_student_and_its_teacher_and_a_streamed_dataset_run_on_it():
+    quickly(root_dir="teacher", save_trajectories=True)
+    student = functools.partial(alf_lite.DistillationAlgorithm, teacher="teacher", optimizer=optimizers.Adam())
+    assert 0 <= mean_return(trained(student, world("Bandit", 4), 2, **ON_DEVICE)) <= 1
+    streamed = {"dataset": "teacher/trajectories", "dataset_buffer_length": 9, "num_updates_per_train_iter": 2}
+    quickly("cql", device=DEVICE, **streamed)
+    assert metrics_of()[-1]["env_steps"] == 0
