@@ -35,7 +35,11 @@ class Epochs(BatchSource):
         return traceable.is_built_in([self])
 
     def batches(self) -> Iterable[Experience]:
-        return map(self.cut, self.plans())
+        before = None
+        for plan in self.plans():
+            if plan is not before:  # A sole minibatch is cut once for all epochs.
+                before, batch = plan, self.cut(plan)
+            yield batch
 
     def plans(self) -> Iterable[Minibatch]:
         return self.plans_over(self.unroll.experience)
@@ -83,8 +87,9 @@ def _windows_of(experience: Experience, window: Window) -> tuple[Callable[[list[
 
 
 def _shuffled(whole: Minibatch, epochs: int, size: int) -> Iterator[Minibatch]:
-    count, parts = whole.slots.shape[1], list[Tensor]()
+    count, parts = whole.slots.shape[1], list[Minibatch]()
     for _ in range(epochs):
         if len(parts) != 1:  # A sole minibatch needs no second shuffle.
-            parts = [*torch.randperm(count, device=whole.slots.device).tensor_split(-(-count // size))]
-        yield from (whole._replace(chosen=part) for part in parts)
+            order = torch.randperm(count, device=whole.slots.device)
+            parts = [whole._replace(chosen=part) for part in order.tensor_split(-(-count // size))]
+        yield from parts
