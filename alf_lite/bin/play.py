@@ -45,7 +45,7 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="the pause between frames in a window",
     )
-    add("--record_file", metavar="out.mp4", help="record a video, and open no window")
+    add("--record_file", metavar="out.mp4", help="record a video or a GIF, and open no window")
     add("--future_steps", type=command.count, default=0, metavar="N", help="plot this many coming rewards and actions")
     add("--append_blank_frames", type=command.count, default=0, metavar="N", help="black frames after each episode")
     add("--render", action="store_true", default=True, help="show a window (the default)")

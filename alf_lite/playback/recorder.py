@@ -9,6 +9,7 @@ import warnings
 from pathlib import Path
 from typing import Annotated, Any, Self
 
+import imageio.v2 as imageio
 import imageio_ffmpeg
 import numpy as np
 
@@ -22,7 +23,13 @@ from alf_lite.playback.overlays import Moment, Overlay
 
 NO_DISPLAY = "there is no display for a window. Use --record_file=out.mp4, or --norender."
 
-_VIDEO_SUFFIXES = (".mp4", ".mkv", ".mov", ".avi")
+_H264 = {"codec": "libx264", "output_params": ["-preset", "veryfast", "-crf", "20"]}
+# Each frame gets a palette of its own, so that none has to wait in memory.
+_PALETTES = "split[frame][copy];[copy]palettegen=stats_mode=single[palette];[frame][palette]paletteuse=new=1"
+_GIF = {"codec": "gif", "pixelformat": "pal8", "output_params": ["-vf", _PALETTES, "-f", "gif"]}
+_ENCODINGS: dict[str, Any] = {".mp4": _H264, ".mkv": _H264, ".mov": _H264, ".avi": _H264, ".gif": _GIF}
+# Browsers slow a quicker GIF down to 10 frames a second.
+_FASTEST_GIF = 50
 # That many frames are held in memory.
 _MOST_FUTURE_STEPS = 1000
 
@@ -93,7 +100,12 @@ class _Viewer:
 
 
 class VideoRecorder(_Viewer):
-    """Streams frames to an H.264 file, which replaces any old one only once it is whole."""
+    """Streams frames to an H.264 file or a GIF, which replaces any old one only once it is whole.
+
+    Args:
+        path: a file that ends in ``.mp4``, ``.mkv``, ``.mov``, ``.avi`` or ``.gif``.
+        future_steps, append_blank_frames, render_prediction: as for ``play``.
+    """
 
     def __init__(
         self,
@@ -105,11 +117,11 @@ class VideoRecorder(_Viewer):
     ) -> None:
         super().__init__(env, future_steps, append_blank_frames, render_prediction)
         self._path = Path(path).expanduser().absolute()
-        if self._path.suffix.lower() not in _VIDEO_SUFFIXES or self._path.is_dir():
-            raise UserError(
-                f"cannot record to {path}: it must be a file that ends in one of {', '.join(_VIDEO_SUFFIXES)}."
-            )
-        self._partial = self._path.with_name(f".{os.getpid()}.partial{self._path.suffix}")
+        if self._path.suffix.lower() not in _ENCODINGS or self._path.is_dir():
+            raise UserError(f"cannot record to {path}: it must be a file that ends in one of {', '.join(_ENCODINGS)}.")
+        # imageio hands ffmpeg only the names of videos.
+        suffix = self._path.suffix.lower().replace(".gif", ".mp4")
+        self._partial = self._path.with_name(f".{os.getpid()}.partial{suffix}")
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._partial.touch()
@@ -144,7 +156,7 @@ class VideoRecorder(_Viewer):
         self._partial.unlink(missing_ok=True)
 
     def _check_written(self) -> None:
-        """imageio-ffmpeg ignores ffmpeg's exit status, so the file is read back."""
+        """imageio ignores ffmpeg's exit status, so the file is read back."""
         with contextlib.suppress(RuntimeError):
             if imageio_ffmpeg.count_frames_and_secs(str(self._partial))[0] == self._frames:
                 return
@@ -163,18 +175,13 @@ class VideoRecorder(_Viewer):
 
     def _show(self, frame: np.ndarray) -> None:
         if self._encoder is None:
-            self._encoder = imageio_ffmpeg.write_frames(
-                str(self._partial),
-                frame.shape[1::-1],
-                fps=getattr(self._env, "render_fps", None) or 30,
-                quality=None,
-                macro_block_size=1,
-                ffmpeg_log_level="error",
-                output_params=["-preset", "veryfast", "-crf", "20"],
+            encoding, fps = _ENCODINGS[self._path.suffix.lower()], getattr(self._env, "render_fps", None) or 30
+            options = {"fps": min(fps, _FASTEST_GIF) if encoding is _GIF else fps, "format": "FFMPEG", **encoding}
+            self._encoder = imageio.get_writer(
+                self._partial, quality=None, macro_block_size=1, ffmpeg_log_level="error", **options
             )
-            self._encoder.send(None)
         try:
-            self._encoder.send(frame)
+            self._encoder.append_data(frame)
         except OSError:
             raise self._failure() from None
         self._frames += 1
