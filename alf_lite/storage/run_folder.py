@@ -1,7 +1,6 @@
 """The run folder: where its files lie, and how they are held and replaced. docs/run-folder.md gives the formats."""
 
 import contextlib
-import fcntl
 import os
 import tempfile
 from collections.abc import Iterator
@@ -23,6 +22,10 @@ def best_dir(root_dir: str | os.PathLike[str]) -> Path:
 @contextlib.contextmanager
 def locked(root_dir: str) -> Iterator[None]:
     """Make the folder, and hold it against other trainers. The lock dies with its process."""
+    if os.name != "posix":
+        raise UserError("training needs Linux or macOS. On Windows, use WSL.")
+    import fcntl
+
     try:
         os.makedirs(root_dir, exist_ok=True)
         tempfile.TemporaryFile(dir=root_dir).close()

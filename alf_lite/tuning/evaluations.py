@@ -1,6 +1,5 @@
 """``Evaluations``: scores of architectures, each computed once, here or in workers."""
 
-import fcntl
 import json
 import math
 import queue
@@ -59,6 +58,8 @@ class Evaluations:
 
     def _exchange(self, folder: Path, outcomes: list[Outcome]) -> None:
         """Take in what others have written, then add ours."""
+        import fcntl  # Only Unix has it.
+
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "evaluations.jsonl").open("a+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)

@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-import pybullet_data
 
+from alf_lite.checks.errors import import_extra
 from alf_lite.environments.bullet.robots import Robot
 
 STEP_SECONDS = 0.0165
@@ -26,7 +26,7 @@ def _muted_stderr() -> Iterator[None]:
 
 
 with _muted_stderr():  # pybullet prints its build time when it is imported.
-    import pybullet
+    pybullet, pybullet_data = (import_extra(name, "bullet") for name in ("pybullet", "pybullet_data"))
 
 
 class World:
