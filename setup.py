@@ -3,6 +3,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 EXTRAS = {
+    "bullet": ["pybullet>=3.2.7"],
     "mujoco": ["mujoco>=3.2"],
     "atari": ["ale-py>=0.12"],
     "retro": ["stable-retro>=1.0"],
@@ -35,6 +36,7 @@ TOOLS = [
     "psutil",
     "ipython",  # The tests run a notebook's cells.
     "wheel",
+    "mkdocs~=1.6.1",
 ]
 EXTRAS["dev"] = TOOLS + [package for name in EXTRAS if name not in ("fetch", "dm-control") for package in EXTRAS[name]]
 EXTRAS["benchmark"] = ["sbx-rl>=0.28"]
@@ -54,7 +56,8 @@ setup(
         "torch>=2.11",
         "gymnasium>=1.4",
         "numpy>=2.2",
-        "pybullet>=3.2.7",
+        # Only there does pybullet have a wheel. Elsewhere it needs a compiler, so it is left to the extra.
+        "pybullet>=3.2.7; sys_platform == 'linux' and platform_machine == 'x86_64' and python_version < '3.12'",
         "gin-config==0.5.*",
         "cloudpickle",
         "tensorboard",
@@ -68,6 +71,9 @@ setup(
     ],
     extras_require=EXTRAS,
     entry_points={
-        "console_scripts": [f"alf-lite-{name.replace('_', '-')} = alf_lite.bin.{name}:main" for name in COMMANDS]
+        "console_scripts": [
+            "alf-lite = alf_lite.bin.main:main",
+            *(f"alf-lite-{name.replace('_', '-')} = alf_lite.bin.{name}:main" for name in COMMANDS),
+        ]
     },
 )

@@ -42,6 +42,8 @@ class ActorCriticAlgorithm(Algorithm):
         normalize_advantages: standardise the advantages of each batch.
         actor_observation_keys, critic_observation_keys: what the actor, and the value network, read of a dict
             observation: one key, or a list. By default each reads all of it.
+        entropy_regularization: the weight of the policy's entropy, in nats.
+        td_loss_weight: the weight of the value's squared error.
     """
 
     def __init__(

@@ -31,6 +31,11 @@ class Agent(AlgorithmWrapper):
 
     The module is an ``Algorithm``, or its constructor, whose ``preprocess_experience`` replaces the
     reward with its own. It trains on the same batches, through ``train_sequence`` and ``calc_loss``.
+
+    Args:
+        rl_algorithm_cls: makes the algorithm that acts.
+        intrinsic_reward_module: such as ``RNDAlgorithm``.
+        intrinsic_reward_coef, extrinsic_reward_coef: the weights of the module's reward, and of the environment's.
     """
 
     def __init__(

@@ -41,6 +41,8 @@ class Algorithm(nn.Module):
         env, config: what it trains on, and how. An algorithm inside another gets neither.
         optimizer: for the parameters that no ``add_optimizer`` claims. It is one of ``alf_lite.optimizers``, or a
             class of ``torch.optim``.
+        debug_summaries: whether it should record further summaries.
+        name: for messages; by default the class's.
     """
 
     #: How many rows at the end of a replayed batch only bootstrap: ``n`` for n-step returns, and 0 if

@@ -26,6 +26,10 @@ class ArsAlgorithm(Algorithm):
 
     The gradient is ``-mean((r+ - r-) d) / std(r)`` over the ``top_share`` of directions with the best
     returns; with ``SGD`` that is the paper's step. It needs ``TrainerConfig.complete_episodes``.
+
+    Args:
+        noise: the standard deviation of the changes to the weights.
+        top_share: the share of directions that an update uses.
     """
 
     traceable = False  # It draws its directions at the first step of an iteration.

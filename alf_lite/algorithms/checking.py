@@ -31,6 +31,9 @@ def check_algorithm(ctor: Callable[..., Algorithm], env: Any, config: TrainerCon
     states are named by nest path, as are NaNs and parameters that training leaves without a gradient.
     Where a class declares ``traceable = True``, captured training must also give what eager training does.
     An error inside the algorithm's own code is raised as it is.
+
+    Args:
+        ctor: the algorithm's class, or a function that makes it.
     """
     config = dataclasses.replace(
         config or TrainerConfig(""), algorithm_ctor=ctor, initial_collect_steps=0, compile=False

@@ -24,7 +24,12 @@ from alf_lite.settings.declaring import configurable
 
 @configurable
 class _Curiosity(Algorithm):
-    """``train_sequence`` gives a ``surprise`` about the observation that follows each row."""
+    """``train_sequence`` gives a ``surprise`` about the observation that follows each row.
+
+    Args:
+        averaging_rate: how far the mean surprise, which scales the reward, moves towards each batch's.
+        encoder_ctor, feature_size: make the network whose features are predicted, and give the number of those.
+    """
 
     mean_surprise: Tensor
 
@@ -92,8 +97,11 @@ class RNDAlgorithm(_Curiosity):
 
 @configurable
 class ICMAlgorithm(_Curiosity):
-    """Intrinsic curiosity: a forward model predicts the next features, which an inverse model shapes
-    so that they reveal the action. ``forward_weight`` is the forward model's share of the loss.
+    """Intrinsic curiosity: a forward model predicts features, which an inverse model shapes to reveal the action.
+
+    Args:
+        hidden_size: the width of both models.
+        forward_weight: the forward model's share of the loss.
     """
 
     def __init__(

@@ -42,6 +42,7 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
         num_atoms, value_range: above 1 atom, learn a distribution of returns over that range (C51).
         target_update_period, target_update_tau: every so many updates, the target network moves
             that share of the way.
+        q_network_ctor: makes the network of values; ``networks.build_network`` has the contract.
     """
 
     support: Tensor

@@ -45,6 +45,7 @@ class IqlAlgorithm(TemporalDifferenceAlgorithm):
         inverse_temperature: per unit of reward. 0 is plain cloning.
         max_weight: the limit on an action's weight.
         target_update_tau: the share of the way that the target critics move at each update.
+        value_network_ctor: makes ``V``, which ``critic_optimizer`` also moves.
     """
 
     ranges: Any

@@ -20,7 +20,12 @@ from alf_lite.settings.declaring import configurable
 
 @configurable
 class PolicyAlgorithm(Algorithm):
-    """An actor, which samples its actions."""
+    """An actor, which samples its actions.
+
+    Args:
+        actor_observation_keys: what it reads of a dict observation: one key, or a list. By default it reads all.
+        encoder_ctor: makes a network whose features it reads in place of the observation.
+    """
 
     def __init__(
         self,
@@ -60,6 +65,9 @@ class PolicyGradientAlgorithm(PolicyAlgorithm):
 
     With no value to bootstrap from, a return stops where the unroll does, so set
     ``TrainerConfig.complete_episodes``.
+
+    Args:
+        entropy_regularization: the weight of the policy's entropy, in nats.
     """
 
     def __init__(

@@ -52,6 +52,8 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         use_entropy_reward: count entropy in the critics' targets, not only in the actor's loss.
         target_update_tau: the share of the way that the target critics move at each update.
         critic_outputs: for a subclass whose critics each give several numbers, which ``value_of_critics`` joins.
+        initial_log_alpha: the logarithm of the starting temperature, which is in units of reward for each nat.
+        alpha_optimizer: for the temperatures; by default they share ``optimizer``.
     """
 
     ranges: Any

@@ -28,7 +28,13 @@ class ActorAndCriticsState(NamedTuple):
 
 
 class Rows:
-    """Some rows of a batch. Networks with memory must run over all rows; the others run on these alone."""
+    """Some rows of a batch. Networks with memory must run over all rows; the others run on these alone.
+
+    Args:
+        observation: of the whole batch.
+        rows: a slice, or ``[N, B]`` row numbers.
+        has_memory: whether the networks are recurrent.
+    """
 
     def __init__(self, observation: Nest, is_first: Tensor, rows: Tensor | slice, has_memory: bool) -> None:
         self._rows = rows if has_memory else None
@@ -53,6 +59,7 @@ class TemporalDifferenceAlgorithm(Algorithm):
         actor_observation_keys, critic_observation_keys: what the actor, and the critics, read of a dict observation:
             one key, or a list. By default each reads all of it.
         encoder_ctor: makes an encoder for each network; ``networks.build_network`` has the contract.
+        n_step: the number of real rewards in a target.
     """
 
     def __init__(

@@ -31,6 +31,10 @@ class TracAlgorithm(AlgorithmWrapper):
     of the batch's action distributions is at most ``max_kl``.
 
     ``ac_algorithm_cls`` must have an ``action_distribution`` in its train info.
+
+    Args:
+        ac_algorithm_cls: makes the actor-critic algorithm inside.
+        max_kl: the limit for one update, in nats.
     """
 
     def __init__(

@@ -29,6 +29,7 @@ class TrpoAlgorithm(ActorCriticAlgorithm):
         cg_iterations, cg_damping: of the conjugate gradient solve of ``(F + damping) x = g``.
         line_search_steps: how often the step may be cut to 0.8 of its length before it is dropped.
         value_steps: optimizer steps on the value network, for each of the actor's.
+        max_kl: the limit on the mean KL divergence of one update, in nats.
     """
 
     def __init__(

@@ -14,6 +14,9 @@ class AlgorithmWrapper(Algorithm):
     """Hands every hook to ``inner``, which gets ``optimizer=`` if it has none of its own.
 
     The ``after_*`` hooks are not handed on, because the engine finds a child's by itself.
+
+    Args:
+        inner_ctor: makes ``inner``.
     """
 
     def __init__(

@@ -28,6 +28,9 @@ class Policy:
     transformers, any recurrent state and the previous action, so call ``reset`` when an episode starts. Keys that
     only a critic reads may be left out. ``train`` and ``load`` return one; ``Policy(trainer.algorithm)`` follows a
     run as it trains.
+
+    Args:
+        root_dir: the run folder that it came from, if any.
     """
 
     # What ``_start`` sets up for a batch.

@@ -14,9 +14,9 @@ from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.api.policy import Policy, policy_for
 from alf_lite.checks.errors import UserError, did_you_mean, message_of
 from alf_lite.processes.learners import Learners, started_by_torchrun
-from alf_lite.settings import gin_state, pretrained, reading, starting
-from alf_lite.settings.checking import parameters_of
+from alf_lite.settings import catalogue, gin_state, pretrained, reading, starting
 from alf_lite.settings.conf import Conf
+from alf_lite.settings.parameters import parameters_of
 from alf_lite.settings.trainer_config import CONFIG_FILE, RUNS, SEED, TrainerConfig
 from alf_lite.trainers.rl_trainer import RLTrainer
 
@@ -80,6 +80,7 @@ def train_conf(
     conf: Conf, root_dir: Path | None, before: Conf | None, name: str, debug: bool = False, show_progress: bool = True
 ) -> RLTrainer:
     """Run a conf to its end. ``before`` is the one that its folder held, and ``name`` is for a new folder."""
+    catalogue.refuse_fragment(name, conf)
     folder = Path(root_dir or conf.get("TrainerConfig.root_dir") or starting.new_folder(RUNS, name)).expanduser()
     learners = Learners(started_by_torchrun())
     folder, seed = learners.gather((folder, conf.get(SEED)))[0]

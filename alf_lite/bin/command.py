@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def parser_for(name: str, description: str | None, root_dir_help: str | None = None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(f"python -m alf_lite.bin.{name}", description=description, allow_abbrev=False)
+    parser = argparse.ArgumentParser(f"alf-lite {name.replace('_', '-')}", description=description, allow_abbrev=False)
     if root_dir_help:
         parser.add_argument("--root_dir", type=lambda text: Path(text).expanduser(), metavar="DIR", help=root_dir_help)
     parser.add_argument(
@@ -71,7 +71,9 @@ def starting_conf(flags: argparse.Namespace) -> tuple["Conf", "Conf | None"]:
     refuse_training_in(flags.root_dir)
     before = saved_conf(flags.root_dir)
     if not (flags.conf or before):
-        raise UserError("give a conf, such as --conf ppo, or the --root_dir of a run to resume.")
+        raise UserError(
+            "give a conf, such as --conf ppo, or the --root_dir of a run to resume. train --list has them all."
+        )
     conf = conf_to_resume(lambda: read_conf(flags.conf or [flags.root_dir / CONFIG_FILE], flags), before)
     bind_seed(conf, flags.seed, before)
     return conf, before

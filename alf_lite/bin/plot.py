@@ -11,7 +11,7 @@ from alf_lite.settings.trainer_config import CONFIG_FILE, SEED
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("python -m alf_lite.bin.plot", description=__doc__, allow_abbrev=False)
+    parser = argparse.ArgumentParser("alf-lite plot", description=__doc__, allow_abbrev=False)
     parser.add_argument("runs", nargs="*", type=Path, metavar="RUN", help="run folders; by default the newest")
     parser.add_argument("--metric", default="return", help="any key of metrics.jsonl, such as eval_return")
     parser.add_argument("--out", type=Path, default=Path("plot.png"), metavar="FILE", help="a .png, .svg or .pdf")

@@ -16,11 +16,19 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--debug", action="store_true", help="use one process, stop at the first NaN and name its source"
     )
+    parser.add_argument("--list", action="store_true", help="list the packaged confs, and do not train")
+    parser.add_argument("--show", action="store_true", help="explain the conf's settings, and do not train")
     return parser
 
 
 def train(flags: argparse.Namespace) -> None:
+    from alf_lite.settings import catalogue
+
+    if flags.list:
+        return print(catalogue.listing())
     conf, before = command.starting_conf(flags)
+    if flags.show:
+        return print(*catalogue.settings_in(conf), sep="\n")
     if flags.dataset:
         conf.bind("TrainerConfig.dataset", flags.dataset)
     if flags.ray_address:

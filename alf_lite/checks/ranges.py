@@ -14,6 +14,10 @@ class Range:
     """The numbers from ``low`` to ``high``. It holds for each number of a list, and each value of a schedule.
 
     ``above`` and ``below`` leave out that end, though a schedule may reach it.
+
+    Args:
+        low, high: the ends.
+        above, below: leave out the low end, and the high one.
     """
 
     low: float = -math.inf

@@ -19,7 +19,12 @@ _NO_BOUND = 1e30
 
 
 class TensorSpec:
-    """A shape and a dtype, given as a torch object or by name."""
+    """A shape and a dtype, given as a torch object or by name.
+
+    Args:
+        shape: without batch dimensions.
+        dtype: such as ``torch.float32`` or ``"int64"``.
+    """
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype | str = torch.float32) -> None:
         self.shape = tuple(int(size) for size in shape)
@@ -74,7 +79,11 @@ class TensorSpec:
 
 
 class BoundedTensorSpec(TensorSpec):
-    """A spec with inclusive bounds, each a number or an array that broadcasts to the shape."""
+    """A spec with inclusive bounds, each a number or an array that broadcasts to the shape.
+
+    Args:
+        minimum, maximum: the lowest and the highest value.
+    """
 
     def __init__(
         self,

@@ -33,13 +33,21 @@ Env = gym.Env[Any, Any]
 
 @configurable
 def TimeLimit(env: Env, max_episode_steps: Size) -> Env:
-    """Cut episodes off at this point of the wrapper stack."""
+    """Cut episodes off at this point of the wrapper stack.
+
+    Args:
+        max_episode_steps: in steps of the environment that it wraps.
+    """
     return gym.wrappers.TimeLimit(env, max_episode_steps)
 
 
 @configurable
 def FlattenObservation(env: Env, keys: Sequence[str] = ()) -> Env:
-    """One vector in place of a dict or tuple observation. With ``keys``, it has only those entries, in that order."""
+    """One vector in place of a dict or tuple observation.
+
+    Args:
+        keys: keep only these entries, in this order.
+    """
     if keys:
         whole: Any = env.observation_space
         has_them = isinstance(whole, spaces.Dict) and all(key in whole.spaces for key in keys)
@@ -51,21 +59,34 @@ def FlattenObservation(env: Env, keys: Sequence[str] = ()) -> Env:
 
 @configurable
 def RescaleAction(env: Env, min_action: float = -1.0, max_action: float = 1.0) -> Env:
-    """Present a ``Box`` action in another range."""
+    """Present a ``Box`` action in another range.
+
+    Args:
+        min_action, max_action: the new bounds.
+    """
     _require("RescaleAction", "a Box action", env.action_space, isinstance(env.action_space, spaces.Box))
     return gym.wrappers.RescaleAction(env, np.float32(min_action), np.float32(max_action))
 
 
 @configurable
 def DiscretizeAction(env: Env, bins: Size = 5, multidiscrete: bool = False) -> Env:
-    """Choose among ``bins`` levels of each ``Box`` dimension: one joint choice, or one a dimension."""
+    """Choose among ``bins`` levels of each ``Box`` dimension: one joint choice, or one a dimension.
+
+    Args:
+        bins: the levels of each dimension.
+        multidiscrete: make one choice for each dimension, and not one of all combinations.
+    """
     _require("DiscretizeAction", "a Box action with finite bounds", env.action_space, _is_bounded(env.action_space))
     return gym.wrappers.DiscretizeAction(env, bins, multidiscrete)
 
 
 @configurable
 def DiscretizeButtons(env: Env, combinations: Sequence[Sequence[str]]) -> Env:
-    """Choose among these sets of a console's buttons, such as ``[[], ['LEFT'], ['LEFT', 'B']]``."""
+    """Choose among these sets of a console's buttons, such as ``[[], ['LEFT'], ['LEFT', 'B']]``.
+
+    Args:
+        combinations: for each choice, the names of the buttons that it presses.
+    """
     buttons = env.get_wrapper_attr("buttons") if env.has_wrapper_attr("buttons") else []
     has_them = isinstance(env.action_space, spaces.MultiBinary) and env.action_space.shape == (len(buttons),)
     _require("DiscretizeButtons", "one player's buttons as a MultiBinary action", env.action_space, has_them)
@@ -87,7 +108,12 @@ def RenderObservation(env: Env) -> Env:
 
 @configurable
 def ResizeImage(env: Env, height: Size = 84, width: Size = 84, grayscale: bool = True) -> Env:
-    """Turn an ``[H, W, 3]`` byte picture into ``[channels, height, width]``, as convolutions take it."""
+    """Turn an ``[H, W, 3]`` byte picture into ``[channels, height, width]``, as convolutions take it.
+
+    Args:
+        height, width: in pixels.
+        grayscale: make one channel, and not three.
+    """
     given = env.observation_space
     is_picture = given.dtype == np.uint8 and len(given.shape or ()) in (2, 3)
     _require("ResizeImage", "an observation that is a picture of bytes", given, is_picture)
@@ -103,7 +129,11 @@ def ResizeImage(env: Env, height: Size = 84, width: Size = 84, grayscale: bool =
 
 @configurable
 def SelectObservation(env: Env, indices: list[int]) -> Env:
-    """Keep only these entries of a vector observation."""
+    """Keep only some entries of a vector observation.
+
+    Args:
+        indices: those to keep.
+    """
     box: Any = env.observation_space
     has_them = (
         isinstance(box, spaces.Box) and box.shape and all(-box.shape[0] <= each < box.shape[0] for each in indices)
@@ -115,7 +145,11 @@ def SelectObservation(env: Env, indices: list[int]) -> Env:
 
 @configurable
 def Privileged(env: Env, indices: list[int]) -> Env:
-    """A dict in place of a vector observation: these entries as ``own``, and all of it as ``privileged``."""
+    """A dict in place of a vector observation: these entries as ``own``, and all of it as ``privileged``.
+
+    Args:
+        indices: the entries that are not privileged.
+    """
     part: Any = SelectObservation(env, indices)
     space = spaces.Dict(own=part.observation_space, privileged=env.observation_space)
     return gym.wrappers.TransformObservation(env, lambda whole: {"own": part.func(whole), "privileged": whole}, space)
@@ -143,7 +177,11 @@ def GlobalState(env: Env) -> Env:
 
 @configurable
 class RepeatAction(gym.Wrapper[Any, Any, Any, Any]):
-    """Take each action ``times`` times, or until the episode ends, and sum the rewards."""
+    """Take each action ``times`` times, or until the episode ends, and sum the rewards.
+
+    Args:
+        times: the simulator's steps in one step.
+    """
 
     def __init__(self, env: Env, times: Size = 2) -> None:
         super().__init__(env)

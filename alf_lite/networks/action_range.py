@@ -9,7 +9,9 @@ from alf_lite.data.specs import BoundedTensorSpec, TensorSpec, finite_bounds, ha
 class ActionRange(nn.Module):
     """The ``center`` and ``radius`` of an action's range; the radius is 1 in a dimension without one.
 
-    With ``bounds_needed_by``, such a dimension is an error that names that user.
+    Args:
+        spec: of one tensor of the action.
+        bounds_needed_by: a name. With it, a dimension without bounds is an error that gives this name.
     """
 
     center: Tensor

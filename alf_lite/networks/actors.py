@@ -21,6 +21,9 @@ class ActorDistributionNetwork(EncodingNetwork):
     """A distribution for each tensor of the action nest. Other arguments are ``EncodingNetwork``'s.
 
     An observation's ``action_mask`` rules actions out; ``ActionMasks`` says which forms it may have.
+
+    Args:
+        discrete_projection_net_ctor, continuous_projection_net_ctor: make the head for each tensor of that kind.
     """
 
     def __init__(

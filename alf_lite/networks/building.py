@@ -64,6 +64,7 @@ def build_network(
         owner: the algorithm that it is for. A subclass of yours may read a module with memory in its own way, so
             there an unexpected output is only a warning.
         options: further arguments of ``ctor``.
+        ctor, role: what makes it, and what it is for; see above.
     """
     spec, encoder = _selected(observation_spec, _checked(keys, observation_spec)), None
     if encoder_ctor is not None:

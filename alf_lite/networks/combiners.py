@@ -26,7 +26,12 @@ class NestConcat:
 
 @configurable
 class NestSum:
-    """Adds the leaves, which have one shape, or takes their mean; then applies any ``activation``."""
+    """Adds the leaves, which have one shape.
+
+    Args:
+        average: take their mean instead.
+        activation: applied to the result.
+    """
 
     def __init__(self, average: bool = False, activation: ActivationName | Activation | None = None) -> None:
         self._average, self._activation = average, activation and activation_named(activation)

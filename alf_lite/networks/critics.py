@@ -25,6 +25,12 @@ class CriticNetwork(nn.Module):
     The observation is encoded first, with any convolutions, ``observation_fc_layer_params`` and memory.
     The action, scaled to ±1, joins it before ``joint_fc_layer_params``, so memory never depends on it.
     With ``num_outputs``, there is one value for each choice of a further, discrete action.
+
+    Args:
+        input_tensor_spec: the specs of the observation and of the action.
+        joint_fc_layer_params, observation_fc_layer_params: the widths of the layers after the action joins, and before.
+        num_outputs: how many values it gives, if not one.
+        conv_layer_params, activation, lstm_hidden_size, rnn_cell, block: as for ``EncodingNetwork``.
     """
 
     def __init__(
@@ -71,7 +77,10 @@ class CriticNetwork(nn.Module):
 class QNetwork(EncodingNetwork):
     """``[..., actions]`` values of a discrete action, or ``[..., actions, num_atoms]`` logits for C51.
 
-    ``dueling`` adds a state value to centred advantages. ``noisy`` puts noise in the dense layers.
+    Args:
+        dueling: add a state value to centred advantages.
+        noisy: put noise in the dense layers.
+        num_atoms: above 1, the size of each action's distribution of returns.
     """
 
     def __init__(

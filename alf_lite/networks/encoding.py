@@ -148,6 +148,11 @@ class EmbeddingPreprocessor(nn.Module):
     """One field as ``embedding_dim`` numbers. For an integer, that is a learned row for each of its values.
 
     The layers in front of the last, linear one are an ``EncodingNetwork``'s.
+
+    Args:
+        embedding_dim: the size of the output.
+        conv_layer_params, fc_layer_params, activation: as for ``EncodingNetwork``.
+        last_activation: applied to the output.
     """
 
     def __init__(

@@ -25,6 +25,7 @@ _TAKES_SEQUENCES: dict[type, bool] = {}
 
 
 def state_spec_of(network: nn.Module | None) -> Nest:
+    """The spec of its recurrent state, or ``()`` if it has none."""
     return getattr(network, "state_spec", ())
 
 
@@ -47,7 +48,11 @@ def _takes_sequences(kind: Any) -> bool:
 
 
 class Ensemble(nn.Module):
-    """Separately initialised networks whose outputs are stacked along a new last dimension."""
+    """Separately initialised networks whose outputs are stacked along a new last dimension.
+
+    Args:
+        make_network, size: a function that makes one, and how many to make.
+    """
 
     def __init__(self, make_network: Callable[[], nn.Module], size: int) -> None:
         super().__init__()
@@ -62,7 +67,12 @@ class Ensemble(nn.Module):
 
 
 class TargetNetwork(nn.Module):
-    """A frozen copy that moves ``tau`` of the way to its source on every ``period``-th ``follow``."""
+    """A frozen copy that moves ``tau`` of the way to its source on every ``period``-th ``follow``.
+
+    Args:
+        source: the network to copy.
+        tau, period: the share of the way that it moves, and the calls between moves.
+    """
 
     @checking_arguments
     def __init__(self, source: nn.Module, tau: Share, period: Size = 1) -> None:

@@ -23,7 +23,11 @@ _LOG_STD_RANGE = (-20.0, 2.0)
 
 @configurable
 class CategoricalProjectionNetwork(nn.Module):
-    """An independent choice for each entry of a discrete action, each within its own bounds."""
+    """An independent choice for each entry of a discrete action, each within its own bounds.
+
+    Args:
+        output_gain: the scale of the starting weights; small ones start the policy near uniform.
+    """
 
     out_of_range: Tensor | None
     mask_places: Tensor

@@ -24,6 +24,10 @@ class MirrorSymmetric(nn.Module):
     A value becomes ``(v(s) + v(M s)) / 2``. Given an ``action_spec``, the network is an actor: its action,
     mean or logits become ``(f(s) + M_a f(M s)) / 2``, and its deviation likewise without the signs.
     ``mirror_map`` defaults to the one that the current environment declares.
+
+    Args:
+        network_ctor: makes the network that is averaged.
+        mirror_map: how an observation and an action are mirrored.
     """
 
     observation_mirror: Tensor

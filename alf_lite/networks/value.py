@@ -12,7 +12,11 @@ from alf_lite.settings.declaring import configurable_in
 
 @configurable_in("alf_lite.networks.critics")
 class ValueNetwork(EncodingNetwork):
-    """``V(s)``, predicted in units of ``output_scale`` so that large returns need no large weights."""
+    """The value of an observation, ``V(s)``.
+
+    Args:
+        output_scale: it is predicted in this unit, so that large returns need no large weights.
+    """
 
     def __init__(self, input_tensor_spec: Nest, output_scale: Positive = 1.0, **kwargs: Any) -> None:
         super().__init__(input_tensor_spec, **kwargs)

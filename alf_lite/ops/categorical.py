@@ -12,7 +12,11 @@ MASKED_LOGIT = -1e9
 
 
 class Categorical(td.Categorical):
-    """A categorical over ``lowest``, ``lowest + 1``, ..., which samples without ``multinomial``'s overhead."""
+    """A categorical over ``lowest``, ``lowest + 1``, ..., which samples without ``multinomial``'s overhead.
+
+    Args:
+        logits, lowest: the unnormalised log-probabilities, and the value of the first choice.
+    """
 
     def __init__(self, logits: Tensor, lowest: int = 0) -> None:
         torch_private.set_logits(self, logits.log_softmax(-1))

@@ -39,6 +39,7 @@ __all__ = [
 
 
 def sample(distributions: Nest) -> Nest:
+    """One draw from each, with no gradient."""
     return nest.map_structure(lambda each: each.sample(), distributions)
 
 
@@ -88,6 +89,11 @@ def with_chance(chance: float, chosen: Nest, otherwise: Nest) -> Nest:
 
 
 def log_prob(distributions: Nest, actions: Nest, outer_rank: int = 2) -> Tensor:
+    """The log-probability of the actions.
+
+    Args:
+        actions: a nest like the distributions'.
+    """
     pairs = zip(nest.flatten(distributions), nest.flatten(actions), strict=True)
     return _total((each.log_prob(action) for each, action in pairs), outer_rank)
 
@@ -98,6 +104,7 @@ def entropy(distributions: Nest, outer_rank: int = 2) -> Tensor:
 
 
 def kl_divergence(first: Nest, second: Nest, outer_rank: int = 2) -> Tensor:
+    """``KL(first || second)``, in nats."""
     pairs = zip(nest.flatten(first), nest.flatten(second), strict=True)
     return _total((td.kl_divergence(p, q) for p, q in pairs), outer_rank)
 

@@ -14,7 +14,12 @@ _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class DiagonalNormal(td.Distribution):
-    """Independent Gaussians over the last ``event_ndim`` dimensions."""
+    """Independent Gaussians over the last ``event_ndim`` dimensions.
+
+    Args:
+        loc, scale: the means and the standard deviations.
+        event_ndim: the number of dimensions in one action.
+    """
 
     arg_constraints = {"loc": td.constraints.real, "scale": td.constraints.positive}  # noqa: RUF012
     has_rsample = True
@@ -61,7 +66,12 @@ def _normal_kl(p: DiagonalNormal, q: DiagonalNormal) -> Tensor:
 
 
 class SquashedNormal(td.Distribution):
-    """``center + radius * tanh(x)`` for a diagonal Gaussian ``x``; both constants have the event's shape."""
+    """``center + radius * tanh(x)`` for a diagonal Gaussian ``x``; both constants have the event's shape.
+
+    Args:
+        loc, scale: the mean and the standard deviation of ``x``.
+        center, radius: the middle of the action's range, and half its width.
+    """
 
     arg_constraints = DiagonalNormal.arg_constraints
     has_rsample = True

@@ -49,6 +49,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], nest: Nest) -> Nest:
 
 
 def detach(nest: Nest) -> Nest:
+    """The same nest, cut from its graph."""
     return map_tensors(Tensor.detach, nest)
 
 

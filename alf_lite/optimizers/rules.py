@@ -74,7 +74,12 @@ def _is_fused(tensors: list[Tensor]) -> bool:
 
 @configurable
 class Adam(Optimizer):
-    """Adam, in torch's fused kernel."""
+    """Adam, in torch's fused kernel.
+
+    Args:
+        betas: the decay, at each step, of the mean gradient and of its mean square.
+        eps: added to the root of that mean square.
+    """
 
     moment_names = ("exp_avg", "exp_avg_sq")
     _decouples_weight_decay = False
@@ -122,6 +127,13 @@ class AdamW(Adam):
 
 @configurable
 class RMSprop(Optimizer):
+    """RMSprop, which divides the gradient by the root of its running mean square.
+
+    Args:
+        alpha: the decay of that mean square, at each step.
+        eps: added to its root.
+    """
+
     moment_names = ("square_avg",)
 
     def __init__(
@@ -141,6 +153,12 @@ class RMSprop(Optimizer):
 
 @configurable
 class SGD(Optimizer):
+    """Stochastic gradient descent.
+
+    Args:
+        momentum: the share of the last step's velocity that is kept.
+    """
+
     moment_names = ("momentum",)
 
     def __init__(self, lr: NonNegativeSchedule = 1e-3, momentum: _Decay = 0.0, **kwargs: Any) -> None:

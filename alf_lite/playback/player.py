@@ -43,8 +43,19 @@ def play(
 ) -> dict[str, Any]:
     """Returns ``returns``, ``lengths`` and each ``env_info`` value by episode, and the ``checkpoint_step``.
 
-    ``record_file`` wins over ``render``. Pictures are of the first environment. Play ends at
-    ``num_episodes`` or ``num_steps``, where 0 is no limit; ``out`` is a folder for trajectories.
+    Args:
+        root_dir: the run folder, whose checkpoint is loaded into ``algorithm``.
+        checkpoint_step: an iteration, ``"latest"`` or ``"best"``.
+        epsilon_greedy: the chance of sampling an action, and not taking the likeliest.
+        num_episodes, num_steps: play ends at either of these; 0 is no limit.
+        max_episode_length: truncate episodes after so many steps; 0 is never.
+        sleep_time_per_step: the seconds between frames in a window.
+        record_file, render: record the first environment to this file, or else show it in a window.
+        future_steps: plot this many coming rewards and actions beside the picture, and any plan.
+        append_blank_frames: the black frames after each episode.
+        render_prediction: draw the policy's distribution, action, value and info.
+        ignored_parameter_prefixes: weights whose names start with one of these are not loaded.
+        out, save_infos: a folder for trajectories, and whether they include the infos.
     """
     if not (num_episodes or num_steps):
         raise UserError("play needs num_episodes or num_steps above 0.")

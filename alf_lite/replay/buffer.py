@@ -28,6 +28,7 @@ class ReplayBuffer:
         history: further rows in front of it.
         priority_exponent: sample windows in proportion to this power of their priority, not uniformly.
         burn_in, length: the first ``burn_in`` rows of a window have no loss, and the next ``length`` have one.
+        device: where the steps are kept.
     """
 
     def __init__(

@@ -57,7 +57,12 @@ def _joined(rows: list[dict[str, np.ndarray]], terminated: bool) -> Arrays:
 
 
 class TrajectoryWriter:
-    """Takes raw batched steps and writes each episode when it ends, after those already in ``folder``."""
+    """Takes raw batched steps and writes each episode when it ends, after those already in ``folder``.
+
+    Args:
+        folder: it is made if it does not exist.
+        save_infos: also write ``env_info`` and the policy's info.
+    """
 
     def __init__(self, folder: str | os.PathLike[str], save_infos: bool = False) -> None:
         self._folder, self._builder = Path(folder), TrajectoryBuilder(save_infos)

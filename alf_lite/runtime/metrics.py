@@ -110,7 +110,11 @@ class EpisodeMetric:
 
 
 class AverageReturnMetric(EpisodeMetric):
-    """The undiscounted return, component by component for a vector reward."""
+    """The undiscounted return, component by component for a vector reward.
+
+    Args:
+        reward_shape: that of one step's reward.
+    """
 
     def __init__(self, buffer_size: int = 10, reward_shape: Sequence[int] = ()) -> None:
         super().__init__("return", buffer_size, reward_shape)
@@ -130,7 +134,11 @@ class AverageEpisodeLengthMetric(EpisodeMetric):
 
 
 class AverageInfoMetric(EpisodeMetric):
-    """An ``env_info`` value at the end of an episode; for ``is_success``, the success rate."""
+    """An ``env_info`` value at the end of an episode; for ``is_success``, the success rate.
+
+    Args:
+        key: its name in ``env_info``.
+    """
 
     def __init__(self, key: str, buffer_size: int = 10) -> None:
         super().__init__(key, buffer_size)

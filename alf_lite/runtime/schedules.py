@@ -84,7 +84,11 @@ class _Piecewise(_Scheduler):
 
 @configurable_in("alf_lite.schedules")
 class LinearScheduler(_Piecewise):
-    """Straight lines through ``(time, value)`` points, level beyond both ends."""
+    """Straight lines through ``(time, value)`` points, level beyond both ends.
+
+    Args:
+        schedule: the points, in order of time.
+    """
 
     def __init__(self, progress_type: _Clock, schedule: _Points) -> None:
         super().__init__(progress_type, schedule)
@@ -101,7 +105,11 @@ class LinearScheduler(_Piecewise):
 
 @configurable_in("alf_lite.schedules")
 class StepScheduler(_Piecewise):
-    """Each ``(time, value)`` holds until its time; the last holds from then on."""
+    """Each ``(time, value)`` holds until its time; the last holds from then on.
+
+    Args:
+        schedule: the points, in order of time.
+    """
 
     def __init__(self, progress_type: _Clock, schedule: _Points) -> None:
         super().__init__(progress_type, schedule)
@@ -112,7 +120,11 @@ class StepScheduler(_Piecewise):
 
 @configurable_in("alf_lite.schedules")
 class ExponentialScheduler(_Scheduler):
-    """``initial_value * decay_rate ** (time / decay_time)``."""
+    """``initial_value * decay_rate ** (time / decay_time)``.
+
+    Args:
+        initial_value, decay_rate, decay_time: the value at the start, and the factor by which it changes in that time.
+    """
 
     def __init__(
         self, progress_type: _Clock, initial_value: float, decay_rate: NonNegative, decay_time: Positive
@@ -131,7 +143,11 @@ class ExponentialScheduler(_Scheduler):
 
 @configurable_in("alf_lite.schedules")
 class CollectorScheduler:
-    """Ape-X's exploration: collector ``i`` of ``N`` keeps ``epsilon ** (1 + alpha * i / (N - 1))``."""
+    """Ape-X's exploration: collector ``i`` of ``N`` keeps ``epsilon ** (1 + alpha * i / (N - 1))``.
+
+    Args:
+        epsilon, alpha: the first collector's value, and how steeply the others' fall.
+    """
 
     def __init__(self, epsilon: NonNegative = 0.4, alpha: NonNegative = 7.0) -> None:
         self.epsilon, self.alpha = epsilon, alpha

@@ -46,7 +46,14 @@ def run_under_record_context(
     flush_secs: NonNegative = 10,
     summary_max_queue: Size = 10,
 ) -> Result:
-    """Call ``func``, and write the summaries of every ``summary_interval``-th iteration in it to ``summary_dir``."""
+    """Call ``func``, and write the summaries of every ``summary_interval``-th iteration in it to ``summary_dir``.
+
+    Args:
+        func: takes no arguments.
+        summary_dir: the folder for TensorBoard's files.
+        summary_interval: in iterations.
+        flush_secs, summary_max_queue: the files are written after so many seconds, or so many summaries.
+    """
     from torch.utils.tensorboard import SummaryWriter
 
     with SummaryWriter(os.path.expanduser(summary_dir), max_queue=summary_max_queue, flush_secs=flush_secs) as own:

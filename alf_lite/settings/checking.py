@@ -12,6 +12,7 @@ from alf_lite.checks import arguments
 from alf_lite.checks.errors import UserError, did_you_mean
 from alf_lite.data import nest
 from alf_lite.settings import gin_state
+from alf_lite.settings.parameters import parameters_of
 from alf_lite.settings.reading import PACKAGED, Binding, Reference, references_in
 
 
@@ -39,7 +40,7 @@ def checked(binding: Binding, macros: Collection[str], is_plain: bool = True) ->
         hint = did_you_mean(binding.parameter, parameters)
         raise UserError(f"{binding.place}: {binding.selector} has no parameter {binding.parameter!r}.{hint}")
     is_ours = target.__module__.startswith("alf_lite.") and is_plain
-    return dataclasses.replace(binding, value=_typed(binding, parameters[binding.parameter], is_ours))
+    return dataclasses.replace(binding, value=_typed(binding, parameters[binding.parameter].annotation, is_ours))
 
 
 def configurable(selector: str, place: str) -> Any:
@@ -83,31 +84,8 @@ def _unambiguous(value: Any, place: str) -> Any:
 def takes_schedule(key: str) -> bool:
     """Whether the parameter that ``scope/Name.arg`` names may be a function. One with no annotation may."""
     selector, _, parameter = key.rpartition("/")[2].rpartition(".")
-    annotation = parameters_of(configurable(selector, key).wrapped)[0].get(parameter, Any)
+    annotation = getattr(parameters_of(configurable(selector, key).wrapped)[0].get(parameter), "annotation", Any)
     return annotation in (Any, inspect.Parameter.empty) or bool(re.search("Callable|Schedule", str(annotation)))
-
-
-def parameters_of(target: Any) -> tuple[dict[str, Any], bool]:
-    """Annotations by name, following ``**kwargs`` up the base classes; and whether any name may do."""
-    functions = (
-        [vars(base)["__init__"] for base in target.__mro__[:-1] if "__init__" in vars(base)]
-        if inspect.isclass(target)
-        else [target]
-    )
-    found: dict[str, Any] = {}
-    for function in functions:
-        own = list(inspect.signature(function).parameters.values())[inspect.isclass(target) :]  # Without self.
-        found = {
-            **{
-                each.name: each.annotation
-                for each in own
-                if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
-            },
-            **found,
-        }
-        if not any(each.kind is each.VAR_KEYWORD for each in own):
-            return found, False
-    return found, bool(functions)
 
 
 def _typed(binding: Binding, annotation: Any, is_ours: bool) -> Any:

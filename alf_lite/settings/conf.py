@@ -36,6 +36,10 @@ class Conf:
     """Files or packaged names in order, then ``Name.arg=value`` bindings; a later binding wins.
 
     A conf can import modules, so it is code: load only those that you trust.
+
+    Args:
+        files: gin files, or the names of packaged confs.
+        params: further bindings, each as its text.
     """
 
     def __init__(self, files: str | Path | Sequence[str | Path] = (), params: Sequence[str] = ()) -> None:
@@ -241,3 +245,7 @@ def refuse_missing() -> None:
 
 def _targets(binding: Binding) -> set[str]:
     return {reference.text[1:].removesuffix("()") for reference in reading.references_in(binding.value)}
+
+
+def bindings_of(conf: Conf) -> list[Binding]:
+    return list(conf._bindings.values())

@@ -63,7 +63,66 @@ class _KnowsWhatWasGiven:
 @gin.configurable(module="alf_lite.config")
 @dataclasses.dataclass
 class TrainerConfig(_KnowsWhatWasGiven):
-    """The settings of a run, checked whenever one is set. docs/confs.md describes each."""
+    """The settings of a run, checked whenever one is set.
+
+    Args:
+        root_dir: the run folder. With ``None``, nothing is written.
+        algorithm_ctor: the algorithm's class, such as ``@PPOAlgorithm``.
+        data_transformer_ctor: a transformer's class, or a list of them that is applied in order.
+        random_seed: by default ``train`` draws one and records it.
+        device: ``'auto'`` is CUDA if there is one, and else the CPU.
+        num_threads: torch's threads while updating; 0 is one a core. Use 1 if other work shares the cores.
+        num_envs: only for your own information. The environment's ``batch_size`` is what counts.
+        compile: replay recorded, compiled programs. ``'auto'`` does so where the run is long enough to gain.
+        debug: use one process, stop at the first NaN, and name its source.
+        collectors: ``@Collectors()`` collects in other processes.
+        data_parallel: train one model in all the processes that ``torchrun`` has started.
+        num_iterations, num_env_steps, max_seconds: the first limit that is reached ends the run, and 0 is none. With
+            none at all, it takes 1,000 iterations.
+        unroll_length: the steps that each environment takes in an iteration.
+        complete_episodes: restart all environments in each iteration, run until each has finished an episode, and train
+            only on finished ones.
+        mini_batch_length: the trained steps in a window, by default an unroll's. Burn-in and bootstrap rows come on
+            top.
+        mini_batch_size: the windows in a minibatch, by default as many as there are environments.
+        burn_in_length: the rows in front of a window that only warm its recurrent state up.
+        num_updates_per_train_iter: the epochs over each unroll, or the batches that are sampled.
+        whole_replay_buffer_training, clear_replay_buffer: these choose the source, where ``batch_source`` is not set.
+            With the first false it is ``'replay'``, and with the second false it is ``'buffer'``.
+        use_rollout_state: start a window from its stored recurrent state, and not from zeros.
+        initial_collect_steps: the steps before the first update, in which most replay algorithms act at random. It may
+            not exceed ``num_env_steps``, and with collectors it needs replay.
+        replay_buffer_length: the steps that are kept for each environment.
+        max_replay_ratio: the most steps that are sampled for each one that is added; 0 is no limit.
+        replay_device: where replay is kept, by default on the training device.
+        priority_replay: sample windows by the priorities that the loss returns.
+        priority_replay_alpha, priority_replay_beta: the exponents of the priorities, and of the importance weights.
+        hindsight: ``@Hindsight()`` replaces goals with those that were achieved.
+        demonstrations, demonstration_share: recorded episodes, as a path or a dict of paths and weights, and the share
+            of each batch that they fill.
+        evaluate, eval_interval: whether to evaluate, every so many iterations and at the end.
+        num_eval_episodes, num_eval_envs: the episodes of an evaluation, and the environments that play them.
+        epsilon_greedy: in evaluation, the chance of sampling an action and not taking the likeliest.
+        num_checkpoints: so many are spread evenly over the run and kept. The last is at its end.
+        keep_checkpoints: keep only so many of the newest; 0 keeps all.
+        checkpoint_seconds: also save after this long without a checkpoint; 0 is never.
+        summary_interval: the iterations between log entries.
+        debug_summaries, summarize_grads_and_vars, summarize_action_distributions: write more to TensorBoard.
+        save_trajectories, save_trajectory_infos: write each training episode to the run folder, and its infos too.
+        callbacks: ``Callback`` objects, which see the run as it goes.
+        environment_ctor: what makes the batches for training, evaluation, collectors and ``play``. By default that is
+            ``create_environment``.
+        batch_source: ``'unroll'``, ``'epochs'``, ``'buffer'``, ``'replay'``, ``'dataset'`` or a ``BatchSource`` class.
+        dataset: train on these recorded episodes alone. It is a path, or a dict of paths and weights.
+        init_from: a run or a checkpoint, whose weights and statistics a new run starts with.
+        keep_best: also keep the checkpoint with the highest return or, given its name, another metric.
+        model_version: which release's network layouts to build, by default the run's own.
+        episode_step_limit: the most steps that evaluation or ``complete_episodes`` waits for an episode; 0 is no limit.
+        mixed_precision: compute dense layers and convolutions in bfloat16, where the hardware has it.
+        eval_temperatures: also evaluate by sampling at each of these.
+        checkpoint_interval: also keep a checkpoint every so many iterations; 0 is never.
+        dataset_buffer_length: recorded episodes with more steps than this stream from disk. 0 chooses by the memory.
+    """
 
     root_dir: str | None
     algorithm_ctor: Annotated[Callable[..., Any], _ALGORITHM] | None = None

@@ -21,7 +21,7 @@ from gymnasium import spaces
 
 from alf_lite.checks.arguments import CheckedSchedule
 from alf_lite.checks.errors import UserError
-from alf_lite.settings.checking import parameters_of
+from alf_lite.settings.parameters import parameters_of
 from alf_lite.settings.reading import Reference
 
 _TAG = "@"

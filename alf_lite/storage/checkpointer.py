@@ -33,6 +33,9 @@ class Checkpointer:
     """Saves objects that have ``state_dict`` and ``load_state_dict`` in folders named ``ckpt-<step>``.
 
     A folder holds ``model.pt``, ``optimizer.pt`` and, where there is replay, ``replay.pt``.
+
+    Args:
+        ckpt_dir: the folder that holds the checkpoints.
     """
 
     def __init__(self, ckpt_dir: str | os.PathLike[str], **modules: Any) -> None:

@@ -40,7 +40,11 @@ class DataTransformer(nn.Module):
 
 
 class SequentialDataTransformer(DataTransformer):
-    """Transformers applied in order."""
+    """Transformers applied in order.
+
+    Args:
+        ctors: each makes a transformer from the spec of its input.
+    """
 
     def __init__(self, ctors: Sequence[Any], observation_spec: Nest) -> None:
         stages = []

@@ -25,6 +25,10 @@ class ObservationNormalizer(LeafTransformer):
     With ``mirror``, the statistics also cover each observation's mirror image, so that normalising and
     mirroring commute, as ``MirrorSymmetric`` needs. Under hindsight, those of the desired goal also cover the
     achieved goals, which replay puts in its place.
+
+    Args:
+        clipping: in standard deviations.
+        mirror: also learn from each observation's mirror image.
     """
 
     learns = True

@@ -15,7 +15,11 @@ from alf_lite.transformers.leaves import LeafTransformer
 
 @configurable
 class ImageScaleTransformer(LeafTransformer):
-    """Bytes become floats from ``min`` to ``max``."""
+    """Bytes become floats from ``min`` to ``max``.
+
+    Args:
+        min, max: what 0 and 255 become.
+    """
 
     def __init__(
         self, observation_spec: Nest, min: float = -1.0, max: float = 1.0, fields: Sequence[str] | None = None
@@ -35,7 +39,11 @@ class ImageScaleTransformer(LeafTransformer):
 
 @configurable
 class PreviousStepInputs(DataTransformer):
-    """Add ``prev_action`` and ``prev_reward`` to a dict observation; any other goes under ``observation``."""
+    """Add ``prev_action`` and ``prev_reward`` to a dict observation; any other goes under ``observation``.
+
+    Args:
+        action, reward: whether to add each.
+    """
 
     def __init__(self, observation_spec: Nest, action: bool = True, reward: bool = True) -> None:
         self._action, self._reward = action, reward

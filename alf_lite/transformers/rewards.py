@@ -18,7 +18,11 @@ from alf_lite.transformers.statistics import RunningMoments
 
 @configurable
 class RewardScaling(DataTransformer):
-    """Multiply rewards by ``scale``: a number, or a weight for each component of a vector reward."""
+    """Multiply rewards.
+
+    Args:
+        scale: a number, or a weight for each component of a vector reward.
+    """
 
     scale: Tensor
 
@@ -36,7 +40,11 @@ class RewardScaling(DataTransformer):
 
 @configurable
 class RewardClipping(DataTransformer):
-    """Clip rewards to ``minmax``."""
+    """Clip rewards.
+
+    Args:
+        minmax: the lowest and the highest.
+    """
 
     def __init__(self, observation_spec: Nest = (), minmax: Interval = (-1.0, 1.0)) -> None:
         super().__init__(observation_spec)
@@ -51,6 +59,9 @@ class RewardNormalizer(DataTransformer):
     """Divide rewards by the deviation of their discounted sum so far in the episode, then clip.
 
     Nothing is subtracted, since that would change whether ending an episode pays.
+
+    Args:
+        clip_value: the limit, after dividing.
     """
 
     learns = True

@@ -47,6 +47,9 @@ class FrameStacker(LeafTransformer):
     """Join the last ``stack_size`` observations, oldest first: images as channels, others along their first dimension.
 
     An episode's first observation stands in for those before it.
+
+    Args:
+        stack_size: the number of observations.
     """
 
     def __init__(self, observation_spec: Nest, stack_size: Size = 4, fields: Sequence[str] | None = None) -> None:

@@ -13,7 +13,11 @@ from alf_lite.runtime import run
 
 
 class RunningMoments(nn.Module):
-    """The exact mean and variance of everything seen; 0 and 1 before that."""
+    """The exact mean and variance of everything seen; 0 and 1 before that.
+
+    Args:
+        shape: that of one value.
+    """
 
     count: Tensor
     mean: Tensor

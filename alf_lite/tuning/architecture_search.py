@@ -132,6 +132,10 @@ class MathEnv(ArchitectureSearchEnv):
 
     The default is ``1 - mean(((x[i] + x[i-1]) - (t[i] + t[i-1]))^2) / 4``, for ``t = 2, -1, 0, 1, -2, ...``
     and with ``x[-1] = t[-1] = 0``. Each entry's best value depends on the one before; the maximum is 1, at ``t``.
+
+    Args:
+        size, values: the number of entries, and the choices for each.
+        function: from the vector to its score.
     """
 
     def __init__(

@@ -24,7 +24,12 @@ from alf_lite.tuning.inner_trainer import InnerTrainer
 
 @dataclasses.dataclass
 class Control:
-    """A value from ``low`` to ``high``. With ``flip``, actions multiply ``1 - value``, as suits a discount."""
+    """A value that an action multiplies.
+
+    Args:
+        start, low, high: its first value, and its bounds.
+        flip: multiply ``1 - value`` instead, as suits a discount.
+    """
 
     start: float
     low: float
@@ -61,6 +66,7 @@ class OnlineTuneEnv(gym.Env[Any, Any]):
         observe_controls: also observe each control's place in its range.
         reward_metric: the reward is its change, times ``reward_scale``. It counts as 0 until it has a value.
         output_dir: keep each inner run in a folder under this one; by default nothing is written.
+        reward_scale: the factor on that change.
     """
 
     def __init__(

@@ -21,7 +21,30 @@ _MOST_TRIALS = 100_000
 @configurable
 @dataclasses.dataclass
 class Sweep:
-    """The settings of ``python -m alf_lite.bin.tune``. docs/tuning.md describes each."""
+    """The settings of ``python -m alf_lite.bin.tune``.
+
+    Args:
+        space: for each binding, a list of choices or a range, which is ``('uniform' | 'loguniform' | 'int', low,
+            high)``.
+        search: ``'random'``; ``'grid'``, over lists only; ``'optuna'``; or a function of your own.
+        scheduler: ``'asha'`` stops weak trials early, and ``'pbt'`` is population-based training.
+        num_trials, num_seeds: the settings to try (a grid takes all its points), and the runs of each, which are
+            averaged.
+        metric, mode: a key of ``metrics.jsonl``, and ``'max'`` or ``'min'``. ``eval_return`` needs
+            ``TrainerConfig.evaluate``.
+        num_reports: the scores that a trial reports, evenly over its run.
+        max_seconds: a time limit for this start of the sweep; 0 is none.
+        keep_checkpoints: how many each run keeps.
+        cpus_per_trial, gpus_per_trial: what a trial reserves. With no GPU reserved, trials are spread evenly over the
+            GPUs, unless their ``device`` is the CPU.
+        grace_reports, reduction_factor: for ASHA, the report of the first cut, and one in how many trials passes each
+            cut.
+        start: a narrower space for the first settings.
+        quantile: for PBT, the share of the worst that at each report become copies of the best, with their weights and
+            optimizer state.
+        factors, resample_probability: for PBT, a copy's value is drawn anew with that chance, or else multiplied by one
+            of the factors.
+    """
 
     space: Any = None
     search: Annotated[str, one_of("grid", "random", "optuna")] | Callable[..., Setting] = "random"

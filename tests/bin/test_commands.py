@@ -25,7 +25,7 @@ def returns_of_play(*flags):
 @pytest.mark.parametrize("name", ["train", "play", "export", "serve_env", "tune", "plot"])
 def test_help_does_not_import_torch(name):
     output = run_python("-X", "importtime", "-m", f"alf_lite.bin.{name}", "--help")
-    assert f"usage: python -m alf_lite.bin.{name}" in output and not re.search(r"\| +torch\b", output)
+    assert f"usage: alf-lite {name.replace('_', '-')}" in output and not re.search(r"\| +torch\b", output)
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ import alf_lite
 from alf_lite import Conf, Range, TrainerConfig, UserError, algorithms, optimizers, schedules
 from alf_lite.bin import play, train
 from alf_lite.settings import gin_state
-from alf_lite.settings.checking import parameters_of
+from alf_lite.settings.parameters import parameters_of
 from tests.building import SHORT, build, quickly, trained, with_adam, world
 
 WRONG = [
@@ -132,7 +132,7 @@ def test_every_number_that_has_a_range_declares_it():
             f"{entry.name}.{name}"
             for entry in gin_state.registered()
             if entry.module.startswith("alf_lite.") and not entry.module.startswith("alf_lite.tuning")
-            for name, annotation in parameters_of(entry.wrapped)[0].items()
+            for name, (annotation, *_) in parameters_of(entry.wrapped)[0].items()
             if re.search(r"\b(int|float)\b", str(annotation)) and not re.search("Range|Kind", str(annotation))
             if name not in free
         }

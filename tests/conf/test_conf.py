@@ -10,24 +10,8 @@ from alf_lite.tuning import Sweep
 from tests.building import ROOT, quickly
 
 PLAIN = "include 'ppo.gin'\nTrainerConfig.num_env_steps = 1000000\nTrainerConfig.unroll_length = 16\n"
-MIXINS = {
-    "bullet",
-    "residual",
-    "replay",
-    "catch",
-    "pong",
-    "recall",
-    "bc",
-    "collectors",
-    "ray",
-    "apex_replay",
-    "mirror",
-    "joinable",
-    "random_search",
-    "humanoid_collectors",
-    "offline",
-    "online",
-}
+# Cloning cannot be built without demonstrations.
+MIXINS = {"bc", *(path.stem for path in (ROOT / "confs").glob("*.gin") if path.read_text().startswith("# A fragment"))}
 
 
 def config_of(*files, params=()):
