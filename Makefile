@@ -5,7 +5,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
 DEMO_SECONDS ?= 90
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup test test-slow mutate lint demo benchmark benchmark-gpu test-mjlab benchmark-mjlab
+.PHONY: setup test test-slow mutate lint docs demo benchmark benchmark-gpu test-mjlab benchmark-mjlab
 
 setup: $(VENV)/.installed
 
@@ -32,6 +32,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: setup
+	$(BIN)/mkdocs build
 
 demo: setup
 	$(BIN)/python -m alf_lite.bin.train --conf confs/ppo_humanoid.gin --conf_param TrainerConfig.max_seconds=$(DEMO_SECONDS)

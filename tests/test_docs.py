@@ -1,16 +1,18 @@
-import ast
-import fnmatch
 import importlib
+import inspect
 import re
 import shlex
 from pathlib import Path
 
 import pytest
 
-from alf_lite import Checkpointer, Conf, TensorSpec, TrainerConfig
-from alf_lite.bin import train
+from alf_lite import Checkpointer, Conf, TensorSpec
+from alf_lite.bin import main, train
 from alf_lite.capture import traceable
+from alf_lite.settings import gin_state
+from alf_lite.settings.parameters import parameters_of
 from alf_lite.tuning import Sweep
+from docs import hooks
 from tests.building import ROOT, SHORT, mean_return, metrics_of, trained, world
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -96,8 +98,8 @@ def test_the_sweep_example_is_accepted():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_commands_shown_parse_and_name_confs_that_exist(page):
-    for name, rest in re.findall(r"^python -m alf_lite\.bin\.(\w+)(.*)", page.read_text().replace("\\\n", ""), re.M):
-        parser = importlib.import_module(f"alf_lite.bin.{name}").make_parser()
+    for name, rest in re.findall(r"^alf-lite ([\w-]+)(.*)", page.read_text().replace("\\\n", ""), re.M):
+        parser = importlib.import_module(f"alf_lite.bin.{name.replace('-', '_')}").make_parser()
         confs = getattr(parser.parse_args(shlex.split(rest, comments=True)), "conf", ())
         assert not confs or "mine.gin" in confs or Conf(confs).get("TrainerConfig.algorithm_ctor")
 
@@ -108,16 +110,27 @@ def test_the_multi_agent_example_trains():
     assert {"return/hunters", "return/prey"} <= metrics_of()[-1].keys()
 
 
-def test_the_table_of_settings_has_every_field_and_its_true_default():
-    table = (ROOT / "docs/confs.md").read_text().partition("## TrainerConfig")[2].partition("\n## ")[0]
-    fields, stated = TrainerConfig.__dataclass_fields__, {"root_dir": ""}
-    for patterns, defaults in re.findall(r"^\| (`.*?) \|(.*?)\|", table, re.MULTILINE):
-        matches = [fnmatch.filter(fields, pattern) for pattern in re.findall("`(.*?)`", patterns)]
-        assert all(matches), patterns
-        names, values = [name for each in matches for name in each], defaults.strip().split(", ")
-        stated |= zip(names, values * len(names) if len(values) == 1 else values, strict=True)
-    assert stated.keys() == fields.keys()
-    for name, words in stated.items():
-        if words and not words.startswith(("the ", "`create")):
-            default = ast.literal_eval(words.strip("`") if "'" in words else words.replace(",", "").capitalize())
-            assert (fields[name].default or None) == (default or None), name
+def test_each_parameter_of_a_public_class_or_setting_has_a_meaning():
+    with Conf().applied():
+        settings = {entry.wrapper for entry in gin_state.registered()}
+    chosen = [(path, each) for path, each in hooks.public() if inspect.isclass(each) or each in settings]
+    bare = [
+        f"{path}.{name}" for path, each in chosen for name, own in parameters_of(each)[0].items() if not own.meaning
+    ]
+    assert bare == [] and len(chosen) > 100
+
+
+def test_the_reference_gives_inherited_parameters_their_nearest_default_and_their_meaning():
+    td3 = hooks.reference().partition("### Td3Algorithm")[2].partition("###")[0]
+    assert "| `policy_delay` | `2` | the actor and the targets move on every so many updates. |" in td3
+    assert "| `n_step` | `1` | the number of real rewards in a target. |" in td3 and "Args" not in td3
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_as_written_and_both_of_its_policies_learn():
+    for line in "".join(blocks("docs/tutorial.md", "sh")).splitlines():
+        assert main.main(shlex.split(line)[1:]) == 0
+    assert Path("pole.mp4").exists() and Path("humanoid.mp4").exists() and metrics_of("runs/pole")[-1]["return"] > 100
+    exec("".join(blocks("docs/tutorial.md", "python")), names := {"__name__": "__main__"})
+    for policy in (names["policy"], names["improver"]):
+        assert policy([1.0, -1.0])[0] < 0 < policy([1.0, -1.0])[1]

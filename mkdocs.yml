@@ -1,0 +1,39 @@
+site_name: alf_lite
+site_dir: build/site
+strict: true
+hooks: [docs/hooks.py]
+exclude_docs: |
+  hooks.py
+  __pycache__/
+not_in_nav: source/
+theme: {name: readthedocs, highlightjs: false}
+validation: {omitted_files: warn, anchors: warn, unrecognized_links: warn}
+nav:
+  - Home: index.md
+  - contents.md
+  - tutorial.md
+  - Using it:
+      - python.md
+      - algorithms.md
+      - confs.md
+      - environments.md
+      - run-folder.md
+      - play.md
+  - More ways to learn:
+      - replay.md
+      - trajectories.md
+      - offline.md
+      - planning.md
+      - multi-agent.md
+      - tuning.md
+  - Speed and scale:
+      - compiling.md
+      - gpu.md
+      - scale-out.md
+      - remote-environments.md
+  - Background:
+      - results.md
+      - migrating.md
+      - architecture.md
+      - contributing.md
+      - reference.md
