@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from torch import Tensor
 
 from alf_lite.algorithms.algorithm import Algorithm
-from alf_lite.checks.ranges import NonNegative, Schedule, ShareSchedule
+from alf_lite.checks.ranges import NonNegative, Schedule, ShareSchedule, one_of
+from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.networks import ActorDistributionNetwork, ValueNetwork, state_spec_of
@@ -17,6 +18,8 @@ from alf_lite.networks.roles import with_mask
 from alf_lite.ops import distributions, losses, returns
 from alf_lite.runtime.schedules import value_of
 from alf_lite.settings.declaring import configurable
+
+Normalizing = bool | Annotated[str, one_of("discrete")]
 
 
 class ActorCriticState(NamedTuple):
@@ -39,7 +42,7 @@ class ActorCriticAlgorithm(Algorithm):
         encoder_ctor: makes a network, such as an ``EncodingNetwork``, whose output both of those read. If they read
             different keys, each gets one of its own.
         gamma, td_lambda: the discount, and GAE's lambda.
-        normalize_advantages: standardise the advantages of each batch.
+        normalize_advantages: standardise the advantages of each batch. ``"discrete"`` does so if an action is discrete.
         actor_observation_keys, critic_observation_keys: what the actor, and the value network, read of a dict
             observation: one key, or a list. By default each reads all of it.
         entropy_regularization: the weight of the policy's entropy, in nats.
@@ -57,7 +60,7 @@ class ActorCriticAlgorithm(Algorithm):
         td_lambda: ShareSchedule = 0.95,
         entropy_regularization: Schedule | None = 0.0,
         td_loss_weight: NonNegative = 0.5,
-        normalize_advantages: bool = False,
+        normalize_advantages: Normalizing = False,
         actor_observation_keys: Keys = None,
         critic_observation_keys: Keys = None,
         **kwargs: Any,
@@ -73,6 +76,8 @@ class ActorCriticAlgorithm(Algorithm):
         self.actor = build(actor_network_ctor, "actor", with_mask(spec, observation_spec), action_spec, keys=actor_keys)
         self.value = build(value_network_ctor, "value", spec, keys=critic_keys)
         self.train_state_spec = ActorCriticState(*map(state_spec_of, (self.encoder, self.actor, self.value)))
+        if normalize_advantages == "discrete":
+            normalize_advantages = any(spec.is_discrete for spec in nest.flatten(action_spec))
         self.gamma, self.td_lambda, self.normalize_advantages = gamma, td_lambda, normalize_advantages
         self.entropy_regularization, self.td_loss_weight = entropy_regularization, td_loss_weight
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from alf_lite.algorithms.actor_critic import ActorCriticAlgorithm, ActorCriticInfo
+from alf_lite.algorithms.actor_critic import ActorCriticAlgorithm, ActorCriticInfo, Normalizing
 from alf_lite.checks.errors import UserError
 from alf_lite.checks.ranges import NonNegative, PositiveSchedule
 from alf_lite.data import nest
@@ -60,7 +60,7 @@ class PPOAlgorithm(ActorCriticAlgorithm):
         kl_target: PositiveSchedule | None = None,
         adaptive_lr: bool = False,
         actor_optimizer: OptimizerLike | None = None,
-        normalize_advantages: bool = True,
+        normalize_advantages: Normalizing = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, normalize_advantages=normalize_advantages, **kwargs)

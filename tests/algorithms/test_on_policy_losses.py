@@ -266,3 +266,10 @@ def test_ars():
     assert_close(
         ars.weights, start + RATE / (2 * deviation) * sum((returns[k] - returns[k + 3]) * directions[k] for k in best)
     )
+
+
+@pytest.mark.parametrize(("space", "standardises"), [(BOX, False), (None, True)])
+def test_advantages_can_be_standardised_for_discrete_actions_alone(space, standardises):
+    ppo, rows = prepared(algorithms.PPOAlgorithm, space, normalize_advantages="discrete")
+    advantage = ready(ppo, rows).rollout_info.advantage[rows.valid]
+    assert (abs(advantage.mean()) < 1e-5) == standardises
