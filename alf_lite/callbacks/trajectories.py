@@ -15,8 +15,7 @@ class TrajectorySaver(Callback):
 
     def __init__(self, root_dir: str, engine: Engine) -> None:
         drop_after(folder := Path(root_dir, "trajectories"), engine.run.iteration)
-        self._writer, self._engine = TrajectoryWriter(folder), engine
-        StoredSpecs.of(engine.run.env).write(folder)
+        self._writer, self._engine = TrajectoryWriter(folder, specs=StoredSpecs.of(engine.run.env).text()), engine
 
     def on_start(self, trainer: Any) -> None:
         self._engine.trajectory_observers.append(self._write)

@@ -60,9 +60,7 @@ def play(
     if not (num_episodes or num_steps):
         raise UserError("play needs num_episodes or num_steps above 0.")
     step = load_weights(root_dir, algorithm, checkpoint_step, ignored_parameter_prefixes)
-    writer = TrajectoryWriter(out, save_infos) if out else None
-    if out:
-        StoredSpecs.of(env).write(out)
+    writer = TrajectoryWriter(out, save_infos, StoredSpecs.of(env).text()) if out else None
     viewer: Any = None
     if record_file:
         viewer = VideoRecorder(env, record_file, future_steps, append_blank_frames, render_prediction)

@@ -62,9 +62,11 @@ class TrajectoryWriter:
     Args:
         folder: it is made if it does not exist.
         save_infos: also write ``env_info`` and the policy's info.
+        specs: a description of the environment's spaces, which each file carries.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], save_infos: bool = False) -> None:
+    def __init__(self, folder: str | os.PathLike[str], save_infos: bool = False, specs: str = "") -> None:
+        self._constants: dict[str, Any] = {"format_version": FORMAT_VERSION} | ({"specs": specs} if specs else {})
         self._folder, self._builder = Path(folder), TrajectoryBuilder(save_infos)
         self._folder.mkdir(parents=True, exist_ok=True)
         self._numbers = itertools.count(1 + max(_numbered(self._folder), default=-1))
@@ -79,7 +81,7 @@ class TrajectoryWriter:
         target = self._folder / f"episode-{next(self._numbers):06d}.npz"
         partial = target.with_suffix(".partial")
         with partial.open("wb") as file:
-            np.savez_compressed(file, allow_pickle=False, format_version=FORMAT_VERSION, **episode)
+            np.savez_compressed(file, allow_pickle=False, **self._constants, **episode)
         partial.replace(target)
 
 
@@ -98,10 +100,14 @@ def episode_readers(
         name, arrays = (str(place), _read(place)) if dataset is None else _minari_episode(source, dataset[place])
         return tensors.map_tensors(lambda leaf: leaf[:, None], _experience(name, arrays, observation_spec, action_spec))
 
-    files = [source] if source.is_file() else sorted(source.glob("episode-*.npz"))
-    if not (places := files if dataset is None else range(len(dataset))):
+    if not (places := _files_at(source) if dataset is None else range(len(dataset))):
         raise UserError(f"{source} holds no episodes. Record some with: play --out {source}")
     return [functools.partial(read, place) for place in places]
+
+
+def recorded_specs(path: str | os.PathLike[str]) -> str:
+    """The ``specs`` that the first episode there carries, if any."""
+    return "".join(str(_read(file).get("specs", "")) for file in _files_at(Path(path))[:1])
 
 
 def minari_dataset(path: str | os.PathLike[str]) -> Any:
@@ -117,6 +123,10 @@ def drop_after(folder: Path, iteration: int) -> None:
             if _read(file)["iteration"] <= iteration:
                 return
             file.unlink()
+
+
+def _files_at(source: Path) -> list[Path]:
+    return [source] if source.is_file() else sorted(source.glob("episode-*.npz"))
 
 
 def _numbered(folder: Path) -> dict[int, Path]:

@@ -10,7 +10,7 @@ import gymnasium as gym
 from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
 from alf_lite.environments.spaces import leaves_of
-from alf_lite.replay.trajectories import minari_dataset
+from alf_lite.replay.trajectories import minari_dataset, recorded_specs
 from alf_lite.settings.trainer_config import Paths
 from alf_lite.storage.stored_specs import StoredSpecs
 
@@ -21,7 +21,9 @@ class SpacesAlone(gym.Env[Any, Any]):
     def __init__(self, dataset: Paths) -> None:
         path = next(iter(_paths(dataset)))
         if not (found := _spaces_at(path)):
-            raise UserError(f"{path} does not say which spaces it was recorded with. Name its environment with --env.")
+            raise UserError(
+                f"{path} holds no episode that says which spaces it was recorded with. Name its environment with --env."
+            )
         self.observation_space, self.action_space = found
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
@@ -52,5 +54,5 @@ def _spaces_at(path: str) -> tuple[Any, Any] | None:
         raise UserError(f"TrainerConfig.dataset names {path}, which does not exist.")
     if (dataset := minari_dataset(path)) is not None:
         return dataset.observation_space, dataset.action_space
-    specs = StoredSpecs.read(path if os.path.isdir(path) else os.path.dirname(path))
+    specs = (text := recorded_specs(path)) and StoredSpecs.parse(text, f"the specs array in {path}")
     return specs.gym_spaces if specs else None

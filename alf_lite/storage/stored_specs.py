@@ -34,18 +34,24 @@ class StoredSpecs:
     @classmethod
     def read(cls, root_dir: str | os.PathLike[str]) -> "StoredSpecs | None":
         """``None`` for a run that stored none, or whose specs are of classes that cannot be imported."""
-        path, missing = Path(root_dir, _FILE), list[values.Missing]()
-        if not path.exists():
-            return None
+        path = Path(root_dir, _FILE)
+        return cls.parse(path.read_bytes().decode("utf-8-sig", "replace"), str(path)) if path.exists() else None
+
+    @classmethod
+    def parse(cls, text: str, place: str) -> "StoredSpecs | None":
+        missing = list[values.Missing]()
         try:
-            fields = values.decode(ast.literal_eval(path.read_text(encoding="utf-8-sig")), _FILE, missing)
+            fields = values.decode(ast.literal_eval(text), _FILE, missing)
             return None if missing else cls(**fields)
         except (SyntaxError, ValueError, TypeError) as error:
-            raise UserError(f"{path} is damaged ({error}). Without it, the specs come from the environment.") from None
+            raise UserError(f"{place} is damaged ({error}). Without it, the specs come from the environment.") from None
+
+    def text(self) -> str:
+        lines = "".join(f"  {name!r}: {reading.written(values.encode(part))},\n" for name, part in vars(self).items())
+        return f"{{\n{lines}}}\n"
 
     def write(self, root_dir: str | os.PathLike[str]) -> None:
-        lines = "".join(f"  {name!r}: {reading.written(values.encode(part))},\n" for name, part in vars(self).items())
-        write_atomically(Path(root_dir, _FILE), f"{{\n{lines}}}\n")
+        write_atomically(Path(root_dir, _FILE), self.text())
 
     def observation_spec(self) -> Nest:
         return self.observation
