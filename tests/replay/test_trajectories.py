@@ -128,7 +128,7 @@ def test_a_minari_episode_ends_as_its_last_step_does(monkeypatch):
     def dataset(path):
         assert path == Path("set/data")
         episode = {"observations": np.zeros((3, 1)), "actions": np.zeros(2), "rewards": np.zeros(2), "id": 0}
-        return SimpleNamespace(iterate_episodes=lambda: [SimpleNamespace(**episode, terminations=[False, True])])
+        return [SimpleNamespace(**episode, terminations=[False, True])]
 
     monkeypatch.setitem(sys.modules, "minari", SimpleNamespace(MinariDataset=dataset))
     Path("set/data").mkdir(parents=True)
