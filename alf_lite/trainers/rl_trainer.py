@@ -210,14 +210,14 @@ class RLTrainer:
             self._register_env(env)
         else:
             env = self._create_environment(random_seed=train_seed)
-        if config.dataset:
-            check_actions(config.dataset, env)
         self._eval_env = self._create_environment(nonparallel=True, random_seed=eval_seed) if evaluates else None
         if self._eval_env is not None:
             check_same_task(env, self._eval_env)
         seed_generators(own_seed)
         self._algorithm = build_algorithm(config, env)
         self._engine = training_engine_of(self._algorithm)
+        if config.dataset:
+            check_actions(config.dataset, env)
         if config.eval_temperatures and self._eval_env is not None:  # One step shows whether a temperature applies.
             with self._engine.run.active(), Generators():
                 run_episodes(self._eval_env, Tempered(self._algorithm, 1.0), 0.0, 1, max_episode_length=1)

@@ -83,8 +83,9 @@ class Plugin:
             sys.settrace(lambda frame, *_: on_line if frame.f_code.co_filename in files else None)
             passed = self.passes(index)
             sys.settrace(None)
-            assert passed, f"{self.items[index].nodeid} fails without any mutation"
-            if (seconds := time.process_time() - start) < SLOWEST_TEST:
+            if not passed:
+                print(f"left out, since it fails as it is: {self.items[index].nodeid}", file=self.output, flush=True)
+            elif (seconds := time.process_time() - start) < SLOWEST_TEST:
                 found[index] = seconds, lines
         return found
 

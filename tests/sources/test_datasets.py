@@ -13,9 +13,11 @@ import alf_lite
 from alf_lite import UserError
 from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.bin import play, train
+from alf_lite.environments import wrappers
 from alf_lite.replay import TrajectoryWriter
 from alf_lite.transformers import ObservationNormalizer
 from tests.building import OffPolicySpy, metrics_of, quickly, trained, world
+from tests.worlds import Aim
 
 SMALL = {"num_iterations": 2, "num_updates_per_train_iter": 2, "mini_batch_size": 8, "num_eval_episodes": 1, "seed": 0}
 
@@ -103,7 +105,9 @@ def test_datasets_that_cannot_serve_are_refused_by_name():
     refused("no environment is named", dataset=None)
     quickly(env="tests.worlds:Aim", save_trajectories=True)
     shutil.copytree("run/trajectories", "data")
-    refused(r"data does not fit this environment: its action is Box\(10.*not Box\(-2", env="Pendulum-v1")
+    refused(r"episode-000000.npz does not fit this environment: observation is", env="Pendulum-v1")
+    rescaled = lambda: wrappers.RescaleAction(Aim())  # noqa: E731
+    refused(r"data does not fit this environment: its action is Box\(10.*not Box\(-1", env=rescaled)
     refused("learns from .* but TrainerConfig asks for 'dataset'", "a2c", "tests.worlds:Aim")
     shutil.rmtree("data")
     numbered()
