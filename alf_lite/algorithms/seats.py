@@ -69,8 +69,6 @@ class Seats:
         if self.is_shared:
             views, reward = at_seat(views, player[:, None]), at_seat(reward, state.mover[:, None])
             discount = (game.discount * torch.where(player == state.mover, 1, -1))[:, None]
-        else:
-            discount = torch.where(is_last, discount, 1.0)
         step_type = torch.where(is_last, StepType.LAST, torch.where(state.started, StepType.MID, StepType.FIRST))
         earned, discount = torch.where(state.started, state.earned + reward, 0.0), discount.where(state.started, 1.0)
         fields = step_type.int(), earned, discount, views, state.action, torch.zeros_like(step_type, dtype=torch.int32)

@@ -171,7 +171,7 @@ class SelfPlayAlgorithm(Algorithm):
 
     def train_on(self, unroll: Unroll) -> None:
         games, info = unroll.raw, unroll.raw.rollout_info
-        if self._seats.is_shared and (games.reward.sum(-1).abs() > 1e-4 * games.reward.abs().sum(-1)).any():
+        if self._seats.is_shared and not torch.allclose(games.reward[..., 0], -games.reward[..., 1]):
             raise UserError(
                 f"{self.policy.name} takes one player's gain to be the other's loss, but the rewards differ."
             )

@@ -69,7 +69,7 @@ class TracAlgorithm(AlgorithmWrapper):
                 if host.is_free_to_read(is_done) and is_done:
                     break
                 # KL grows with the square of a short step; where that guess is off, bisect.
-                guess = 0.9 * share * (max_kl / kl.clamp(min=1e-12)).sqrt()
+                guess = 0.9 * share * (max_kl / kl).sqrt()
                 guess = torch.where((safe < guess) & (guess < unsafe), guess, (safe + unsafe) / 2)
                 keep(share := torch.where(is_done, share, guess))
             else:

@@ -138,7 +138,7 @@ def test_tdmpc2_plans_on_its_models_return_from_the_rest_of_its_last_plan():
 
 def test_tdmpc2_explores_with_its_plans_deviation(fixed_noise):
     tdmpc, rows = prepared(algorithms.TdMpc2Algorithm, BOX, **SMALL, **PLANNER)
-    tdmpc._planner = lambda *_: (torch.full((2, 2, 2), 0.1), torch.full((2, 2, 2), 0.5))
+    tdmpc._planner = lambda *_: [torch.tensor([first, 0.9])[:, None, None].expand(2, 2, 2) for first in (0.1, 0.5)]
     fixed_noise()
     step = rows._replace(step_type=rows.step_type[0], observation=rows.observation[0]).time_step(), torch.zeros(2, 2, 2)
     for action in (tdmpc.rollout_step(*step).output, tdmpc.predict_step(*step, 1.0).output):

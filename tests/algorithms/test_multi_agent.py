@@ -8,9 +8,21 @@ from gymnasium import spaces
 from torch.testing import assert_close
 
 import alf_lite
-from alf_lite import AlgStep, Checkpointer, Collectors, LossInfo, TensorSpec, UserError, algorithms, play, schedules
+from alf_lite import (
+    AlgStep,
+    Checkpointer,
+    Collectors,
+    LossInfo,
+    TensorSpec,
+    UserError,
+    algorithms,
+    nest,
+    play,
+    schedules,
+)
 from alf_lite.algorithms import ActorCriticAlgorithm, MultiAgentAlgorithm, PPOAlgorithm
 from alf_lite.algorithms.algorithm import engine_of
+from alf_lite.algorithms.team import Team
 from alf_lite.environments import create_environment, wrappers
 from alf_lite.transformers import ObservationNormalizer
 from tests.building import (
@@ -20,6 +32,7 @@ from tests.building import (
     Spy,
     build,
     collected,
+    first_prediction,
     metrics_of,
     trained,
     trainer_for,
@@ -254,3 +267,23 @@ def test_with_a_global_state_the_critic_sees_it_and_the_policy_needs_only_each_a
     assert seen[1]["state"].equal(torch.cat([each["own"] for each in seen], -1))
     with pytest.raises(UserError, match="GlobalState needs a PettingZoo parallel environment"):
         create_environment("CartPole-v1", gym_env_wrappers=[wrappers.GlobalState])
+
+
+def test_an_agent_that_another_policy_plays_reads_as_absent():
+    env = world("Party")
+    env.reset()
+    step = env.step(nest.map_structure(lambda spec: spec.zeros((1,)), env.action_spec()))
+    team, step = Team(env, ["early"]), step._replace(reward=step.reward + 5)
+    seen = [team.view(step, torch.tensor([[plays]])) for plays in (False, True)]
+    assert [(each.step_type, each.reward == 0, each.discount, each.env_id) for each in seen] == [
+        (2, 1, 0, -1),
+        (1, 0, 1, 0),
+    ]
+
+
+def test_drawn_mappings_are_not_captured_or_shown_and_an_idle_hook_watches_no_policy(monkeypatch):
+    monkeypatch.setattr("alf_lite.capture.host.refuse", (refusals := []).append)
+    algorithm = build(league(), world("Party"))
+    assert first_prediction(algorithm).info.keys() == {"x", "y", "z"} and "mapping" in refusals[0]
+    algorithm.train_iter()
+    assert not any(engine_of(each).learner.observers for each in algorithm.policies.values())

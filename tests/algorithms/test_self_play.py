@@ -207,3 +207,37 @@ def test_what_cannot_be_played_is_refused():
     for config in ({"collectors": Collectors(1)}, {"demonstrations": "data", **REPLAY}):
         with pytest.raises(UserError, match=f"cannot train with TrainerConfig.{next(iter(config))}"):
             trained(self_play(with_adam(algorithms.DqnAlgorithm)), game(), 1, **config)
+
+
+def test_games_of_a_later_match_are_rated_and_a_checkpoint_holds_counters_replay_and_pool():
+    options = {"pool_share": 1.0, "pool_size": 3, "snapshot_interval": 2, "match_length": 1}
+    ctor, config = self_play(functools.partial(Counting, on_policy=False), **options), {**REPLAY, "unroll_length": 3}
+    algorithm, restored = (build(ctor, game(order=(0, 1), pays=(1, -1)), **config) for _ in range(2))
+    ratings = []
+    for iteration in range(3):
+        algorithm.policy.weight.data.fill_(iteration)
+        algorithm.train_iter()
+        ratings.append(algorithm.rating.item())
+    assert len(set(ratings)) == 3 and [each.weight.item() for each in algorithm.pool] == [1, 0, 0]
+    alf_lite.Checkpointer("saved", algorithm=algorithm).save(3)
+    alf_lite.Checkpointer("saved", algorithm=restored).load()
+    assert_close(restored.state_dict(), algorithm.state_dict())
+    assert (engine_of(restored).run.iteration, engine_of(restored.policy).source.shards.buffer.position) == (3, 6)
+    assert restored.ratings.shape == (4,)
+
+
+def test_an_opponent_keeps_its_own_memory():
+    class Summing(Counting):
+        def rollout_step(self, time_step, state):
+            return AlgStep((state + self.weight).long(), state + self.weight)
+
+    algorithm = build(self_play(Summing, pool_share=1.0), game(20, order=(0, 1, 0, 1), pays=(1, -1)))
+    algorithm.pool[0].weight.data.fill_(7)
+    algorithm.counts[2] = 1
+    assert {tuple(each) for each in algorithm.unroll(4).action.T.tolist()} == {(0, 7, 0, 14), (7, 0, 14, 0)}
+
+
+def test_it_needs_a_config():
+    env = game()
+    with pytest.raises(UserError, match="needs env= and config="):
+        algorithms.SelfPlayAlgorithm(env.observation_spec(), env.action_spec(), Spy, env=env)

@@ -55,21 +55,27 @@ def test_ppos_actor_follows_its_own_optimizer_and_a_huge_ratio_stays_finite():
         # A guess beyond what is known to be too far gives way to the middle.
         ([4, 0.01, 0.6], [1, 0.45, 0.725]),
         ([4, 0, 0.6], [1, 0.45, 0.725]),
+        ([4, 4, 0.01, 0.6], [1, 0.45, 0.45**2, (0.45 + 0.45**2) / 2]),
         ([4] * 8, [*(0.45**tries for tries in range(8)), 0]),
     ],
 )
-def test_trac_searches_until_the_divergence_is_between_half_its_limit_and_the_limit(divergences, shares, monkeypatch):
+@pytest.mark.parametrize("can_read", [True, False])
+def test_trac_searches_until_the_divergence_is_between_half_its_limit_and_the_limit(
+    divergences, shares, can_read, monkeypatch
+):
+    monkeypatch.setattr("alf_lite.capture.host.is_free_to_read", lambda tensor: can_read)
     inner = functools.partial(algorithms.ActorCriticAlgorithm, optimizer=optimizers.SGD(1.0))
     trac, rows = bandit(algorithms.TracAlgorithm, ac_algorithm_cls=inner, max_kl=1.0)
     bias, tried, scripted = trac.inner.value.value.bias, [], iter(divergences)
 
     def divergence(*policies):
         tried.append(bias.item())
-        return torch.full((5, 4), float(next(scripted)))
+        return torch.full((5, 4), float(next(scripted, divergences[-1])))
 
     monkeypatch.setattr(distributions, "kl_divergence", divergence)
     trac.update(rows, (), LossInfo(scalar_loss=-bias.sum()))
-    assert tried == pytest.approx(shares[: len(divergences)], rel=1e-5) and bias.item() == pytest.approx(shares[-1])
+    expected = shares[: len(divergences)] + shares[-1:] * (0 if can_read else 8 - len(divergences))
+    assert tried == pytest.approx(expected, rel=1e-5) and bias.item() == pytest.approx(shares[-1])
 
 
 def test_trac_undoes_a_step_that_is_not_finite():
@@ -126,3 +132,17 @@ def test_trpos_line_search_weighs_advantages_by_the_ratio(monkeypatch):
     )
     actor_after()
     assert means[0].abs().max() > 0.5  # The ratio starts at 1, where its log would be 0.
+
+
+@pytest.mark.parametrize("can_read", [True, False])
+def test_trpo_reports_the_divergence_of_the_step_that_it_kept(can_read, monkeypatch):
+    scripted, real = iter([9.0, 0.007, *[0.002] * 20]), distributions.kl_divergence
+
+    def divergence(*both):
+        return real(*both) if torch.is_grad_enabled() else torch.full((5, 4), next(scripted))
+
+    monkeypatch.setattr(distributions, "kl_divergence", divergence)
+    monkeypatch.setattr("alf_lite.capture.host.is_free_to_read", lambda tensor: can_read)
+    monkeypatch.setattr("alf_lite.runtime.summary.scalar", (reported := {}).__setitem__)
+    actor_after()
+    assert reported["trpo/kl"].item() == pytest.approx(0.007)

@@ -28,6 +28,7 @@ LEFT_OUT = "checking.py", "checking_capture.py", "idle_hooks.py"
 TESTS = "algorithms", "engine/test_engine.py", "engine/test_own_parts.py", "ops", "replay", "sources", "transformers"
 TESTS += (
     "networks",
+    "engine/test_own_unroll.py",
     "planning",
     "api/test_distillation.py",
     "engine/test_capture.py",

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from alf_lite import Collectors, UserError
 from alf_lite.algorithms.algorithm import engine_of
+from alf_lite.replay.blocks import BlockBuffer
 from alf_lite.sources.base import Origin
 from alf_lite.transformers import FrameStacker
 from tests.building import REPLAY, OffPolicySpy, build, metrics_of, quickly, rows_of, world
@@ -66,3 +67,11 @@ def test_a_run_resumes_with_another_number_of_collectors():
         quickly("dqn", collectors=Collectors(2, num_shards=1), num_iterations=3, **options).algorithm
     ).source
     assert [buffer.position for buffer in source.shards.buffers] == [32] and metrics_of()[-1]["iteration"] == 3
+
+
+def test_a_shard_is_ready_with_its_first_whole_window():
+    buffer, ready = BlockBuffer(1, 10, 2), []
+    for length in (1, 1, 2):
+        buffer.add_block(rows_of([1] * length), 0, None)
+        ready.append(buffer.is_ready)
+    assert ready == [False, False, True]
