@@ -206,3 +206,21 @@ def test_a_copy_of_a_buffer_takes_steps_of_its_own():
         [0, 1, 0, 1],
         [0, 1, 7, 8],
     ]
+
+
+def test_steps_in_bfloat16_are_stored_without_their_graph():
+    buffer, rows = ReplayBuffer(1, 4, 2), rows_of([1, 1])
+    buffer.add(rows._replace(observation=rows.observation.bfloat16().requires_grad_()))
+    stored = buffer.sample(1).observation
+    assert (stored.flatten().tolist(), stored.dtype, stored.requires_grad) == ([0, 1], torch.bfloat16, False)
+
+
+def test_a_priority_that_could_not_be_read_at_once_is_refused_when_asked(monkeypatch):
+    monkeypatch.setattr("alf_lite.capture.host.is_free_to_read", lambda tensor: False)
+    buffer = ReplayBuffer(1, 4, 2, priority_exponent=1.0)
+    buffer.add(rows_of([1, 1]))
+    buffer.update_priorities(buffer.sample(1).batch_info, torch.tensor([torch.nan]))
+    assert buffer.weight == 1
+    for ask in (buffer.refuse_diverged, buffer.state_dict):
+        with pytest.raises(UserError, match="not finite"):
+            ask()

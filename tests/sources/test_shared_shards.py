@@ -75,3 +75,12 @@ def test_a_shard_is_ready_with_its_first_whole_window():
         buffer.add_block(rows_of([1] * length), 0, None)
         ready.append(buffer.is_ready)
     assert ready == [False, False, True]
+
+
+@pytest.mark.parametrize("exponent", [None, 1.0])
+def test_a_block_that_repeats_nothing_keeps_its_first_window_and_only_priorities_give_weights(exponent):
+    buffer = BlockBuffer(1, 10, 2, 0, "cpu", exponent)
+    buffer.add_block(rows_of([1, 1]), 0, None)
+    assert (
+        isinstance(buffer.draw(1).batch_info.importance_weights, torch.Tensor) == bool(exponent) and buffer.weight == 1
+    )
