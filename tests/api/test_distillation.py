@@ -1,10 +1,12 @@
 import functools
 import shutil
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 import torch.distributions as td
+from gymnasium import spaces
 from torch.testing import assert_close
 
 import alf_lite
@@ -66,6 +68,7 @@ def test_a_student_resumes_and_then_plays_with_neither_its_teacher_nor_the_privi
         ({"teacher": "teachr"}, {"action_space": BOX}, "teachr holds no run.*teacher"),
         ({"teacher_observation_key": "priviledged"}, {"action_space": BOX}, "lacks. Did you mean 'privileged'"),
         ({"teacher_observation_key": "own"}, {"action_space": BOX}, "teacher was trained on the observation"),
+        ({}, {"action_space": spaces.Box(-1, 1, (2,))}, "teacher was trained on the action"),
         ({}, {}, "teacher was trained on the action"),
     ],
 )
@@ -73,3 +76,14 @@ def test_a_teacher_that_does_not_fit_is_refused(teacher, options, env, message):
     env = create_environment("tests.worlds:Track", env_kwargs=env, gym_env_wrappers=PRIVILEGED)
     with pytest.raises(UserError, match=message):
         build(with_adam(DistillationAlgorithm, **STUDENT | options), env).train_iter()
+
+
+def test_a_discrete_teacher_serves_on_observations_with_other_bounds_but_under_no_key_of_a_vector():
+    quickly(env="tests.worlds:Track", root_dir="teacher")
+    wider = functools.partial(gym.wrappers.TransformObservation, func=abs, observation_space=spaces.Box(0, 9, (3,)))
+    student = build(with_adam(DistillationAlgorithm, teacher="teacher"), world("Track", gym_env_wrappers=[wider]))
+    assert collected(student, 1, False).experience.rollout_info.dtype == torch.int64
+    with pytest.raises(UserError, match="which the observation lacks"):
+        build(
+            with_adam(DistillationAlgorithm, teacher="teacher", teacher_observation_key="all"), world("Track")
+        ).train_iter()

@@ -49,9 +49,13 @@ class Plain:
 ROUNDS = {1: [1] * 12, 2: [2] * 6, 3: [3, 3, 2, 2, 2], 4: [4, 2, 2, 2, 2]}
 
 
-@pytest.mark.parametrize("considered", [2, 4])
-def test_each_tree_of_a_batch_grows_as_it_would_alone(considered):
-    tables = 3 * torch.randn(STATES, ACTIONS), torch.randn(STATES), torch.randn(STATES)
+def test_the_actions_are_halved_in_phases_of_equal_length():
+    assert GumbelSearch(24, 8).schedule[:, 8].tolist() == [0] * 8 + [1] * 4 + [2] * 4 + [3, 3, 4, 4, 5, 5, 6, 6]
+
+
+@pytest.mark.parametrize(("considered", "spread"), [(2, 3.0), (2, 0.5), (4, 3.0)])
+def test_each_tree_of_a_batch_grows_as_it_would_alone(considered, spread):
+    tables = spread * torch.randn(STATES, ACTIONS), torch.randn(STATES), torch.randn(STATES)
     tables += (0.9 * torch.randint(-1, 2, (STATES,)),)
     following = torch.randint(STATES, (STATES, ACTIONS))
 
@@ -79,13 +83,15 @@ def test_each_tree_of_a_batch_grows_as_it_would_alone(considered):
         assert_close(found.value[index], root.improved().softmax(0) @ root.completed(), atol=1e-3, rtol=1e-3)
 
 
-def test_mppi_fits_a_gaussian_to_the_best_sequences_of_each_environment():
+@pytest.mark.parametrize("shift", [0, -3, 3])
+def test_mppi_fits_a_gaussian_to_the_best_sequences_of_each_environment(shift):
     goals, start, proposals, noise = (
         torch.rand(3, 2, 1, 1),
         torch.rand(3, 2, 1),
         torch.rand(3, 2, 2, 1),
         torch.randn(2, 3, 2, 9, 1),
     )
+    goals, noise = goals + shift, noise + shift
     found = mppi(lambda actions: -(actions - goals).abs().sum((0, 3)), start, proposals, noise, 4, 2.0)
     for b in range(2):
         mean, std = start[:, b, 0], 2.0

@@ -158,3 +158,9 @@ def test_a_weight_that_cannot_be_meant_is_refused(weight, cause):
     paths = {"ones/trajectories": 1, "tens/trajectories": weight}
     with pytest.raises(UserError, match=cause):
         trained(OffPolicySpy, world("Counter"), 1, demonstrations=paths, **REPLAY)
+
+
+def test_an_episode_carries_specs_only_if_its_writer_has_some():
+    for specs in ("", "text"):
+        TrajectoryWriter("set", specs=specs).write({})
+    assert ["specs" in np.load(file) for file in sorted(Path("set").iterdir())] == [False, True]

@@ -85,3 +85,47 @@ def test_weights_for_a_vector_reward_are_not_spread_over_the_environments():
     assert scaling.transform(step).reward.tolist() == [[1, 2], [1, 2]]
     with pytest.raises(UserError, match=r"2 weights, but a reward has the shape \(\)"):
         scaling.transform(step._replace(reward=torch.ones(2)))
+
+
+def test_moments_leave_out_what_is_not_present_even_if_that_is_everything():
+    moments, values = transformers.RunningMoments(()), torch.tensor([3.0, 50.0])
+    moments.update(values, torch.tensor([False, False]))
+    assert (moments.mean, moments.variance) == (0, 1)
+    moments.update(values, torch.tensor([True, False]))
+    assert (moments.mean, moments.variance) == (3, 0)
+    moments.update(torch.tensor([5.0, 9.0, 7.0]), torch.tensor([True, False, True]))
+    assert (moments.mean.item(), moments.variance.item()) == pytest.approx((5, 8 / 3))
+
+
+def test_the_previous_reward_can_be_left_out():
+    with Run(env=world("Bandit")).active():
+        assert transformers.PreviousStepInputs(ONE, reward=False).transformed_observation_spec.keys() == {
+            "observation",
+            "prev_action",
+        }
+
+
+def test_a_dict_observation_is_normalised_without_hindsight():
+    normalizer, rows = ObservationNormalizer({"x": ONE}), rows_of([0, 1], [2, 4])
+    normalizer.observe(rows._replace(observation={"x": rows.observation}))
+    assert normalizer.moments[0].mean == 3
+
+
+@pytest.mark.parametrize(
+    ("version", "frame", "stack"),
+    [
+        (1, (6, 5), (18, 5)),
+        (2, (6, 5), (3, 6, 5)),
+        (1, (8, 8, 2), (24, 8, 2)),
+        (2, (8, 8, 2), (8, 8, 6)),
+        (2, (5, 7, 2), (6, 5, 7)),
+    ],
+)
+def test_pictures_stack_as_channels_that_a_network_can_find(version, frame, stack):
+    with Run(TrainerConfig(None, model_version=version)).active():
+        stacker = FrameStacker(TensorSpec(frame, "uint8"), 3)
+    pictures = torch.randint(255, (3, 1, *frame), dtype=torch.uint8)
+    stacked = stacker.transform_experience(rows_of([0, 1, 1])._replace(observation=pictures)).observation[-1, 0]
+    assert stacker.transformed_observation_spec.shape == stacked.shape == stack
+    if stack == (6, 5, 7):
+        assert stacked.equal(torch.cat([each[0].permute(2, 0, 1) for each in pictures]))
