@@ -11,6 +11,7 @@ from alf_lite import UserError, algorithms, networks, optimizers
 from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.ops import losses
 from alf_lite.ops.linear import conjugate_gradient
+from alf_lite.ops.sequences import select_rows
 from tests.algorithms.by_hand import BOX, CENTER, RADIUS, flat, prepared, ready
 from tests.algorithms.test_model_losses import PLANNER, SMALL
 from tests.building import REPLAY, build, collected, first_prediction, with_adam, world
@@ -58,6 +59,7 @@ def test_tdmpc2_plans_over_all_tensors_of_the_action_as_one_vector():
     unit = tdmpc._as_unit(rows.action)
     assert_close(unit, torch.cat([rows.action["arm"].flatten(2) / 2 - 1, rows.action["grip"][..., None]], -1))
     assert_close(tdmpc._as_action(unit), rows.action)
+    assert tdmpc._as_action(unit + 9)["arm"].unique().tolist() == [4]
 
 
 def test_tdmpc2_warms_up_with_uniform_actions():
@@ -139,12 +141,13 @@ def test_conjugate_gradients_take_no_step_once_the_system_is_solved():
     assert not conjugate_gradient(lambda vector: 3 * vector, torch.full((2,), 1e-8), 3).any()
 
 
-def test_a_search_pays_each_episode_its_own_score():
+@pytest.mark.parametrize("length", [7, 9])
+def test_a_search_pays_each_episode_its_own_score(length):
     controller, rows = prepared(algorithms.SearchController, gamma=1.0, td_lambda=1.0)
-    rows = rows._replace(discount=rows.discount * ~rows.is_last())
+    rows = select_rows(rows._replace(discount=rows.discount * ~rows.is_last()), slice(length))
     paid = controller.preprocess_experience(rows).reward
     for b in range(2):
         total = 0
-        for t in range(9):
+        for t in range(length):
             total = 0 if rows.is_first()[t, b] else total + rows.reward[t, b]
             assert paid[t, b] == pytest.approx(float(total * rows.is_last()[t, b]), abs=1e-5)

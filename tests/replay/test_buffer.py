@@ -224,3 +224,9 @@ def test_a_priority_that_could_not_be_read_at_once_is_refused_when_asked(monkeyp
     for ask in (buffer.refuse_diverged, buffer.state_dict):
         with pytest.raises(UserError, match="not finite"):
             ask()
+
+
+def test_steps_that_are_on_its_device_are_not_copied_on_the_way(monkeypatch):
+    monkeypatch.setattr("alf_lite.ops.devices.moved", None)
+    (buffer := ReplayBuffer(1, 4, 2)).add(rows_of([1, 1]))
+    assert buffer.is_ready

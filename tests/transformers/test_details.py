@@ -114,6 +114,7 @@ def test_a_dict_observation_is_normalised_without_hindsight():
 @pytest.mark.parametrize(
     ("version", "frame", "stack"),
     [
+        (2, (), (3,)),
         (1, (6, 5), (18, 5)),
         (2, (6, 5), (3, 6, 5)),
         (1, (8, 8, 2), (24, 8, 2)),
@@ -129,3 +130,10 @@ def test_pictures_stack_as_channels_that_a_network_can_find(version, frame, stac
     assert stacker.transformed_observation_spec.shape == stacked.shape == stack
     if stack == (6, 5, 7):
         assert stacked.equal(torch.cat([each[0].permute(2, 0, 1) for each in pictures]))
+
+
+def test_the_reward_normaliser_carries_its_sum_over_single_rows():
+    normalizer = RewardNormalizer(gamma=0.5)
+    for _ in range(2):
+        normalizer.observe(rows_of([1], rewards=[4.0]))
+    assert normalizer.moments.mean == (4 + 6) / 2
