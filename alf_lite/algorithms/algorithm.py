@@ -53,6 +53,8 @@ class Algorithm(nn.Module):
     traceable: bool | None = None
     #: Whether ``SelfPlayAlgorithm`` hands it both players' moves, with a discount of -1 where the turn passes.
     models_opponent = False
+    #: Whether it can tell the players of a game of turns apart, as ``SelfPlayAlgorithm`` does.
+    takes_turns = False
     _device_marker: torch.Tensor
 
     def __init__(

@@ -4,6 +4,7 @@ from typing import Any
 
 from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.checks.errors import UserError
+from alf_lite.environments.turns import is_game_of_turns
 from alf_lite.processes.machine import resolve_device, torch_threads
 from alf_lite.runtime.run import Run
 from alf_lite.settings.trainer_config import TrainerConfig
@@ -30,4 +31,9 @@ def build_algorithm(config: TrainerConfig, env: Any) -> Algorithm:
         raise UserError(f"TrainerConfig.algorithm_ctor made a {type(algorithm).__name__}, not an Algorithm.")
     if algorithm.env is not env or algorithm.config is None:
         raise UserError(f"{algorithm.name}.__init__ must pass env= and config= on to Algorithm.__init__.")
+    if is_game_of_turns(env.observation_spec()) and not algorithm.takes_turns:
+        raise UserError(
+            f"this game takes turns, and {algorithm.name} would add up all players' rewards. Use it as "
+            "SelfPlayAlgorithm.policy_ctor, or name the game's parallel_env."
+        )
     return algorithm.to(device)

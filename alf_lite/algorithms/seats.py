@@ -10,6 +10,7 @@ from alf_lite.data import nest, specs
 from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
 from alf_lite.data.steps import StepType, TimeStep
+from alf_lite.environments.turns import is_game_of_turns
 from alf_lite.ops import tensors
 from alf_lite.ops.choosing import where
 
@@ -35,7 +36,7 @@ class Seats:
 
     def __init__(self, env: Any) -> None:
         spec = env.observation_spec()
-        if not (isinstance(spec, dict) and spec.keys() == {"views", "player", "discount"}):
+        if not is_game_of_turns(spec):
             raise UserError(
                 "self-play needs a PettingZoo game of turns, such as 'pettingzoo.classic.tictactoe_v3:env'."
             )

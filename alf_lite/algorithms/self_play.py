@@ -77,7 +77,7 @@ class SelfPlayAlgorithm(Algorithm):
         match_length: every so many iterations, a new opponent is drawn.
     """
 
-    traceable = False
+    traceable, takes_turns = False, True
     pool: Any
     ratings: Tensor
     rating: Tensor

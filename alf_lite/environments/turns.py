@@ -10,6 +10,10 @@ from gymnasium import spaces
 from alf_lite.checks.errors import UserError
 
 
+def is_game_of_turns(observation_spec: Any) -> bool:
+    return isinstance(observation_spec, dict) and observation_spec.keys() == {"views", "player", "discount"}
+
+
 class TurnsAdapter(gym.Env[Any, Any]):
     """The action is that of the ``player`` to move, and the reward has a component for each of ``possible_agents``.
 

@@ -132,6 +132,7 @@ class Conf:
         """Within ``applied()``: the places and keys of bindings that nothing built so far has read."""
         # Overriding a reference, as a task conf does to the one it includes, leaves that one's settings idle.
         idle = [binding for binding in self._bindings.values() if not self.is_used(binding.key)]
+        idle = [each for each in idle if (each.key, each.value) != ("create_environment.env_name", None)]
         dropped = set(self._overridden)
         for _ in idle:
             dropped |= {name for binding in idle if binding.target in dropped for name in _targets(binding)}

@@ -141,5 +141,6 @@ def test_every_number_that_has_a_range_declares_it():
     assert undeclared == {
         *(f"create_environment.{name}" for name in given),
         "SelectObservation.indices",
+        "Privileged.indices",
         "NestConcat.dim",
     }
