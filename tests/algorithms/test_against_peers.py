@@ -186,15 +186,14 @@ def test_trpo(action_space):
     assert any(torch.allclose(ours, share * theirs, atol=2e-4) for share in (0.8, 1, 1.25))
 
 
-def off_policy_pair(kind, peer_kind, action_space, options, peer_options):
+def off_policy_pair(kind, peer_kind, action_space, options, peer_options, **policy_options):
     """Ours with a batch of the peer's transitions, and the peer, whose every sample is all of those."""
     env = Recorded(Track(action_space))
     peer = peer_kind(
         "MlpPolicy",
         env,
-        policy_kwargs={"net_arch": [5], **SGD},
+        policy_kwargs={"net_arch": [5], **SGD, **policy_options},
         buffer_size=99,
-        tau=0.3,
         train_freq=1,
         **PEER,
         **peer_options,
@@ -211,7 +210,7 @@ def off_policy_pair(kind, peer_kind, action_space, options, peer_options):
 
 
 def test_dqn():
-    ours, peer, batch = off_policy_pair(algorithms.DqnAlgorithm, sb3.DQN, None, {"double": False}, {})
+    ours, peer, batch = off_policy_pair(algorithms.DqnAlgorithm, sb3.DQN, None, {"double": False}, {"tau": 0.3})
     parameters = matched(([ours.q], [peer.q_net]), ([ours.target_q], [peer.q_net_target]))
     peer.train(3, STEPS)
     for _ in range(3):
@@ -219,34 +218,68 @@ def test_dqn():
     assert_same_change(parameters)
 
 
-@pytest.mark.parametrize("held", ["actor", "critic"])
-@pytest.mark.parametrize("name", ["Ddpg", "Td3", "Sac"])
-def test_actors_and_critics(name, held, monkeypatch):
-    """The peer's actor sees critics that have already moved, and ours those before. So each is held still in turn."""
+def with_equal_noise(monkeypatch, scale):
+    noise = scale * torch.randn(STEPS, 2)
+    monkeypatch.setattr(torch, "randn", lambda shape, **_: noise.view(shape))
+    monkeypatch.setattr(torch, "randn_like", noise.view_as)
+    monkeypatch.setattr(torch.distributions.normal, "_standard_normal", lambda *_, **__: noise)
+    monkeypatch.setattr(torch.Tensor, "normal_", lambda self, mean, std: self.copy_(std * noise))
+
+
+def actor_critic_pair(kind, peer_kind, held, peer_options, **policy_options):
+    """The peer's actor sees critics that have already moved, and ours those before. So one of them is held still."""
     gin.parse_config("NormalProjectionNetwork.init_std = 1.0")
-    options = {f"{held}_optimizer": optimizers.SGD(0.0)} | (
-        {"alpha_optimizer": optimizers.Adam(RATE)} if name == "Sac" else {}
+    options = {f"{held}_optimizer": optimizers.SGD(0.0)}
+    if issubclass(kind, algorithms.SacAlgorithm):
+        options["alpha_optimizer"] = optimizers.Adam(RATE)
+    ours, peer, batch = off_policy_pair(
+        kind, peer_kind, spaces.Box(1, 5, (2,)), options, peer_options, **policy_options
     )
-    kinds = getattr(algorithms, f"{name}Algorithm"), getattr(sb3, name.upper())
-    ours, peer, batch = off_policy_pair(*kinds, spaces.Box(1, 5, (2,)), options, {})
     getattr(peer, held).optimizer.step = lambda: None
+    return ours, peer, batch
+
+
+def assert_same_updates(ours, peer, batch, parameters, count):
+    peer.train(count, STEPS)
+    for _ in range(count):
+        engine_of(ours).learner.update(batch)
+    assert_same_change(parameters)
+    if isinstance(ours, algorithms.SacAlgorithm):
+        assert ours.log_alpha[0].item() == pytest.approx(peer.log_ent_coef.item(), abs=1e-5)
+
+
+either_held = pytest.mark.parametrize("held", ["actor", "critic"])
+
+
+@either_held
+@pytest.mark.parametrize("peer_kind", [sb3.DDPG, sb3.TD3, sb3.SAC, sb3_contrib.TQC])
+def test_actors_and_critics(peer_kind, held, monkeypatch):
+    kind = getattr(algorithms, f"{peer_kind.__name__.capitalize()}Algorithm")
+    ours, peer, batch = actor_critic_pair(kind, peer_kind, held, {"tau": 0.3})
     pairs = [
         ([ours.actor], [peer.actor]),
         ([ours.critics], [peer.critic]),
         ([ours.target_critics], [peer.critic_target]),
     ]
-    parameters = matched(*pairs, *[] if name == "Sac" else [([ours.target_actor], [peer.actor_target])])
-    noise = torch.randn(STEPS, 2) * (0.5 if name == "Sac" else 2)
-    monkeypatch.setattr(torch, "randn", lambda shape, **_: noise.view(shape))
-    monkeypatch.setattr(torch, "randn_like", noise.view_as)
-    monkeypatch.setattr(torch.distributions.normal, "_standard_normal", lambda *_, **__: noise)
-    monkeypatch.setattr(torch.Tensor, "normal_", lambda self, mean, std: self.copy_(std * noise))
-    peer.train(2, STEPS)
-    for _ in range(2):
-        engine_of(ours).learner.update(batch)
-    assert_same_change(parameters)
-    if name == "Sac":
-        assert ours.log_alpha[0].item() == pytest.approx(peer.log_ent_coef.item(), abs=1e-5)
+    is_soft = isinstance(ours, algorithms.SacAlgorithm)
+    parameters = matched(*pairs, *[] if is_soft else [([ours.target_actor], [peer.actor_target])])
+    with_equal_noise(monkeypatch, 0.5 if is_soft else 2)
+    assert_same_updates(ours, peer, batch, parameters, 2)
+
+
+@either_held
+def test_crossq(held, monkeypatch):
+    """The peer normalises in its actor too, and divides a batch's variance by n - 1. Both are switched off."""
+    ours, peer, batch = actor_critic_pair(algorithms.CrossQAlgorithm, sb3_contrib.CrossQ, held, {})
+    peer.actor.latent_pi = nn.Sequential(*(each for each in peer.actor.latent_pi if not hasattr(each, "ra_var")))
+    monkeypatch.setattr(torch.Tensor, "var", lambda self, dim: torch.var(self, dim, correction=0))
+    parameters = matched(([ours.actor], [peer.actor]), ([ours.critics], [peer.critic]))
+    with_equal_noise(monkeypatch, 0.5)
+    assert_same_updates(ours, peer, batch, parameters, 6)
+    statistics = (
+        [each for each in side.buffers() if each.ndim] for side in (ours.critics.members[0].joint, peer.critic.qf0)
+    )
+    assert_close(*statistics, atol=1e-5, rtol=1e-3)
 
 
 class Drift(gym.Env):
