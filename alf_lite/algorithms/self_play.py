@@ -102,6 +102,8 @@ class SelfPlayAlgorithm(Algorithm):
         )  # The policy has the config's.
         # The number of rows in finished games differs each time, which would take a new recording.
         self._seats, config = Seats(self.env), changed(self.config, algorithm_ctor=policy_ctor, compile=False)
+        # Games lie end to end in one column, so a minibatch would otherwise default to a single window.
+        config = changed(config, mini_batch_size=config.mini_batch_size or self.env.batch_size)
         with engine_of(self).run.active():
             self.policy, *past = (build_algorithm(config, self._seats) for _ in range(1 + pool_size))
         self.policy.default_optimizer = self.policy.default_optimizer or self.default_optimizer

@@ -241,3 +241,9 @@ def test_it_needs_a_config():
     env = game()
     with pytest.raises(UserError, match="needs env= and config="):
         algorithms.SelfPlayAlgorithm(env.observation_spec(), env.action_spec(), Spy, env=env)
+
+
+def test_a_minibatch_has_by_default_a_window_for_each_game():
+    learner = functools.partial(Counting, on_policy=False)
+    algorithm = trained(self_play(learner), game(4), 1, unroll_length=6, mini_batch_length=1)
+    assert {batch.valid.shape[1] for batch in algorithm.policy.batches} <= {3, 4}
