@@ -64,3 +64,61 @@ class Higher(Scripted):
     def paid(self, player, action):
         self.first = action if self.moves == 1 else self.first
         return np.sign(self.first - action) * self.pays[player]
+
+
+class _Several:
+    """Two agents, with the spaces of a single-agent environment."""
+
+    metadata, possible_agents = {}, ["p0", "p1"]
+
+    def __init__(self, task, **options):
+        self.tasks = {agent: task(**options) for agent in self.possible_agents}
+
+    def observation_space(self, agent):
+        return self.tasks[agent].observation_space
+
+    def action_space(self, agent):
+        return self.tasks[agent].action_space
+
+    def close(self):
+        pass
+
+
+class SideBySide(_Several):
+    """A parallel environment in which each agent has its own copy of the task."""
+
+    def reset(self, seed=None, options=None):
+        self.agents = [*self.possible_agents]
+        return {agent: task.reset(seed=seed and seed + int(agent[1]))[0] for agent, task in self.tasks.items()}, {}
+
+    def step(self, actions):
+        steps = {agent: self.tasks[agent].step(action) for agent, action in actions.items()}
+        self.agents = [agent for agent, step in steps.items() if not any(step[2:4])]
+        return tuple({agent: step[field] for agent, step in steps.items()} for field in range(5))
+
+
+class InTurns(_Several, AECEnv):
+    """A game in which the players take the task's steps in turn. The mover's reward is the other's loss."""
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.agent_selection, self.seen = (
+            [*self.possible_agents],
+            "p0",
+            self.tasks["p0"].reset(seed=seed)[0],
+        )
+        self.rewards, self._cumulative_rewards, self.terminations, self.truncations, self.infos = (
+            dict.fromkeys(self.agents, blank) for blank in (0, 0, False, False, None)
+        )
+
+    def observe(self, agent):
+        return self.seen
+
+    def step(self, action):
+        mover = self.agent_selection
+        if self.terminations[mover] or self.truncations[mover]:
+            return self._was_dead_step(action)
+        self.seen, reward, terminated, truncated, _ = self.tasks["p0"].step(action)
+        self.rewards = {agent: reward if agent == mover else -reward for agent in self.agents}
+        self.terminations, self.truncations = (dict.fromkeys(self.agents, end) for end in (terminated, truncated))
+        self.agent_selection = self.agents[1 - int(mover[1])]
+        return None
