@@ -17,7 +17,7 @@ from alf_lite.environments import wrappers
 from alf_lite.replay import TrajectoryWriter
 from alf_lite.transformers import ObservationNormalizer
 from tests.building import OffPolicySpy, metrics_of, quickly, trained, world
-from tests.worlds import Aim
+from tests.worlds import Aim, Bandit
 
 SMALL = {"num_iterations": 2, "num_updates_per_train_iter": 2, "mini_batch_size": 8, "num_eval_episodes": 1, "seed": 0}
 
@@ -94,6 +94,24 @@ def test_it_trains_with_no_environment_and_goes_on_in_one(conf, task):
     assert engine_of(online).source.sample().batch_info.env_ids.tolist() == [0] * 4 + [-1] * 4
     pairs = zip(online.parameters(), offline.algorithm.parameters(), strict=True)
     assert all(now.equal(before) for now, before in pairs if now.requires_grad)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_minari_dataset_gives_the_spaces_that_no_environment_does(monkeypatch, tmp_path):
+    import minari
+    from minari.data_collector import EpisodeBuffer
+
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    ending = {"terminations": [True], "truncations": [False]}
+    episodes = [
+        EpisodeBuffer(observations=np.array([cue, cue]), actions=np.array([arm]), rewards=[float(arm == cue)], **ending)
+        for cue in range(3)
+        for arm in range(3)
+    ]
+    spaces = {"observation_space": Bandit.observation_space, "action_space": Bandit.action_space}
+    minari.create_dataset_from_buffers("every-arm-v0", episodes, **spaces)
+    policy = alf_lite.train("cql", dataset="every-arm-v0", root_dir="run", num_iterations=1, seed=0, compile=False)
+    assert [policy(cue) for cue in range(3)] == [0, 1, 2] and metrics_of()[-1]["env_steps"] == 0
 
 
 def test_datasets_that_cannot_serve_are_refused_by_name():
