@@ -116,7 +116,8 @@ class EncodingNetwork(nn.Module):
 
     def _features(self, inputs: Nest) -> Tensor:
         # Calling forward directly skips nn.Module's hook machinery, a third of a small layer's time.
-        vectors = [part.forward(leaf) for part, leaf in zip(self.parts, nest.flatten(inputs), strict=True)]
+        leaves = [inputs] if isinstance(inputs, Tensor) else nest.flatten(inputs)
+        vectors = [part.forward(leaf) for part, leaf in zip(self.parts, leaves, strict=True)]
         features = self._combined(vectors)
         if self.blocks is not None:
             return self.blocks(features.reshape(-1, features.shape[-1])).view(*features.shape[:-1], -1)
