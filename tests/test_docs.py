@@ -1,5 +1,4 @@
 import importlib
-import inspect
 import re
 import shlex
 from pathlib import Path
@@ -9,7 +8,6 @@ import pytest
 from alf_lite import Checkpointer, Conf, TensorSpec
 from alf_lite.bin import main, train
 from alf_lite.capture import traceable
-from alf_lite.settings import gin_state
 from alf_lite.settings.parameters import parameters_of
 from alf_lite.tuning import Sweep
 from docs import hooks
@@ -110,10 +108,8 @@ def test_the_multi_agent_example_trains():
     assert {"return/hunters", "return/prey"} <= metrics_of()[-1].keys()
 
 
-def test_each_parameter_of_a_public_class_or_setting_has_a_meaning():
-    with Conf().applied():
-        settings = {entry.wrapper for entry in gin_state.registered()}
-    chosen = [(path, each) for path, each in hooks.public() if inspect.isclass(each) or each in settings]
+def test_each_public_parameter_has_a_meaning():
+    chosen = list(hooks.public())
     bare = [
         f"{path}.{name}" for path, each in chosen for name, own in parameters_of(each)[0].items() if not own.meaning
     ]

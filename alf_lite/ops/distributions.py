@@ -49,13 +49,21 @@ def mode(distributions: Nest) -> Nest:
 
 
 def epsilon_greedy(distributions: Nest, epsilon: float) -> Nest:
-    """For each environment, a sample with chance ``epsilon`` and otherwise the mode."""
+    """For each environment, a sample with chance ``epsilon`` and otherwise the mode.
+
+    Args:
+        epsilon: from 0 to 1.
+    """
     greedy = mode(distributions)
     return with_chance(epsilon, sample(distributions), greedy) if epsilon else greedy
 
 
 def tempered(distribution: td.Distribution, temperature: float) -> td.Distribution:
-    """Logits are divided by the temperature, and a Gaussian's standard deviation is multiplied by it."""
+    """Logits are divided by the temperature, and a Gaussian's standard deviation is multiplied by it.
+
+    Args:
+        distribution, temperature: one distribution, and a positive number.
+    """
     base = distribution
     while hasattr(base, "base_dist"):
         base = base.base_dist
@@ -80,7 +88,12 @@ def policy_in(step: AlgStep) -> Nest:
 
 
 def with_chance(chance: float, chosen: Nest, otherwise: Nest) -> Nest:
-    """For each environment, ``chosen`` with the given chance."""
+    """For each environment, ``chosen`` with the given chance.
+
+    Args:
+        chance: from 0 to 1.
+        chosen, otherwise: nests of ``[B, ...]`` tensors.
+    """
     if type(chosen) is Tensor:  # The usual case, at every step of DQN.
         draws = torch.rand(chosen.shape[:1] + (1,) * (chosen.ndim - 1), device=chosen.device)
         return torch.where(draws < chance, chosen, otherwise)
@@ -104,13 +117,21 @@ def entropy(distributions: Nest, outer_rank: int = 2) -> Tensor:
 
 
 def kl_divergence(first: Nest, second: Nest, outer_rank: int = 2) -> Tensor:
-    """``KL(first || second)``, in nats."""
+    """``KL(first || second)``, in nats.
+
+    Args:
+        first, second: nests of distributions with the same layout.
+    """
     pairs = zip(nest.flatten(first), nest.flatten(second), strict=True)
     return _total((td.kl_divergence(p, q) for p, q in pairs), outer_rank)
 
 
 def rsample_with_log_prob(distribution: td.Distribution, outer_rank: int = 2) -> tuple[Tensor, Tensor]:
-    """A reparameterised sample and its log-probability, without inverting any squashing."""
+    """A reparameterised sample and its log-probability, without inverting any squashing.
+
+    Args:
+        distribution: one continuous distribution.
+    """
     if isinstance(distribution, SquashedNormal):
         raw = distribution.normal.rsample()
         return distribution.squash(raw), sum_past(distribution.raw_log_prob(raw), outer_rank)

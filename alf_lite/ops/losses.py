@@ -14,12 +14,22 @@ __all__ = ["clipped_surrogate_loss", "masked_mean", "project_onto_support", "sta
 
 
 def clipped_surrogate_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
-    """PPO's ``-min(ratio * A, clamp(ratio, 1 - clip, 1 + clip) * A)``."""
+    """PPO's ``-min(ratio * A, clamp(ratio, 1 - clip, 1 + clip) * A)``.
+
+    Args:
+        ratio: each action's probability now, over its probability when it was taken.
+        advantage, clip: ``A``, of the ratio's shape, and the clip range.
+    """
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
 
 
 def project_onto_support(values: Tensor, probabilities: Tensor, support: Tensor) -> Tensor:
-    """C51's projection: share each ``[..., N]`` atom between its two neighbours on an even ``support``."""
+    """C51's projection: share each ``[..., N]`` atom between its two neighbours on an even ``support``.
+
+    Args:
+        values, probabilities: where each atom lies, and its weight.
+        support: evenly spaced returns, in rising order.
+    """
     position = ((values - support[0]) / (support[1] - support[0])).clamp(0, len(support) - 1)
     below = position.floor().clamp(max=len(support) - 2)
     upper_share = position - below
@@ -40,13 +50,21 @@ def quantile_huber_loss(quantiles: Tensor, samples: Tensor) -> Tensor:
 
 
 def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
-    """The mean of ``values``, which may lack trailing rows, where ``valid``; 0 if nothing is."""
+    """The mean of ``values``, which may lack trailing rows, where ``valid``; 0 if nothing is.
+
+    Args:
+        values: ``[T, B]``, or fewer rows.
+    """
     valid = valid[: len(values)]
     return torch.where(valid, values, 0).sum() / valid.sum().clamp(min=1)
 
 
 def standardize(values: Tensor, valid: Tensor) -> Tensor:
-    """Shift and scale ``values`` to mean 0 and deviation 1 over the valid entries of all learners."""
+    """Shift and scale ``values`` to mean 0 and standard deviation 1 over the valid entries of all learners.
+
+    Args:
+        values: ``[T, B]``, or fewer rows.
+    """
     centered = values - batch_mean(values, valid)
     return centered / (batch_mean(centered.square(), valid).sqrt() + 1e-8)
 

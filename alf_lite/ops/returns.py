@@ -34,6 +34,9 @@ def discounted_sums(terms: Tensor, decay: Tensor) -> Tensor:
     """``s[t] = terms[t] + decay[t] * s[t+1]``, with nothing past the end.
 
     Each pass doubles the span that is summed, so ``T`` rows take ``log2(T)`` passes.
+
+    Args:
+        terms, decay: ``[T, B]`` each.
     """
     span = 1
     while span < len(terms):
@@ -67,6 +70,9 @@ def vtrace(
     With ``rho`` and ``c`` the clipped ratios ``pi(a) / mu(a)`` of the trained to the acting policy,
     ``vs[t] - V[t] = rho[t] * delta[t] + gamma * lambda * d[t+1] * c[t] * (vs[t+1] - V[t+1])``. The
     advantage is the same with ``rho`` for ``c``, so on-policy it is GAE.
+
+    Args:
+        log_ratio: ``log pi(a) - log mu(a)`` of each row's action.
     """
     rho, advantage, target = vtrace_parts(
         reward, discount, is_last, value, log_ratio, gamma, td_lambda, rho_clip, c_clip
@@ -103,7 +109,11 @@ class NStepReturn(NamedTuple):
 
 
 def n_step_returns(reward: Tensor, discount: Tensor, is_last: Tensor, gamma: float, n: int) -> NStepReturn:
-    """Up to ``n`` discounted rewards and where to bootstrap after them: ``[T, B]`` in, ``[T-n, B]`` out."""
+    """Up to ``n`` discounted rewards and where to bootstrap after them: ``[T, B]`` in, ``[T-n, B]`` out.
+
+    Args:
+        n: the most steps that are summed. A sum stops earlier where its episode ends.
+    """
     length = reward.shape[0] - n
     total, factor = reward[1 : length + 1], gamma * discount[1 : length + 1]
     row = torch.arange(1, length + 1, device=reward.device)[:, None].expand_as(total)

@@ -24,6 +24,11 @@ def scan(
 
     The state returns to ``initial_state`` (zeros by default) wherever ``is_first``. With no state,
     ``step`` is called once, on all rows as one batch.
+
+    Args:
+        step: the function of one ``[B, ...]`` row.
+        inputs: a nest of ``[T, B, ...]`` tensors.
+        state, initial_state: the state at row 0, and at the start of an episode.
     """
     leaves, build = tensors.take_apart(inputs)
     if nest.is_empty(state):
@@ -46,7 +51,11 @@ def episode_start_rows(is_first: Tensor) -> Tensor:
 
 
 def select_rows(values: Nest, rows: Tensor | slice | int) -> Nest:
-    """Some rows of ``[T, B, ...]`` leaves: one, a slice, or ``[N, B]`` row numbers for each column."""
+    """Some rows of ``[T, B, ...]`` leaves: one, a slice, or ``[N, B]`` row numbers for each column.
+
+    Args:
+        values, rows: a nest, and the rows to take.
+    """
     if not isinstance(rows, Tensor):
         return tensors.map_tensors(lambda leaf: leaf[rows], values)
     columns = torch.arange(rows.shape[1], device=rows.device)

@@ -43,7 +43,11 @@ def take_apart(nest: Nest) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], N
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], nest: Nest) -> Nest:
-    """Apply ``function`` to every tensor, the parameters of distributions included."""
+    """Apply ``function`` to every tensor, the parameters of distributions included.
+
+    Args:
+        function: from a tensor to a tensor.
+    """
     tensors, build = take_apart(nest)
     return build([function(tensor) for tensor in tensors])
 
@@ -64,7 +68,11 @@ def concat(nests: Sequence[Nest], dim: int) -> Nest:
 
 
 def split(nest: Nest, count: int, dim: int) -> list[Nest]:
-    """The inverse of ``concat``, for ``count`` equal parts."""
+    """The inverse of ``concat``, for ``count`` equal parts.
+
+    Args:
+        count: the number of parts.
+    """
     if count <= 1:
         return [nest] * count
     tensors, build = take_apart(nest)
@@ -72,7 +80,11 @@ def split(nest: Nest, count: int, dim: int) -> list[Nest]:
 
 
 def tensor_extend_zero(values: Tensor) -> Tensor:
-    """``[T, ...]`` in, ``[T+1, ...]`` out, with zeros in the last row."""
+    """``[T, ...]`` in, ``[T+1, ...]`` out, with zeros in the last row.
+
+    Args:
+        values: a tensor whose first dimension is time.
+    """
     return torch.cat([values, values.new_zeros((1, *values.shape[1:]))])
 
 

@@ -79,6 +79,9 @@ def batch_mean(values: Tensor, valid: Tensor) -> Tensor:
     """The mean of ``values``, which may lack trailing rows, over the valid rows of all learners' batches.
 
     Each learner gets the same number, and a gradient whose average over learners is that mean's.
+
+    Args:
+        values: ``[T, B]``, or fewer rows.
     """
     learners, valid = in_force, valid[: values.shape[0]]
     own, count = torch.where(valid, values, 0).sum(), valid.sum()
@@ -89,7 +92,11 @@ def batch_mean(values: Tensor, valid: Tensor) -> Tensor:
 
 
 def mean_over_learners(values: Tensor) -> Tensor:
-    """The mean of every learner's ``values``, such as a gradient; with several learners, it has no gradient."""
+    """The mean of every learner's ``values``, such as a gradient; with several learners, it has no gradient.
+
+    Args:
+        values: this learner's tensor, of the same shape as the others'.
+    """
     return in_force.total(values) / in_force.size
 
 

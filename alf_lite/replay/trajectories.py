@@ -86,7 +86,11 @@ class TrajectoryWriter:
 
 
 def load_trajectories(path: str | os.PathLike[str], observation_spec: Nest, action_spec: Nest) -> Experience:
-    """The episodes of a folder, one file or a local Minari dataset, end to end as ``[N, 1]`` rows."""
+    """The episodes of a folder, one file or a local Minari dataset, end to end as ``[N, 1]`` rows.
+
+    Args:
+        path: the folder or file, or the dataset's id.
+    """
     return tensors.concat([read() for read in episode_readers(path, observation_spec, action_spec)], 0)
 
 

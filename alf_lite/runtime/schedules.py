@@ -29,7 +29,11 @@ _Points = Annotated[
 
 
 def value_of(schedule: Schedule) -> Any:
-    """The present value of a number or schedule: a float or, for a schedule in compiled code, a tensor."""
+    """The present value of a number or schedule: a float or, for a schedule in compiled code, a tensor.
+
+    Args:
+        schedule: a number, or a function of no arguments.
+    """
     if not callable(schedule):
         return float(schedule)
     held = run.current().schedule_tensors

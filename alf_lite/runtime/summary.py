@@ -22,6 +22,9 @@ def enable_summary(flag: bool = True) -> None:
     """Switch summaries on or off, for the current run and a bare algorithm that is built next.
 
     A trainer switches its own on when it starts.
+
+    Args:
+        flag: true is on.
     """
     run.current().summaries_enabled = flag
 
@@ -70,7 +73,11 @@ def get_global_counter() -> int:
 
 
 def scalar(name: str, data: Any, step: int | None = None) -> None:
-    """Record a number, by default against the run's environment steps."""
+    """Record a number, by default against the run's environment steps.
+
+    Args:
+        name, data, step: the curve's name, the number, and its place on the x-axis.
+    """
     if should_record_summaries():
         value = data.detach() if isinstance(data, torch.Tensor) else data
         writer().add_scalar(
@@ -79,7 +86,11 @@ def scalar(name: str, data: Any, step: int | None = None) -> None:
 
 
 def histogram(name: str, data: Any, step: int | None = None) -> None:
-    """Record the distribution of a tensor's finite values."""
+    """Record the distribution of a tensor's finite values.
+
+    Args:
+        name, data, step: the chart's name, the tensor, and the place on the x-axis, which is by default the run's step.
+    """
     if should_record_summaries():
         values = torch.as_tensor(data).detach().float().flatten()
         values = values[values.isfinite()]
@@ -91,7 +102,11 @@ def histogram(name: str, data: Any, step: int | None = None) -> None:
 
 @contextlib.contextmanager
 def scope(name: str) -> Iterator[None]:
-    """Put ``name/`` in front of the summaries recorded in the block."""
+    """Put ``name/`` in front of the summaries recorded in the block.
+
+    Args:
+        name: the prefix.
+    """
     current = run.current()
     outer, current.summary_prefix = current.summary_prefix, f"{current.summary_prefix}{name}/"
     try:

@@ -13,6 +13,9 @@ def configurable(target: Function) -> Function:
 
     It knows numbers, booleans, strings, ``None``, callables, schedules, and lists, tuples and unions of those.
     ``Annotated[float, Range(0, 1)]`` adds a range.
+
+    Args:
+        target: a class or a function.
     """
     return configurable_in(target.__module__)(target)
 

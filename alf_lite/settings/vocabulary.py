@@ -24,6 +24,10 @@ _MEANINGS = {
     "value": "``[T, B]``: the estimated value of each row.",
     "is_first is_last": "``[T, B]``: the rows that start an episode, or end one.",
     "valid": "``[T, B]``: the rows that count.",
+    "nest": "tuples, namedtuples, lists and dicts, nested in any way.",
+    "nests": "a list of nests that have the same layout.",
+    "distributions": "a nest of ``torch.distributions``, with one for each part of the action.",
+    "network": "a module that maps ``(inputs, state)`` to ``(output, state)``.",
     "dim": "the dimension of each tensor along which it works.",
 }
 COMMON_MEANINGS = {name: meaning for names, meaning in _MEANINGS.items() for name in names.split()}
