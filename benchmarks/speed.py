@@ -16,7 +16,7 @@ from typing import Any
 from alf_lite.environments import create_environment
 from alf_lite.processes.machine import available_cores
 from alf_lite.processes.worker import ProcessWorker
-from alf_lite.settings.parcel import Parcel
+from alf_lite.settings.portable_call import PortableCall
 from benchmarks.contenders import Baselines, Ours, RslRl
 from benchmarks.jobs import JOBS, Job
 
@@ -48,7 +48,7 @@ def physics_seconds() -> float:
 @contextlib.contextmanager
 def started(make: Callable[[], Any]) -> Iterator[ProcessWorker]:
     with contextlib.closing(ProcessWorker("a contender")) as worker:
-        worker.build(Parcel(make))
+        worker.build(PortableCall(make))
         worker.receive()
         yield worker
 

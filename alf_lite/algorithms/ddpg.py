@@ -33,7 +33,7 @@ class DdpgInfo(NamedTuple):
 class DdpgAlgorithm(TemporalDifferenceAlgorithm):
     """Critics learn ``r + gamma * min Q'(s', mu'(s'))``, and the actor climbs ``Q(s, mu(s))``.
 
-    Noises are deviations of a Gaussian, as shares of half the action's range.
+    Noises are standard deviations of a Gaussian, as shares of half the action's range.
 
     Args:
         exploration_noise: added while collecting.
@@ -69,8 +69,8 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
         self.train_state_spec = ActorAndCriticsState(state_spec_of(self.actor), self.critics.state_spec)
         self._exploration_noise = exploration_noise
         self._target_noise = target_noise, target_noise_clip
-        self.tie("actor", actor_optimizer, self.actor)
-        self.tie("critic", critic_optimizer, self.critics)
+        self.assign_loss("actor", actor_optimizer, self.actor)
+        self.assign_loss("critic", critic_optimizer, self.critics)
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         action, actor_state = self.actor(time_step.observation, state.actor)
@@ -115,8 +115,8 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
         return LossInfo(losses, extra={"target": target}, priority=self.priority(experience, errors[..., 0]))
 
     def after_update(self, experience: Experience, train_info: DdpgInfo) -> None:
-        self.target_actor.follow()
-        self.target_critics.follow()
+        self.target_actor.soft_update()
+        self.target_critics.soft_update()
 
     def _with_noise(self, action: Nest, deviation: float, limit: float = torch.inf) -> Nest:
         if not (isinstance(deviation, Tensor) or deviation):

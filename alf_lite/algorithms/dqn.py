@@ -104,7 +104,7 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
         return LossInfo(loss, extra={"td_error": error}, priority=self.priority(experience, error))
 
     def after_update(self, experience: Experience, train_info: DqnInfo) -> None:
-        self.target_q.follow()
+        self.target_q.soft_update()
 
     @torch.no_grad()
     def _target(self, n_step: NStepReturn, later: Rows, state: Nest) -> Tensor:

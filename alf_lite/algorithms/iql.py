@@ -77,9 +77,9 @@ class IqlAlgorithm(TemporalDifferenceAlgorithm):
         if not nest.is_empty([*map(state_spec_of, (self.actor, self.critics, self.value))]):
             raise UserError(f"{self.name} needs networks without memory. Use FrameStacker, or TD3+BC.")
         self._expectile, self._inverse_temperature, self._max_weight = expectile, inverse_temperature, max_weight
-        self.tie("actor", actor_optimizer, self.actor)
-        self.tie("critic", critic_optimizer, self.critics)
-        self.tie("value", critic_optimizer, self.value)
+        self.assign_loss("actor", actor_optimizer, self.actor)
+        self.assign_loss("critic", critic_optimizer, self.critics)
+        self.assign_loss("value", critic_optimizer, self.value)
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         policy, _ = self.actor(time_step.observation, state)
@@ -111,7 +111,7 @@ class IqlAlgorithm(TemporalDifferenceAlgorithm):
         return LossInfo(losses, extra=extra, priority=self.priority(experience, errors[..., 0]))
 
     def after_update(self, experience: Experience, train_info: IqlInfo) -> None:
-        self.target_critics.follow()
+        self.target_critics.soft_update()
 
     def _clipped(self, action: Nest) -> Nest:
         """The critics must learn from the action that the environment takes."""

@@ -16,7 +16,7 @@ from alf_lite.capture import host
 from alf_lite.checks.errors import UserError, did_you_mean
 from alf_lite.checks.ranges import NonNegativeSchedule
 from alf_lite.data.nest import Nest
-from alf_lite.data.steps import AlgStep, TimeStep
+from alf_lite.data.steps import STORED_FIELDS, AlgStep, TimeStep
 from alf_lite.engine.collector import Acting, Row
 from alf_lite.ops import tensors
 from alf_lite.ops.choosing import where
@@ -214,7 +214,7 @@ class MultiAgentAlgorithm(Algorithm):
                 actions[agent] = action if is_sole else where(plays[:, index], action, actions[agent])  # type: ignore[index]
             new_state[name] = team.by_environment((transform_state, step.state))
             if collects:  # The collector stacks these rows; their raw steps are views of its own.
-                infos[name] = Row(TimeStep(), TimeStep(*seen[:6]), own_state, step._replace(state=()))
+                infos[name] = Row(TimeStep(), TimeStep(*seen[STORED_FIELDS]), own_state, step._replace(state=()))
             elif epsilon_greedy is not None:
                 infos[name] = step.info
         return AlgStep(actions, new_state, infos)

@@ -101,9 +101,9 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         if continuous:
             self.model_version = run.current().model_version
         self._target_entropy_share, self._use_entropy_reward = target_entropy_share, use_entropy_reward
-        self.tie("actor", actor_optimizer, self.actor)
-        self.tie("critic", critic_optimizer, self.critics)
-        self.tie("alpha", alpha_optimizer, self.log_alpha)
+        self.assign_loss("actor", actor_optimizer, self.actor)
+        self.assign_loss("critic", critic_optimizer, self.critics)
+        self.assign_loss("alpha", alpha_optimizer, self.log_alpha)
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         policy, actor_state = self.actor(time_step.observation, state.actor)
@@ -138,7 +138,7 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         return self._with_policy_losses(experience, train_info, 0.5 * errors.square().sum(-1), errors[..., 0])
 
     def after_update(self, experience: Experience, train_info: SacInfo) -> None:
-        self.target_critics.follow()
+        self.target_critics.soft_update()
 
     def value_of_critics(self, q: Tensor) -> Tensor:
         """One value from the ``[..., critics]`` estimates."""

@@ -14,7 +14,7 @@ from alf_lite.checks.errors import UserError
 from alf_lite.checks.ranges import Count, Share, Size
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
-from alf_lite.data.steps import AlgStep, TimeStep
+from alf_lite.data.steps import STORED_FIELDS, AlgStep, TimeStep
 from alf_lite.engine.collector import Acting, Row
 from alf_lite.ops import tensors
 from alf_lite.ops.choosing import where
@@ -220,7 +220,7 @@ class SelfPlayAlgorithm(Algorithm):
             steps, nest.map_structure(lambda leaf: leaf.flatten(0, 1), state.acting)
         )
         step = acting.act(seen, own)
-        return Row(steps, TimeStep(*seen[:6]), own, step), self._by_game((transform_state, step.state))
+        return Row(steps, TimeStep(*seen[STORED_FIELDS]), own, step), self._by_game((transform_state, step.state))
 
     def _moved(
         self, game: TimeStep, state: SelfPlayState, steps: TimeStep, action: Nest, acting: Nest

@@ -156,7 +156,7 @@ class TdMpc2Algorithm(LatentModelAlgorithm):
     @torch.no_grad()
     def after_update(self, experience: Experience, train_info: TdMpc2Info) -> None:
         """``scale`` follows the distance between the 5th and the 95th percentile of the policy's values."""
-        self.target_critics.follow()
+        self.target_critics.soft_update()
         ordered = train_info.policy_q[0].flatten().sort().values
         tail = len(ordered) // 20
         self.scale.lerp_((ordered[-1 - tail] - ordered[tail]).clamp(min=1), _SCALE_RATE)

@@ -108,8 +108,12 @@ class TemporalDifferenceAlgorithm(Algorithm):
         later = Rows(*inputs, slice(1, None) if self.bootstrap_rows == 1 else n_step.row, not nest.is_empty(state))
         return Rows(*inputs, trained, False), select_rows(experience.action, trained), n_step, later
 
+    def assign_loss(self, loss: str, optimizer: OptimizerLike | None, module: nn.Module | nn.Parameter) -> None:
+        """Train ``module`` only on the named loss, with its own optimizer or else ``optimizer=``."""
+        self.tie(loss, optimizer, module)
+
     def tie(self, loss: str, optimizer: OptimizerLike | None, module: nn.Module | nn.Parameter) -> None:
-        """Have ``module`` follow only the named loss, with its own optimizer or else ``optimizer=``."""
+        """``assign_loss`` under its first name, which a subclass may have overridden."""
         if not (optimizer or self.default_optimizer):
             raise UserError(f"{self.name} has no optimizer for its {loss}. Pass {loss}_optimizer= or optimizer=.")
         self.add_optimizer(optimizer or self.default_optimizer, [module], loss)

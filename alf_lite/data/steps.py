@@ -11,6 +11,8 @@ ACTION_MASK = "action_mask"
 LOST_OBSERVATION = "lost_observation"
 #: The key of ``predict_step``'s info that holds a plan, whose leaves are ``[B, steps, ...]``.
 PLAN = "plan"
+#: The fields from ``step_type`` to ``env_id``, with which both a ``TimeStep`` and an ``Experience`` begin.
+STORED_FIELDS = slice(6)
 
 
 class StepType:
@@ -25,8 +27,8 @@ class TimeStep(NamedTuple):
     """What a batch of environments returns; leaves are ``[B, ...]``.
 
     ``reward`` is what ``prev_action`` earned. LAST holds the true final observation; its ``discount``
-    is 0 if the episode terminated and 1 if it was cut off. The action chosen on LAST is not executed. A ``discount`` of
-    0 on MID, as on the loss of a life, ends the returns before it while the episode goes on.
+    is 0 if the episode terminated and 1 if it was truncated. The action chosen on LAST is not executed. A ``discount``
+    of 0 on MID, as on the loss of a life, ends the returns before it while the episode goes on.
     """
 
     step_type: Any = ()
@@ -97,12 +99,12 @@ class Experience(NamedTuple):
 
     def time_step(self) -> TimeStep:
         """The part that came from the environment."""
-        return TimeStep(*self[:6])
+        return TimeStep(*self[STORED_FIELDS])
 
 
 def make_experience(time_step: TimeStep, alg_step: AlgStep, state: Nest) -> Experience:
     """One ``[B]`` row: a step, what the algorithm did on it, and the state that it started from."""
-    return Experience(*time_step[:6], alg_step.output, alg_step.info, state, ~time_step.is_last())
+    return Experience(*time_step[STORED_FIELDS], alg_step.output, alg_step.info, state, ~time_step.is_last())
 
 
 class LossInfo(NamedTuple):

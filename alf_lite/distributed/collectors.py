@@ -15,7 +15,7 @@ from alf_lite.distributed.ray_workers import Placement
 from alf_lite.runtime.model_version import model_version_of
 from alf_lite.settings.conf import in_force
 from alf_lite.settings.declaring import configurable
-from alf_lite.settings.parcel import Parcel
+from alf_lite.settings.portable_call import PortableCall
 from alf_lite.settings.trainer_config import TrainerConfig
 
 _MOST_PROCESSES = 512
@@ -75,5 +75,5 @@ class Collectors:
         if self.listen and (config.data_parallel or in_force().get("create_environment.addresses")):
             raise UserError("collectors cannot join a run that has several learners, or environments behind servers.")
         own = config_for_a_collector(config, self.device, model_version_of(config))
-        parcel = Parcel(functools.partial(CollectorProcess, own, make_environment))
-        return functools.partial(Fleet, self, parcel, remote=messages.remote_options() if self.listen else None)
+        builder = PortableCall(functools.partial(CollectorProcess, own, make_environment))
+        return functools.partial(Fleet, self, builder, remote=messages.remote_options() if self.listen else None)

@@ -22,7 +22,7 @@ from alf_lite.processes.learners import Share
 from alf_lite.processes.restarting import RestartingWorker
 from alf_lite.processes.seeds import derive_seeds
 from alf_lite.processes.worker import Portable
-from alf_lite.settings.parcel import Parcel
+from alf_lite.settings.portable_call import PortableCall
 from alf_lite.sources.base import Origin, Unroll
 from alf_lite.sources.sampled import Replay
 
@@ -49,7 +49,7 @@ class Fleet:
     With ``remote``, its ``RemoteOptions``, further collectors may join at ``door.address``.
     """
 
-    def __init__(self, options: Any, parcel: Parcel, algorithm: Any, remote: Any = None) -> None:
+    def __init__(self, options: Any, builder: PortableCall, algorithm: Any, remote: Any = None) -> None:
         engine = engine_of(algorithm)
         self._options, self._algorithm, self._run, self._source = options, algorithm, engine.run, engine.source
         # The latest request of each kind and name, for a collector that takes the place of a dead one.
@@ -79,7 +79,7 @@ class Fleet:
                 self.door = Door(options.listen, remote, self._run.conf_text, engine.local.example())
             # Ray ties a local cluster's life to the thread that starts it, so the first workers start here.
             for rank, thread in enumerate(self._threads):
-                self._workers.append(self._start(rank, parcel))
+                self._workers.append(self._start(rank, builder))
                 thread.start()
             self._wait_for(lambda: len(self._ready) == options.count)
             if self.door:
@@ -195,14 +195,14 @@ class Fleet:
             if self._error:
                 raise self._error
 
-    def _start(self, rank: int, parcel: Parcel) -> RestartingWorker:
+    def _start(self, rank: int, builder: PortableCall) -> RestartingWorker:
         options, run = self._options, self._run
         share = Share(run.learners.rank * options.count + rank, run.learners.size * options.count)
 
         def arguments(life: int) -> tuple[Any, ...]:
             return *self._arguments(share, life), list(self._requests.values())
 
-        return RestartingWorker(lambda: options.placement.start(f"collector {rank}"), parcel, arguments)
+        return RestartingWorker(lambda: options.placement.start(f"collector {rank}"), builder, arguments)
 
     def _arguments(self, share: Share, life: int = 0) -> tuple[Share, int, bool]:
         (seed,) = derive_seeds(self._run.seed, 1, self._first_iteration, share.rank, life)

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from alf_lite.checks.errors import UserError, WorkerLostError, import_extra
-from alf_lite.processes.worker import EXIT_SECONDS, Answer, Host, ProcessWorker, Worker
+from alf_lite.processes.worker import EXIT_SECONDS, Answer, ProcessWorker, Worker, WorkerEnd
 
 # For each of an actor's options: its name among a cluster's resources, its unit, and our setting.
 _RESOURCES = {
@@ -63,7 +63,9 @@ class RayWorker(Worker):
     def __init__(self, name: str, ray: ModuleType, reserved: dict[str, float]) -> None:
         super().__init__(name)
         self._ray = ray
-        self._actor = ray.remote(Host).options(**{"num_cpus": 0, **reserved}, scheduling_strategy="SPREAD").remote()
+        self._actor = (
+            ray.remote(WorkerEnd).options(**{"num_cpus": 0, **reserved}, scheduling_strategy="SPREAD").remote()
+        )
 
     def send(self, method: str, *arguments: Any) -> None:
         self._pending = self._actor.answer.remote(method, arguments)

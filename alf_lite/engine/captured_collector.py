@@ -9,7 +9,7 @@ from torch import Tensor
 from alf_lite.capture import host
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
-from alf_lite.data.steps import LOST_OBSERVATION, Experience, StepType, TimeStep
+from alf_lite.data.steps import LOST_OBSERVATION, STORED_FIELDS, Experience, StepType, TimeStep
 from alf_lite.engine.collector import Collector, Row, cut_short
 from alf_lite.engine.program import Capture, Program
 from alf_lite.environments.batched import BatchedEnvironment
@@ -81,7 +81,9 @@ class CapturedCollector(Collector):
         """Move the present step and states into the fixed tensors; returns whether they can be."""
         raw, seen = self._kept(self._raw), self._time_step
         changed = {
-            name: getattr(seen, name) for name in TimeStep._fields[:6] if getattr(seen, name) is not getattr(raw, name)
+            name: getattr(seen, name)
+            for name in TimeStep._fields[STORED_FIELDS]
+            if getattr(seen, name) is not getattr(raw, name)
         }
         present = raw, changed, self._transform_state, self._state
         if not all(isinstance(leaf, Tensor) for leaf in nest.flatten(present)):
@@ -105,7 +107,7 @@ class CapturedCollector(Collector):
 
     def _kept(self, raw: TimeStep) -> Any:
         """No built-in class reads ``env_info``, which need not be made of tensors."""
-        return TimeStep(*raw[:6]) if self._capture.is_built_in and not self._shares_memory else raw
+        return TimeStep(*raw[STORED_FIELDS]) if self._capture.is_built_in and not self._shares_memory else raw
 
     def _see(self, is_new: Any = True) -> None:
         raw, changed, *states = self._fixed
@@ -120,7 +122,7 @@ class CapturedCollector(Collector):
         step, executes = self._acting.act(self._time_step, state), host.on_host(lambda: self._executes)
         valid = (raw.step_type != StepType.LAST) & executes
         leaves, build = tensors.take_apart(
-            (Experience._make((*raw[:6], step.output, step.info, state, valid, ())), changed)
+            (Experience._make((*raw[STORED_FIELDS], step.output, step.info, state, valid, ())), changed)
         )
         if not self._rows:
             self._rows = [leaf.new_empty((self._size, *leaf.shape)) for leaf in leaves]

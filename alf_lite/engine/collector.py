@@ -12,7 +12,7 @@ from alf_lite.capture import host
 from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
-from alf_lite.data.steps import LOST_OBSERVATION, AlgStep, Experience, StepType, TimeStep
+from alf_lite.data.steps import LOST_OBSERVATION, STORED_FIELDS, AlgStep, Experience, StepType, TimeStep
 from alf_lite.engine import step_checks
 from alf_lite.engine.arrivals import Arrivals
 from alf_lite.engine.patience import REMEDY, Patience
@@ -35,7 +35,9 @@ class Row(NamedTuple):
         """The unroll of rows that have been stacked to ``[T, B]``."""
         taken = self.policy_step.output, self.policy_step.info, self.state
         taken = tensors.detach(taken) if has_graph else taken
-        raw, seen = (Experience._make((*steps[:6], *taken, valid, ())) for steps in (self.raw, self.time_step))
+        raw, seen = (
+            Experience._make((*steps[STORED_FIELDS], *taken, valid, ())) for steps in (self.raw, self.time_step)
+        )
         return Unroll(raw, seen, length, self.policy_step.info if has_graph else None)
 
 
@@ -180,7 +182,7 @@ class Collector:
         """The step on the policy's device, in tensors that the environment will not write into."""
         raw, self._env_device = given, given.step_type.device
         if self._copies or self._env_device != self._device:
-            raw = TimeStep(*devices.moved(given[:6], self._device))._replace(env_info=given.env_info)
+            raw = TimeStep(*devices.moved(given[STORED_FIELDS], self._device))._replace(env_info=given.env_info)
         self._arrivals.add(given if given.step_type.is_cpu else raw)
         return raw
 
@@ -204,10 +206,10 @@ def cut_short(unroll: Unroll, infos: list[Nest]) -> Unroll:
 
 def _stacked(rows: list[Row], length: int, complete_episodes: bool) -> Unroll:
     if len(rows) == 1 == length:  # The collector is done with this step, so a view of it serves.
-        raw = TimeStep(*nest.map_structure(lambda leaf: leaf.unsqueeze(0), rows[0].raw[:6]))
+        raw = TimeStep(*nest.map_structure(lambda leaf: leaf.unsqueeze(0), rows[0].raw[STORED_FIELDS]))
     else:
-        raw = TimeStep(*tensors.stack([row.raw[:6] for row in rows]))
-    fields = [index for index in range(6) if rows[0].time_step[index] is not rows[0].raw[index]]
+        raw = TimeStep(*tensors.stack([row.raw[STORED_FIELDS] for row in rows]))
+    fields = [index for index in range(STORED_FIELDS.stop) if rows[0].time_step[index] is not rows[0].raw[index]]
     action, info, state, *seen = tensors.stack(
         [(row.policy_step.output, row.policy_step.info, row.state, *(row.time_step[i] for i in fields)) for row in rows]
     )

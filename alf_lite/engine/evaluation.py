@@ -32,7 +32,7 @@ def run_episodes(
 
     All environments start together and each counts once a round, so short episodes are not favoured.
     ``observer`` gets every row, the LAST included, with the environments whose episodes count. If ``gives_up`` is
-    true of the steps that the open episodes have taken, they are cut off and no others are played.
+    true of the steps that the open episodes have taken, they are truncated and no others are played.
     """
     limited = _CutOff(env)
     collector = Collector(limited, algorithm, epsilon_greedy)
@@ -84,7 +84,7 @@ class Tempered:
 
 
 class _CutOff:
-    """An environment whose episodes all end, as cut off, ``length`` steps after a reset."""
+    """An environment whose episodes all end, as truncated, ``length`` steps after a reset."""
 
     def __init__(self, env: Any) -> None:
         self._env, self.steps, self.length = env, 0, math.inf

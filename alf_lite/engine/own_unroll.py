@@ -7,7 +7,7 @@ from torch import Tensor
 
 from alf_lite.checks.errors import UserError
 from alf_lite.data import nest, specs
-from alf_lite.data.steps import AlgStep, Experience, TimeStep
+from alf_lite.data.steps import STORED_FIELDS, AlgStep, Experience, TimeStep
 from alf_lite.engine.arrivals import Arrivals
 from alf_lite.engine.collector import Row
 from alf_lite.engine.protocol import Trainable
@@ -119,7 +119,7 @@ class OwnUnroll(LocalSupplier):
         given, returned = (select_rows(each.time_step(), -1) for each in (raw, seen))
         if self._rows and not specs.mismatches(given.observation, env.observation_spec(), (env.batch_size,), ""):
             expected, _ = algorithm.transform_timestep(given, algorithm.get_initial_transform_state(env.batch_size))
-            fields = zip(given[:6], returned[:6], expected[:6], strict=True)
+            fields = zip(given[STORED_FIELDS], returned[STORED_FIELDS], expected[STORED_FIELDS], strict=True)
             if all(_same(own, wanted) or not _same(own, theirs) for own, theirs, wanted in fields):
                 return
         raise UserError(

@@ -114,15 +114,15 @@ class LocalSupplier:
         return unroll, self._counts(collector, seconds, collector.current)
 
     def _counts(
-        self, tally: Collector | Arrivals, env_seconds: float | None = None, current: TimeStep | None = None
+        self, counter: Collector | Arrivals, env_seconds: float | None = None, current: TimeStep | None = None
     ) -> list[StepCounts]:
         """Takes what has been counted since the last call."""
         episodes = []
-        if tally.episodes:
+        if counter.episodes:
             first_id = self._run.share.rank * self._run.env.batch_size
-            episodes = [episode._replace(env_id=first_id + episode.env_id) for episode in tally.episodes]
-            tally.episodes.clear()
-        steps, tally.tracker.env_steps = tally.tracker.env_steps, 0
+            episodes = [episode._replace(env_id=first_id + episode.env_id) for episode in counter.episodes]
+            counter.episodes.clear()
+        steps, counter.tracker.env_steps = counter.tracker.env_steps, 0
         return [StepCounts(steps, episodes, env_seconds, self._recorder.finished(current) if self._recorder else ())]
 
 

@@ -22,7 +22,7 @@ from alf_lite.environments.shards import Shard, StepArrays, common_description
 from alf_lite.environments.spaces import Leaf, leaves_of
 from alf_lite.environments.window import Rendering
 from alf_lite.processes.worker import Portable, ProcessWorker
-from alf_lite.settings.parcel import Parcel, count_as_read
+from alf_lite.settings.portable_call import PortableCall, count_as_read
 
 # Waking a sleeping core takes a tenth of a fast step, so both ends poll this long before they sleep.
 _SPIN_SECONDS = 0.002
@@ -55,7 +55,7 @@ class BatchedEnvironment(Reachable, Rendering):
                 name = f"worker {index} (environments {rows[0]} to {rows[-1]})"
                 self._workers.append(ProcessWorker(name, _SPIN_SECONDS, [memory.fileno()]))
                 resources.callback(self._workers[-1].close)
-                self._workers[-1].build(Parcel(make, light=True))
+                self._workers[-1].build(PortableCall(make, light=True))
             self._local = resources.enter_context(contextlib.closing(shards[0][1]())) if step_in_caller else None
             descriptions = [self._local.description] if self._local else []
             for worker in self._workers:

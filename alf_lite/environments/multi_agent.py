@@ -48,8 +48,8 @@ class ParallelEnvAdapter(gym.Env[Any, Any]):
         observations, rewards, terminations, truncations, _ = self.parallel_env.step(chosen)
         observation = self._observe(observations, terminations, truncations)
         reward = np.array([rewards.get(agent, 0.0) for agent in self._agents.values()])
-        ended, cut_off = not self.parallel_env.agents, any(truncations.values())
-        return observation, reward, ended and not cut_off, ended and cut_off, {}
+        ended, truncated = not self.parallel_env.agents, any(truncations.values())
+        return observation, reward, ended and not truncated, ended and truncated, {}
 
     def render(self) -> Any:
         return self.parallel_env.render()

@@ -50,8 +50,8 @@ class TurnsAdapter(gym.Env[Any, Any]):
         self.game.step(action)
         reward = np.array([self.game.rewards.get(each, 0.0) for each in self._players], np.float32)
         observation = self._observe()
-        ended, cut_off = not self.game.agents, bool(self._discount.any())
-        return observation, reward, ended and not cut_off, ended and cut_off, {}
+        ended, truncated = not self.game.agents, bool(self._discount.any())
+        return observation, reward, ended and not truncated, ended and truncated, {}
 
     def render(self) -> Any:
         return self.game.render()

@@ -30,7 +30,11 @@ def state_spec_of(network: nn.Module | None) -> Nest:
 
 
 def run_sequence(network: nn.Module, inputs: Nest, state: Nest, is_first: Tensor) -> Nest:
-    """The outputs for ``[T, B]`` inputs, from ``state`` at row 0 and from zeros after each FIRST."""
+    """The outputs for ``[T, B]`` inputs, from ``state`` at row 0 and from zeros after each FIRST.
+
+    Args:
+        inputs, state: nests of ``[T, B, ...]`` and of ``[B, ...]`` tensors.
+    """
     if _takes_sequences(type(network)):
         return network(inputs, state, is_first=is_first)[0]
     return scan(network, inputs, state, is_first)
@@ -67,7 +71,7 @@ class Ensemble(nn.Module):
 
 
 class TargetNetwork(nn.Module):
-    """A frozen copy that moves ``tau`` of the way to its source on every ``period``-th ``follow``.
+    """A frozen copy that moves ``tau`` of the way to its source on every ``period``-th ``soft_update``.
 
     Args:
         source: the network to copy.
@@ -100,10 +104,15 @@ class TargetNetwork(nn.Module):
 
     @property
     def is_due(self) -> bool:
-        """Whether the next ``follow`` moves it."""
+        """Whether the next ``soft_update`` moves it."""
         return host.branch(lambda: self._turns.is_due)
 
+    def soft_update(self) -> None:
+        """Polyak averaging of the weights, if it is due. Buffers are copied."""
+        self.follow()
+
     def follow(self) -> None:
+        """``soft_update`` under its first name, which a subclass may have overridden."""
         # In a recording this is a tensor, so that one program serves the calls that move and those that do not.
         moves = host.on_host(self._turns.take)
         if moves is False:

@@ -65,13 +65,13 @@ class NormalProjectionNetwork(nn.Module):
     """A diagonal Gaussian over a continuous action, in the action's own units.
 
     Args:
-        init_std: the starting deviation, as a share of half the action's range where that is finite.
-        state_dependent_std: compute the deviation from the features.
+        init_std: the starting standard deviation, as a share of half the action's range where that is finite.
+        state_dependent_std: compute the standard deviation from the features.
         squash: pass the Gaussian through tanh into the bounds, as SAC does. Otherwise the
             environment clips a sample that lies outside.
         output_gain: the scale of the starting weights; small ones start the policy near the centre.
-        min_std: a floor under the deviation, in the units of ``init_std``. A falling schedule keeps exploration
-            up early, where an entropy bonus on clipped actions would let the deviation grow without limit.
+        min_std: a floor under the standard deviation, in the units of ``init_std``. A falling schedule keeps
+            exploration up early, where an entropy bonus on clipped actions would let it grow without limit.
     """
 
     def __init__(

@@ -22,7 +22,7 @@ class MirrorSymmetric(nn.Module):
     """Averages a network over an observation and its mirror image.
 
     A value becomes ``(v(s) + v(M s)) / 2``. Given an ``action_spec``, the network is an actor: its action,
-    mean or logits become ``(f(s) + M_a f(M s)) / 2``, and its deviation likewise without the signs.
+    mean or logits become ``(f(s) + M_a f(M s)) / 2``, and its standard deviation likewise without the signs.
     ``mirror_map`` defaults to the one that the current environment declares.
 
     Args:

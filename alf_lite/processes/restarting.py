@@ -9,12 +9,12 @@ from alf_lite.processes.worker import Builder, Worker
 
 
 class RestartingWorker:
-    """Any thread may call it. ``arguments`` gives those of ``parcel`` for each life, counted from 0."""
+    """Any thread may call it. ``arguments`` gives those of ``builder`` for each life, counted from 0."""
 
     def __init__(
-        self, start: Callable[[], Worker], parcel: Builder, arguments: Callable[[int], Sequence[Any]] = lambda life: ()
+        self, start: Callable[[], Worker], builder: Builder, arguments: Callable[[int], Sequence[Any]] = lambda life: ()
     ) -> None:
-        self._start, self._parcel, self._arguments = start, parcel, arguments
+        self._start, self._builder, self._arguments = start, builder, arguments
         #: Held during a call. Hold it too, to keep ``life`` as it is until your own call.
         self.lock, self._closing = threading.RLock(), threading.Lock()
         self.life, self._closed, self._is_built = 0, False, False
@@ -28,7 +28,7 @@ class RestartingWorker:
         with self.lock:
             try:
                 if not self._is_built:
-                    self._worker.build(self._parcel, *self._arguments(self.life))
+                    self._worker.build(self._builder, *self._arguments(self.life))
                     self._worker.receive()
                     self._is_built = True
                 return method and self._worker.call(method, *arguments)

@@ -30,7 +30,7 @@ Answer = tuple[type[Exception] | None, Any]
 
 
 class Builder(Protocol):
-    """Builds a worker's object, as a ``Parcel`` does."""
+    """Builds a worker's object, as a ``PortableCall`` does."""
 
     def __call__(self, *arguments: Any) -> Any: ...
 
@@ -55,18 +55,18 @@ class Portable:
         return pickle.loads, (self._pickled,)
 
 
-class Host:
+class WorkerEnd:
     """The worker's end. The first call builds the object, and later ones reach its attributes."""
 
     def __init__(self) -> None:
-        self._guest: Any = None
+        self._served: Any = None
 
     def answer(self, name: str, arguments: Sequence[Any]) -> Answer:
         try:
             if name == "__init__":
-                self._guest = arguments[0](*arguments[1:])
+                self._served = arguments[0](*arguments[1:])
                 return None, arguments[0].reads()
-            member = getattr(self._guest, name)
+            member = getattr(self._served, name)
             return None, member(*arguments) if callable(member) else member
         except UserError as error:
             return UserError, message_of(error)
@@ -74,8 +74,8 @@ class Host:
             return WorkerError, traceback.format_exc()
 
     def close(self) -> None:
-        if hasattr(self._guest, "close"):
-            self._guest.close()
+        if hasattr(self._served, "close"):
+            self._served.close()
 
 
 class Worker:
@@ -84,9 +84,9 @@ class Worker:
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def build(self, parcel: Builder, *arguments: Any) -> None:
+    def build(self, builder: Builder, *arguments: Any) -> None:
         """Start to build the object; ``receive`` waits for that, and gives the bindings that it read."""
-        self.send("__init__", parcel, *arguments)
+        self.send("__init__", builder, *arguments)
 
     def call(self, method: str, *arguments: Any) -> Any:
         self.send(method, *arguments)
@@ -159,9 +159,9 @@ def serve(socket_fd: int, spin_seconds: float, caller: int) -> None:
         signal.signal(number, lambda *_: None)
     threading.Thread(target=_leave_with_the_caller, args=(caller,), daemon=True).start()
     connection = Connection(socket_fd)
-    with contextlib.closing(Host()) as host, contextlib.suppress(EOFError, OSError):
+    with contextlib.closing(WorkerEnd()) as end, contextlib.suppress(EOFError, OSError):
         while True:
-            connection.send_bytes(pickle.dumps(host.answer(*_receive(connection, spin_seconds))))
+            connection.send_bytes(pickle.dumps(end.answer(*_receive(connection, spin_seconds))))
 
 
 def _leave_with_the_caller(caller: int) -> None:

@@ -64,7 +64,7 @@ class Hindsight:
         )
         (reward, old_reward), (ends_now, ended_by_goal) = (each.unflatten(0, (2, *chosen.shape)) for each in verdicts)
         self._compare_with_stored(batch, old_reward, ended_by_goal)
-        # An episode that ended by reaching its old goal is now only cut off there.
+        # An episode that ended by reaching its old goal is now only truncated there.
         discount = torch.where(ends_now, 0.0, torch.where(ended_by_goal & batch.is_last(), 1.0, batch.discount))
         earned = chosen & ~batch.is_first()
         # Nothing follows the step that reaches the new goal, until the next episode starts.

@@ -20,7 +20,7 @@ from alf_lite.transformers.statistics import RunningMoments
 
 @configurable_in("alf_lite.transformers.observations")
 class ObservationNormalizer(LeafTransformer):
-    """Shift and scale floats and bytes to mean 0 and deviation 1, then clip to ``±clipping`` (0: do not).
+    """Shift and scale floats and bytes to mean 0 and standard deviation 1, then clip to ``±clipping`` (0: do not).
 
     With ``mirror``, the statistics also cover each observation's mirror image, so that normalising and
     mirroring commute, as ``MirrorSymmetric`` needs. Under hindsight, those of the desired goal also cover the

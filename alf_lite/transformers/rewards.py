@@ -56,7 +56,7 @@ class RewardClipping(DataTransformer):
 
 @configurable
 class RewardNormalizer(DataTransformer):
-    """Divide rewards by the deviation of their discounted sum so far in the episode, then clip.
+    """Divide rewards by the standard deviation of their discounted sum so far in the episode, then clip.
 
     Nothing is subtracted, since that would change whether ending an episode pays.
 
@@ -73,7 +73,7 @@ class RewardNormalizer(DataTransformer):
         self._running: Tensor | None = None
 
     def transform(self, steps: Any) -> Any:
-        # Until a reward has been seen the deviation is 0, and says nothing about their size.
+        # Until a reward has been seen the standard deviation is 0, and says nothing about their size.
         deviation = torch.where(self.moments.variance > 0, self.moments.deviation, 1.0)
         return steps._replace(reward=(steps.reward / deviation).clamp_(-self._limit, self._limit))
 

@@ -14,7 +14,7 @@ from alf_lite.checks.errors import UserError, WorkerLostError
 from alf_lite.distributed.ray_workers import Placement
 from alf_lite.processes.machine import Generators
 from alf_lite.processes.restarting import RestartingWorker
-from alf_lite.settings.parcel import Parcel
+from alf_lite.settings.portable_call import PortableCall
 from alf_lite.storage.run_folder import write_atomically
 
 Architecture = dict[str, Any]
@@ -30,7 +30,7 @@ class Evaluations:
 
     def __init__(self, evaluator: Evaluator, num_workers: int, placement: Placement) -> None:
         self._local, self._count, self._placement = _Judge(evaluator), num_workers, placement
-        self._parcel = Parcel(lambda: _Judge(evaluator)) if num_workers else None
+        self._builder = PortableCall(lambda: _Judge(evaluator)) if num_workers else None
         self._idle: queue.SimpleQueue[RestartingWorker] = queue.SimpleQueue()
         self._workers: list[RestartingWorker] = []
         self._read_up_to = 0
@@ -80,9 +80,9 @@ class Evaluations:
                 write_atomically(folder / "best_architectures.json", json.dumps(best, indent=1))
 
     def _in_workers(self, architectures: list[Architecture]) -> list[Outcome]:
-        assert self._parcel
+        assert self._builder
         while len(self._workers) < self._count:
-            self._workers.append(RestartingWorker(lambda: self._placement.start("an evaluator"), self._parcel))
+            self._workers.append(RestartingWorker(lambda: self._placement.start("an evaluator"), self._builder))
             self._idle.put(self._workers[-1])
         with ThreadPoolExecutor(self._count) as pool:
             return list(pool.map(self._in_a_worker, architectures))

@@ -14,7 +14,7 @@ from alf_lite.bin import train
 from alf_lite.distributed.collector_process import CollectorProcess
 from alf_lite.distributed.packing import pack, unpack
 from alf_lite.processes.learners import Share
-from alf_lite.settings.parcel import Parcel
+from alf_lite.settings.portable_call import PortableCall
 from alf_lite.transformers import ObservationNormalizer
 from tests.building import REPLAY, Spy, build, metrics_of, quickly, trainer_for, with_adam, world
 
@@ -66,9 +66,9 @@ def test_initial_priorities_are_the_errors_of_the_windows_that_they_land_on():
 
 def test_bindings_that_gin_cannot_write_reach_other_processes():
     gin.bind_parameter("Counter.length", math.inf)
-    parcel = Parcel(functools.partial(gin.query_parameter, "Counter.length"))
+    call = PortableCall(functools.partial(gin.query_parameter, "Counter.length"))
     gin.clear_config()
-    assert parcel() == math.inf
+    assert call() == math.inf
 
 
 def test_a_two_hook_algorithm_sees_every_transition_once_from_a_subclassed_trainer():

@@ -103,7 +103,7 @@ class _Server:
 
 
 class RemoteShard(Shard):
-    """The servers step at the same time. If one is lost, its episode is cut off at the last observation."""
+    """The servers step at the same time. If one is lost, its episode is truncated at the last observation."""
 
     def __init__(self, addresses: Sequence[str], seeds: Sequence[int], options: wire.RemoteOptions) -> None:
         self._servers, self._options = [_Server(address, options) for address in addresses], options
@@ -148,7 +148,7 @@ class RemoteShard(Shard):
             try:
                 self._write(index, self._servers[index].receive())
             except _AwayError as error:
-                _log.warning("%s was lost (%s), and its episode is cut off.", self._servers[index].name, error)
+                _log.warning("%s was lost (%s), and its episode is truncated.", self._servers[index].name, error)
                 self._lost.add(index)
                 if self._arrays.step_type[index] == StepType.LAST:
                     self._start_episode(index, None)

@@ -1,4 +1,4 @@
-"""``Parcel``: a function with the gin bindings of the moment, for another process. Nothing here imports torch."""
+"""``PortableCall``: a function with the gin bindings of the moment, for another process. Nothing here imports torch."""
 
 import importlib
 import io
@@ -30,7 +30,7 @@ _FROZEN = (
 )
 
 
-class Parcel:
+class PortableCall:
     """A function that another process can call as this one would now: with its import path and gin bindings.
 
     A ``light`` one, for environments, imports only what unpickling the function does, and skips the other bindings.
