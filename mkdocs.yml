@@ -10,7 +10,6 @@ theme: {name: readthedocs, highlightjs: false}
 validation: {omitted_files: warn, anchors: warn, unrecognized_links: warn}
 nav:
   - Home: index.md
-  - contents.md
   - tutorial.md
   - Using it:
       - python.md
