@@ -17,8 +17,9 @@ from alf_lite.algorithms.muzero import MuZeroAlgorithm
 from alf_lite.algorithms.policy_only import BehaviorCloningAlgorithm, PolicyGradientAlgorithm
 from alf_lite.algorithms.ppo import PPOAlgorithm
 from alf_lite.algorithms.pqn import PqnAlgorithm
+from alf_lite.algorithms.random_policy import RandomAlgorithm
 from alf_lite.algorithms.sac import SacAlgorithm
-from alf_lite.algorithms.search import RandomAlgorithm, SearchController
+from alf_lite.algorithms.search import SearchController
 from alf_lite.algorithms.self_play import SelfPlayAlgorithm
 from alf_lite.algorithms.td3_bc import Td3BcAlgorithm
 from alf_lite.algorithms.tdmpc2 import TdMpc2Algorithm

@@ -17,7 +17,7 @@ from alf_lite.engine.loop import Engine
 from alf_lite.engine.own_unroll import OwnUnroll
 from alf_lite.engine.suppliers import LocalSupplier, NoSteps
 from alf_lite.ops import distributions
-from alf_lite.ops.losses import reduce_losses
+from alf_lite.ops.reducing import reduce_losses
 from alf_lite.ops.sequences import scan
 from alf_lite.optimizers.from_torch import OptimizerLike
 from alf_lite.optimizers.groups import minimize

@@ -14,7 +14,7 @@ from alf_lite.engine.captured_collector import CapturedCollector
 from alf_lite.engine.collector import Collector
 from alf_lite.networks.modes import steady
 from alf_lite.ops import tensors
-from alf_lite.processes.machine import Generators
+from alf_lite.processes.generators import Generators
 from alf_lite.processes.seeds import seed_generators
 from alf_lite.settings.trainer_config import TrainerConfig, changed
 from alf_lite.sources import Window

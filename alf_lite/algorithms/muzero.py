@@ -14,7 +14,8 @@ from alf_lite.data.specs import TensorSpec
 from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.networks.masks import ActionMasks
 from alf_lite.networks.projections import choices_of
-from alf_lite.ops import distributions, losses, returns, tensors
+from alf_lite.ops import distributions, returns, tensors
+from alf_lite.ops.reducing import window_priorities
 from alf_lite.planning.latent import Heads, ahead, cross_entropy, within_episode
 from alf_lite.planning.tree_search import GumbelSearch, Node, SearchResult
 from alf_lite.runtime.run import is_warming_up
@@ -150,7 +151,7 @@ class MuZeroAlgorithm(LatentModelAlgorithm):
             name: self._weights.get(name, 1.0) * (counts[: len(each)] * each).mean(0)
             for name, each in train_info.items()
         }
-        return LossInfo(sum(terms.values()), extra=terms, priority=losses.window_priorities(experience, terms["value"]))
+        return LossInfo(sum(terms.values()), extra=terms, priority=window_priorities(experience, terms["value"]))
 
     def _step(self, latent: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The next latent state, and the logits of the reward and of the discount."""

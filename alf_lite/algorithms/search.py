@@ -1,17 +1,11 @@
-"""Algorithms for a search, in which an episode makes some choices and is paid their score."""
+"""``SearchController``: PPO for a search, in which an episode makes some choices and is paid their score."""
 
 from typing import Annotated, Any
 
-import torch
-
-from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.algorithms.ppo import PPOAlgorithm
 from alf_lite.checks.ranges import one_of
-from alf_lite.data import nest
 from alf_lite.data.nest import Nest
-from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
-from alf_lite.networks.masks import ActionMasks
-from alf_lite.networks.projections import CategoricalProjectionNetwork
+from alf_lite.data.steps import Experience
 from alf_lite.ops import returns
 from alf_lite.settings.declaring import configurable
 
@@ -44,37 +38,3 @@ class SearchController(PPOAlgorithm):
         is_whole = (first.cumsum(0) > 0) & (last.flip(0).cumsum(0).flip(0) > 0)
         paid = score * (~first if self._pays_every_step else last)
         return super().preprocess_experience(experience._replace(reward=paid, valid=experience.valid & is_whole))
-
-
-@configurable
-class RandomAlgorithm(Algorithm):
-    """Chooses uniformly among the actions that are allowed, and learns nothing. It is the baseline for any other."""
-
-    def __init__(self, observation_spec: Nest, action_spec: Nest, **kwargs: Any) -> None:
-        super().__init__(observation_spec, action_spec, **kwargs)
-        self._masks = ActionMasks(observation_spec, action_spec)
-        # With no weights, each of these gives all of its choices the same logit.
-        self.choosers = torch.nn.ModuleDict(
-            {
-                str(index): CategoricalProjectionNetwork(1, spec, 0.0).requires_grad_(False)
-                for index, spec in enumerate(nest.flatten(action_spec))
-                if spec.is_discrete
-            }
-        )
-
-    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        nothing = torch.zeros_like(time_step.discount)[:, None]
-        pairs = zip(nest.flatten(self.action_spec), self._masks.as_options(time_step.observation), strict=True)
-        actions = [
-            self.choosers[str(index)](nothing, **mask)[0].sample()
-            if spec.is_discrete
-            else spec.sample(nothing.shape[:1]).to(self.device)
-            for index, (spec, mask) in enumerate(pairs)
-        ]
-        return AlgStep(nest.pack_sequence_as(self.action_spec, actions), state)
-
-    def train_sequence(self, experience: Experience, state: Nest) -> Nest:
-        return ()
-
-    def calc_loss(self, experience: Experience, train_info: Nest) -> LossInfo:
-        return LossInfo(torch.zeros_like(experience.discount))

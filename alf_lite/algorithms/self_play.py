@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from alf_lite.algorithms.algorithm import Algorithm, engine_of, training_engine_of
 from alf_lite.algorithms.building import build_algorithm
-from alf_lite.algorithms.search import RandomAlgorithm
+from alf_lite.algorithms.random_policy import RandomAlgorithm
 from alf_lite.algorithms.seats import OpenGames, Seats, SeatState, at_seat
 from alf_lite.checks.errors import UserError
 from alf_lite.checks.ranges import Count, Share, Size

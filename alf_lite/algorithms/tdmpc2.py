@@ -15,7 +15,8 @@ from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
 from alf_lite.data.steps import PLAN, AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.networks import ActionRange, Ensemble, TargetNetwork
-from alf_lite.ops import distributions, losses, returns
+from alf_lite.ops import distributions, returns
+from alf_lite.ops.reducing import window_priorities
 from alf_lite.optimizers.from_torch import OptimizerLike
 from alf_lite.planning.latent import Heads, ahead, simplices, within_episode
 from alf_lite.planning.mppi import mppi
@@ -151,7 +152,7 @@ class TdMpc2Algorithm(LatentModelAlgorithm):
         terms = {name: _WEIGHTS[name] * (weights[:-1] * each).mean(0) for name, each in train_info.model_losses.items()}
         objective = train_info.policy_q / self.scale.clone() + self._entropy_weight * train_info.entropy
         total = {"loss": sum(terms.values()), "actor": -(weights * objective).mean(0)}
-        return LossInfo(total, extra=terms, priority=losses.window_priorities(experience, terms["value"]))
+        return LossInfo(total, extra=terms, priority=window_priorities(experience, terms["value"]))
 
     @torch.no_grad()
     def after_update(self, experience: Experience, train_info: TdMpc2Info) -> None:

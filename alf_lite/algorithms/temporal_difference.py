@@ -15,7 +15,8 @@ from alf_lite.data.steps import Experience
 from alf_lite.networks import Ensemble, run_sequence
 from alf_lite.networks.building import Keys, NetworkCtor, build_network, key_list, refuse_copies
 from alf_lite.networks.roles import Role
-from alf_lite.ops import losses, returns
+from alf_lite.ops import returns
+from alf_lite.ops.reducing import window_priorities
 from alf_lite.ops.sequences import select_rows
 from alf_lite.optimizers.from_torch import OptimizerLike
 from alf_lite.runtime.schedules import value_of
@@ -120,4 +121,4 @@ class TemporalDifferenceAlgorithm(Algorithm):
 
     def priority(self, experience: Experience, errors: Tensor) -> Any:
         """Each window's mean absolute error over its valid rows, if replay is prioritised."""
-        return losses.window_priorities(experience, errors)
+        return window_priorities(experience, errors)

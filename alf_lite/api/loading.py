@@ -9,7 +9,7 @@ from alf_lite.api.policy import Policy, policy_for
 from alf_lite.api.training import bind_params, plain_errors
 from alf_lite.checks.errors import UserError, did_you_mean
 from alf_lite.playback.opening import algorithm_for, opened_run
-from alf_lite.processes.machine import Generators
+from alf_lite.processes.generators import Generators
 from alf_lite.runtime import run
 from alf_lite.settings.conf import Conf
 from alf_lite.settings.pretrained import run_at

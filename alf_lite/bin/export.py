@@ -28,8 +28,9 @@ def make_parser() -> argparse.ArgumentParser:
 def export(flags: argparse.Namespace) -> None:
     root_dir = command.find_run(flags.root_dir)
 
-    from alf_lite.playback.export import RandomSteps, export_onnx
+    from alf_lite.playback.export import export_onnx
     from alf_lite.playback.opening import algorithm_for, names_its_environment, opened_run
+    from alf_lite.playback.random_steps import RandomSteps
     from alf_lite.storage.run_record import conf_file
     from alf_lite.storage.weights import load_weights
 

@@ -36,8 +36,8 @@ def serve(flags: argparse.Namespace) -> None:
     conf = command.read_conf(flags.conf, flags)
 
     from alf_lite.environments.create import create_environment
+    from alf_lite.environments.remote.options import RemoteOptions
     from alf_lite.environments.remote.server import EnvironmentServer
-    from alf_lite.environments.remote.wire import RemoteOptions
 
     rendering = {"render_mode": "rgb_array"} if flags.render else {}
     make = functools.partial(create_environment, addresses=(), eval_addresses=(), seed=flags.seed, batch_size=1)

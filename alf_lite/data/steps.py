@@ -104,7 +104,9 @@ class Experience(NamedTuple):
 
 def make_experience(time_step: TimeStep, alg_step: AlgStep, state: Nest) -> Experience:
     """One ``[B]`` row: a step, what the algorithm did on it, and the state that it started from."""
-    return Experience(*time_step[STORED_FIELDS], alg_step.output, alg_step.info, state, ~time_step.is_last())
+    return Experience._make(
+        (*time_step[STORED_FIELDS], alg_step.output, alg_step.info, state, ~time_step.is_last(), ())
+    )
 
 
 class LossInfo(NamedTuple):

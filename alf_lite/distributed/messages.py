@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from alf_lite.checks.errors import UserError
-from alf_lite.environments.remote.wire import RemoteOptions
+from alf_lite.environments.remote.options import RemoteOptions
 
 SERVICE, METHOD = "alf_lite.Learner1", "Join"
 

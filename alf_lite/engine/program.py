@@ -11,6 +11,7 @@ from torch import Tensor
 from alf_lite.capture import backends, compiler, host, traceable
 from alf_lite.capture.flattening import Build, flatten
 from alf_lite.capture.recording import Recording, record
+from alf_lite.capture.snapshot import Snapshot
 from alf_lite.checks.errors import UserError, WorkerError
 from alf_lite.data.nest import Nest
 from alf_lite.runtime import run
@@ -32,7 +33,7 @@ class Capture:
 
     def __init__(self, algorithm: Any, compile: bool | str, settings: Sequence[Any] = ()) -> None:
         self.device, self.is_forced, self._watched = algorithm.device, compile is True, [algorithm, *settings]
-        self.snapshot: traceable.Snapshot | None = None
+        self.snapshot: Snapshot | None = None
         self._checked_at: object = None
         self.is_built_in = traceable.is_built_in(algorithm.modules())
         #: Why nothing is captured, if nothing is.
@@ -49,7 +50,7 @@ class Capture:
         if self._checked_at is not current.activation:
             self._checked_at = current.activation
             if not (self.snapshot and self.snapshot.is_current()):
-                self.snapshot = traceable.Snapshot(self._watched)
+                self.snapshot = Snapshot(self._watched)
                 self._look_for_objections()
 
     def _look_for_objections(self) -> None:
@@ -101,7 +102,7 @@ class Program:
 
     def __init__(self, name: str, function: Callable[..., Nest], capture: Capture | None) -> None:
         self._name, self._function, self._capture = name, function, capture
-        self._snapshot: traceable.Snapshot | None = None
+        self._snapshot: Snapshot | None = None
         self._variants: dict[Any, list[_Variant]] = {}
         self._graphs: set[str] = set()
         self._recordings, self._refusal = 0, ""

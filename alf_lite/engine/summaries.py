@@ -5,7 +5,8 @@ import torch
 from alf_lite.data import nest
 from alf_lite.data.steps import Experience, LossInfo
 from alf_lite.engine.protocol import Trainable
-from alf_lite.ops.losses import masked_mean, reduce_losses
+from alf_lite.ops.losses import masked_mean
+from alf_lite.ops.reducing import reduce_losses
 from alf_lite.runtime import summary
 from alf_lite.settings.trainer_config import TrainerConfig
 from alf_lite.sources.base import Unroll

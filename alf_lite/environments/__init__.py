@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from alf_lite.environments import wrappers
     from alf_lite.environments.create import create_environment
     from alf_lite.environments.protocol import Environment, MirrorMap
-    from alf_lite.environments.remote.wire import RemoteOptions
+    from alf_lite.environments.remote.options import RemoteOptions
 else:
     __getattr__ = lazy_exports(__name__, __file__)
 

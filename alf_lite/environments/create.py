@@ -20,7 +20,7 @@ from alf_lite.environments import atari, boundary, given, retro
 from alf_lite.environments.batched import LIVES, BatchedEnvironment
 from alf_lite.environments.recipe import Recipe
 from alf_lite.environments.remote.client import RemoteShard
-from alf_lite.environments.remote.wire import RemoteOptions
+from alf_lite.environments.remote.options import RemoteOptions
 from alf_lite.environments.tensor_batch import TensorBatch
 from alf_lite.environments.vector_shard import VectorShard
 from alf_lite.processes.machine import available_cores

@@ -23,7 +23,6 @@ from alf_lite.engine.evaluation import run_episodes
 from alf_lite.ops import torch_private
 from alf_lite.playback.conversion import keys_not_needed
 from alf_lite.storage.run_folder import replacing
-from alf_lite.storage.stored_specs import StoredSpecs
 
 _CHECKED_STEPS = 200
 _TOLERANCE = 1e-5
@@ -66,29 +65,6 @@ class _Step(nn.Module):
         time_step, transform_state, state = self.acting.see(raw, states)
         step = self.acting.act(time_step, state)
         return tuple(leaf.clone() for leaf in nest.flatten((step.output, transform_state, step.state)))
-
-
-class RandomSteps(StoredSpecs):
-    """Random observations to check an export on, for a run whose environment cannot be made again."""
-
-    _EPISODE_LENGTH = 20
-
-    def reset(self) -> TimeStep:
-        self._count = -1
-        return self.step(specs.zeros(self.action, (1,)))
-
-    def step(self, action: Nest) -> TimeStep:
-        self._count = (self._count + 1) % self._EPISODE_LENGTH
-        kind = (
-            StepType.LAST
-            if self._count == self._EPISODE_LENGTH - 1
-            else StepType.MID
-            if self._count
-            else StepType.FIRST
-        )
-        observation, reward = nest.map_structure(lambda spec: spec.sample((1,)), (self.observation, self.reward))
-        step_type, env_id = torch.tensor([[kind], [0]], dtype=torch.int32)
-        return TimeStep(step_type, reward, torch.ones(1), observation, action, env_id)
 
 
 def export_onnx(algorithm: Algorithm, env: Any, path: Path) -> float:

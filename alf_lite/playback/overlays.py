@@ -14,7 +14,7 @@ from alf_lite.data import nest
 from alf_lite.data.steps import PLAN, AlgStep, TimeStep
 from alf_lite.ops import distributions, tensors
 from alf_lite.playback import panels
-from alf_lite.processes.machine import Generators
+from alf_lite.processes.generators import Generators
 
 _CURVE_LENGTH = 200
 _SMALLEST_IMAGE = 4

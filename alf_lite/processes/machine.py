@@ -1,13 +1,10 @@
-"""What the machine offers: cores, memory, a device and its random generators."""
+"""What the machine offers: cores, memory and a device."""
 
 import contextlib
 import os
-import random
 import sys
 from collections.abc import Iterator
-from typing import Any
 
-import numpy as np
 import torch
 
 from alf_lite.checks.errors import UserError
@@ -56,25 +53,3 @@ def _threads_within(count: int, before: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
-
-
-class Generators:
-    """Within ``with``, Python, NumPy and torch draw from a stream of this object's own, which starts as a copy."""
-
-    def __init__(self) -> None:
-        self._state: tuple[Any, ...] | None = None
-
-    def __enter__(self) -> None:
-        self._swap()
-
-    def __exit__(self, *error: object) -> None:
-        self._swap()
-
-    def _swap(self) -> None:
-        cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-        state, self._state = self._state, (random.getstate(), np.random.get_state(), torch.get_rng_state(), cuda)
-        if state:
-            random.setstate(state[0])
-            np.random.set_state(state[1])
-            torch.set_rng_state(state[2])
-            torch.cuda.set_rng_state_all(state[3])

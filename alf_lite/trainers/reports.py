@@ -7,7 +7,7 @@ from typing import Any
 from alf_lite.engine.evaluation import Tempered, run_episodes
 from alf_lite.engine.loop import Engine
 from alf_lite.engine.patience import LONG_EPISODE, Patience
-from alf_lite.processes.machine import Generators
+from alf_lite.processes.generators import Generators
 from alf_lite.runtime.metrics import MetricSet, finite
 
 _log = logging.getLogger(__name__)

@@ -22,8 +22,8 @@ from alf_lite.engine.debugging import watching_for_nan
 from alf_lite.engine.evaluation import Tempered, check_same_task, run_episodes
 from alf_lite.environments.access import TrainingEnvironments
 from alf_lite.environments.create import create_environment, has_no_environment, make_environment
+from alf_lite.processes.generators import Generators
 from alf_lite.processes.learners import Learners, Share
-from alf_lite.processes.machine import Generators
 from alf_lite.processes.seeds import derive_seeds, seed_generators
 from alf_lite.runtime import run
 from alf_lite.settings import gin_state, record, values

@@ -12,7 +12,7 @@ import torch
 
 from alf_lite.checks.errors import UserError, WorkerLostError
 from alf_lite.distributed.ray_workers import Placement
-from alf_lite.processes.machine import Generators
+from alf_lite.processes.generators import Generators
 from alf_lite.processes.restarting import RestartingWorker
 from alf_lite.settings.portable_call import PortableCall
 from alf_lite.storage.run_folder import write_atomically

@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from alf_lite.processes.machine import Generators
+from alf_lite.processes.generators import Generators
 from alf_lite.settings.trainer_config import TrainerConfig
 from alf_lite.trainers.rl_trainer import RLTrainer
 

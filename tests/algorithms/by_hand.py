@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from alf_lite import optimizers
 from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.data.steps import BatchInfo
-from alf_lite.ops.losses import reduce_losses
+from alf_lite.ops.reducing import reduce_losses
 from tests.building import build, collected, world
 
 GAMMA, LAMBDA, RATE, ROWS = 0.9, 0.8, 0.1, 9

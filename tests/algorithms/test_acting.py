@@ -12,7 +12,8 @@ from torch.testing import assert_close
 
 from alf_lite import Algorithm, AlgStep, LossInfo, TensorSpec, TrainerConfig, UserError, algorithms, nest
 from alf_lite.algorithms.algorithm import engine_of
-from alf_lite.ops.losses import masked_mean, reduce_losses
+from alf_lite.ops.losses import masked_mean
+from alf_lite.ops.reducing import reduce_losses
 from alf_lite.ops.returns import total_reward
 from tests.building import REPLAY, ROOT, Spy, build, collected, first_prediction, rows_of, trained, with_adam, world
 

@@ -21,7 +21,15 @@ from alf_lite.processes.machine import available_cores
 from tests.building import ROOT
 from tests.mutation import mutants
 
-SOURCES = "algorithms/*.py", "ops/linear.py", "ops/losses.py", "ops/returns.py", "replay/*.py", "transformers/*.py"
+SOURCES = (
+    "algorithms/*.py",
+    "ops/linear.py",
+    "ops/losses.py",
+    "ops/reducing.py",
+    "ops/returns.py",
+    "replay/*.py",
+    "transformers/*.py",
+)
 SOURCES += "planning/*.py", "api/distillation.py"
 #: These only find mistakes and report them.
 LEFT_OUT = "checking.py", "checking_capture.py", "idle_hooks.py"

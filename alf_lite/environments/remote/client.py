@@ -17,6 +17,7 @@ from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import StepType
 from alf_lite.environments.remote import connections, wire
+from alf_lite.environments.remote.options import RemoteOptions
 from alf_lite.environments.shards import Description, Shard, StepArrays
 
 _RETRY_SECONDS = 0.1
@@ -31,7 +32,7 @@ class _AwayError(Exception):
 
 
 class _Server:
-    def __init__(self, address: str, options: wire.RemoteOptions) -> None:
+    def __init__(self, address: str, options: RemoteOptions) -> None:
         self._grpc = import_extra("grpc", "remote")
         self.name, self._options = f"the environment server at {address}", options
         self._headers = ("client", secrets.token_hex(8)), connections.token_header(options)
@@ -105,7 +106,7 @@ class _Server:
 class RemoteShard(Shard):
     """The servers step at the same time. If one is lost, its episode is truncated at the last observation."""
 
-    def __init__(self, addresses: Sequence[str], seeds: Sequence[int], options: wire.RemoteOptions) -> None:
+    def __init__(self, addresses: Sequence[str], seeds: Sequence[int], options: RemoteOptions) -> None:
         self._servers, self._options = [_Server(address, options) for address in addresses], options
         self._lost, self._later_seeds = set[int](), np.random.default_rng(seeds)
         with contextlib.ExitStack() as on_failure:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from alf_lite.checks.errors import UserError, import_extra
-from alf_lite.environments.remote import wire
+from alf_lite.environments.remote.options import TOKEN_VARIABLE, RemoteOptions, read
 
 # The pings end the calls of a client whose machine has vanished.
 _SERVER_SETTINGS = [
@@ -20,16 +20,16 @@ _CHANNEL_SETTINGS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
-TOKEN_HINT = f"Set {wire.TOKEN_VARIABLE}, or RemoteOptions.token_file, to the server's."
+TOKEN_HINT = f"Set {TOKEN_VARIABLE}, or RemoteOptions.token_file, to the server's."
 
 
 class Listener:
     """A server that has its port, and serves once started. ``port`` 0 takes a free one, and ``address`` says which."""
 
-    def __init__(self, host: str, port: int, options: wire.RemoteOptions, calls_at_once: int) -> None:
+    def __init__(self, host: str, port: int, options: RemoteOptions, calls_at_once: int) -> None:
         self.grpc, self._token = import_extra("grpc", "remote"), options.token()
         if not (self._token or _is_loopback(host)):
-            raise UserError(f"serving on {host} needs a token. Set {wire.TOKEN_VARIABLE}, or give a token_file.")
+            raise UserError(f"serving on {host} needs a token. Set {TOKEN_VARIABLE}, or give a token_file.")
         if bool(options.certificate_file) != bool(options.key_file):
             raise UserError("TLS needs both a certificate_file and a key_file.")
         settings = [*options.grpc_options(), *_SERVER_SETTINGS]
@@ -49,10 +49,10 @@ class Listener:
             context.abort(self.grpc.StatusCode.UNAUTHENTICATED, "the token is wrong or missing")
         return headers
 
-    def _bind(self, address: str, options: wire.RemoteOptions) -> int:
+    def _bind(self, address: str, options: RemoteOptions) -> int:
         try:
             if options.key_file and options.certificate_file:
-                pair = wire.read(options.key_file), wire.read(options.certificate_file)
+                pair = read(options.key_file), read(options.certificate_file)
                 return self.server.add_secure_port(address, self.grpc.ssl_server_credentials([pair]))
             return self.server.add_insecure_port(address)
         except RuntimeError:
@@ -60,14 +60,14 @@ class Listener:
             raise UserError(f"cannot listen on {address}: it is in use or is not this machine's{tls}.") from None
 
 
-def channel_to(address: str, options: wire.RemoteOptions) -> Any:
+def channel_to(address: str, options: RemoteOptions) -> Any:
     grpc, settings = import_extra("grpc", "remote"), [*options.grpc_options(), *_CHANNEL_SETTINGS]
     if options.certificate_file:
-        return grpc.secure_channel(address, grpc.ssl_channel_credentials(wire.read(options.certificate_file)), settings)
+        return grpc.secure_channel(address, grpc.ssl_channel_credentials(read(options.certificate_file)), settings)
     return grpc.insecure_channel(address, settings)
 
 
-def token_header(options: wire.RemoteOptions) -> tuple[str, str]:
+def token_header(options: RemoteOptions) -> tuple[str, str]:
     return "authorization", f"Bearer {options.token()}".strip()
 
 

@@ -16,6 +16,7 @@ from alf_lite.data.steps import TimeStep
 from alf_lite.environments.batched import BatchedEnvironment
 from alf_lite.environments.remote import wire
 from alf_lite.environments.remote.connections import Listener
+from alf_lite.environments.remote.options import RemoteOptions
 
 _CALLS_AT_ONCE = 8
 # A client that has just closed or died lets go within this time.
@@ -32,7 +33,7 @@ class EnvironmentServer:
     """
 
     def __init__(
-        self, make_environment: Callable[[], BatchedEnvironment], host: str, port: int, options: wire.RemoteOptions
+        self, make_environment: Callable[[], BatchedEnvironment], host: str, port: int, options: RemoteOptions
     ) -> None:
         self._listener = Listener(host, port, options, _CALLS_AT_ONCE)
         self._grpc = grpc = self._listener.grpc
