@@ -116,4 +116,4 @@ class IqlAlgorithm(TemporalDifferenceAlgorithm):
     def _clipped(self, action: Nest) -> Nest:
         """The critics must learn from the action that the environment takes."""
         pairs = zip(self.ranges, nest.flatten(action), strict=True)
-        return nest.pack_sequence_as(action, [leaf.clamp(bounds.low, bounds.high) for bounds, leaf in pairs])
+        return nest.pack_sequence_as(action, [bounds.clipped(leaf) for bounds, leaf in pairs])

@@ -22,6 +22,7 @@ from alf_lite.networks.building import NetworkCtor
 from alf_lite.networks.projections import choices_of
 from alf_lite.networks.squashing import squashed
 from alf_lite.ops import distributions
+from alf_lite.ops.categorical import is_allowed
 from alf_lite.optimizers.from_torch import OptimizerLike
 from alf_lite.runtime import run
 from alf_lite.runtime.run import is_warming_up
@@ -173,7 +174,7 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         discrete_entropy = discrete_target = value.new_zeros(value.shape[:2])
         for choice in discrete:
             value, discrete_entropy = (choice.probs * value).sum(-1), choice.entropy()
-            discrete_target = self._target_entropy_share * _is_allowed(choice).sum(-1).log()
+            discrete_target = self._target_entropy_share * is_allowed(choice.logits).sum(-1).log()
         entropy = -sum((log_prob for _, log_prob in samples), torch.full_like(value, self._log_volume))
         targets = torch.full_like(value, self._target_entropy), discrete_target
         return value, torch.stack([entropy, discrete_entropy], -1), torch.stack(targets, -1)
@@ -200,7 +201,7 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         return nest.pack_sequence_as(
             policy,
             [
-                (torch.rand_like(part.logits) + _is_allowed(part)).argmax(-1) + self._lowest
+                (torch.rand_like(part.logits) + is_allowed(part.logits)).argmax(-1) + self._lowest
                 if spec.is_discrete
                 else next(ranges).uniform_like(part.sample())
                 for part, spec in zip(nest.flatten(policy), nest.flatten(self.action_spec), strict=True)
@@ -216,7 +217,3 @@ def _by_kind(parts: Nest, action_spec: Nest) -> tuple[list[Any], list[Any]]:
 
 def _packed(parts: list[Any]) -> Nest:
     return parts[0] if len(parts) == 1 else tuple(parts)
-
-
-def _is_allowed(choice: Any) -> Tensor:
-    return choice.logits > distributions.MASKED_LOGIT / 2

@@ -7,6 +7,7 @@ from alf_lite.checks.ranges import one_of
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import Experience
 from alf_lite.ops import returns
+from alf_lite.ops.sequences import episode_ends_within
 from alf_lite.settings.declaring import configurable
 
 
@@ -35,6 +36,6 @@ class SearchController(PPOAlgorithm):
         reward = returns.total_reward(experience.reward)
         so_far = returns.discounted_sums(reward.flip(0), (~first).flip(0).float()).flip(0)
         score = returns.discounted_sums(so_far * last, (~last).float())
-        is_whole = (first.cumsum(0) > 0) & (last.flip(0).cumsum(0).flip(0) > 0)
+        is_whole = (first.cumsum(0) > 0) & episode_ends_within(last)
         paid = score * (~first if self._pays_every_step else last)
         return super().preprocess_experience(experience._replace(reward=paid, valid=experience.valid & is_whole))

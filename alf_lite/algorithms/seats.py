@@ -13,6 +13,7 @@ from alf_lite.data.steps import StepType, TimeStep
 from alf_lite.environments.turns import is_game_of_turns
 from alf_lite.ops import tensors
 from alf_lite.ops.choosing import where
+from alf_lite.ops.sequences import episode_ends_within
 
 
 class SeatState(NamedTuple):
@@ -101,7 +102,7 @@ class OpenGames:
     def finished(self, rows: Nest, is_kept: Tensor, is_last: Tensor) -> Nest | None:
         """Take ``[T, B]`` rows. Returns the kept ones of the episodes that have now ended, end to end as ``[N, 1]``."""
         rows, is_kept, is_last = tensors.concat([*self._rows, (rows, is_kept, is_last)], 0)
-        is_over = is_last.flip(0).cumsum(0).flip(0) > 0
+        is_over = episode_ends_within(is_last)
         columns, times = (is_kept & is_over).T.nonzero().unbind(1)
         is_open = is_kept & ~is_over
         start = int((is_open.any(1).cumsum(0) == 0).sum())

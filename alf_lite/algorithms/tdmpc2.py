@@ -18,7 +18,7 @@ from alf_lite.networks import ActionRange, Ensemble, TargetNetwork
 from alf_lite.ops import distributions, returns
 from alf_lite.ops.reducing import window_priorities
 from alf_lite.optimizers.from_torch import OptimizerLike
-from alf_lite.planning.latent import Heads, ahead, simplices, within_episode
+from alf_lite.planning.latent import SIMPLEX_SIZE, Heads, ahead, simplices, within_episode
 from alf_lite.planning.mppi import mppi
 from alf_lite.runtime.run import is_warming_up
 from alf_lite.runtime.schedules import value_of
@@ -79,8 +79,10 @@ class TdMpc2Algorithm(LatentModelAlgorithm):
         specs = nest.flatten(action_spec)
         if any(spec.is_discrete for spec in specs):
             raise UserError(f"{self.name} needs continuous actions, not {action_spec}. Use MuZero, DQN or PPO.")
-        if self.latent_size % 8 or num_elites > num_samples + num_policy_samples:
-            raise UserError(f"{self.name} needs a latent_size that 8 divides, and no more elites than samples.")
+        if self.latent_size % SIMPLEX_SIZE or num_elites > num_samples + num_policy_samples:
+            raise UserError(
+                f"{self.name} needs a latent_size that {SIMPLEX_SIZE} divides, and no more elites than samples."
+            )
         self.ranges = nn.ModuleList(ActionRange(spec, self.name) for spec in specs)
         size, hidden, bins = sum(spec.numel for spec in specs), self.hidden_layers, self.numbers.count
         self.dynamics = Heads(self.latent_size + size, hidden, [self.latent_size], random=1)

@@ -10,7 +10,7 @@ from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
-from alf_lite.data.steps import StepType, TimeStep
+from alf_lite.data.steps import ABSENT_ROW, StepType, TimeStep
 from alf_lite.ops.choosing import where
 
 
@@ -76,8 +76,10 @@ class Team:
         view = TimeStep(step_type, reward, own["discount"], own["observation"], prev_action, env_id)
         if plays is None:
             return view
-        away, blanks = ~plays.flatten(axis), {"step_type": StepType.LAST, "reward": 0, "discount": 0, "env_id": -1}
-        return view._replace(**{name: getattr(view, name).masked_fill(away, blank) for name, blank in blanks.items()})
+        away = ~plays.flatten(axis)
+        return view._replace(
+            **{name: getattr(view, name).masked_fill(away, blank) for name, blank in ABSENT_ROW.items()}
+        )
 
     def split(self, action: Nest) -> dict[str, Nest]:
         """Each agent's ``[B]`` actions."""

@@ -4,7 +4,6 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from alf_lite.algorithms.actor_critic import ActorCriticInfo
 from alf_lite.algorithms.algorithm import Algorithm
@@ -77,7 +76,7 @@ class DistillationAlgorithm(PolicyAlgorithm):
         raw = raw._replace(observation=raw.observation[self._key]) if self._key else raw
         seen, transform_state = self._teacher.transform_timestep(raw, state.teacher[0])
         advice = self._teacher.predict_step(seen, state.teacher[1], 0.0)
-        label = nest.pack_sequence_as(advice.output, map(_as_executed, nest.flatten(advice.output), self.ranges))
+        label = nest.pack_sequence_as(advice.output, map(ActionRange.clipped, self.ranges, nest.flatten(advice.output)))
         policy, own = self.actor(time_step.observation, state.student)
         action = distributions.with_chance(value_of(self._teacher_share), label, distributions.sample(policy))
         return AlgStep(action, DistillationState(own, (transform_state, advice.state)), label)
@@ -107,7 +106,3 @@ class DistillationAlgorithm(PolicyAlgorithm):
                     f"the teacher {self._folder} was trained on the {name} {theirs}, but here that is {own}."
                 )
         return teacher
-
-
-def _as_executed(action: Tensor, bounds: ActionRange) -> Tensor:
-    return action.clamp(bounds.low, bounds.high) if action.is_floating_point() else action

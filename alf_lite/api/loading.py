@@ -7,13 +7,11 @@ from typing import Any
 from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.api.policy import Policy, policy_for
 from alf_lite.api.training import bind_params, plain_errors
-from alf_lite.checks.errors import UserError, did_you_mean
 from alf_lite.playback.opening import algorithm_for, opened_run
 from alf_lite.processes.generators import Generators
 from alf_lite.runtime import run
 from alf_lite.settings.conf import Conf
-from alf_lite.settings.pretrained import run_at
-from alf_lite.settings.trainer_config import CONFIG_FILE
+from alf_lite.settings.pretrained import saved_run_at
 from alf_lite.storage.run_record import conf_file
 from alf_lite.storage.stored_specs import StoredSpecs
 from alf_lite.storage.weights import find_checkpoint, load_counters, load_weights
@@ -36,12 +34,9 @@ def load(
         device: where the policy runs, such as ``"cuda"``.
         params: as for ``train``. Pass here again what the run recorded as having no importable name.
     """
-    folder = run_at(root_dir)
+    folder = saved_run_at(root_dir)
     # Loading leaves the caller's current run and random streams as they were.
     with plain_errors(), run.kept(), Generators():
-        if not (folder / CONFIG_FILE).is_file():
-            hint = did_you_mean(str(folder), (str(each.parent) for each in folder.parent.glob(f"*/{CONFIG_FILE}")))
-            raise UserError(f"{folder} holds no run: it has no {CONFIG_FILE}.{hint}")
         conf = Conf(conf_file(folder, checkpoint))
         bind_params(conf, params or {})
         if specs := StoredSpecs.read(folder):

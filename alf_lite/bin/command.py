@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from alf_lite.checks.errors import UserError, WorkerError, message_of
-from alf_lite.settings.pretrained import refuse_training_in, run_at
+from alf_lite.settings.pretrained import refuse_training_in, saved_run_at
 from alf_lite.settings.trainer_config import CONFIG_FILE, RUNS
 
 if TYPE_CHECKING:
@@ -87,10 +87,12 @@ def find_run(root_dir: Path | None) -> Path:
             raise UserError(f"there is no run under {RUNS}/. Train one first, or name one with --root_dir.")
         root_dir = max(found, key=lambda path: path.stat().st_mtime_ns).parent
         print(f"Using the newest run, {root_dir}", flush=True)
-    root_dir = run_at(root_dir)
-    if not (root_dir / CONFIG_FILE).is_file():
-        raise UserError(f"{root_dir} holds no run, and so no checkpoint: it has no {CONFIG_FILE}.")
-    return root_dir
+    return saved_run_at(root_dir)
+
+
+def add_checkpoint_flag(parser: argparse.ArgumentParser) -> None:
+    meaning = "the iteration to load, or best (default: latest)"
+    parser.add_argument("--checkpoint_step", type=checkpoint_step, default="latest", metavar="N", help=meaning)
 
 
 class _Formatter(logging.Formatter):

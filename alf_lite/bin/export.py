@@ -14,13 +14,7 @@ from alf_lite.settings import pretrained
 
 def make_parser() -> argparse.ArgumentParser:
     parser = command.parser_for("export", __doc__, "the run folder; by default the newest under runs/")
-    parser.add_argument(
-        "--checkpoint_step",
-        type=command.checkpoint_step,
-        default="latest",
-        metavar="N",
-        help="the iteration to load, or best (default: latest)",
-    )
+    command.add_checkpoint_flag(parser)
     parser.add_argument("--out", type=Path, metavar="policy.onnx", help="default: policy.onnx in the run folder")
     return parser
 

@@ -15,13 +15,7 @@ _OWN_FLAGS = ("root_dir", "conf_param", "env", "seed", "result_file")
 def make_parser() -> argparse.ArgumentParser:
     parser = command.parser_for("play", __doc__, "the run folder; by default the newest under runs/")
     add = parser.add_argument
-    add(
-        "--checkpoint_step",
-        type=command.checkpoint_step,
-        default="latest",
-        metavar="N",
-        help="the iteration to load, or best (default: latest)",
-    )
+    command.add_checkpoint_flag(parser)
     add(
         "--epsilon_greedy",
         type=float,

@@ -11,7 +11,7 @@ from alf_lite.callbacks.callback import Callback
 from alf_lite.checks.errors import UserError
 from alf_lite.runtime.metrics import Episode
 from alf_lite.runtime.run import Run
-from alf_lite.storage.run_folder import write_atomically
+from alf_lite.storage.run_folder import METRICS_FILE, write_atomically
 
 _EPISODE_COLUMNS = ["env_steps", "env_id", "return", "length"]
 
@@ -25,7 +25,7 @@ class RunLogs(Callback):
     def on_start(self, trainer: Any) -> None:
         run = self._run
         self._metrics, _ = _reopened(
-            self._root / "metrics.jsonl", lambda line: json.loads(line)["iteration"] <= run.iteration
+            self._root / METRICS_FILE, lambda line: json.loads(line)["iteration"] <= run.iteration
         )
         self._episodes, kept = _reopened(
             self._root / "episodes.csv",

@@ -23,6 +23,10 @@ class StepType:
     LAST = 2
 
 
+#: The fields of a row that holds no step, as while an agent is away.
+ABSENT_ROW = {"step_type": StepType.LAST, "reward": 0, "discount": 0, "env_id": -1}
+
+
 class TimeStep(NamedTuple):
     """What a batch of environments returns; leaves are ``[B, ...]``.
 

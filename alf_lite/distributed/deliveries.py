@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from alf_lite.capture.flattening import flatten
-from alf_lite.data.steps import Experience, StepType
+from alf_lite.data.steps import ABSENT_ROW, Experience
 from alf_lite.engine.suppliers import StepCounts
 from alf_lite.ops import devices, tensors
 from alf_lite.ops.choosing import where
@@ -38,7 +38,7 @@ def _padded(steps: Experience, rows: int) -> Experience:
         return steps
     kept, is_added = torch.arange(rows).clamp(max=length - 1), torch.arange(rows) >= length
     steps = tensors.map_tensors(lambda leaf: leaf[kept], steps)
-    blanks = {"step_type": StepType.LAST, "reward": 0, "discount": 0, "env_id": -1, "valid": False}
+    blanks = {**ABSENT_ROW, "valid": False}
     fields = {name: getattr(steps, name) for name in blanks}
     return steps._replace(
         **where(is_added, {name: torch.full_like(fields[name], blanks[name]) for name in blanks}, fields)

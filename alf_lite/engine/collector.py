@@ -19,6 +19,7 @@ from alf_lite.engine.patience import REMEDY, Patience
 from alf_lite.engine.protocol import Acts
 from alf_lite.ops import devices, tensors
 from alf_lite.ops.choosing import reset_state_if_necessary
+from alf_lite.ops.sequences import episode_ends_within
 from alf_lite.runtime import run
 from alf_lite.sources.base import Unroll
 
@@ -216,7 +217,7 @@ def _stacked(rows: list[Row], length: int, complete_episodes: bool) -> Unroll:
     changed = {TimeStep._fields[index]: each for index, each in zip(fields, seen, strict=True)}
     valid: Tensor = raw.step_type != StepType.LAST
     if complete_episodes:
-        valid &= raw.is_last().flip(0).cumsum(0).flip(0) > 0
+        valid &= episode_ends_within(raw.is_last())
     if length < len(rows):
         valid[length:].fill_(False)
     stacked = Row(raw, raw._replace(**changed), state, AlgStep(action, (), info))

@@ -67,7 +67,7 @@ class AtariVectorEnv:
         self.single_observation_space = self._games[0].single_observation_space
         self.single_action_space = self._games[0].single_action_space
         self.render_mode, self.unwrapped = render_mode, self
-        self.metadata = {"render_fps": 60 / frame_skip, "autoreset_mode": given.get("autoreset_mode", "NextStep")}
+        self.metadata = {"render_fps": 60 / frame_skip, "autoreset_mode": "NextStep"}
 
     def reset(self, seed: list[int] | None) -> Any:
         return self._keep([game.reset(seed=seed and np.array(seed)) for game in self._games])

@@ -18,12 +18,13 @@ from alf_lite.checks.ranges import Count, Range, Size
 from alf_lite.data import nest
 from alf_lite.environments import atari, boundary, given, retro
 from alf_lite.environments.batched import LIVES, BatchedEnvironment
-from alf_lite.environments.recipe import Recipe
+from alf_lite.environments.recipe import Recipe, refuse_options_of_one
 from alf_lite.environments.remote.client import RemoteShard
 from alf_lite.environments.remote.options import RemoteOptions
 from alf_lite.environments.tensor_batch import TensorBatch
 from alf_lite.environments.vector_shard import VectorShard
 from alf_lite.processes.machine import available_cores
+from alf_lite.processes.seeds import derive_seeds
 from alf_lite.settings.declaring import configurable
 from alf_lite.settings.trainer_config import TrainerConfig
 
@@ -116,10 +117,7 @@ def create_environment(
     if not isinstance(found, EnvSpec) or found.entry_point is None or atari.is_atari(found):
         _refuse_short_episodes(short_episode_share, str(getattr(found, "id", found)))
     if not isinstance(found, EnvSpec):
-        if gym_env_wrappers or max_episode_steps or len(kwargs) > 1:
-            raise UserError(
-                f"{found} is a batch: it takes no gym_env_wrappers, max_episode_steps or list of env_kwargs."
-            )
+        refuse_options_of_one(f"{found} is a batch", gym_env_wrappers, max_episode_steps, len(kwargs) > 1)
         if not isinstance(found, gym.vector.VectorEnv):
             return finished(found)
         return finished(_from_vector(found, seed, info_keys))
@@ -180,7 +178,7 @@ def _from_vector(env: Any, seed: int, info_keys: Sequence[str]) -> Any:
 
 def _seeds(seed: int, count: int) -> list[int]:
     # Seeds 0 and 1 must share no stream, as they would with Gymnasium's seed + i.
-    return (np.random.SeedSequence(seed).generate_state(count) >> 2).tolist()
+    return [each >> 2 for each in derive_seeds(seed, count)]
 
 
 def _servers(

@@ -1,7 +1,5 @@
 """``ListShard``: separate Gymnasium environments, stepped one by one."""
 
-import random
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +13,7 @@ from alf_lite.environments import boundary
 from alf_lite.environments.access import Request
 from alf_lite.environments.shards import Shard, common_description, describe
 from alf_lite.environments.spaces import assembler
+from alf_lite.processes.seeds import seed_generators
 
 
 class ListShard(Shard):
@@ -23,7 +22,7 @@ class ListShard(Shard):
     def __init__(
         self, makers: Sequence[Callable[[], gym.Env[Any, Any]]], seeds: Sequence[int], info_keys: Sequence[str]
     ) -> None:
-        _seed_global_generators(seeds[0])
+        seed_generators(seeds[0])
         self._envs = [make() for make in makers]
         descriptions = [describe(env, env.observation_space, env.action_space, info_keys) for env in self._envs]
         super().__init__(common_description(descriptions), seeds)
@@ -32,7 +31,7 @@ class ListShard(Shard):
 
     def reseed(self, seeds: Sequence[int]) -> None:
         super().reseed(seeds)
-        _seed_global_generators(seeds[0])
+        seed_generators(seeds[0])
         for env, seed in zip(self._envs, seeds, strict=True):
             env.action_space.seed(seed + 1)
             env.observation_space.seed(seed + 2)
@@ -91,10 +90,3 @@ class ListShard(Shard):
             boundary.store_observation(array[index, ...], observation, leaf)
         for key, array in arrays.info.items():
             boundary.store_info(array[index, ...], info, key)
-
-
-def _seed_global_generators(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    if "torch" in sys.modules:
-        sys.modules["torch"].manual_seed(seed)

@@ -66,11 +66,8 @@ class Recipe:
 
     def make_vector(self, kwargs: Sequence[Kwargs]) -> Any:
         """For a task that has only a vector environment."""
-        if self.wrappers or self.max_episode_steps or any(each is not kwargs[0] for each in kwargs):
-            raise UserError(
-                f"{self.spec.id} is a vector environment: it takes no gym_env_wrappers, max_episode_steps or "
-                "list of env_kwargs."
-            )
+        differ = any(each is not kwargs[0] for each in kwargs)
+        refuse_options_of_one(f"{self.spec.id} is a vector environment", self.wrappers, self.max_episode_steps, differ)
         creator: Any = self.spec.vector_entry_point
         creator = creator if callable(creator) else load_env_creator(creator)
         # One that takes no render_mode may have set its own.
@@ -89,3 +86,9 @@ class Recipe:
         for wrap in self.wrappers:
             env = wrap(env)
         return env
+
+
+def refuse_options_of_one(reason: str, wrappers: Sequence[Any], time_limit: int | None, kwargs_differ: bool) -> None:
+    """These apply to each environment by itself, which is out of reach inside a batch."""
+    if wrappers or time_limit or kwargs_differ:
+        raise UserError(f"{reason}: it takes no gym_env_wrappers, max_episode_steps or list of env_kwargs.")

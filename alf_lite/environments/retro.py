@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from alf_lite.checks.errors import UserError, import_extra
 from alf_lite.checks.ranges import Size
+from alf_lite.environments.wrappers import RepeatAction
 from alf_lite.settings.declaring import configurable
 
 PREFIX, ENTRY_POINT = "Retro/", f"{__name__}:RetroGame"
@@ -17,7 +17,7 @@ def spec_of(env_name: str) -> EnvSpec:
 
 
 @configurable
-class RetroGame(gym.Wrapper[Any, Any, Any, Any]):
+class RetroGame(RepeatAction):
     """Holds each action for ``frame_skip`` frames. Other keyword arguments go to ``stable_retro.make``."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 60}  # noqa: RUF012
@@ -25,19 +25,10 @@ class RetroGame(gym.Wrapper[Any, Any, Any, Any]):
     def __init__(self, game: str, frame_skip: Size = 4, render_mode: str | None = None, **retro_kwargs: Any) -> None:
         retro = import_extra("stable_retro", "retro")
         try:
-            super().__init__(retro.make(game, render_mode=render_mode, **retro_kwargs))
+            env = retro.make(game, render_mode=render_mode, **retro_kwargs)
         except FileNotFoundError:
             raise UserError(
                 f"stable-retro has no ROM of {game!r}. It bundles 'Airstriker-Genesis-v0'; add others with "
                 "python -m stable_retro.import FOLDER."
             ) from None
-        self._frame_skip, self.metadata = frame_skip, {**self.metadata, "render_fps": 60 / frame_skip}
-
-    def step(self, action: Any) -> Any:
-        total = 0.0
-        for _ in range(self._frame_skip):
-            observation, reward, terminated, truncated, info = self.env.step(action)
-            total += float(reward)
-            if terminated or truncated:
-                break
-        return observation, total, terminated, truncated, info
+        super().__init__(env, frame_skip)

@@ -186,6 +186,8 @@ class RepeatAction(gym.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: Env, times: Size = 2) -> None:
         super().__init__(env)
         self._times = times
+        if rate := self.metadata.get("render_fps"):
+            self.metadata = {**self.metadata, "render_fps": rate / times}
 
     def step(self, action: Any) -> Any:
         total: Any = 0.0

@@ -40,6 +40,10 @@ class ActionRange(nn.Module):
     def to_unit(self, action: Tensor) -> Tensor:
         return action if self.is_unit else (action - self.center) / self.radius
 
+    def clipped(self, action: Tensor) -> Tensor:
+        """The action as the environment takes it."""
+        return action.clamp(self.low, self.high) if action.is_floating_point() else action
+
     def shifted(self, action: Tensor, unit_shift: Tensor) -> Tensor:
         """``action`` moved by so many radii, and kept within bounds."""
         return torch.addcmul(action, self.radius, unit_shift).clamp(self.low, self.high)

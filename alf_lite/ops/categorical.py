@@ -46,3 +46,8 @@ class Categorical(td.Categorical):
 @td.register_kl(Categorical, Categorical)
 def _categorical_kl(p: Categorical, q: Categorical) -> Tensor:
     return (p.logits.exp() * (p.logits - q.logits)).sum(-1)
+
+
+def is_allowed(logits: Tensor) -> Tensor:
+    """Which choices no mask has ruled out."""
+    return logits > MASKED_LOGIT / 2

@@ -17,7 +17,7 @@ from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import AlgStep
 from alf_lite.ops.categorical import MASKED_LOGIT as MASKED_LOGIT
-from alf_lite.ops.categorical import Categorical
+from alf_lite.ops.categorical import Categorical, is_allowed
 from alf_lite.ops.choosing import where
 from alf_lite.ops.normal import DiagonalNormal, SquashedNormal
 from alf_lite.ops.tensors import sum_past, take_apart
@@ -69,7 +69,7 @@ def tempered(distribution: td.Distribution, temperature: float) -> td.Distributi
         base = base.base_dist
     leaves, build = take_apart(distribution)
     if isinstance(base, td.Categorical | td.Bernoulli):
-        allowed = leaves[0] > MASKED_LOGIT / 2
+        allowed = is_allowed(leaves[0])
         return build([torch.where(allowed, leaves[0] / temperature, leaves[0]), *leaves[1:]])
     if isinstance(base, DiagonalNormal | SquashedNormal | td.Normal):
         return build([leaves[0], leaves[1] * temperature, *leaves[2:]])

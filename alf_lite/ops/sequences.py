@@ -66,3 +66,8 @@ def take_rows(leaves: list[Tensor], index: Tensor) -> list[Tensor]:
     """``leaf[index]`` for each leaf, in the calls that are fastest."""
     flat, shape = index.flatten(), index.shape
     return [leaf.index_select(0, flat).view(shape + leaf.shape[1:]) for leaf in leaves]
+
+
+def episode_ends_within(is_last: Tensor) -> Tensor:
+    """``[T, B]``: the rows whose episode ends before the rows do."""
+    return is_last.flip(0).cumsum(0).flip(0) > 0

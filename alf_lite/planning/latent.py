@@ -12,7 +12,7 @@ from alf_lite.ops import tensors
 
 # Bins reach this far in symlog, which is about 22,000.
 _SYMLOG_LIMIT = 10.0
-_SIMPLEX_SIZE = 8
+SIMPLEX_SIZE = 8
 
 
 class Heads(nn.Module):
@@ -59,7 +59,7 @@ def cross_entropy(logits: Tensor, probabilities: Tensor) -> Tensor:
 
 def simplices(features: Tensor) -> Tensor:
     """SimNorm: a softmax over each group of 8 features."""
-    groups = features.unflatten(-1, (-1, _SIMPLEX_SIZE))
+    groups = features.unflatten(-1, (-1, SIMPLEX_SIZE))
     weights = (groups - groups.detach().amax(-1, keepdim=True)).exp()  # torch's softmax is slow on so few numbers.
     return (weights / weights.sum(-1, keepdim=True)).flatten(-2)
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from alf_lite.ops.categorical import is_allowed
 from alf_lite.ops.distributions import MASKED_LOGIT
 
 # The paper's c_visit and c_scale.
@@ -47,7 +48,7 @@ class GumbelSearch(nn.Module):
 
     def forward(self, root: Node, expand: Callable[[Tensor, Tensor], Node], gumbel: Tensor) -> SearchResult:
         """``root.logits`` are masked, ``expand`` takes latents and actions, and ``gumbel`` is ``[B, A]`` noise."""
-        tree, allowed = _Tree(root, len(self.schedule) + 1), root.logits.T > MASKED_LOGIT / 2
+        tree, allowed = _Tree(root, len(self.schedule) + 1), is_allowed(root.logits.T)
 
         def best_at_root(improved: Tensor, visits: Tensor, wanted: Tensor) -> Tensor:
             return (gumbel.T + improved).masked_fill((visits != wanted) | ~allowed, -torch.inf).argmax(0)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from alf_lite.checks.errors import UserError, did_you_mean
-from alf_lite.storage.run_folder import replacing
+from alf_lite.storage.run_folder import METRICS_FILE, replacing
 
 AXES = {"env_steps": "environment steps", "seconds": "seconds of training"}
 
@@ -26,7 +26,7 @@ class Band(NamedTuple):
 
 def read_curve(folder: Path, axis: str, metric: str) -> np.ndarray:
     """``[N, 2]`` points. A vector counts as its sum, and a line that is still being written is left out."""
-    path = folder / "metrics.jsonl"
+    path = folder / METRICS_FILE
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines(keepends=True)
         rows = [
@@ -72,7 +72,7 @@ def draw(groups: Mapping[str, Sequence[Path]], metric: str, out: Path) -> None:
     for text in panels[-1].legend(lines, labels, fontsize="small").get_texts():
         text.set_parse_math(False)
     out.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(out if out.suffix else out.with_suffix(".png")) as partial:
+    with replacing(out) as partial:
         figure.savefig(partial, dpi=90)
 
 

@@ -1,9 +1,9 @@
 """One seed for a whole run."""
 
 import random
+import sys
 
 import numpy as np
-import torch
 
 
 def derive_seeds(seed: int | None, count: int, *purpose: int) -> list[int]:
@@ -14,4 +14,5 @@ def derive_seeds(seed: int | None, count: int, *purpose: int) -> list[int]:
 def seed_generators(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
-    torch.manual_seed(seed)
+    if "torch" in sys.modules:  # An environment's worker does not import it.
+        sys.modules["torch"].manual_seed(seed)

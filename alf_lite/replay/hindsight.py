@@ -45,19 +45,19 @@ class Hindsight:
     ) -> None:
         self.strategy, self.proportion = strategy, proportion
         self.achieved_goal_field, self.desired_goal_field = achieved_goal_field, desired_goal_field
-        self._achieved, self._desired = achieved_goal_field, desired_goal_field
         self._comparisons_left = _COMPARED_BATCHES
 
     def check(self, observation_spec: object, env: object) -> None:
-        if not (isinstance(observation_spec, dict) and {self._achieved, self._desired} <= observation_spec.keys()):
-            raise UserError(f"hindsight needs a dict observation with {self._achieved!r} and {self._desired!r}.")
+        achieved, desired = self.achieved_goal_field, self.desired_goal_field
+        if not (isinstance(observation_spec, dict) and {achieved, desired} <= observation_spec.keys()):
+            raise UserError(f"hindsight needs a dict observation with {achieved!r} and {desired!r}.")
         if not hasattr(env, "judge_goals"):
             raise UserError("hindsight needs an environment with judge_goals(achieved, desired).")
 
     def relabel(self, batch: Experience, buffer: ReplayBuffer, judge: GoalJudge, anchor: int) -> Experience:
         """Relabel the episodes that pass through the trained rows of each window, the first of which is ``anchor``."""
         chosen, goal = self._new_goals(batch, buffer, anchor)
-        achieved, desired = batch.observation[self._achieved], batch.observation[self._desired]
+        achieved, desired = batch.observation[self.achieved_goal_field], batch.observation[self.desired_goal_field]
         relabelled = where(chosen, goal, desired)
         verdicts = judge.judge_goals(
             torch.cat([achieved, achieved]).flatten(0, 1), torch.cat([relabelled, desired]).flatten(0, 1)
@@ -73,7 +73,7 @@ class Hindsight:
         is_over = reached_at >= episode_start_rows(batch.is_first())
         return batch._replace(
             step_type=batch.step_type.masked_fill(is_over, StepType.LAST),
-            observation={**batch.observation, self._desired: relabelled},
+            observation={**batch.observation, self.desired_goal_field: relabelled},
             reward=where(earned, reward, batch.reward),
             discount=torch.where(earned, discount, batch.discount),
         )
@@ -93,7 +93,7 @@ class Hindsight:
         ends = _episode_ends(buffer, positions.flatten(), env_ids.repeat(length)).view_as(positions)
         if self.strategy == "future":
             ends = ends - (draw_for_each_episode() * (ends - (first + length) + 1).clamp(min=0)).long()
-        goal = buffer.stored.observation[self._achieved][buffer.slots(ends, env_ids)]
+        goal = buffer.stored.observation[self.achieved_goal_field][buffer.slots(ends, env_ids)]
         chosen = draw_for_each_episode() < self.proportion
         # A row before or after the trained ones follows the nearest of those, if it is of the same episode.
         nearest = (offsets - anchor).clamp(0, length - 1)

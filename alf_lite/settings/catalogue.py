@@ -44,10 +44,7 @@ def settings_in(conf: Conf) -> Iterator[str]:
     with conf.applied():
         bindings = {each.key: each for each in bindings_of(conf)}
         named = (
-            each.text[1:].removesuffix("()")
-            for own in bindings.values()
-            for each in reading.references_in(own.value)
-            if each.text[0] == "@"
+            each.target for own in bindings.values() for each in reading.references_in(own.value) if each.text[0] == "@"
         )
         for target in dict.fromkeys([*(each.target for each in bindings.values() if each.parameter), *named]):
             selector = target.rpartition("/")[2]

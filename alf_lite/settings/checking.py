@@ -19,7 +19,7 @@ from alf_lite.settings.reading import PACKAGED, Binding, Reference, references_i
 def checked(binding: Binding, macros: Collection[str], is_plain: bool = True) -> Binding:
     """The binding, with ``1e6`` made an integer where one is wanted. Only a plain value's type is checked."""
     for reference in references_in(binding.value):
-        name = reference.text[1:].removesuffix("()")
+        name = reference.target
         if reference.text.startswith("@"):
             configurable(name.rpartition("/")[2], binding.place)
         elif name not in macros and not gin_state.is_constant(name):
@@ -75,7 +75,7 @@ def _imported(selector: str) -> list[str]:
 def _unambiguous(value: Any, place: str) -> Any:
     """A reference with its configurable's full name, where gin could not choose between two."""
     if isinstance(value, Reference) and value.text.startswith("@"):
-        name = value.text[1:].removesuffix("()").rpartition("/")[2]
+        name = value.target.rpartition("/")[2]
         if len(gin_state.REGISTRY.matching_selectors(name)) > 1:
             return Reference(configurable(name, place).selector.join(value.text.rsplit(name, 1)))
     return value

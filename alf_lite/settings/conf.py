@@ -245,7 +245,7 @@ def refuse_missing() -> None:
 
 
 def _targets(binding: Binding) -> set[str]:
-    return {reference.text[1:].removesuffix("()") for reference in reading.references_in(binding.value)}
+    return {reference.target for reference in reading.references_in(binding.value)}
 
 
 def bindings_of(conf: Conf) -> list[Binding]:

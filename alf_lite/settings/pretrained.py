@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from alf_lite.checks.errors import UserError, did_you_mean
+from alf_lite.settings.trainer_config import CONFIG_FILE
 
 FOLDER = Path(__file__).parent.parent / "pretrained"
 
@@ -18,6 +19,15 @@ def run_at(given: str | os.PathLike[str]) -> Path:
     if name not in known:
         raise UserError(f"there is no pretrained run {name!r}, only {', '.join(known)}.{did_you_mean(name, known)}")
     return FOLDER / name
+
+
+def saved_run_at(given: str | os.PathLike[str]) -> Path:
+    """The same, for a folder that must hold a run."""
+    folder = run_at(given)
+    if not (folder / CONFIG_FILE).is_file():
+        hint = did_you_mean(str(folder), (str(each.parent) for each in folder.parent.glob(f"*/{CONFIG_FILE}")))
+        raise UserError(f"{folder} holds no run, and so no checkpoint: it has no {CONFIG_FILE}.{hint}")
+    return folder
 
 
 def refuse_training_in(root_dir: str | os.PathLike[str] | None) -> None:

@@ -31,6 +31,11 @@ class Reference:
 
     text: str
 
+    @property
+    def target(self) -> str:
+        """The name alone, with its scope."""
+        return self.text[1:].removesuffix("()")
+
     def __repr__(self) -> str:
         return self.text
 

@@ -15,7 +15,11 @@ from alf_lite.sources.base import BatchSource, Window
 
 
 class Minibatch(NamedTuple):
-    """An unroll's flat ``leaves``; the ``[rows, windows]`` places in them, and masks, of all windows; and a choice."""
+    """Some windows of an unroll, before they are copied out of it.
+
+    ``leaves`` are the unroll's tensors, flattened over time and environments. ``slots`` and ``valid``, which are
+    ``[rows, windows]``, give each window's indices and loss mask. ``chosen`` lists this minibatch's windows.
+    """
 
     leaves: list[Tensor]
     slots: Tensor
@@ -28,7 +32,7 @@ class Minibatch(NamedTuple):
 
 
 class Epochs(BatchSource):
-    """``num_updates_per_train_iter`` passes over each unroll."""
+    """``num_updates_per_train_iter`` passes over each unroll, in each of which every step is valid once."""
 
     @property
     def is_traceable(self) -> bool:
@@ -54,15 +58,6 @@ class Epochs(BatchSource):
 
     def cut(self, plan: Nest) -> Experience:
         return Minibatch(*plan).taken(self._build)
-
-
-def minibatches(experience: Experience, epochs: int, window: Window, size: int) -> Iterator[Experience]:
-    """Shuffled windows, about ``size`` to a minibatch, in which each step is valid once an epoch.
-
-    The last row of ``experience`` only bootstraps.
-    """
-    build, whole = _windows_of(experience, window)
-    return (each.taken(build) for each in _shuffled(whole, epochs, size))
 
 
 def _windows_of(experience: Experience, window: Window) -> tuple[Callable[[list[Tensor]], Experience], Minibatch]:

@@ -5,13 +5,13 @@ from typing import Any
 
 from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
-from alf_lite.processes.machine import check_fits, resolve_device
+from alf_lite.processes.machine import check_fits
 from alf_lite.replay.buffer import check_buffer_fits
 from alf_lite.settings.trainer_config import TrainerConfig, num_collectors
 from alf_lite.sources.base import BatchSource, Window
 from alf_lite.sources.epochs import Epochs
 from alf_lite.sources.sampled import Dataset, Replay, WholeBuffer
-from alf_lite.sources.stores import shards_of
+from alf_lite.sources.stores import replay_device_of, shards_of
 
 # The tensor objects of one row of an unroll take at least this much, whatever they hold.
 _ROW_BYTES = 2000
@@ -50,7 +50,7 @@ def _check_sizes(kind: type[BatchSource], algorithm: Any, config: TrainerConfig,
     step_bytes, device = sum(spec.numel * spec.dtype.itemsize for spec in specs), algorithm.device
     width = env.batch_size * num_collectors(config)
     if kind in (Replay, WholeBuffer):
-        place = resolve_device(config.replay_device) if config.replay_device else device
+        place = replay_device_of(config, device)
         check_buffer_fits(env.batch_size * shards_of(config)[0] * config.replay_buffer_length, step_bytes, place)
     steps = max(config.unroll_length * env.batch_size, 0 if kind.keeps_steps else config.initial_collect_steps)
     remedy = "Lower TrainerConfig.unroll_length or initial_collect_steps."

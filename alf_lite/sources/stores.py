@@ -30,7 +30,7 @@ class Store:
     def __init__(self, algorithm: Any, config: TrainerConfig, window: Window, rewrites: Sequence[Rewrite] = ()) -> None:
         self._config, self._window, self._rewrites = config, window, rewrites
         self._transformer, self._training_device = algorithm.data_transformer, algorithm.device
-        self._device = resolve_device(config.replay_device) if config.replay_device else algorithm.device
+        self._device = replay_device_of(config, algorithm.device)
         self._history = self._transformer.history_length
 
     @property
@@ -60,7 +60,7 @@ class Store:
 
     def _new_buffer(self, width: int, capacity: int, exponent: float | None = None, kind: Any = ReplayBuffer) -> Any:
         window = self._window
-        return kind(width, capacity, window.rows, self._history, self._device, exponent, *window[:2])
+        return kind(width, capacity, window.rows, self._history, self._device, exponent, window.burn_in, window.length)
 
     def _draw(self, buffer: ReplayBuffer, count: int) -> Experience:
         batch = buffer.draw(count)
@@ -161,6 +161,10 @@ class Shards(Store):
         for buffer, saved in zip(self.buffers, state["shards"], strict=True):
             buffer.load_state_dict(saved)
         self._tails.clear()
+
+
+def replay_device_of(config: TrainerConfig, training_device: torch.device) -> torch.device:
+    return resolve_device(config.replay_device) if config.replay_device else training_device
 
 
 def shards_of(config: TrainerConfig) -> tuple[int, bool]:

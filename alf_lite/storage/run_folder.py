@@ -8,6 +8,7 @@ from pathlib import Path
 
 from alf_lite.checks.errors import UserError
 
+METRICS_FILE = "metrics.jsonl"
 SETTINGS_FILE = "settings.json"
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from alf_lite.checks.errors import UserError
 from alf_lite.settings.trainer_config import CONFIG_FILE
 from alf_lite.storage.checkpointer import Checkpointer
-from alf_lite.storage.run_folder import checkpoint_dir, write_atomically
+from alf_lite.storage.run_folder import METRICS_FILE, checkpoint_dir, write_atomically
 from alf_lite.storage.weights import find_checkpoint
 
 #: This file lies in the folder of a run that has not saved yet.
@@ -36,7 +36,7 @@ def replace_conf(root_dir: Path, text: str, iteration: int) -> None:
 
 def refuse_lost_checkpoints(root_dir: str | os.PathLike[str]) -> None:
     """A run that has saved before, and has no checkpoint now, would start again and erase its logs."""
-    logs = Path(root_dir, "metrics.jsonl")
+    logs = Path(root_dir, METRICS_FILE)
     has_logs = logs.is_file() and logs.stat().st_size > 0 and not Path(root_dir, UNSAVED).exists()
     if has_logs and not Checkpointer(checkpoint_dir(root_dir)).has_checkpoint():
         raise UserError(

@@ -17,7 +17,7 @@ from alf_lite.checks.ranges import Positive, Size
 from alf_lite.settings.checking import takes_schedule
 from alf_lite.settings.conf import Conf
 from alf_lite.settings.declaring import configurable
-from alf_lite.settings.trainer_config import TrainerConfig
+from alf_lite.settings.trainer_config import SEED, TrainerConfig
 from alf_lite.settings.values import Held
 from alf_lite.tuning.inner_trainer import InnerTrainer
 
@@ -126,7 +126,7 @@ class OnlineTuneEnv(gym.Env[Any, Any]):
             self._trainer = None
 
     def _start(self) -> InnerTrainer:
-        self._conf.bind("TrainerConfig.random_seed", int(self.np_random.integers(2**31)))
+        self._conf.bind(SEED, int(self.np_random.integers(2**31)))
         with self._conf.applied():
             for key in self._controls:
                 if not takes_schedule(key):

@@ -22,7 +22,7 @@ from ray.tune import schedulers, search
 from alf_lite.checks.errors import UserError, WorkerError, message_of
 from alf_lite.settings.conf import Conf
 from alf_lite.settings.reading import written
-from alf_lite.settings.trainer_config import CONFIG_FILE
+from alf_lite.settings.trainer_config import CONFIG_FILE, SEED
 from alf_lite.tuning.record import Entry, Record
 from alf_lite.tuning.suggesting import suggest
 from alf_lite.tuning.sweep import Sweep
@@ -86,7 +86,7 @@ class SweepRunner:
             for name, entry in ended.items()
             if sweep.search not in ("grid", "random")
         ]
-        trial, seed = Trial(sweep, self._root, name), self._conf.get("TrainerConfig.random_seed")
+        trial, seed = Trial(sweep, self._root, name), self._conf.get(SEED)
         started = (trial.folders[0] / CONFIG_FILE).exists()
         setting = trial.setting() if started else suggest(sweep, seed, int(name.partition("-")[2]), history)
         trial.create(sweep.trial_conf(self._conf, setting))
