@@ -25,7 +25,7 @@ from alf_lite.settings.declaring import configurable
 class CrossQAlgorithm(SacAlgorithm):
     """SAC with no target networks. Its critics use batch normalisation, over both steps of each transition at once.
 
-    Other arguments are ``SacAlgorithm``'s.
+    Other arguments are ``SacAlgorithm``'s, apart from ``target_update_tau``, which has no effect.
 
     Args:
         critic_network_ctor: by default a ``CriticNetwork`` with ``block="batch_norm"``.

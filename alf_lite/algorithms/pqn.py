@@ -25,7 +25,8 @@ class PqnAlgorithm(DqnAlgorithm):
     """Q-learning with no replay and no target network: epochs over the unrolls of many environments.
 
     The target is Peng's ``G[t] = r + gamma * (td_lambda * G[t+1] + (1 - td_lambda) * max Q(s', .))``, and layer
-    normalisation keeps it stable. Other arguments are ``DqnAlgorithm``'s, apart from those of its target network.
+    normalisation keeps it stable. Other arguments are ``DqnAlgorithm``'s, apart from ``double`` and those of its
+    target network.
 
     Args:
         q_network_ctor: by default a ``QNetwork`` with ``block="layer_norm"``.

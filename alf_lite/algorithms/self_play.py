@@ -24,6 +24,8 @@ from alf_lite.sources import BatchSource, Unroll
 from alf_lite.transformers.base import create_data_transformer
 
 _ELO_STEP, _ELO_SCALE = 4.0, 400.0
+# The entries of ``counts``: the iterations done, the matches begun, and the present opponent's place in ``ratings``.
+_ITERATION, _MATCH, _OPPONENT = range(3)
 
 
 class SelfPlayState(NamedTuple):
@@ -112,7 +114,7 @@ class SelfPlayAlgorithm(Algorithm):
             raise UserError(f"{self.policy.name} plans for two players, but this game has {self._seats.players}.")
         self.pool = nn.ModuleList(each.requires_grad_(False).eval() for each in past)
         self.random = RandomAlgorithm(self._seats.observation_spec(), action_spec)
-        # The first rating is that of random play. The counts are of iterations and of matches, and the opponent.
+        # The first rating is that of random play.
         self.register_buffer("ratings", torch.zeros(1 + pool_size))
         self.register_buffer("rating", torch.zeros(()))
         self.register_buffer("counts", torch.zeros(3, dtype=torch.int64))
@@ -121,7 +123,7 @@ class SelfPlayAlgorithm(Algorithm):
 
     @property
     def snapshots_held(self) -> int:
-        return min(int(self.counts[0]) // self._snapshot_interval, len(self.pool))
+        return min(int(self.counts[_ITERATION]) // self._snapshot_interval, len(self.pool))
 
     def child_algorithms(self) -> dict[str, Algorithm]:
         return {"policy": self.policy}
@@ -152,7 +154,7 @@ class SelfPlayAlgorithm(Algorithm):
         side = torch.randint_like(player, seats.players).masked_fill(
             torch.rand_like(time_step.discount) >= self._pool_share, -1
         )
-        side, match = torch.where(first, side, state.side), torch.where(first, self.counts[1], state.match)
+        side, match = torch.where(first, side, state.side), torch.where(first, self.counts[_MATCH], state.match)
         state = state._replace(side=side, match=match, totals=state.totals + time_step.reward)
         steps = seats.steps(time_step, state.seats)
         row, acting = self._act(self.policy, steps, state)
@@ -180,13 +182,13 @@ class SelfPlayAlgorithm(Algorithm):
         rows, is_kept = tensors.map_tensors(lambda leaf: leaf.flatten(1, 2), (info.rows, info.is_kept))
         if finished := self._open_games.finished(rows, is_kept, rows.raw.is_last()):
             self.policy.train_on(finished.as_unroll(~finished.raw.is_last(), len(finished.raw.reward), False))
-        rated = games.is_last() & (info.state.side >= 0) & (info.state.match == self.counts[1])
+        rated = games.is_last() & (info.state.side >= 0) & (info.state.match == self.counts[_MATCH])
         self._rate(info.state.totals[rated], info.state.side[rated])
         self._advance()
 
     def _rate(self, totals: Tensor, side: Tensor) -> None:
         """Elo's rule. The learner wins a game in which it earns more than the others do on average."""
-        place, margins = int(self.counts[2]), at_seat(totals, side) - totals.mean(1)
+        place, margins = int(self.counts[_OPPONENT]), at_seat(totals, side) - totals.mean(1)
         own, theirs = float(self.rating), float(self.ratings[place])
         for score in ((1 + margins.sign()) / 2).tolist():
             change = _ELO_STEP * (score - 1 / (1 + 10 ** ((theirs - own) / _ELO_SCALE)))
@@ -195,18 +197,18 @@ class SelfPlayAlgorithm(Algorithm):
         self.ratings[place].fill_(theirs)
 
     def _advance(self) -> None:
-        iterations = int(self.counts[0].add_(1))
+        iterations = int(self.counts[_ITERATION].add_(1))
         takes_snapshot = len(self.pool) and iterations % self._snapshot_interval == 0
         if takes_snapshot:
             place = (iterations // self._snapshot_interval - 1) % len(self.pool)
             self.pool[place].load_state_dict(self.policy.state_dict())
             self.ratings[1 + place].copy_(self.rating)
         if takes_snapshot or iterations % self._match_length == 0:
-            self.counts[1].add_(1)
-            self.counts[2].fill_(int(torch.randint(1 + self.snapshots_held, ())))
+            self.counts[_MATCH].add_(1)
+            self.counts[_OPPONENT].fill_(int(torch.randint(1 + self.snapshots_held, ())))
 
     def _opponents_move(self, steps: TimeStep, state: SelfPlayState) -> tuple[Nest, Nest]:
-        if not (place := int(self.counts[2])):
+        if not (place := int(self.counts[_OPPONENT])):
             return self.random.rollout_step(steps, ()).output, state.acting
         row, acting = self._act(self.pool[place - 1], steps, state)
         return row.policy_step.output, acting

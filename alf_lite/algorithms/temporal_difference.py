@@ -1,4 +1,4 @@
-"""What DQN, DDPG and SAC share: n-step targets from replay, target networks and priorities."""
+"""What the Q-learning algorithms share: n-step returns from replay, building networks, and priorities."""
 
 import functools
 from collections.abc import Sequence
@@ -114,7 +114,7 @@ class TemporalDifferenceAlgorithm(Algorithm):
         self.tie(loss, optimizer, module)
 
     def tie(self, loss: str, optimizer: OptimizerLike | None, module: nn.Module | nn.Parameter) -> None:
-        """``assign_loss`` under its first name, which a subclass may have overridden."""
+        """Does the work of ``assign_loss``. It is public, and a subclass may override it."""
         if not (optimizer or self.default_optimizer):
             raise UserError(f"{self.name} has no optimizer for its {loss}. Pass {loss}_optimizer= or optimizer=.")
         self.add_optimizer(optimizer or self.default_optimizer, [module], loss)

@@ -27,7 +27,7 @@ class TrpoAlgorithm(ActorCriticAlgorithm):
 
     Args:
         cg_iterations, cg_damping: of the conjugate gradient solve of ``(F + damping) x = g``.
-        line_search_steps: how often the step may be cut to 0.8 of its length before it is dropped.
+        line_search_steps: how many step lengths are tried, each 0.8 of the last, before the step is dropped.
         value_steps: optimizer steps on the value network, for each of the actor's.
         max_kl: the limit on the mean KL divergence of one update, in nats.
     """

@@ -13,6 +13,7 @@ from alf_lite.sources import BatchSource
 class AlgorithmWrapper(Algorithm):
     """Hands every hook to ``inner``, which gets ``optimizer=`` if it has none of its own.
 
+    An algorithm with a loss for each network, such as SAC, needs an optimizer of its own.
     The ``after_*`` hooks are not handed on, because the engine finds a child's by itself.
 
     Args:

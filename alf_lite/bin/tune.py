@@ -56,7 +56,7 @@ def tune(flags: argparse.Namespace) -> None:
         print(record.table(sweep.metric, sweep.mode))
         best = next((name for name in record.ranking(sweep.mode) if record.trials[name].score is not None), None)
         if best is None:
-            raise UserError("no trial has a score. Mend what failed, or give the trials more time.")
+            raise UserError("no trial has a score. Fix what failed, or give the trials more time.")
         write_atomically(root / "best.gin", Trial(sweep, root, best).conf().text())
         print(f"Best run: {root / best}\nIts conf: {root / 'best.gin'}")
 

@@ -80,7 +80,7 @@ def _reopened(path: Path, keep: Callable[[str], bool]) -> tuple[io.TextIOWrapper
         kept = [line for line in lines if line.endswith("\n") and line.strip() and keep(line)]
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(
-            f"{path} has a line that training did not write ({error}). Mend the file or move it away."
+            f"{path} has a line that training did not write ({error}). Fix the file or move it away."
         ) from None
     write_atomically(path, "".join(kept))
     return path.open("a", encoding="utf-8", newline=""), kept

@@ -63,7 +63,7 @@ class Saver(Callback):
         self._saved(self._folder / f"ckpt-{run.iteration}")
 
     def save_early(self) -> None:
-        """Before this iteration's callbacks have all run. A checkpoint that is due after them still replaces it."""
+        """An interim checkpoint, before a long evaluation. A regular one that is due in this iteration replaces it."""
         before = self._saved_share, self._saved_iteration
         self.save(interim=True)
         self._saved_share, self._saved_iteration = before

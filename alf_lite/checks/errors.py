@@ -7,7 +7,7 @@ from types import ModuleType
 
 
 class UserError(ValueError):
-    """A mistake that the user can mend. The message names the cause and the fix."""
+    """A mistake that the user can fix. The message names the cause and the fix."""
 
 
 class WorkerError(RuntimeError):

@@ -46,4 +46,7 @@ def _signed_permutation(order: Sequence[int], signs: Sequence[float]) -> np.ndar
         matrix[order, range(size)] = signs if len(signs) else 1
         if np.array_equal(matrix @ matrix, np.eye(size)):
             return matrix
-    raise UserError(f"a mirror map applied twice must change nothing, but order {order} with signs {signs} does.")
+    raise UserError(
+        "a mirror map must list each index once, with a sign for each or no signs, and applied twice must change "
+        f"nothing. This one has the order {order} and the signs {signs}."
+    )

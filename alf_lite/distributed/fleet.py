@@ -153,7 +153,7 @@ class Fleet:
         return isinstance(self._source, Replay) and self._source.shards.is_ready and self._source.can_sample
 
     def _next(self, kept: list[Delivery]) -> Delivery | None:
-        """``None`` once these are a batch, which ends ``_is_taking``, or if there is no use in waiting."""
+        """The next delivery; ``None`` if ``kept`` is a whole batch, which clears ``_is_taking``, or none will come."""
         options, has_said = self._options, False
 
         def is_a_batch() -> bool:

@@ -28,7 +28,7 @@ class Arrivals:
         self.episodes: list[Episode] = []
 
     def add(self, step: TimeStep) -> None:
-        """The step's first six fields must stay as they are until it is settled."""
+        """The step's ``STORED_FIELDS`` must not change until ``settle`` has run."""
         if step is not self._latest and step.step_type.is_cpu:  # A batch may return the same tensors again.
             floats = [leaf.numpy(force=True) for leaf in _floats_in(step)]
             self._latest, self._arrays = step, (step.step_type.numpy(), step.reward.numpy(force=True), floats)

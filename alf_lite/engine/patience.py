@@ -24,7 +24,7 @@ class Patience:
         self,
         what: str,
         limit: int = 0,
-        is_hurried: Callable[[], bool] = bool,
+        is_hurried: Callable[[], bool] = lambda: False,
         on_long: Callable[[], None] = lambda: None,
     ) -> None:
         self._what, self._limit, self._is_hurried, self._on_long = what, limit, is_hurried, on_long

@@ -16,7 +16,7 @@ from alf_lite.checks.errors import UserError, WorkerError
 from alf_lite.data.nest import Nest
 from alf_lite.runtime import run
 
-# What "auto" reckons with, in seconds: the Python that a replay saves, and the wait for the compiler.
+# For compile="auto", in seconds: what a replay saves per operation, and the compiler's fixed and per-operation waits.
 _SAVED_AN_OPERATION, _WAIT, _WAIT_AN_OPERATION = 4e-6, 15.0, 0.02
 _SHARE_TO_JUDGE_BY = 0.02
 # Recording is slow and compiling slower, so a function that keeps changing is left to Python.
@@ -67,7 +67,7 @@ class _Variant:
         self.runner: backends.Runner | None = None
 
     def repays_compiling(self, current: run.Run) -> bool:
-        """The cache is left out, so that a seeded run makes the same choice each time."""
+        """Whether the rest of the run repays the wait. The cache is ignored, so a seeded run always decides alike."""
         size, done = len(self.recording.graph.nodes), current.progress - self.progress
         calls_left = self.calls * (1 - current.progress) / done if done > 0 else 0
         return calls_left * size * _SAVED_AN_OPERATION > _WAIT + size * _WAIT_AN_OPERATION

@@ -77,7 +77,7 @@ def takes_render_mode(factory: Callable[..., Any]) -> bool:
 
 @contextlib.contextmanager
 def reporting_mistakes(name: str, kwargs: Mapping[str, Any]) -> Iterator[None]:
-    """Around making an environment: a missing dependency or a wrong argument is the user's to mend."""
+    """Around making an environment: a missing dependency or a wrong argument is the user's to fix."""
     try:
         yield
     except gym.error.DependencyNotInstalled as error:

@@ -89,7 +89,7 @@ def refuse_copies(ctor: NetworkCtor, name: str, why: str) -> None:
 
 
 def _with_version_1_head(ctor: Any) -> NetworkCtor:
-    """There, only an ``ActorDistributionNetwork`` itself is squashed, and a head that gin binds is passed over."""
+    """Under model version 1, only an ``ActorDistributionNetwork`` is squashed, and a head bound in gin is ignored."""
     inner = getattr(ctor, "func", ctor)
     chosen = "continuous_projection_net_ctor" in getattr(ctor, "keywords", ())
     if chosen or not (isinstance(inner, type) and issubclass(inner, ActorDistributionNetwork)):

@@ -1,4 +1,4 @@
-"""Networks that estimate the values of actions. Arguments that they do not name are ``EncodingNetwork``'s."""
+"""Networks that estimate the values of actions."""
 
 from typing import Any
 
@@ -77,9 +77,11 @@ class CriticNetwork(nn.Module):
 class QNetwork(EncodingNetwork):
     """``[..., actions]`` values of a discrete action, or ``[..., actions, num_atoms]`` logits for C51.
 
+    Other arguments are ``EncodingNetwork``'s.
+
     Args:
         dueling: add a state value to centred advantages.
-        noisy: put noise in the dense layers.
+        noisy: put noise in the output layer and, with plain blocks, in the last hidden layer.
         num_atoms: above 1, the size of each action's distribution of returns.
     """
 

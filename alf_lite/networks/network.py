@@ -112,7 +112,7 @@ class TargetNetwork(nn.Module):
         self.follow()
 
     def follow(self) -> None:
-        """``soft_update`` under its first name, which a subclass may have overridden."""
+        """Does the work of ``soft_update``. It is public, and a subclass may override it."""
         # In a recording this is a tensor, so that one program serves the calls that move and those that do not.
         moves = host.on_host(self._turns.take)
         if moves is False:

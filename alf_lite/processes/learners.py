@@ -47,7 +47,7 @@ class Learners:
         """The sum over all learners; with several, it has no gradient."""
         if self.size > 1:
             values = values.detach().clone()
-            with _reporting_losses():
+            with _reporting_stopped_learners():
                 distributed.all_reduce(values)
         return values
 
@@ -55,7 +55,7 @@ class Learners:
         """Every learner's value, by rank."""
         values = [value] * self.size
         if self.size > 1:
-            with _reporting_losses():
+            with _reporting_stopped_learners():
                 distributed.all_gather_object(values, value)
         return values
 
@@ -101,7 +101,7 @@ def mean_over_learners(values: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _reporting_losses() -> Iterator[None]:
+def _reporting_stopped_learners() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

@@ -1,4 +1,4 @@
-"""The current run: the only global state in the package.
+"""The current run: its counters, environment and summary writer.
 
 ``RLTrainer.progress()``, ``common.get_env()``, schedules and summaries are views of ``current()``.
 """
@@ -32,9 +32,10 @@ class Run:
         self.seconds = 0.0
         #: Whether the run has ended before its limit: it was asked to, or all its collectors have stopped.
         self.stopped = False
-        #: Whether a signal has asked the run to stop; and whether that, ``stop`` or ``max_seconds`` is waiting.
-        self.is_signalled: Callable[[], bool] = bool
-        self.is_hurried: Callable[[], bool] = bool
+        #: Whether a signal has asked the run to stop.
+        self.is_signalled: Callable[[], bool] = lambda: False
+        #: The same, and also true after ``stop`` or ``max_seconds``.
+        self.is_hurried: Callable[[], bool] = lambda: False
         #: The seed that the run drew, if its config has none.
         self.seed = self.config.random_seed
         #: The conf that a trainer has recorded for it.

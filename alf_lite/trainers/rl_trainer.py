@@ -152,7 +152,8 @@ class RLTrainer:
                 if config.debug:
                     stack.enter_context(watching_for_nan(self._algorithm))
                 if config.collectors:
-                    getattr(current.env, "let_go", bool)()
+                    if hasattr(current.env, "let_go"):  # Release remote servers, so that the collectors can use them.
+                        current.env.let_go()
                     self._engine.supplier = self._training_envs.fleet = fleet = self._start_collectors(self._algorithm)
                     stack.callback(setattr, self._training_envs, "fleet", None)
                     stack.callback(fleet.close)

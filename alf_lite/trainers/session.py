@@ -33,7 +33,7 @@ class Session:
         self._callbacks, self._episodes = list[Callback](), list[Episode]()
         self._saver: Saver | None = None
         engine.observers.append(self._episodes.append)
-        stack.callback(vars(self._run).update, is_signalled=bool, is_hurried=bool)
+        stack.callback(vars(self._run).update, is_signalled=lambda: False, is_hurried=lambda: False)
         stack.callback(engine.observers.remove, self._episodes.append)
         self.restart_clock()
 

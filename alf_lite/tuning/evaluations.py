@@ -68,10 +68,10 @@ class Evaluations:
             for line in (line for line in file.readlines() if line.endswith(b"\n")):
                 try:
                     outcome = json.loads(line)
-                    if outcome["score"] is not None:  # Another's failure may have been mended since.
+                    if outcome["score"] is not None:  # Another's failure may have been fixed since.
                         self.outcomes.setdefault(_key(outcome["architecture"]), outcome)
                 except (ValueError, KeyError, TypeError):
-                    raise UserError(f"{file.name} has a line that no search wrote. Mend it or move it away.") from None
+                    raise UserError(f"{file.name} has a line that no search wrote. Fix it or move it away.") from None
                 self._read_up_to += len(line)
             if outcomes:
                 file.truncate(self._read_up_to)

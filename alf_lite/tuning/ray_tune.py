@@ -29,7 +29,7 @@ from alf_lite.tuning.sweep import Sweep
 from alf_lite.tuning.trial import Trial
 
 _ORIGIN, _TRACEBACK = "origin.json", "error.txt"
-# What made a trial fail, such as a full disk, may have been mended since.
+# What made a trial fail, such as a full disk, may have been fixed since.
 _TO_RUN = ("unfinished", "failed")
 
 _log = logging.getLogger(__name__)

@@ -21,7 +21,7 @@ _MOST_TRIALS = 100_000
 @configurable
 @dataclasses.dataclass
 class Sweep:
-    """The settings of ``python -m alf_lite.bin.tune``.
+    """The settings of ``alf-lite tune``.
 
     Args:
         space: for each binding, a list of choices or a range, which is ``('uniform' | 'loguniform' | 'int', low,

@@ -45,7 +45,7 @@ class Trial:
     def train_until(self, progress: float) -> float:
         """Train every seed that far, and save; returns their mean score, or NaN before any episode has ended."""
         for folder in self.folders[len(self._trainers) :]:
-            if not checkpoint_dir(folder).exists():  # A trial of format version 1 does not say that it never saved.
+            if not checkpoint_dir(folder).exists():  # A trial of format version 1 has no marker for this.
                 (folder / UNSAVED).touch()
             with Conf(folder / CONFIG_FILE).applied():
                 self._trainers.append(InnerTrainer(TrainerConfig(str(folder))))
