@@ -140,6 +140,9 @@ class Algorithm(nn.Module):
         """Step the optimizers, this algorithm's and those of the algorithms inside it."""
         minimize(self._ownership.groups, reduce_losses(experience, loss_info, self.bootstrap_rows))
 
+    def _check_config(self, config: TrainerConfig) -> None:
+        """Refuse settings that it cannot train with. A wrapper calls this too, since its child gets no config."""
+
     def after_update(self, experience: Experience, train_info: Nest) -> None:
         """Called after each ``update``."""
 

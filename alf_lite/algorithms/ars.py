@@ -18,6 +18,7 @@ from alf_lite.networks.projections import choices_of
 from alf_lite.ops.returns import total_reward
 from alf_lite.runtime.schedules import value_of
 from alf_lite.settings.declaring import configurable
+from alf_lite.settings.trainer_config import TrainerConfig
 
 
 @configurable
@@ -45,12 +46,8 @@ class ArsAlgorithm(Algorithm):
         super().__init__(observation_spec, action_spec, **kwargs)
         if not isinstance(action_spec, TensorSpec) or (action_spec.is_discrete and action_spec.shape):
             raise UserError(f"{self.name} needs one continuous action or one discrete choice, not {action_spec}.")
-        if self.config and not self.config.complete_episodes:
-            raise UserError(f"{self.name} compares whole episodes: set TrainerConfig.complete_episodes = True.")
-        if self.config and self.config.collectors:
-            raise UserError(
-                f"{self.name} must draw its own directions. Use create_environment.num_workers, not collectors."
-            )
+        if self.config:
+            self._check_config(self.config)
         self.encoder = plain_encoder(observation_spec, (), (), "relu")
         self.range = ActionRange(action_spec) if action_spec.is_continuous else None
         self._lowest, outputs = (0, action_spec.numel) if self.range else choices_of(action_spec)
@@ -58,6 +55,14 @@ class ArsAlgorithm(Algorithm):
         self._masks = ActionMasks(observation_spec, action_spec)
         self._noise, self._top_share = noise, top_share
         self._directions: Tensor | None = None
+
+    def _check_config(self, config: TrainerConfig) -> None:
+        if not config.complete_episodes:
+            raise UserError(f"{self.name} compares whole episodes: set TrainerConfig.complete_episodes = True.")
+        if config.collectors:
+            raise UserError(
+                f"{self.name} must draw its own directions. Use create_environment.num_workers, not collectors."
+            )
 
     def predict_step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float) -> AlgStep:
         return AlgStep(self._action(self.encoder(time_step.observation)[0] @ self.weights, time_step), state)

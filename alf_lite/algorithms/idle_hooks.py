@@ -3,6 +3,8 @@
 import logging
 from typing import Any
 
+from alf_lite.checks.errors import UserError
+
 # The engine calls these on the algorithm that it trains, and a wrapper does not hand them on.
 _OF_THE_OUTERMOST = ("train_iter", "train_on", "unroll", "transform_timestep")
 
@@ -28,3 +30,10 @@ def warn_of_idle_hooks(algorithm: Any, wrapper: Any = None) -> None:
 
 def _definer(algorithm: Any, hook: str) -> type:
     return next(base for base in type(algorithm).__mro__ if hook in vars(base))
+
+
+def refuse_hooks_of_a_policy(algorithm: Any, *further: str) -> None:
+    """For an algorithm that leaves the learning to the policies inside it."""
+    for hook in ("preprocess_experience", "train_step", "train_sequence", "calc_loss", "update", *further):
+        if is_overridden(algorithm, hook):
+            raise UserError(f"{algorithm.name}.{hook} would never be called. Override it in a policy's class.")

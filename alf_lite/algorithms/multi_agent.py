@@ -9,7 +9,7 @@ from torch import nn
 
 from alf_lite.algorithms.algorithm import Algorithm, engine_of, training_engine_of
 from alf_lite.algorithms.building import build_algorithm
-from alf_lite.algorithms.idle_hooks import is_overridden
+from alf_lite.algorithms.idle_hooks import is_overridden, refuse_hooks_of_a_policy
 from alf_lite.algorithms.mappings import AgentToPolicy, Mappings
 from alf_lite.algorithms.team import Team
 from alf_lite.capture import host
@@ -32,7 +32,6 @@ Constructor = Callable[..., Algorithm]
 _SHARING_NEEDS_REPLAY = "the policies in share_samples must be off-policy ones that learn from replay."
 # The key of the state and the info that holds the number of each episode's mapping. No policy can have this name.
 _MAPPING = ".mapping"
-_OF_A_POLICY = ("preprocess_experience", "train_step", "train_sequence", "calc_loss", "update")
 _OF_THE_RUN = ("num_iterations", "num_env_steps", "max_seconds", "unroll_length", "initial_collect_steps")
 
 
@@ -90,9 +89,7 @@ class MultiAgentAlgorithm(Algorithm):
         super().__init__(observation_spec, action_spec, **kwargs)
         if self.env is None or self.config is None:
             raise UserError(f"{self.name} needs env= and config=.")
-        for hook in _OF_A_POLICY:
-            if is_overridden(self, hook):
-                raise UserError(f"{self.name}.{hook} would never be called. Override it in a policy's class.")
+        refuse_hooks_of_a_policy(self)
         # The config's transformers belong to each policy.
         self.data_transformer = create_data_transformer(None, self.env.observation_spec())
         self._mappings = Mappings(Team.agents_of(self.env), agent_to_policy, mapping_weights)

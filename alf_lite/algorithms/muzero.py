@@ -21,6 +21,7 @@ from alf_lite.planning.tree_search import GumbelSearch, Node, SearchResult
 from alf_lite.runtime.run import is_warming_up
 from alf_lite.runtime.schedules import value_of
 from alf_lite.settings.declaring import configurable
+from alf_lite.settings.trainer_config import TrainerConfig
 
 
 class MuZeroTargets(NamedTuple):
@@ -67,8 +68,6 @@ class MuZeroAlgorithm(LatentModelAlgorithm):
         super().__init__(observation_spec, action_spec, **kwargs)
         if not (isinstance(action_spec, TensorSpec) and action_spec.is_discrete and action_spec.shape == ()):
             raise UserError(f"{self.name} needs one discrete action, not {action_spec}. Use TD-MPC2, SAC or PPO.")
-        if reanalyse_share < 1 and self.config and (self.config.dataset or self.config.demonstrations):
-            raise UserError(f"recorded episodes hold no search, so {self.name}.reanalyse_share must be 1.")
         (self._lowest, self._choices), self._masks = choices_of(action_spec), ActionMasks(observation_spec, action_spec)
         size, hidden, bins = self.latent_size, self.hidden_layers, self.numbers.count
         self.dynamics = Heads(size + self._choices, hidden, [size, bins, 3], random=1)
@@ -78,6 +77,12 @@ class MuZeroAlgorithm(LatentModelAlgorithm):
         self._n_step, self._reanalyse_share, self.bootstrap_rows = n_step, reanalyse_share, self.horizon + n_step
         self._uniform_share = uniform_share
         self._weights = {"value": value_weight, "consistency": consistency_weight}
+        if self.config:
+            self._check_config(self.config)
+
+    def _check_config(self, config: TrainerConfig) -> None:
+        if self._reanalyse_share < 1 and (config.dataset or config.demonstrations):
+            raise UserError(f"recorded episodes hold no search, so {self.name}.reanalyse_share must be 1.")
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         found = self.search(time_step.observation, len(time_step.step_type), 1.0)

@@ -16,6 +16,7 @@ from alf_lite.networks.building import Keys, NetworkCtor, build_network, key_lis
 from alf_lite.ops import distributions, losses, returns
 from alf_lite.runtime.schedules import value_of
 from alf_lite.settings.declaring import configurable
+from alf_lite.settings.trainer_config import TrainerConfig
 
 
 @configurable
@@ -99,8 +100,11 @@ class BehaviorCloningAlgorithm(PolicyAlgorithm):
 
     def __init__(self, observation_spec: Nest, action_spec: Nest, **kwargs: Any) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
-        config = self.config
-        if config and not (config.dataset or (config.demonstrations and config.demonstration_share == 1)):
+        if self.config:
+            self._check_config(self.config)
+
+    def _check_config(self, config: TrainerConfig) -> None:
+        if not (config.dataset or (config.demonstrations and config.demonstration_share == 1)):
             raise UserError(
                 "behaviour cloning needs TrainerConfig.demonstrations, a folder that play --out wrote or a Minari "
                 "dataset, and TrainerConfig.demonstration_share = 1; or such a folder as TrainerConfig.dataset."

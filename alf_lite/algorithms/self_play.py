@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from alf_lite.algorithms.algorithm import Algorithm, engine_of, training_engine_of
 from alf_lite.algorithms.building import build_algorithm
+from alf_lite.algorithms.idle_hooks import refuse_hooks_of_a_policy
 from alf_lite.algorithms.random_policy import RandomAlgorithm
 from alf_lite.algorithms.seats import OpenGames, Seats, SeatState, at_seat
 from alf_lite.checks.errors import UserError
@@ -99,6 +100,7 @@ class SelfPlayAlgorithm(Algorithm):
         super().__init__(observation_spec, action_spec, **kwargs)
         if self.env is None or self.config is None:
             raise UserError(f"{self.name} needs env= and config=.")
+        refuse_hooks_of_a_policy(self, "after_update")
         self.data_transformer = create_data_transformer(
             None, self.env.observation_spec()
         )  # The policy has the config's.
@@ -185,6 +187,7 @@ class SelfPlayAlgorithm(Algorithm):
         rated = games.is_last() & (info.state.side >= 0) & (info.state.match == self.counts[_MATCH])
         self._rate(info.state.totals[rated], info.state.side[rated])
         self._advance()
+        self.after_train_iter(unroll.experience, unroll.train_info)
 
     def _rate(self, totals: Tensor, side: Tensor) -> None:
         """Elo's rule. The learner wins a game in which it earns more than the others do on average."""

@@ -90,6 +90,8 @@ class TdMpc2Algorithm(LatentModelAlgorithm):
         self.critics = Ensemble(lambda: _Critic(self.latent_size + size, hidden, [bins]), num_critic_replicas)
         self.target_critics = TargetNetwork(self.critics, target_update_tau)
         self.actor = Heads(self.latent_size, hidden, [size, size], random=2)
+        if not (actor_optimizer or self.default_optimizer):
+            raise UserError(f"{self.name} has no optimizer for its actor. Pass actor_optimizer= or optimizer=.")
         self.add_optimizer(actor_optimizer or self.default_optimizer, [self.actor], "actor")
         self.rollout_state_spec = TensorSpec((self.horizon, size))
         self._planner = functools.partial(mppi, elites=num_elites, sharpness=sharpness)

@@ -7,6 +7,7 @@ from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.runtime.metrics import Episode
+from alf_lite.settings.trainer_config import TrainerConfig
 from alf_lite.sources import BatchSource
 
 
@@ -27,6 +28,11 @@ class AlgorithmWrapper(Algorithm):
         self.inner = inner = self.adopt(inner_ctor)
         self.bootstrap_rows, self.train_state_spec = inner.bootstrap_rows, inner.train_state_spec
         self.rollout_state_spec, self.predict_state_spec = inner.rollout_state_spec, inner.predict_state_spec
+        if self.config:
+            self._check_config(self.config)
+
+    def _check_config(self, config: TrainerConfig) -> None:
+        self.inner._check_config(config)
 
     def adopt(self, child: Algorithm | Callable[..., Algorithm]) -> Algorithm:
         """A child for this algorithm's specs, built if it is a constructor."""

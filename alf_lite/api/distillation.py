@@ -90,6 +90,8 @@ class DistillationAlgorithm(PolicyAlgorithm):
     @functools.cached_property
     def _teacher(self) -> Algorithm:
         """As a cached property it is no submodule, so it is neither trained nor saved."""
+        if self.env is None:
+            raise UserError(f"{self.name} needs env=, so it cannot be inside another algorithm.")
         if self.config and self.config.demonstrations:
             raise UserError(f"{self.name} learns from its teacher, and takes no demonstrations.")
         teacher, spec = load(self._folder, device=str(self.device)).algorithm, self.env.observation_spec()

@@ -87,6 +87,13 @@ def minimize(groups: Sequence[ParameterGroup], losses: Mapping[str, Tensor | Non
             followers.setdefault(group.loss, []).extend(each for each in group.parameters if each.requires_grad)
             for parameter in group.parameters:
                 parameter.grad = None
+    if None not in followers and all(group.rule for group in groups):
+        for name in losses.keys() - followers.keys():
+            if (loss := losses[name]) is not None and loss.requires_grad:
+                raise UserError(
+                    f"calc_loss returned {name!r}, which would train nothing: each parameter has a loss of its own. "
+                    f"Add it to one of {sorted(map(str, followers))}."
+                )
     for number, (name, parameters) in enumerate(followers.items(), 1):
         followed = [loss for own, loss in losses.items() if (own == name if name else own not in followers)]
         if parameters and not followed:

@@ -33,10 +33,10 @@ _log = logging.getLogger(__name__)
 def source_for(algorithm: Any, config: TrainerConfig, env: Any) -> BatchSource:
     """Refuses a source that the algorithm cannot learn from, and settings that the source would ignore."""
     declared = algorithm.batch_sources()
-    for own in (*declared, config.batch_source):
+    name = _name_in(config, algorithm.is_on_policy())
+    for own in (*declared, name):
         if callable(own):
             return own(algorithm, config, env)
-    name = _name_in(config, algorithm.is_on_policy())
     if name not in SOURCES:
         raise UserError(
             f"TrainerConfig.batch_source must be a BatchSource class or one of {list(SOURCES)}, not {name!r}."
@@ -60,9 +60,11 @@ def source_for(algorithm: Any, config: TrainerConfig, env: Any) -> BatchSource:
     return SOURCES[name](algorithm, config, env)
 
 
-def _name_in(config: TrainerConfig, on_policy: bool) -> str:
+def _name_in(config: TrainerConfig, on_policy: bool) -> Any:
     if config.batch_source or config.dataset:
-        return config.batch_source or "dataset"
+        return next(
+            (name for name, kind in SOURCES.items() if kind is config.batch_source), config.batch_source or "dataset"
+        )
     if on_policy:
         return "unroll"
     if config.whole_replay_buffer_training:

@@ -75,6 +75,11 @@ class Replay(Sampled):
         super().__init__(algorithm, config, env)
         arguments = algorithm, config, self.window, self._rewrites
         shown = round(config.demonstration_share * self.batch_size) if config.demonstrations else 0
+        if config.demonstrations and config.demonstration_share and not shown:
+            raise UserError(
+                f"TrainerConfig.demonstration_share leaves no window of a batch of {self.batch_size} to the "
+                "demonstrations. Raise it, or mini_batch_size."
+            )
         self.shards = Shards(*arguments)
         self.stores = {self.shards: self.batch_size - shown}
         if config.demonstrations:

@@ -1,0 +1,58 @@
+"""A loss, setting or hook that would have no effect is refused."""
+
+import functools
+
+import pytest
+
+from alf_lite import UserError, algorithms
+from alf_lite.sources.choosing import SOURCES
+from tests.algorithms.test_conformance import ALGORITHMS, OFF_POLICY
+from tests.algorithms.test_self_play import Counting, game
+from tests.building import OffPolicySpy, build, trained, with_adam, world
+
+
+def test_a_further_loss_where_every_parameter_has_its_own():
+    class Penalised(algorithms.SacAlgorithm):
+        def calc_loss(self, experience, train_info):
+            return super().calc_loss(experience, train_info)._replace(scalar_loss=train_info.q.mean())
+
+    with pytest.raises(UserError, match=r"'scalar_loss', which would train nothing.*'actor', 'alpha', 'critic'"):
+        trained(with_adam(Penalised), world("Aim", 16), 9, **OFF_POLICY)
+
+
+@pytest.mark.parametrize(
+    ("inner", "message"),
+    [
+        (ALGORITHMS["tdmpc2"].ctor, "no optimizer for its actor"),
+        (algorithms.ArsAlgorithm, "complete_episodes"),
+        (algorithms.BehaviorCloningAlgorithm, "needs TrainerConfig.demonstrations"),
+    ],
+)
+def test_what_an_algorithm_lacks_inside_another(inner, message):
+    with pytest.raises(UserError, match=message):
+        build(with_adam(algorithms.Agent, rl_algorithm_cls=inner), world("Aim", 2))
+
+
+def test_demonstrations_that_would_fill_no_window():
+    with pytest.raises(UserError, match="leaves no window of a batch of 2"):
+        trained(OffPolicySpy, world("Aim", 2), 1, batch_source="replay", demonstrations="anywhere")
+
+
+def test_a_built_in_source_is_checked_though_it_is_named_by_its_class():
+    with pytest.raises(UserError, match="priority_replay needs batches from 'replay', not 'epochs'"):
+        trained(OffPolicySpy, world("Aim", 2), 1, batch_source=SOURCES["epochs"], priority_replay=True)
+
+
+def test_self_play_calls_after_train_iter_and_refuses_a_loss_of_its_own():
+    class Watching(algorithms.SelfPlayAlgorithm):
+        calls = 0
+
+        def after_train_iter(self, experience, train_info):
+            self.calls += 1
+
+    class WithLoss(Watching):
+        def calc_loss(self, experience, train_info): ...
+
+    assert trained(functools.partial(Watching, policy_ctor=Counting), game(), 2).calls == 2
+    with pytest.raises(UserError, match=r"WithLoss.calc_loss would never be called"):
+        build(functools.partial(WithLoss, policy_ctor=Counting), game())
