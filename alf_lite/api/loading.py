@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.api.policy import Policy, policy_for
 from alf_lite.api.training import bind_params, plain_errors
 from alf_lite.playback.opening import algorithm_for, opened_run
@@ -14,7 +13,7 @@ from alf_lite.settings.conf import Conf
 from alf_lite.settings.pretrained import saved_run_at
 from alf_lite.storage.run_record import conf_file
 from alf_lite.storage.stored_specs import StoredSpecs
-from alf_lite.storage.weights import find_checkpoint, load_counters, load_weights
+from alf_lite.storage.weights import load_weights
 
 
 def load(
@@ -44,6 +43,5 @@ def load(
         else:
             with opened_run(folder, conf, device=device) as (_, algorithm):
                 pass
-        iteration = load_weights(folder, algorithm, checkpoint)
-        load_counters(find_checkpoint(folder, checkpoint)[0], iteration, engine_of(algorithm).run)
+        load_weights(folder, algorithm, checkpoint)
     return policy_for(algorithm.eval(), folder)

@@ -155,6 +155,7 @@ def _completed(observation: Any, blank: Nest, unread: set[str]) -> Any:
 
 def policy_for(algorithm: Algorithm, root_dir: str | os.PathLike[str] | None) -> Policy:
     if isinstance(algorithm, SelfPlayAlgorithm):  # It plays one side, from the game's own observations.
+        engine_of(algorithm.policy).run.load_state_dict(engine_of(algorithm).run.state_dict())
         return Policy(algorithm.policy, root_dir)
     has_agents = isinstance(algorithm, MultiAgentAlgorithm) and getattr(algorithm.env, "gym_spaces", None)
     return (AgentsPolicy if has_agents else Policy)(algorithm, root_dir)

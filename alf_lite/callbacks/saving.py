@@ -11,7 +11,7 @@ from alf_lite.callbacks.callback import Callback
 from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
 from alf_lite.runtime.run import Run
-from alf_lite.storage.checkpointer import Checkpointer
+from alf_lite.storage.checkpointer import Checkpointer, checkpoint_path
 from alf_lite.transformers import RunningMoments
 
 # The newest checkpoint may turn out to be damaged, so the one before it stays complete too.
@@ -60,7 +60,7 @@ class Saver(Callback):
                 checkpointer.remove(step)
             elif age >= _COMPLETE:
                 checkpointer.remove_replay(step)
-        self._saved(self._folder / f"ckpt-{run.iteration}")
+        self._saved(checkpoint_path(self._folder, run.iteration))
 
     def save_early(self) -> None:
         """An interim checkpoint, before a long evaluation. A regular one that is due in this iteration replaces it."""

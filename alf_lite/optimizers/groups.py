@@ -88,10 +88,10 @@ def minimize(groups: Sequence[ParameterGroup], losses: Mapping[str, Tensor | Non
             for parameter in group.parameters:
                 parameter.grad = None
     if None not in followers and all(group.rule for group in groups):
-        for name in losses.keys() - followers.keys():
-            if (loss := losses[name]) is not None and loss.requires_grad:
+        for own, loss in losses.items():
+            if own not in followers and loss is not None and loss.requires_grad:
                 raise UserError(
-                    f"calc_loss returned {name!r}, which would train nothing: each parameter has a loss of its own. "
+                    f"calc_loss returned {own!r}, which would train nothing: each parameter has a loss of its own. "
                     f"Add it to one of {sorted(map(str, followers))}."
                 )
     for number, (name, parameters) in enumerate(followers.items(), 1):

@@ -144,7 +144,7 @@ class Checkpointer:
         return min((each.model_version for each in inner if hasattr(each, "model_version")), default=None)
 
     def _path(self, step: int) -> Path:
-        return self._folder / f"ckpt-{int(step)}"
+        return checkpoint_path(self._folder, step)
 
     def _members(self, part: str) -> dict[str, Any]:
         members = {}
@@ -215,3 +215,7 @@ def _plain(name: str, state: Any) -> Any:
             f"{name} is a {type(state).__name__}; a checkpoint holds tensors, numbers, strings, lists and dicts."
         )
     return state
+
+
+def checkpoint_path(folder: Path, step: int) -> Path:
+    return folder / f"ckpt-{int(step)}"

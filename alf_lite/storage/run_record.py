@@ -18,7 +18,7 @@ _EARLIER = "config-until-"
 def conf_file(root_dir: Path, checkpoint: int | str = "latest") -> Path:
     """The conf that trained that checkpoint."""
     folder, step = find_checkpoint(root_dir, checkpoint)
-    iteration = max(Checkpointer(folder).steps(), default=0) if step == "latest" else int(float(step))
+    iteration = max(Checkpointer(folder).steps(), default=0) if step == "latest" else int(step)
     return next((path for until, path in _earlier_confs(root_dir) if until >= iteration), root_dir / CONFIG_FILE)
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from alf_lite.checks.errors import UserError, did_you_mean
 from alf_lite.runtime.run import Run
 from alf_lite.settings.pretrained import run_at
-from alf_lite.storage.checkpointer import Checkpointer
+from alf_lite.storage.checkpointer import Checkpointer, checkpoint_path
 from alf_lite.storage.run_folder import best_dir, checkpoint_dir
 
 
@@ -46,21 +46,21 @@ def find_checkpoint(root_dir: str | os.PathLike[str], name: int | str) -> tuple[
         steps = [str(step) for step in Checkpointer(checkpoint_dir(root_dir)).steps()]
         hint = did_you_mean(str(name).removeprefix("ckpt-"), ["latest", "best", *steps])
         raise UserError(f"a checkpoint is 'latest', 'best' or an iteration ({', '.join(steps)}), not {name!r}.{hint}")
-    return checkpoint_dir(root_dir), name
+    return checkpoint_dir(root_dir), name if name == "latest" else int(float(name))
 
 
 def load_weights(
     root_dir: str | os.PathLike[str], algorithm: nn.Module, name: int | str = "latest", ignored: Sequence[str] = ()
 ) -> int:
-    """Returns the checkpoint's iteration. Weights whose names start with an ``ignored`` prefix stay as they are."""
+    """Returns the checkpoint's iteration. Weights whose names start with an ``ignored`` prefix stay as they are.
+
+    The algorithm's schedules are put where they were then, unless the optimizer's part has been taken out.
+    """
     folder, step = find_checkpoint(root_dir, name)
-    return _load(folder, step, algorithm, ignored)
-
-
-def load_counters(folder: Path, iteration: int, run: Run) -> None:
-    """Put the run's schedules where they were at that checkpoint, unless its optimizer part has been taken out."""
-    if (folder / f"ckpt-{iteration}/optimizer.pt").exists():
+    iteration = _load(folder, step, algorithm, ignored)
+    if (run := getattr(algorithm, "_run", None)) and (checkpoint_path(folder, iteration) / "optimizer.pt").exists():
         Checkpointer(folder, algorithm=WeightsAndCounters(None, run)).load(iteration, including_replay_buffer=False)
+    return iteration
 
 
 def start_from(path: str, algorithm: nn.Module) -> None:

@@ -9,11 +9,14 @@ import pytest
 import torch
 from gymnasium import spaces
 
+import alf_lite
 from alf_lite import AlgStep, Checkpointer, UserError, VideoRecorder, algorithms, networks, play, transformers
+from alf_lite.environments import create_environment
 from alf_lite.playback import panels
 from alf_lite.playback.overlays import Moment, Overlay
-from tests.building import Spy, build, trained, with_adam, world
-from tests.worlds import colour
+from alf_lite.schedules import StepScheduler
+from tests.building import Spy, build, quickly, trained, with_adam, world
+from tests.worlds import Counter, colour
 
 
 def saved(algorithm):
@@ -154,3 +157,19 @@ def test_a_plan_is_drawn_beside_the_coming_steps_and_not_among_the_predictions()
     assert (
         picture(0, render_prediction=True, future_steps=0) == picture(1, render_prediction=True, future_steps=0)
     ).all()
+
+
+class Scheduled(Spy):
+    def rollout_step(self, time_step, state):
+        return AlgStep(
+            torch.full((len(time_step.reward), 1), StepScheduler("iterations", [(1, 0.0), (2, 0.5)])()), state
+        )
+
+
+def test_play_and_load_read_schedules_where_the_checkpoint_left_them():
+    env = functools.partial(Counter, action_space=spaces.Box(-1, 1, (1,)))
+    quickly(Scheduled, env)
+    assert alf_lite.load("run", "2.0", params={"TrainerConfig.algorithm_ctor": Scheduled})([0.0]) == [0.5]
+    batch = create_environment(env)
+    alf_lite.play("run", batch, build(Scheduled, batch), num_episodes=1, render=False, out="played")
+    assert np.load("played/episode-000000.npz")["action"].tolist() == [[0.5]] * 3
