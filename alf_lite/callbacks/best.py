@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from alf_lite.callbacks.callback import Callback
 from alf_lite.callbacks.saving import refuse_diverged
-from alf_lite.checks.errors import UserError, did_you_mean
+from alf_lite.checks.errors import UserError
+from alf_lite.runtime.metrics import metric_in
 from alf_lite.runtime.run import Run
 from alf_lite.settings.trainer_config import TrainerConfig
 from alf_lite.storage.checkpointer import Checkpointer
@@ -36,12 +36,7 @@ class BestKeeper(Callback):
             saved.load()
 
     def on_metrics(self, trainer: Any, metrics: dict[str, Any]) -> None:
-        # An info value is among the metrics only once an episode of the same kind has ended.
-        episodes = metrics.get("eval_return" if self._metric.startswith("eval_") else "return")
-        if self._metric not in metrics and episodes is not None:
-            hint = did_you_mean(self._metric, metrics)
-            raise UserError(f"TrainerConfig.keep_best names {self._metric!r}, which is not among the metrics.{hint}")
-        score = float(np.sum(np.array(metrics.get(self._metric), float)))
+        score = metric_in(metrics, self._metric, "TrainerConfig.keep_best")
         if score > self._score:
             refuse_diverged(self._algorithm)
             self._score = score

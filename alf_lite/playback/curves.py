@@ -11,7 +11,7 @@ import numpy as np
 from alf_lite.checks.errors import UserError, did_you_mean
 from alf_lite.storage.run_folder import METRICS_FILE, replacing
 
-AXES = {"env_steps": "environment steps", "seconds": "seconds of training"}
+AXES = {"env_steps": "environment steps, or iterations on a dataset", "seconds": "seconds of training"}
 
 _POINTS = 200
 
@@ -32,6 +32,8 @@ def read_curve(folder: Path, axis: str, metric: str) -> np.ndarray:
         rows = [
             json.loads(line) for line in lines if line.rstrip().endswith("}") or (line.strip() and line[-1] == "\n")
         ]
+        if axis == "env_steps" and not any(row[axis] for row in rows):  # A run on a dataset takes no step.
+            axis = "iteration"
         points = [(row[axis], np.sum(row[metric])) for row in rows if row.get(metric) is not None]
     except (ValueError, KeyError, AttributeError) as error:
         raise UserError(f"{path} has a line that training did not write ({error}).") from None

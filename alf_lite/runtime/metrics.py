@@ -2,13 +2,14 @@
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from alf_lite.checks.errors import UserError, did_you_mean
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import LOST_OBSERVATION, StepType, TimeStep
@@ -186,3 +187,14 @@ def finite(value: Any) -> Any:
     if isinstance(value, list):
         return [finite(part) for part in value]
     return None if isinstance(value, float) and not np.isfinite(value) else value
+
+
+def metric_in(line: Mapping[str, Any], name: str, setting: str) -> float:
+    """One number of a line of metrics, where a vector counts as its sum; NaN if it has no value yet."""
+    # An info value is among the metrics only once an episode of the same kind has ended. A dataset's run has none.
+    episodes = line.get("eval_return" if name.startswith("eval_") else "return")
+    has_only_updates = not line["env_steps"] and line["iteration"] and not name.startswith("eval_")
+    if line.get(name) is None and (has_only_updates or (name not in line and episodes is not None)):
+        known = [key for key, value in line.items() if value is not None]
+        raise UserError(f"{setting} names {name!r}, which is not among the metrics {known}.{did_you_mean(name, known)}")
+    return float(np.sum(np.array(line.get(name), float)))

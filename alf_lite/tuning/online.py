@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -12,8 +13,9 @@ import gin
 import gymnasium as gym
 import numpy as np
 
-from alf_lite.checks.errors import UserError, did_you_mean
+from alf_lite.checks.errors import UserError
 from alf_lite.checks.ranges import Positive, Size
+from alf_lite.runtime.metrics import metric_in
 from alf_lite.settings.checking import takes_schedule
 from alf_lite.settings.conf import Conf
 from alf_lite.settings.declaring import configurable
@@ -112,10 +114,8 @@ class OnlineTuneEnv(gym.Env[Any, Any]):
         trainer.train_until(most_iterations=self._iterations)
         before, latest = self._metrics[self._reward_metric], {**trainer.metrics(), "progress": trainer.progress}
         for name in self._metrics:
-            if name not in latest and latest["return"] is not None:
-                raise UserError(f"the inner trainer has no metric {name!r}.{did_you_mean(name, latest)}")
-            if latest.get(name) is not None:
-                self._metrics[name] = float(np.sum(latest[name]))
+            if not math.isnan(value := metric_in(latest, name, "OnlineTuneEnv")):
+                self._metrics[name] = value
         observation, info = self._observe()
         reward = self._reward_scale * (self._metrics[self._reward_metric] - before)
         return observation, reward, trainer.progress >= 1, False, info

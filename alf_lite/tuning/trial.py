@@ -1,7 +1,6 @@
 """``Trial``: one setting, trained in an ordinary run folder for each seed. The folders hold all of its state."""
 
 import contextlib
-import math
 import shutil
 import statistics
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from alf_lite.checks.errors import UserError, did_you_mean
+from alf_lite.runtime.metrics import metric_in
 from alf_lite.settings.conf import Conf
 from alf_lite.settings.trainer_config import CONFIG_FILE, SEED, TrainerConfig
 from alf_lite.storage.checkpointer import Checkpointer
@@ -81,7 +80,4 @@ class Trial:
                 stack.callback(self._trainers.pop().close)
 
     def _score(self, metrics: dict[str, Any]) -> float:
-        name = self._sweep.metric
-        if name not in metrics and metrics["return"] is not None:
-            raise UserError(f"Sweep.metric {name!r} is not among {list(metrics)}.{did_you_mean(name, metrics)}")
-        return math.nan if metrics.get(name) is None else float(np.sum(metrics[name]))
+        return metric_in(metrics, self._sweep.metric, "Sweep.metric")

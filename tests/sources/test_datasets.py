@@ -14,7 +14,9 @@ from alf_lite import UserError
 from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.bin import play, train
 from alf_lite.environments import wrappers
+from alf_lite.playback.curves import read_curve
 from alf_lite.replay import TrajectoryWriter
+from alf_lite.runtime.metrics import metric_in
 from alf_lite.transformers import ObservationNormalizer
 from tests.building import OffPolicySpy, metrics_of, quickly, trained, world
 from tests.worlds import Aim, Bandit
@@ -132,3 +134,12 @@ def test_datasets_that_cannot_serve_are_refused_by_name():
     refused("data holds no episode that says which spaces")
     Path("empty").mkdir()
     refused("empty holds no episodes", env="Pendulum-v1", dataset="empty")
+
+
+def test_its_curves_run_along_iterations_and_it_has_no_training_return_to_tune_for():
+    numbered()
+    quickly("cql", "tests.worlds:Counter", dataset="data", summary_interval=1, num_updates_per_train_iter=1)
+    assert read_curve(Path("run"), "env_steps", "loss/loss")[:, 0].tolist() == [1, 2]
+    assert metric_in(metrics_of()[-1], "loss/loss", "Sweep.metric") > 0
+    with pytest.raises(UserError, match=r"Sweep.metric names 'return', which is not among.*loss/loss"):
+        metric_in(metrics_of()[-1], "return", "Sweep.metric")
