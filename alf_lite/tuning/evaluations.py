@@ -41,7 +41,7 @@ class Evaluations:
         keys = [_key(each) for each in architectures]
         if folder and not self.outcomes.keys() >= set(keys):
             self._exchange(folder, [])
-        new = [json.loads(key) for key in dict.fromkeys(keys) if key not in self.outcomes]
+        new = [each for key, each in dict(zip(keys, architectures, strict=True)).items() if key not in self.outcomes]
         outcomes = self._in_workers(new) if self._count and new else [self._local.judge(each) for each in new]
         self.outcomes.update({_key(each["architecture"]): each for each in outcomes})
         if folder and outcomes:

@@ -101,3 +101,9 @@ def test_the_digits_evaluator_repeats_and_tells_good_networks_from_bad():
     linear = {node: operations[0] for node, operations in evaluator.search_space.items()}
     narrow = {**linear, "width_0": 8, "width_1": 8, "width_2": 8}
     assert evaluator(linear) == evaluator(linear) > 0.8 > evaluator(narrow)
+
+
+def test_an_evaluator_gets_the_nodes_in_the_order_of_the_space():
+    env = ArchitectureSearchEnv(1, {"layer_2": [1], "layer_10": [5]}, lambda each: next(iter(each.values())))
+    env.reset()
+    assert [env.step(np.zeros(1, int))[1].item() for _ in range(2)] == [0, 1]
