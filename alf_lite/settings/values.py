@@ -85,6 +85,8 @@ def encode(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         uniform = value.size > 1 and (value == value.flat[0]).all()
         return _call(*(np.full, value.shape, value.flat[0]) if uniform else (np.array, value.tolist()), value.dtype)
+    if (torch := sys.modules.get("torch")) and type(value) is torch.Tensor:
+        return {_TAG: "torch:tensor", "args": [encode(value.tolist())], "kwargs": {"dtype": encode(value.dtype)}}
     if isinstance(value, np.dtype):
         return value.name
     if type(value) is functools.partial:

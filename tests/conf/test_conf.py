@@ -4,8 +4,10 @@ from pathlib import Path
 
 import gin
 import pytest
+import torch
 
 from alf_lite import Conf, RLTrainer, TrainerConfig, UserError
+from alf_lite.settings import values
 from alf_lite.tuning import Sweep
 from tests.building import ROOT, quickly
 
@@ -114,3 +116,8 @@ def test_each_example_conf_builds_and_uses_all_its_bindings(name):
     with (conf := Conf(ROOT / f"examples/{name}.gin")).applied():
         RLTrainer(TrainerConfig("run")).close()
         assert conf.unused() == []
+
+
+def test_a_tensor_from_python_is_recorded_with_its_values():
+    weights = torch.tensor([[1.0, math.inf]], dtype=torch.float64)
+    torch.testing.assert_close(values.decode(values.encode(weights), "weights", []), weights)
