@@ -8,6 +8,7 @@ import gymnasium as gym
 from alf_lite.checks.errors import UserError, did_you_mean
 from alf_lite.environments.isaac import IsaacLabAdapter
 from alf_lite.environments.multi_agent import ParallelEnvAdapter
+from alf_lite.environments.turns import TurnsAdapter
 
 
 class Request(NamedTuple):
@@ -23,9 +24,9 @@ class Request(NamedTuple):
         layers = [env]
         while isinstance(layers[-1], gym.Wrapper | gym.vector.VectorWrapper):
             layers.append(layers[-1].env)
-        if isinstance(layers[-1], ParallelEnvAdapter):
+        if isinstance(layers[-1], ParallelEnvAdapter | TurnsAdapter):
             # PettingZoo's wrappers pass reads on to the innermost environment, but keep what is written.
-            inner = layers[-1].parallel_env
+            inner = layers[-1].game if isinstance(layers[-1], TurnsAdapter) else layers[-1].parallel_env
             layers += [getattr(inner, "unwrapped", inner), inner]
         if isinstance(layers[-1], IsaacLabAdapter):
             simulator = layers[-1].simulator

@@ -247,3 +247,10 @@ def test_a_minibatch_has_by_default_a_window_for_each_game():
     learner = functools.partial(Counting, on_policy=False)
     algorithm = trained(self_play(learner), game(4), 1, unroll_length=6, mini_batch_length=1)
     assert {batch.valid.shape[1] for batch in algorithm.policy.batches} <= {3, 4}
+
+
+def test_a_games_attributes_can_be_read_and_set():
+    env = game(2, order=(0, 1))
+    env.set_attr("pays", (2, 3, 4))
+    env.reset()
+    assert env.get_attr("order") == [(0, 1)] * 2 and env.step(torch.zeros(2).long()).reward.tolist() == [[2, 3, 4]] * 2
