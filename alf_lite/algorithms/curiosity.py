@@ -18,7 +18,7 @@ from alf_lite.networks import ActorDistributionNetwork, EncodingNetwork, run_seq
 from alf_lite.networks.action_range import ActionRange
 from alf_lite.networks.building import NetworkCtor, build_network, refuse_copies
 from alf_lite.ops import distributions, tensors
-from alf_lite.ops.losses import masked_mean
+from alf_lite.processes.learners import batch_mean
 from alf_lite.settings.declaring import configurable
 
 
@@ -44,7 +44,7 @@ class _Curiosity(Algorithm):
         following = tensors.map_tensors(lambda leaf: torch.cat([leaf[1:], leaf[-1:]]), experience.observation)
         experience = experience._replace(rollout_info=following)
         surprise = self.train_sequence(experience, ()).surprise[:-1]
-        mean = masked_mean(surprise, experience.valid)
+        mean = batch_mean(surprise, experience.valid)
         self.mean_surprise.lerp_(mean, torch.where(self.mean_surprise > 0, self._averaging_rate, 1.0))
         earned = surprise * ~experience.is_last()[:-1] / (self.mean_surprise + 1e-12)
         return experience._replace(reward=torch.cat([torch.zeros_like(earned[:1]), earned]))

@@ -27,14 +27,14 @@ def train(flags: argparse.Namespace) -> None:
     if flags.list:
         return print(catalogue.listing())
     conf, before = command.starting_conf(flags)
-    if flags.show:
-        return print(*catalogue.settings_in(conf), sep="\n")
     if flags.dataset:
         conf.bind("TrainerConfig.dataset", flags.dataset)
     if flags.ray_address:
         if not conf.get("TrainerConfig.collectors"):
             raise UserError("--ray_address needs collectors. Add --conf collectors, or bind TrainerConfig.collectors.")
         conf.bind("Collectors.ray_address", flags.ray_address)
+    if flags.show:
+        return print(*catalogue.settings_in(conf), sep="\n")
 
     from alf_lite.api.training import train_conf
 

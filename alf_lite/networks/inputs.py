@@ -44,7 +44,7 @@ class _Plan(NamedTuple):
     def scaled(self, values: Tensor) -> Tensor:
         if self.span == 1 and not self.low:
             return values.float()
-        return (values - self.low if self.low else values).float().div_(self.span)
+        return (values - self.low if self.low else values).to(torch.float32, copy=True).div_(self.span)
 
     @property
     def base(self) -> int:

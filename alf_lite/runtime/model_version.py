@@ -2,11 +2,11 @@
 
 import contextlib
 import re
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from alf_lite.settings.pretrained import run_at
 from alf_lite.settings.trainer_config import LATEST_MODEL_VERSION, TrainerConfig
 
 
@@ -14,7 +14,7 @@ def model_version_of(config: TrainerConfig) -> int:
     """The config's own; else that of the run's newest checkpoint, or of the one that it starts from."""
     if config.model_version:
         return config.model_version
-    for folder in map(Path, filter(None, (config.root_dir, config.init_from))):
+    for folder in map(run_at, filter(None, (config.root_dir, config.init_from))):
         places = [folder, *folder.glob("ckpt-*"), *folder.glob("train/*/ckpt-*")]
         saved = [path for path in places if re.fullmatch(r"ckpt--?\d+", path.name)]
         for path in sorted(saved, key=lambda path: -int(path.name.removeprefix("ckpt-"))):
