@@ -156,23 +156,42 @@ def Privileged(env: Env, indices: list[int]) -> Env:
 
 
 @configurable
-def GlobalState(env: Env) -> Env:
+def GlobalState(env: Env, from_others: list[int] | None = None) -> Env:
     """Add a PettingZoo environment's ``state()`` to each agent's observation, as ``state``.
 
     An observation that is no dict moves under the key ``own``.
+
+    Args:
+        from_others: in place of ``state()``, an agent gets these entries of each other agent's vector, in the order of
+            their names. A critic learns faster from the little that its agent lacks than from all of the state again.
     """
     game: Any = getattr(env.unwrapped, "parallel_env", None)
-    if not hasattr(game, "state_space"):
+    if game is None or not (from_others or hasattr(game, "state_space")):
         raise UserError("GlobalState needs a PettingZoo parallel environment that has a state_space.")
+    agents: Any = env.observation_space
+    for name, each in agents.items() if from_others else ():
+        shape = each["observation"].shape
+        if len(agents) < 2 or len(shape or ()) != 1 or not all(-shape[0] <= i < shape[0] for i in from_others or ()):
+            raise UserError(f"GlobalState.from_others needs several agents with those entries; {name} sees {shape}.")
+
+    def state_of(agent: str, entries: Any) -> Any:
+        if not from_others:
+            return game.state()
+        return np.concatenate([np.take(entries[name]["observation"], from_others) for name in agents if name != agent])
 
     def with_state(entries: Any, state: Any, kind: Any) -> Any:
-        def added(own: Any) -> Any:
-            return kind({**(own if isinstance(own, Mapping) else {"own": own}), "state": state})
+        def added(name: str, own: Any) -> Any:
+            return kind({**(own if isinstance(own, Mapping) else {"own": own}), "state": state(name, entries)})
 
-        return kind({name: kind({**each, "observation": added(each["observation"])}) for name, each in entries.items()})
+        return kind(
+            {name: kind({**each, "observation": added(name, each["observation"])}) for name, each in entries.items()}
+        )
 
-    space = with_state(env.observation_space, game.state_space, spaces.Dict)
-    return gym.wrappers.TransformObservation(env, lambda entries: with_state(entries, game.state(), dict), space)
+    own_space = (
+        spaces.Box(-np.inf, np.inf, (len(from_others) * (len(agents) - 1),)) if from_others else game.state_space
+    )
+    space = with_state(agents, lambda *_: own_space, spaces.Dict)
+    return gym.wrappers.TransformObservation(env, lambda entries: with_state(entries, state_of, dict), space)
 
 
 @configurable

@@ -287,3 +287,14 @@ def test_drawn_mappings_are_not_captured_or_shown_and_an_idle_hook_watches_no_po
     assert first_prediction(algorithm).info.keys() == {"x", "y", "z"} and "mapping" in refusals[0]
     algorithm.train_iter()
     assert not any(engine_of(each).learner.observers for each in algorithm.policies.values())
+
+
+def test_an_agents_state_can_be_some_entries_of_the_others_observations():
+    def made(entries):
+        wrapper = functools.partial(wrappers.GlobalState, from_others=entries)
+        return create_environment("mpe2.simple_spread_v4:parallel_env", 1, gym_env_wrappers=[wrapper])
+
+    seen = [each["observation"] for _, each in sorted(made([3, 2]).reset().observation.items())]
+    assert seen[1]["state"].equal(torch.cat([seen[0]["own"][:, [3, 2]], seen[2]["own"][:, [3, 2]]], 1))
+    with pytest.raises(UserError, match=r"with those entries; agent_0 sees \(18,\)"):
+        made([18])
