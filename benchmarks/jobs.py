@@ -26,6 +26,7 @@ _RAW = {"TrainerConfig.data_transformer_ctor": None}
 def _ppo_cartpole(environments: int, batch: int, epochs: int) -> Job:
     params = {
         **_RAW,
+        "PPOAlgorithm.entropy_regularization": 0.0,
         "create_environment.num_parallel_environments": environments,
         "TrainerConfig.unroll_length": 32,
         "TrainerConfig.mini_batch_size": batch,

@@ -1,6 +1,7 @@
 """Advantage actor-critic (Mnih et al., 2016), with generalised advantage estimation."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
@@ -16,10 +17,12 @@ from alf_lite.networks.building import Keys, NetworkCtor, build_network, key_lis
 from alf_lite.networks.network import call
 from alf_lite.networks.roles import with_mask
 from alf_lite.ops import distributions, losses, returns
+from alf_lite.runtime import run
 from alf_lite.runtime.schedules import value_of
 from alf_lite.settings.declaring import configurable
 
 Normalizing = bool | Annotated[str, one_of("discrete")]
+_Auto = Annotated[str, one_of("auto")]
 
 
 class ActorCriticState(NamedTuple):
@@ -41,11 +44,14 @@ class ActorCriticAlgorithm(Algorithm):
         actor_network_ctor, value_network_ctor: make the two networks; ``networks.build_network`` has the contract.
         encoder_ctor: makes a network, such as an ``EncodingNetwork``, whose output both of those read. If they read
             different keys, each gets one of its own.
-        gamma, td_lambda: the discount, and GAE's lambda.
+        gamma: the discount. ``"auto"`` is 0.99, but with continuous actions and a time limit under 500 steps it looks
+            a fifth of that limit ahead, and at least 10 steps.
+        td_lambda: GAE's lambda.
         normalize_advantages: standardise the advantages of each batch. ``"discrete"`` does so if an action is discrete.
         actor_observation_keys, critic_observation_keys: what the actor, and the value network, read of a dict
             observation: one key, or a list. By default each reads all of it.
-        entropy_regularization: the weight of the policy's entropy, in nats.
+        entropy_regularization: the weight of the policy's entropy, in nats. ``"auto"`` is 0.01 if an action is
+            discrete, and else 0.
         td_loss_weight: the weight of the value's squared error.
     """
 
@@ -56,9 +62,9 @@ class ActorCriticAlgorithm(Algorithm):
         actor_network_ctor: NetworkCtor = ActorDistributionNetwork,
         value_network_ctor: NetworkCtor = ValueNetwork,
         encoder_ctor: NetworkCtor | None = None,
-        gamma: ShareSchedule = 0.99,
+        gamma: ShareSchedule | _Auto = 0.99,
         td_lambda: ShareSchedule = 0.95,
-        entropy_regularization: Schedule | None = 0.0,
+        entropy_regularization: Schedule | _Auto | None = 0.0,
         td_loss_weight: NonNegative = 0.5,
         normalize_advantages: Normalizing = False,
         actor_observation_keys: Keys = None,
@@ -76,10 +82,16 @@ class ActorCriticAlgorithm(Algorithm):
         self.actor = build(actor_network_ctor, "actor", with_mask(spec, observation_spec), action_spec, keys=actor_keys)
         self.value = build(value_network_ctor, "value", spec, keys=critic_keys)
         self.train_state_spec = ActorCriticState(*map(state_spec_of, (self.encoder, self.actor, self.value)))
-        if normalize_advantages == "discrete":
-            normalize_advantages = any(spec.is_discrete for spec in nest.flatten(action_spec))
-        self.gamma, self.td_lambda, self.normalize_advantages = gamma, td_lambda, normalize_advantages
-        self.entropy_regularization, self.td_loss_weight = entropy_regularization, td_loss_weight
+        is_discrete = any(spec.is_discrete for spec in nest.flatten(action_spec))
+        self.normalize_advantages = is_discrete if normalize_advantages == "discrete" else normalize_advantages
+        self.gamma: Any = gamma
+        if gamma == "auto":  # An algorithm inside another has no environment of its own.
+            limit = None if is_discrete else getattr(self.env or run.current().env, "time_limit", None)
+            self.gamma = 1 - 1 / min(max((limit or math.inf) / 5, 10), 100)
+        self.entropy_regularization: Any = (
+            0.01 * is_discrete if entropy_regularization == "auto" else entropy_regularization
+        )
+        self.td_lambda, self.td_loss_weight = td_lambda, td_loss_weight
 
     def actor_keys(self) -> Sequence[str] | None:
         return self._actor_keys

@@ -39,6 +39,8 @@ class BatchedEnvironment(Reachable, Rendering):
     shares_no_tensors = True
     #: The environments whose episodes the metrics leave out.
     unreported: frozenset[int] = frozenset()
+    #: The steps after which ``create_environment`` truncates an episode, if it does.
+    time_limit: int | None = None
 
     def __init__(self, shards: Sequence[tuple[range, Callable[[], Shard]]], step_in_caller: bool) -> None:
         self.batch_size = shards[-1][0].stop

@@ -140,7 +140,7 @@ def create_environment(
 
     shards = [(rows, shard_of(rows)) for rows in itertools.starmap(range, itertools.pairwise(edges))]
     env = BatchedEnvironment(shards, step_in_caller=not num_workers)
-    env.unreported = frozenset(is_short.nonzero()[0].tolist())
+    env.unreported, env.time_limit = frozenset(is_short.nonzero()[0].tolist()), recipe.time_limit
     return finished(env)
 
 

@@ -43,17 +43,19 @@ class Recipe:
 
         Where an environment has a cap, its time limit is at most that.
         """
-        limits = [min(self._limit or _NO_LIMIT, cap) if cap else self._limit for cap in caps]
+        limits = [min(self.time_limit or _NO_LIMIT, cap) if cap else self.time_limit for cap in caps]
         alike = not self.wrappers and all(each is kwargs[0] for each in kwargs)
         if self.spec.entry_point is None:
             return VectorShard(lambda: self.make_vector(kwargs), seeds, self.info_keys, seed_each=False)
         if atari.is_atari(self.spec) and alike:
-            make: Any = functools.partial(atari.AtariVectorEnv, self.spec, len(seeds), self._limit, self.render_mode)
+            make: Any = functools.partial(
+                atari.AtariVectorEnv, self.spec, len(seeds), self.time_limit, self.render_mode
+            )
             return VectorShard(functools.partial(make, **kwargs[0]), seeds, self.info_keys, seed_each=True)
         entry_point = str(self.spec.vector_entry_point)
         seed_each, smallest = _NATIVE.get(entry_point, (False, _NO_LIMIT))
         if len(seeds) >= smallest and alike and not (kwargs[0] or self.render_mode):
-            limit = np.array([each or _NO_LIMIT for each in limits]) if any(caps) else self._limit or _NO_LIMIT
+            limit = np.array([each or _NO_LIMIT for each in limits]) if any(caps) else self.time_limit or _NO_LIMIT
             arguments = {"num_envs": len(seeds), "max_episode_steps": limit, **self.spec.kwargs}
             make = functools.partial(load_env_creator(entry_point), **arguments)
             return VectorShard(make, seeds, self.info_keys, seed_each)
@@ -61,7 +63,7 @@ class Recipe:
         return ListShard(makers, seeds, self.info_keys)
 
     @property
-    def _limit(self) -> int | None:
+    def time_limit(self) -> int | None:
         return self.spec.max_episode_steps if self.max_episode_steps is None else self.max_episode_steps
 
     def make_vector(self, kwargs: Sequence[Kwargs]) -> Any:

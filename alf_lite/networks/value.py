@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from alf_lite.checks.ranges import Positive
+from alf_lite.checks.ranges import NonNegative, Positive
 from alf_lite.data.nest import Nest
 from alf_lite.networks.encoding import EncodingNetwork
 from alf_lite.settings.declaring import configurable_in
@@ -16,11 +16,15 @@ class ValueNetwork(EncodingNetwork):
 
     Args:
         output_scale: it is predicted in this unit, so that large returns need no large weights.
+        output_gain: the scale of the last layer's starting weights, with ``orthogonal_init``. With 0, every value
+            starts at 0, so a policy does not follow the noise of random values before it has found a reward.
     """
 
-    def __init__(self, input_tensor_spec: Nest, output_scale: Positive = 1.0, **kwargs: Any) -> None:
+    def __init__(
+        self, input_tensor_spec: Nest, output_scale: Positive = 1.0, output_gain: NonNegative = 1.0, **kwargs: Any
+    ) -> None:
         super().__init__(input_tensor_spec, **kwargs)
-        self.value, self._output_scale = self.output_layer(1, 1.0), output_scale
+        self.value, self._output_scale = self.output_layer(1, output_gain), output_scale
 
     def head(self, features: Tensor, inputs: Nest) -> Tensor:
         value = self.value(features).squeeze(-1)

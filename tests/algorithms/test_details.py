@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 from torch.testing import assert_close
 
-from alf_lite import UserError, algorithms, networks, optimizers
+from alf_lite import TensorSpec, UserError, algorithms, networks, optimizers
 from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.ops import losses
 from alf_lite.ops.linear import conjugate_gradient
@@ -151,3 +151,27 @@ def test_a_search_pays_each_episode_its_own_score(length):
         for t in range(length):
             total = 0 if rows.is_first()[t, b] else total + rows.reward[t, b]
             assert paid[t, b] == pytest.approx(float(total * rows.is_last()[t, b]), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "limit", "gamma", "entropy"),
+    [
+        ("Aim", 20, 0.9, 0),
+        ("Aim", 200, 0.975, 0),
+        ("Aim", 1000, 0.99, 0),
+        ("Aim", 0, 0.99, 0),
+        ("Mixed", 20, 0.99, 0.01),
+    ],
+)
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_the_discount_and_the_entropy_weight_can_follow_the_task(name, limit, gamma, entropy, is_inside):
+    ctor = with_adam(algorithms.PPOAlgorithm, gamma="auto", entropy_regularization="auto")
+    ctor = with_adam(algorithms.Agent, rl_algorithm_cls=ctor) if is_inside else ctor
+    ppo = build(ctor, world(name, max_episode_steps=limit))
+    ppo = ppo.inner if is_inside else ppo
+    assert (ppo.gamma, ppo.entropy_regularization) == pytest.approx((gamma, entropy))
+
+
+def test_values_can_all_start_at_zero():
+    made = [networks.ValueNetwork(TensorSpec((3,)), output_gain=gain) for gain in (0, 1)]
+    assert [each(torch.randn(5, 3))[0].count_nonzero() for each in made] == [0, 5]
