@@ -259,8 +259,8 @@ def test_with_a_global_state_the_critic_sees_it_and_the_policy_needs_only_each_a
     policy = alf_lite.train("mappo_simple_spread", root_dir="run", num_iterations=1, unroll_length=2)
     game = alf_lite.environments.registry.find_spec("mpe2.simple_spread_v4:parallel_env")()
     observations, ppo = game.reset(seed=0)[0], policy.algorithm.policies["team"]
-    assert [next(each.parameters()).shape[1] for each in (ppo.actor, ppo.value)] == [18, 18 + 54]
-    whole = {agent: {"own": own, "state": game.state()} for agent, own in observations.items()}
+    assert [next(each.parameters()).shape[1] for each in (ppo.actor, ppo.value)] == [18, 18 + 4]
+    whole = {agent: {"own": own, "state": game.state()[:4]} for agent, own in observations.items()}
     assert policy(observations) == policy(whole)
     env = create_environment("mpe2.simple_spread_v4:parallel_env", gym_env_wrappers=[wrappers.GlobalState])
     seen = [each["observation"] for each in env.reset().observation.values()]

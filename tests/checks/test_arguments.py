@@ -142,5 +142,6 @@ def test_every_number_that_has_a_range_declares_it():
         *(f"create_environment.{name}" for name in given),
         "SelectObservation.indices",
         "Privileged.indices",
+        "GlobalState.from_others",
         "NestConcat.dim",
     }

@@ -32,7 +32,7 @@ def test_layer_norm_comes_between_a_layer_and_its_activation():
 
 
 def test_renormalisation_is_batch_norm_at_first_and_the_running_statistics_later():
-    layer, batch = BatchRenorm(1, momentum=0.5, warm_up=1, eps=0.0), torch.tensor([[1.0], [5.0]])
+    layer, batch = BatchRenorm(1, momentum=0.5, warm_up=1, eps=1e-12), torch.tensor([[1.0], [5.0]])
     assert layer(batch).tolist() == [[-1], [1]] and (layer.mean.item(), layer.variance.item()) == (1.5, 2.5)
     assert_close(layer.eval()(batch), (batch - 1.5) / 2.5**0.5)
     assert_close(layer.train()(batch), (batch - 1.5) / 2.5**0.5)
