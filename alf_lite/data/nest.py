@@ -18,7 +18,7 @@ def flatten(nest: Nest) -> list[Any]:
 
 def is_empty(nest: Nest) -> bool:
     """Whether there is no leaf at all."""
-    return (type(nest) is tuple and not nest) or not optree.tree_leaves(nest)
+    return (type(nest) is tuple and len(nest) == 0) or not optree.tree_leaves(nest)
 
 
 def structure(nest: Nest) -> optree.PyTreeSpec:
