@@ -133,10 +133,23 @@ class Conf:
         # Overriding a reference, as a task conf does to the one it includes, leaves that one's settings idle.
         idle = [binding for binding in self._bindings.values() if not self.is_used(binding.key)]
         idle = [each for each in idle if (each.key, each.value) != ("create_environment.env_name", None)]
+        idle = [each for each in idle if not self._is_bound_on_a_subclass(each)]
         dropped = set(self._overridden)
         for _ in idle:
             dropped |= {name for binding in idle if binding.target in dropped for name in _targets(binding)}
         return [f"{binding.place}: {binding.key}" for binding in idle if binding.target not in dropped]
+
+    def _is_bound_on_a_subclass(self, binding: Binding) -> bool:
+        """Whether a subclass has its own value of that parameter, which overrides this one on purpose."""
+
+        def class_of(each: Binding) -> Any:
+            return configurable(each.selector, each.place).wrapped
+
+        others = [each for each in self._bindings.values() if each.parameter and each.parameter == binding.parameter]
+        return any(
+            self.is_used(each.key) and class_of(binding) in getattr(class_of(each), "__mro__", ())[1:]
+            for each in others
+        )
 
     def _add(self, statements: Iterable[Statement]) -> None:
         for statement in statements:

@@ -121,3 +121,10 @@ def test_each_example_conf_builds_and_uses_all_its_bindings(name):
 def test_a_tensor_from_python_is_recorded_with_its_values():
     weights = torch.tensor([[1.0, math.inf]], dtype=torch.float64)
     torch.testing.assert_close(values.decode(values.encode(weights), "weights", []), weights)
+
+
+@pytest.mark.parametrize("owner", ["PPOAlgorithm", "ActorCriticAlgorithm"])
+def test_a_confs_setting_is_overridden_on_its_class_or_a_subclass_with_no_warning(owner, caplog):
+    assert quickly(params={f"{owner}.gamma": 0.5}).algorithm.gamma == 0.5 and "has not been used" not in caplog.text
+    quickly(root_dir="other", params={"DqnAlgorithm.gamma": 0.5, "PPOAlgorithm.gamma": 0.5})
+    assert "DqnAlgorithm.gamma has not been used" in caplog.text
