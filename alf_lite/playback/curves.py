@@ -11,7 +11,7 @@ import numpy as np
 from alf_lite.checks.errors import UserError, did_you_mean
 from alf_lite.storage.run_folder import METRICS_FILE, replacing
 
-AXES = {"env_steps": "environment steps, or iterations on a dataset", "seconds": "seconds of training"}
+AXES = {"env_steps": "environment steps", "seconds": "seconds of training"}
 
 _POINTS = 200
 
@@ -32,8 +32,6 @@ def read_curve(folder: Path, axis: str, metric: str) -> np.ndarray:
         rows = [
             json.loads(line) for line in lines if line.rstrip().endswith("}") or (line.strip() and line[-1] == "\n")
         ]
-        if axis == "env_steps" and not any(row[axis] for row in rows):  # A run on a dataset takes no step.
-            axis = "iteration"
         points = [(row[axis], np.sum(row[metric])) for row in rows if row.get(metric) is not None]
     except (ValueError, KeyError, AttributeError) as error:
         raise UserError(f"{path} has a line that training did not write ({error}).") from None
@@ -41,6 +39,13 @@ def read_curve(folder: Path, axis: str, metric: str) -> np.ndarray:
         known = {name for row in rows for name in row} - {metric}
         raise UserError(f"{path} has no value of {metric!r}.{did_you_mean(metric, known)}")
     return np.array(points, float)
+
+
+def axes_for(folders: Sequence[Path], metric: str) -> dict[str, str]:
+    """Runs on a dataset take no step, so their iterations stand in for steps."""
+    if any(read_curve(folder, "env_steps", metric)[:, 0].any() for folder in folders):
+        return AXES
+    return {"iteration": "iterations", "seconds": AXES["seconds"]}
 
 
 def band_of(curves: Sequence[np.ndarray]) -> Band:
@@ -60,8 +65,9 @@ def draw(groups: Mapping[str, Sequence[Path]], metric: str, out: Path) -> None:
     figure = Figure(figsize=(10, 4), layout="constrained")
     if out.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
         raise UserError(f"cannot write a picture named {out}. End its name with .png, .svg or .pdf.")
-    panels = figure.subplots(1, len(AXES), sharey=True)
-    for panel, (axis, title) in zip(panels, AXES.items(), strict=True):
+    axes = axes_for([folder for folders in groups.values() for folder in folders], metric)
+    panels = figure.subplots(1, len(axes), sharey=True)
+    for panel, (axis, title) in zip(panels, axes.items(), strict=True):
         lines = []
         for folders in groups.values():
             x, mean, margin = band_of([read_curve(folder, axis, metric) for folder in folders])
