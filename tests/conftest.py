@@ -3,6 +3,7 @@ import hypothesis
 import pytest
 import torch
 
+from alf_lite.processes.seeds import seed_generators
 from alf_lite.runtime.run import Run
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -10,10 +11,15 @@ hypothesis.settings.load_profile("quick")
 torch.set_num_threads(1)
 
 
+def pytest_collectstart():
+    """A module or tensor among a test's parameters is made when its file is imported, before any fixture runs."""
+    seed_generators(0)
+
+
 @pytest.fixture(autouse=True)
 def _fresh_state(tmp_path, monkeypatch, request):
     """Each test starts seeded, with no gin bindings and a new current run, in an empty folder."""
-    torch.manual_seed(0)
+    seed_generators(0)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
     if not request.node.get_closest_marker("compiles"):  # Otherwise a conf's compile = 'auto' could take a minute.

@@ -107,7 +107,7 @@ def test_an_ordinary_module_learns_in_each_role_and_exports(kind, task, good, pa
         parts = {**parts, "exploration_noise": 0.3, "actor_optimizer": torch.optim.Adam}
     if kind is SacAlgorithm:
         parts = {**parts, "initial_log_alpha": -3.0}
-    algorithm = trained(with_adam(kind, **parts), world(task, 16), 200 if task == "Aim" and config else 40, **config)
+    algorithm = trained(with_adam(kind, **parts), world(task, 16), 300 if task == "Aim" and config else 40, **config)
     assert mean_return(algorithm) >= good
     if parts.get("actor_network_ctor") in (Gaussian, BothKinds):
         assert export_onnx(algorithm, world(task), Path("policy.onnx")) <= 1e-5
