@@ -81,7 +81,15 @@ class BatchedEnvironment(Reachable, Rendering):
         self._reward_spec = TensorSpec(description.reward_shape)
         self._actions = nest.flatten_with_paths(self._arrays.action, "action")
         arrays = self._arrays
-        shared = TimeStep(*arrays[:5], np.arange(self.batch_size, dtype=np.int32), (), arrays.info or ())
+        shared = TimeStep(
+            arrays.step_type,
+            arrays.reward,
+            arrays.discount,
+            arrays.observation,
+            prev_action=arrays.action,
+            env_id=np.arange(self.batch_size, dtype=np.int32),
+            env_info=arrays.info or (),
+        )
         self._step_arrays, self._step_layout = nest.flatten(shared), nest.structure(shared)
         #: The latest step, in the memory that the shards write into. The next step takes its place.
         self.latest: TimeStep = nest.map_structure(torch.from_numpy, shared)

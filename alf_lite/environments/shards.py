@@ -143,7 +143,8 @@ def common_description(descriptions: Sequence[Description]) -> Description:
 
     for other in descriptions[1:]:
         if layout(other) != layout(descriptions[0]):
-            raise UserError(f"the environments' spaces differ: {descriptions[0][:2]} and {other[:2]}.")
+            first, second = ((each.observation_space, each.action_space) for each in (descriptions[0], other))
+            raise UserError(f"the environments' spaces differ: {first} and {second}.")
     return descriptions[0]
 
 

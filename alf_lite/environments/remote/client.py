@@ -118,7 +118,7 @@ class RemoteShard(Shard):
 
     def attach(self, arrays: StepArrays, rows: range) -> None:
         super().attach(arrays, rows)
-        self._replied = nest.flatten((self._arrays[:4], self._arrays.info))
+        self._replied = wire.reply_fields(self._arrays, self._arrays.info)
 
     def _render(self) -> Any:
         reply = self._servers[0].insist("Render")
@@ -177,6 +177,8 @@ class RemoteShard(Shard):
             raise UserError(f"{server.name} sent a description that cannot be read ({error!r}).") from None
 
     def _check_specs(self, server: _Server) -> None:
-        for field, theirs, ours in zip(Description._fields[:4], self._describe(server), self.description, strict=False):
+        description = self._describe(server)
+        for field in ("observation_space", "action_space", "reward_shape", "info_keys"):
+            theirs, ours = getattr(description, field), getattr(self.description, field)
             if theirs != ours:
                 raise UserError(f"{server.name} has the {field} {theirs}, but this run's is {ours}.")

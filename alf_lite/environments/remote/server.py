@@ -128,4 +128,4 @@ class EnvironmentServer:
 
 
 def _encoded(step: TimeStep) -> bytes:
-    return wire.join_arrays([leaf.numpy() for leaf in nest.flatten((step[:4], step.env_info))])
+    return wire.join_arrays([leaf.numpy() for leaf in wire.reply_fields(step, step.env_info)])

@@ -9,10 +9,12 @@ import numpy as np
 from gymnasium import spaces
 
 from alf_lite.checks.errors import UserError
+from alf_lite.data import nest
 from alf_lite.data.mirror import MirrorMap
 from alf_lite.data.nest import Nest
+from alf_lite.data.steps import TimeStep
 from alf_lite.environments.remote.options import RemoteOptions
-from alf_lite.environments.shards import Description
+from alf_lite.environments.shards import Description, StepArrays
 from alf_lite.environments.spaces import Leaf, leaves_of
 
 SERVICE = "alf_lite.Environment1"
@@ -55,6 +57,11 @@ def decode_description(message: bytes, options: RemoteOptions) -> Description:
         fields["mirror_map"] and MirrorMap(*fields["mirror_map"]),
         fields["render_fps"],
     )
+
+
+def reply_fields(step: TimeStep | StepArrays, info: Nest) -> list[Any]:
+    """The arrays of a reply to ``Reset`` or ``Step``, in their order."""
+    return nest.flatten((step.step_type, step.reward, step.discount, step.observation, info))
 
 
 def join_arrays(arrays: Sequence[np.ndarray]) -> bytes:
