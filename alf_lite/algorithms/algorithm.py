@@ -21,7 +21,7 @@ from alf_lite.ops.reducing import reduce_losses
 from alf_lite.ops.sequences import scan
 from alf_lite.optimizers.from_torch import OptimizerLike
 from alf_lite.optimizers.groups import minimize
-from alf_lite.optimizers.ownership import Claim, Ownership, nearest_children
+from alf_lite.optimizers.ownership import Claim, Default, Ownership, nearest_children
 from alf_lite.optimizers.rules import Optimizer
 from alf_lite.runtime import run
 from alf_lite.runtime.metrics import Episode, EpisodeMetric
@@ -205,7 +205,10 @@ class Algorithm(nn.Module):
         return transformed._replace(untransformed=time_step), state
 
     def add_optimizer(
-        self, optimizer: OptimizerLike | None, modules: Sequence[nn.Module | nn.Parameter], loss: str | None = None
+        self,
+        optimizer: OptimizerLike | Default | None,
+        modules: Sequence[nn.Module | nn.Parameter],
+        loss: str | None = None,
     ) -> None:
         """Give modules or parameters an optimizer of their own; ``None`` means that ``update`` moves them by hand.
 

@@ -18,6 +18,7 @@ from alf_lite.networks import ActionRange, Ensemble, TargetNetwork
 from alf_lite.ops import distributions, returns
 from alf_lite.ops.reducing import window_priorities
 from alf_lite.optimizers.from_torch import OptimizerLike
+from alf_lite.optimizers.ownership import Default
 from alf_lite.planning.latent import SIMPLEX_SIZE, Heads, ahead, simplices, within_episode
 from alf_lite.planning.mppi import mppi
 from alf_lite.runtime.run import is_warming_up
@@ -90,9 +91,7 @@ class TdMpc2Algorithm(LatentModelAlgorithm):
         self.critics = Ensemble(lambda: _Critic(self.latent_size + size, hidden, [bins]), num_critic_replicas)
         self.target_critics = TargetNetwork(self.critics, target_update_tau)
         self.actor = Heads(self.latent_size, hidden, [size, size], random=2)
-        if not (actor_optimizer or self.default_optimizer):
-            raise UserError(f"{self.name} has no optimizer for its actor. Pass actor_optimizer= or optimizer=.")
-        self.add_optimizer(actor_optimizer or self.default_optimizer, [self.actor], "actor")
+        self.add_optimizer(actor_optimizer or Default.OPTIMIZER, [self.actor], "actor")
         self.rollout_state_spec = TensorSpec((self.horizon, size))
         self._planner = functools.partial(mppi, elites=num_elites, sharpness=sharpness)
         self._proposals, self._step_decay, self._entropy_weight = num_policy_samples, step_decay, entropy_regularization

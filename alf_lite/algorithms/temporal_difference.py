@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from alf_lite.algorithms.algorithm import Algorithm
-from alf_lite.checks.errors import UserError
 from alf_lite.checks.ranges import ShareSchedule, Size
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
@@ -19,6 +18,7 @@ from alf_lite.ops import returns
 from alf_lite.ops.reducing import window_priorities
 from alf_lite.ops.sequences import select_rows
 from alf_lite.optimizers.from_torch import OptimizerLike
+from alf_lite.optimizers.ownership import Default
 from alf_lite.runtime.schedules import value_of
 from alf_lite.settings.declaring import configurable
 
@@ -115,9 +115,7 @@ class TemporalDifferenceAlgorithm(Algorithm):
 
     def tie(self, loss: str, optimizer: OptimizerLike | None, module: nn.Module | nn.Parameter) -> None:
         """Does the work of ``assign_loss``. It is public, and a subclass may override it."""
-        if not (optimizer or self.default_optimizer):
-            raise UserError(f"{self.name} has no optimizer for its {loss}. Pass {loss}_optimizer= or optimizer=.")
-        self.add_optimizer(optimizer or self.default_optimizer, [module], loss)
+        self.add_optimizer(optimizer or Default.OPTIMIZER, [module], loss)
 
     def priority(self, experience: Experience, errors: Tensor) -> Any:
         """Each window's mean absolute error over its valid rows, if replay is prioritised."""

@@ -1,5 +1,6 @@
 """Which optimizer moves which parameter, in a tree of algorithms."""
 
+import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,8 +11,14 @@ from alf_lite.optimizers.from_torch import OptimizerLike, TorchGroup, TorchOptim
 from alf_lite.optimizers.groups import ParameterGroup
 
 
+class Default(enum.Enum):
+    """Stands for the algorithm's default optimizer, which a wrapper may still give it after it has been built."""
+
+    OPTIMIZER = enum.auto()
+
+
 class Claim(NamedTuple):
-    optimizer: OptimizerLike | None
+    optimizer: OptimizerLike | Default | None
     modules: list[nn.Module | nn.Parameter]
     loss: str | None
 
@@ -27,7 +34,10 @@ class Ownership:
         self._owned = {parameter for group in self.groups for parameter in group.parameters}
         known = set(module.parameters())
         for optimizer, modules, loss in [*claims, *([Claim(default, [module], None)] if default else [])]:
-            rule = as_rule(optimizer)
+            if optimizer is Default.OPTIMIZER and not default:
+                name = type(module).__name__
+                raise UserError(f"{name} has no optimizer for its {loss}. Pass {loss}_optimizer= or optimizer=.")
+            rule = as_rule(default if optimizer is Default.OPTIMIZER else optimizer)
             found = (
                 each for part in modules for each in (part.parameters() if isinstance(part, nn.Module) else [part])
             )

@@ -3,6 +3,8 @@
 import functools
 
 import pytest
+import torch
+from torch.testing import assert_close
 
 from alf_lite import UserError, algorithms
 from alf_lite.sources.choosing import SOURCES
@@ -23,7 +25,6 @@ def test_a_further_loss_where_every_parameter_has_its_own():
 @pytest.mark.parametrize(
     ("inner", "message"),
     [
-        (ALGORITHMS["tdmpc2"].ctor, "no optimizer for its actor"),
         (algorithms.ArsAlgorithm, "complete_episodes"),
         (algorithms.BehaviorCloningAlgorithm, "needs TrainerConfig.demonstrations"),
     ],
@@ -31,6 +32,19 @@ def test_a_further_loss_where_every_parameter_has_its_own():
 def test_what_an_algorithm_lacks_inside_another(inner, message):
     with pytest.raises(UserError, match=message):
         build(with_adam(algorithms.Agent, rl_algorithm_cls=inner), world("Aim", 2))
+
+
+@pytest.mark.parametrize("name", ["sac", "td3", "tdmpc2"])
+def test_a_wrappers_optimizer_trains_each_part_of_its_child_as_the_childs_own_would(name):
+    def weights(ctor):
+        torch.manual_seed(0)
+        return trained(ctor, world("Aim", 16), 9, **case.config).inner.state_dict()
+
+    case = ALGORITHMS[name]
+    outside = weights(with_adam(algorithms.Agent, rl_algorithm_cls=case.ctor))
+    assert_close(outside, weights(functools.partial(algorithms.Agent, rl_algorithm_cls=with_adam(case.ctor))))
+    with pytest.raises(UserError, match=r"no optimizer for its (actor|critic). Pass \1_optimizer= or optimizer="):
+        weights(functools.partial(algorithms.Agent, rl_algorithm_cls=case.ctor))
 
 
 def test_demonstrations_that_would_fill_no_window():
