@@ -79,6 +79,11 @@ def starting_conf(flags: argparse.Namespace) -> tuple["Conf", "Conf | None"]:
     return conf, before
 
 
+def output_path(text: str) -> Path:
+    """It is absolute, because a simulator may change the working directory."""
+    return Path(text).expanduser().absolute()
+
+
 def find_run(root_dir: Path | None) -> Path:
     """The given run folder, else the one under ``runs/`` that was last started or resumed."""
     if root_dir is None:

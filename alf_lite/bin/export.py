@@ -15,7 +15,9 @@ from alf_lite.settings import pretrained
 def make_parser() -> argparse.ArgumentParser:
     parser = command.parser_for("export", __doc__, "the run folder; by default the newest under runs/")
     command.add_checkpoint_flag(parser)
-    parser.add_argument("--out", type=Path, metavar="policy.onnx", help="default: policy.onnx in the run folder")
+    parser.add_argument(
+        "--out", type=command.output_path, metavar="policy.onnx", help="default: policy.onnx in the run folder"
+    )
     return parser
 
 
@@ -29,7 +31,7 @@ def export(flags: argparse.Namespace) -> None:
     from alf_lite.storage.weights import load_weights
 
     conf = command.read_conf([conf_file(root_dir, flags.checkpoint_step)], flags)
-    path = flags.out or (Path() if root_dir.parent == pretrained.FOLDER else root_dir) / "policy.onnx"
+    path = flags.out or (Path.cwd() if root_dir.parent == pretrained.FOLDER else root_dir) / "policy.onnx"
     with contextlib.ExitStack() as stack:
         if not names_its_environment(conf) and (stored := RandomSteps.read(root_dir)):
             env: Any = dataclasses.replace(stored, batch_size=1)

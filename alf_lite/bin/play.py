@@ -4,7 +4,6 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from alf_lite.bin import command
 from alf_lite.checks.errors import UserError
@@ -39,7 +38,9 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="the pause between frames in a window",
     )
-    add("--record_file", metavar="out.mp4", help="record a video or a GIF, and open no window")
+    add(
+        "--record_file", type=command.output_path, metavar="out.mp4", help="record a video or a GIF, and open no window"
+    )
     add("--future_steps", type=command.count, default=0, metavar="N", help="plot this many coming rewards and actions")
     add("--append_blank_frames", type=command.count, default=0, metavar="N", help="black frames after each episode")
     add("--render", action="store_true", default=True, help="show a window (the default)")
@@ -52,8 +53,8 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="A,B",
         help="weights not to load",
     )
-    add("--result_file", type=Path, metavar="r.json", help="write each episode's return and length")
-    add("--out", metavar="DIR", help="write the episodes as trajectory files")
+    add("--result_file", type=command.output_path, metavar="r.json", help="write each episode's return and length")
+    add("--out", type=command.output_path, metavar="DIR", help="write the episodes as trajectory files")
     add("--save_infos", action="store_true", help="with --out: also write env_info and the policy's info")
     return parser
 

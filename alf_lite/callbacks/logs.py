@@ -64,13 +64,16 @@ class RunLogs(Callback):
 
     def _add_columns(self, names: list[str]) -> None:
         """They are empty for the episodes before."""
-        self._episodes.close()
-        self._columns += names
+        self._episodes.flush()
         with (path := self._root / "episodes.csv").open(encoding="utf-8", newline="") as file:
             rows = [row + [""] * len(names) for row in csv.reader(file)][1:]
-        csv.writer(text := io.StringIO(), lineterminator="\n").writerows([self._columns, *rows])
-        write_atomically(path, text.getvalue())
-        self._episodes = path.open("a", encoding="utf-8", newline="")
+        csv.writer(text := io.StringIO(), lineterminator="\n").writerows([self._columns + names, *rows])
+        self._episodes.close()
+        try:
+            write_atomically(path, text.getvalue())
+            self._columns += names
+        finally:  # After an error, saving the run still flushes this file.
+            self._episodes = path.open("a", encoding="utf-8", newline="")
 
 
 def _reopened(path: Path, keep: Callable[[str], bool]) -> tuple[io.TextIOWrapper, list[str]]:

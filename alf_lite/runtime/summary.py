@@ -59,7 +59,8 @@ def run_under_record_context(
     """
     from torch.utils.tensorboard import SummaryWriter
 
-    with SummaryWriter(os.path.expanduser(summary_dir), max_queue=summary_max_queue, flush_secs=flush_secs) as own:
+    folder = os.path.abspath(os.path.expanduser(summary_dir))
+    with SummaryWriter(folder, max_queue=summary_max_queue, flush_secs=flush_secs) as own:
         _contexts.append((own, summary_interval))
         try:
             return func()
@@ -119,7 +120,8 @@ def open_writer(folder: str, step: int) -> Any:
     """An event writer that hides whatever an interrupted run logged after ``step``."""
     from torch.utils.tensorboard import SummaryWriter
 
-    return SummaryWriter(folder, purge_step=step + 1, flush_secs=10)
+    # Its thread opens the file by name for each write, wherever the working directory is by then.
+    return SummaryWriter(os.path.abspath(folder), purge_step=step + 1, flush_secs=10)
 
 
 def writer() -> Any:

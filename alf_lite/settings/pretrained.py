@@ -22,12 +22,12 @@ def run_at(given: str | os.PathLike[str]) -> Path:
 
 
 def saved_run_at(given: str | os.PathLike[str]) -> Path:
-    """The same, for a folder that must hold a run."""
+    """The same, for a folder that must hold a run. It is absolute, since a simulator may change directory."""
     folder = run_at(given)
     if not (folder / CONFIG_FILE).is_file():
         hint = did_you_mean(str(folder), (str(each.parent) for each in folder.parent.glob(f"*/{CONFIG_FILE}")))
         raise UserError(f"{folder} holds no run, and so no checkpoint: it has no {CONFIG_FILE}.{hint}")
-    return folder
+    return folder.absolute()
 
 
 def refuse_training_in(root_dir: str | os.PathLike[str] | None) -> None:

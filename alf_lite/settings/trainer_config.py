@@ -215,6 +215,22 @@ def changed(config: TrainerConfig, **changes: Any) -> TrainerConfig:
     return config
 
 
+def anchor_paths(config: TrainerConfig) -> None:
+    """Make its paths absolute, because a simulator may change the working directory."""
+
+    def anchored(path: str) -> str:
+        """A name that is no path here, such as ``pretrained:ppo_humanoid``, is left for its reader."""
+        return str(Path(path).absolute()) if os.path.exists(path) else path
+
+    if config.root_dir:
+        config.root_dir = str(Path(config.root_dir).absolute())
+    for name in ("dataset", "demonstrations", "init_from"):
+        if isinstance(paths := getattr(config, name), Mapping):
+            setattr(config, name, {anchored(path): weight for path, weight in paths.items()})
+        elif paths:
+            setattr(config, name, anchored(paths))
+
+
 def num_collectors(config: TrainerConfig) -> int:
     """How many batches of environments each learner is planned for."""
     return max(config.collectors.count, 1) if config.collectors else 1

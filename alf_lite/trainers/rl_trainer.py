@@ -28,7 +28,7 @@ from alf_lite.processes.seeds import derive_seeds, seed_generators
 from alf_lite.runtime import run
 from alf_lite.settings import gin_state, record, values
 from alf_lite.settings.conf import refuse_missing
-from alf_lite.settings.trainer_config import TrainerConfig, changed, num_collectors
+from alf_lite.settings.trainer_config import TrainerConfig, anchor_paths, changed, num_collectors
 from alf_lite.storage import run_folder
 from alf_lite.storage.checkpointer import Checkpointer
 from alf_lite.storage.dataset_spaces import SpacesAlone, check_actions
@@ -61,6 +61,7 @@ class RLTrainer:
         self._conf = record.conf_of(config, seed)
         if type(self)._create_environment is not RLTrainer._create_environment:
             self._conf.bind("TrainerConfig.environment_ctor", values.unnamed(type(self)._create_environment))
+        anchor_paths(config)
         if config.debug:
             config.collectors, config.compile = None, False
         if config.keep_best:

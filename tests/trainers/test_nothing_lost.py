@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import shutil
 import signal
 import time
@@ -13,7 +14,7 @@ import torch
 
 import alf_lite
 from alf_lite import Callback, Checkpointer, UserError, algorithms
-from alf_lite.bin import play, train
+from alf_lite.bin import export, play, train
 from alf_lite.engine import patience
 from alf_lite.trainers import reports
 from tests import worlds
@@ -227,3 +228,36 @@ def test_a_recording_that_fails_leaves_the_old_video(fault, monkeypatch):
         with pytest.raises(RuntimeError, match="gearbox"):
             play.main([*flags, "--conf_param=Counter.fault=('raise', 5)"])
     assert Path("out.mp4").read_bytes() == good and not list(Path().glob(".*partial*"))
+
+
+def test_a_simulator_that_changes_directory_moves_none_of_the_files(tmp_path, monkeypatch):
+    def run(command, *flags):
+        os.chdir(tmp_path)
+        assert command.main([*flags, "--conf_param=create_environment.num_workers=0"]) == 0
+        assert Path.cwd() == elsewhere
+
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    # Each new environment is asked for this attribute.
+    monkeypatch.setattr(worlds.Counter, "reward_space", property(lambda _: os.chdir(elsewhere)), raising=False)
+    env, short = "--env=tests.worlds:Counter", "--conf_param=TrainerConfig.num_iterations=2"
+    run(train, "--conf=ppo", "--root_dir=run", env, *SHORT)
+    run(play, "--root_dir=run", "--num_episodes=2", "--record_file=a.gif", "--result_file=a.json", "--out=data")
+    run(export, "--root_dir=run", "--out=a.onnx")
+    run(train, "--conf=ppo", "--root_dir=later", env, *SHORT, "--conf_param=TrainerConfig.init_from='run'")
+    run(train, "--conf=cql", "--root_dir=offline", env, short, "--dataset=data")
+    assert not list(elsewhere.iterdir())
+    os.chdir(tmp_path)
+    assert saved_steps() == [1, 2] and all(Path(name).is_file() for name in ("a.gif", "a.json", "a.onnx"))
+    assert "TrainerConfig.dataset = 'data'" in Path("offline/config.gin").read_text()
+
+
+def test_a_failure_to_add_a_column_is_the_error_that_is_raised(monkeypatch):
+    def write(path, text):
+        if "is_success" in text:
+            raise OSError("the disk is full")
+        path.write_text(text)
+
+    monkeypatch.setattr("alf_lite.callbacks.logs.write_atomically", write)
+    with pytest.raises(OSError, match="the disk is full"):
+        trainer_for(lambda: world("Counter", info_keys=["is_success"]), Spy).train(False)
+    assert saved_steps() == [1]
