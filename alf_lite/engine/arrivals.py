@@ -23,6 +23,7 @@ class Arrivals:
         self._describe, self._steps_seen, self._has_warned = describe, 0, False
         self._waiting: list[tuple[TimeStep, TimeStep]] = []
         self._latest: TimeStep | None = None
+        self._infos = step_checks.InfoWatch()
         self.tracker = EpisodeTracker()
         #: Episodes that have ended; whoever drives the collector empties this.
         self.episodes: list[Episode] = []
@@ -59,6 +60,7 @@ class Arrivals:
         self._steps_seen += 1
         for episode in self.tracker.add_arrays(step_type, reward, info):
             if episode.env_id not in self._unreported:
+                self._infos.see(episode.info)
                 self.episodes.append(episode._replace(info={**episode.info, **self._describe(episode)}))
 
 

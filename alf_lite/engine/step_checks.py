@@ -1,6 +1,7 @@
 """Say what is wrong with a policy's answer, or with an environment's step."""
 
 import logging
+import math
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from alf_lite.ops import tensors
 
 #: The square of a larger reward does not fit in a float32.
 HUGE_REWARD = 1e19
+_EPISODES_WATCHED = 20
 
 _log = logging.getLogger(__name__)
 
@@ -53,6 +55,26 @@ def warn_of_huge_reward(size: float, number: int) -> None:
         size,
         number,
     )
+
+
+class InfoWatch:
+    """Warns once of the ``info_keys`` with which none of the first episodes ends. They are likely to be misspelt."""
+
+    def __init__(self) -> None:
+        self._episodes = 0
+        self._seen: set[str] = set()
+
+    def see(self, info: dict[str, float]) -> None:
+        self._episodes += 1
+        if self._episodes <= _EPISODES_WATCHED:
+            self._seen.update(key for key, value in info.items() if not math.isnan(value))
+        if self._episodes == _EPISODES_WATCHED and (missing := sorted(info.keys() - self._seen)):
+            _log.warning(
+                "none of the first %d episodes had %s in the info of its last step, so there is nothing to log. "
+                "Check create_environment.info_keys.",
+                _EPISODES_WATCHED,
+                " or ".join(map(repr, missing)),
+            )
 
 
 def compare_with_specs(step: TimeStep, env: Any) -> None:

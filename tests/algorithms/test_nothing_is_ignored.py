@@ -7,10 +7,12 @@ import torch
 from torch.testing import assert_close
 
 from alf_lite import UserError, algorithms
+from alf_lite.environments import create_environment
 from alf_lite.sources.choosing import SOURCES
+from tests import worlds
 from tests.algorithms.test_conformance import ALGORITHMS, OFF_POLICY
 from tests.algorithms.test_self_play import Counting, game
-from tests.building import OffPolicySpy, build, trained, with_adam, world
+from tests.building import OffPolicySpy, Spy, build, trained, with_adam, world
 
 
 def test_a_further_loss_where_every_parameter_has_its_own():
@@ -70,3 +72,12 @@ def test_self_play_calls_after_train_iter_and_refuses_a_loss_of_its_own():
     assert trained(functools.partial(Watching, policy_ctor=Counting), game(), 2).calls == 2
     with pytest.raises(UserError, match=r"WithLoss.calc_loss would never be called"):
         build(functools.partial(WithLoss, policy_ctor=Counting), game())
+
+
+def test_an_info_key_that_no_episode_ends_with_gets_one_warning(caplog):
+    class Rare(worlds.Bandit):
+        def step(self, action):
+            return *super().step(action)[:4], {"rare": 0} if self.arm == 0 else {}
+
+    trained(Spy, create_environment(Rare, 4, num_workers=0, seed=0, info_keys=["rare", "rrae"]), 5)
+    assert caplog.text.count("episodes had 'rrae' in the info") == 1 and "'rare'" not in caplog.text
