@@ -44,6 +44,11 @@ def test_the_settings_that_are_shown_are_the_same_conf_with_meanings_and_default
     assert not Path("runs").exists()
 
 
+def test_the_settings_that_are_shown_include_the_dataset(capsys):
+    assert main(["train", "--conf=iql", "--dataset=episodes", "--show"]) == 0
+    assert "\nTrainerConfig.dataset = 'episodes'" in capsys.readouterr().out
+
+
 def test_a_recording_can_be_a_gif():
     quickly(env="alf_lite/Catch-v0")
     assert main(["play", "--root_dir=run", "--num_episodes=1", "--record_file=out.gif"]) == 0

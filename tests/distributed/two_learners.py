@@ -14,6 +14,7 @@ CASES = {
     algorithms.PPOAlgorithm: {"kl_target": 1e-4, "adaptive_lr": True},
     algorithms.ImpalaAlgorithm: {"normalize_advantages": True},
     algorithms.TrpoAlgorithm: {"cg_iterations": 2, "value_steps": 2},
+    algorithms.Agent: {"rl_algorithm_cls": algorithms.PPOAlgorithm, "intrinsic_reward_module": algorithms.RNDAlgorithm},
 }
 # The halves differ in their observations, their rewards and their numbers of valid rows.
 ENVIRONMENTS = [{"length": 1 + index, "step": 0.3 * index, "rewards": (index, -1.0)} for index in range(4)]
@@ -38,7 +39,9 @@ def compare(kind, arguments, rank):
         for algorithm, batch in ((whole, unroll), (half, unroll._replace(raw=raw, experience=experience))):
             with algorithm._run.active():
                 algorithm.train_on(batch)
-    assert all((value - start[name]).abs().max() > 1e-4 for name, value in whole.named_parameters())
+    assert all(
+        (value - start[name]).abs().max() > 1e-4 for name, value in whole.named_parameters() if value.requires_grad
+    )
     assert_close(half.state_dict(), whole.state_dict(), atol=1e-5, rtol=0)
 
 

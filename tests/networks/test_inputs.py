@@ -155,3 +155,14 @@ def test_weights_of_another_model_version_say_how_to_build_for_them(caplog):
     with pytest.raises(UserError, match="does not fit"):
         load(algorithm=new).load()
     assert "set TrainerConfig.model_version = 1" in caplog.text
+
+
+def test_a_run_takes_the_model_version_of_a_pretrained_run_that_it_starts_from(monkeypatch):
+    monkeypatch.setattr("alf_lite.settings.pretrained.FOLDER", V1)
+    assert Run(TrainerConfig(None, init_from="pretrained:senses")).model_version == 1
+
+
+def test_bytes_that_a_wrapper_has_made_floats_are_not_scaled_in_place():
+    network, given = EncodingNetwork(picture(4)), torch.full((2, 4), 255.0)
+    assert torch.equal(network(given)[0], network(torch.full((2, 4), 255, dtype=torch.uint8))[0])
+    assert (given == 255).all()
