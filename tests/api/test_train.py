@@ -68,7 +68,7 @@ def test_a_second_call_keeps_no_setting_of_the_first():
     quickly(env=Counter, params={"PPOAlgorithm.gamma": 0.5, "Counter.length": 7}, evaluate=True)
     after = quickly(root_dir="after")
     assert_close(after.algorithm.state_dict(), before.algorithm.state_dict(), rtol=0, atol=0)
-    assert settings_of("after") == {**settings_of("before"), "TrainerConfig.root_dir": "after"}
+    assert settings_of("after") == {**settings_of("before"), "TrainerConfig.root_dir": str(after.root_dir)}
     assert metrics_of()[-1]["episode_length"] == 7 and settings_of("after")["ActorCriticAlgorithm.gamma"] == "auto"
     assert gin.query_parameter("PPOAlgorithm.gamma") == 0.1 and Counter().length == 3
 
@@ -108,7 +108,7 @@ def test_no_conf_resumes_and_a_finished_run_returns_its_policy():
 
 def test_without_a_folder_each_run_gets_a_new_one():
     folders = {quickly(root_dir=None).root_dir for _ in range(2)}
-    assert folders == set(Path("runs").iterdir()) and len(folders) == 2
+    assert folders == set(Path("runs").absolute().iterdir()) and len(folders) == 2
 
 
 def test_an_environment_with_no_name_is_asked_for_again(capsys):

@@ -47,7 +47,7 @@ def steps_saved():
 def test_the_hooks_come_in_order_and_see_what_the_folder_holds():
     quickly(env=Counter, callbacks=[diary := Diary()], num_iterations=4, summary_interval=2, num_checkpoints=1)
     assert " ".join(diary.hooks) == "start iteration metrics iteration iteration metrics iteration checkpoint end"
-    assert diary.lines == metrics_of() and diary.paths == [Path("run/train/algorithm/ckpt-4/model.pt")]
+    assert diary.lines == metrics_of() and diary.paths == [Path.cwd() / "run/train/algorithm/ckpt-4/model.pt"]
     rows = list(csv.DictReader(Path("run/episodes.csv").read_text().splitlines()))
     assert [(each.env_steps, each.length) for each in diary.episodes] == [(int(row["env_steps"]), 3) for row in rows]
     assert rows and diary.lengths == [3] * 16
