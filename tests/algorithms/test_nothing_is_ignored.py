@@ -31,7 +31,9 @@ def test_a_further_loss_where_every_parameter_has_its_own():
         (algorithms.BehaviorCloningAlgorithm, "needs TrainerConfig.demonstrations"),
     ],
 )
-def test_what_an_algorithm_lacks_inside_another(inner, message):
+def test_what_an_algorithm_lacks_alone_or_inside_another(inner, message):
+    with pytest.raises(UserError, match=message):
+        build(with_adam(inner), world("Aim", 2))
     with pytest.raises(UserError, match=message):
         build(with_adam(algorithms.Agent, rl_algorithm_cls=inner), world("Aim", 2))
 

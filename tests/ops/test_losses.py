@@ -19,7 +19,7 @@ def test_projection_splits_atoms_between_neighbours_and_clamps_the_rest():
 def test_masked_statistics_ignore_invalid_entries_even_nan():
     values, valid = torch.tensor([1.0, 3.0, torch.nan]), torch.tensor([True, True, False])
     assert losses.standardize(values, valid)[:2].tolist() == pytest.approx([-1, 1])
-    assert losses.masked_mean(values, valid & False) == 0
+    assert losses.masked_mean(values, valid) == 2 and losses.masked_mean(values, valid & False) == 0
 
 
 def test_conjugate_gradient_solves_a_small_system():
