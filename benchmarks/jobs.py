@@ -34,8 +34,9 @@ def _ppo_cartpole(environments: int, batch: int, epochs: int) -> Job:
     }
     arguments = {"learning_rate": 1e-3, "n_steps": 32, "batch_size": batch, "n_epochs": epochs}
     set_ups = [("dummy", environments), *[("subproc", environments)] * (environments <= 8)]
+    threads = int(batch <= 256)
     return Job(
-        32 * environments, "ppo", params, "PPO", "CartPole-v1", arguments, set_ups, compiled_threads=int(batch <= 256)
+        32 * environments, "ppo_base", params, "PPO", "CartPole-v1", arguments, set_ups, compiled_threads=threads
     )
 
 
