@@ -45,7 +45,7 @@ class ActorCriticAlgorithm(Algorithm):
         encoder_ctor: makes a network, such as an ``EncodingNetwork``, whose output both of those read. If they read
             different keys, each gets one of its own.
         gamma: the discount. ``"auto"`` is 0.99, but with continuous actions and a time limit under 500 steps it looks
-            a fifth of that limit ahead, and at least 10 steps.
+            a fifth of that limit ahead, and at least 20 steps.
         td_lambda: GAE's lambda.
         normalize_advantages: standardise the advantages of each batch. ``"discrete"`` does so if an action is discrete.
         actor_observation_keys, critic_observation_keys: what the actor, and the value network, read of a dict
@@ -87,7 +87,7 @@ class ActorCriticAlgorithm(Algorithm):
         self.gamma: Any = gamma
         if gamma == "auto":  # An algorithm inside another has no environment of its own.
             limit = None if is_discrete else getattr(self.env or run.current().env, "time_limit", None)
-            self.gamma = 1 - 1 / min(max((limit or math.inf) / 5, 10), 100)
+            self.gamma = 1 - 1 / min(max((limit or math.inf) / 5, 20), 100)
         self.entropy_regularization: Any = (
             0.01 * is_discrete if entropy_regularization == "auto" else entropy_regularization
         )

@@ -156,7 +156,7 @@ def test_a_search_pays_each_episode_its_own_score(length):
 @pytest.mark.parametrize(
     ("name", "limit", "gamma", "entropy"),
     [
-        ("Aim", 20, 0.9, 0),
+        ("Aim", 20, 0.95, 0),
         ("Aim", 200, 0.975, 0),
         ("Aim", 1000, 0.99, 0),
         ("Aim", 0, 0.99, 0),
