@@ -51,7 +51,7 @@ def episodes():
 
 
 def test_a_collector_joins_with_the_newest_policy_and_leaves_and_the_run_goes_on():
-    with learner("ppo", 1, "Adam.lr = 5e-3", "TrainerConfig.save_trajectories = True") as (trainer, join):
+    with learner("ppo", 1, "TrainerConfig.save_trajectories = True") as (trainer, join):
         for _ in range(15):
             trainer.train_iter()
         guest = join("--max_unrolls=2")
