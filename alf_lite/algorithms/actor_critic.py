@@ -11,7 +11,7 @@ from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.checks.ranges import NonNegative, Schedule, ShareSchedule, one_of
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
-from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.data.steps import ACTION_MASK, AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.networks import ActorDistributionNetwork, ValueNetwork, state_spec_of
 from alf_lite.networks.building import Keys, NetworkCtor, build_network, key_list
 from alf_lite.networks.network import call
@@ -23,6 +23,25 @@ from alf_lite.settings.declaring import configurable
 
 Normalizing = bool | Annotated[str, one_of("discrete")]
 _Auto = Annotated[str, one_of("auto")]
+
+
+class _Settings(NamedTuple):
+    gamma: float
+    td_lambda: float
+    entropy_regularization: float
+
+
+def _auto_settings(observation_spec: Nest, action_spec: Nest, time_limit: int | None) -> _Settings:
+    """What ``"auto"`` stands for."""
+    if not any(spec.is_discrete for spec in nest.flatten(action_spec)):
+        return _Settings(1 - 1 / min(max((time_limit or math.inf) / 5, 20), 100), 0.95, 0.0)
+    if isinstance(observation_spec, dict):
+        observation_spec = [spec for key, spec in observation_spec.items() if key != ACTION_MASK]
+    # The values of a table can be learned exactly, so they can look far and be trusted more. Little carries over from
+    # one state to the next, so each needs exploring. On LunarLander, which is no table, these settings do worse.
+    if all(spec.is_discrete and not spec.shape for spec in nest.flatten([observation_spec, action_spec])):
+        return _Settings(0.997, 0.9, 0.03)
+    return _Settings(0.99, 0.95, 0.01)
 
 
 class ActorCriticState(NamedTuple):
@@ -45,13 +64,14 @@ class ActorCriticAlgorithm(Algorithm):
         encoder_ctor: makes a network, such as an ``EncodingNetwork``, whose output both of those read. If they read
             different keys, each gets one of its own.
         gamma: the discount. ``"auto"`` is 0.99, but with continuous actions and a time limit under 500 steps it looks
-            a fifth of that limit ahead, and at least 20 steps.
-        td_lambda: GAE's lambda.
+            a fifth of that limit ahead, and at least 20 steps. It is 0.997 for a tabular task, whose observations
+            and actions are all ``Discrete``.
+        td_lambda: GAE's lambda. ``"auto"`` is 0.9 for a tabular task, and else 0.95.
         normalize_advantages: standardise the advantages of each batch. ``"discrete"`` does so if an action is discrete.
         actor_observation_keys, critic_observation_keys: what the actor, and the value network, read of a dict
             observation: one key, or a list. By default each reads all of it.
-        entropy_regularization: the weight of the policy's entropy, in nats. ``"auto"`` is 0.01 if an action is
-            discrete, and else 0.
+        entropy_regularization: the weight of the policy's entropy, in nats. ``"auto"`` is 0.03 for a tabular task,
+            0.01 for any other with a discrete action, and else 0.
         td_loss_weight: the weight of the value's squared error.
     """
 
@@ -63,7 +83,7 @@ class ActorCriticAlgorithm(Algorithm):
         value_network_ctor: NetworkCtor = ValueNetwork,
         encoder_ctor: NetworkCtor | None = None,
         gamma: ShareSchedule | _Auto = 0.99,
-        td_lambda: ShareSchedule = 0.95,
+        td_lambda: ShareSchedule | _Auto = 0.95,
         entropy_regularization: Schedule | _Auto | None = 0.0,
         td_loss_weight: NonNegative = 0.5,
         normalize_advantages: Normalizing = False,
@@ -84,14 +104,14 @@ class ActorCriticAlgorithm(Algorithm):
         self.train_state_spec = ActorCriticState(*map(state_spec_of, (self.encoder, self.actor, self.value)))
         is_discrete = any(spec.is_discrete for spec in nest.flatten(action_spec))
         self.normalize_advantages = is_discrete if normalize_advantages == "discrete" else normalize_advantages
-        self.gamma: Any = gamma
-        if gamma == "auto":  # An algorithm inside another has no environment of its own.
-            limit = None if is_discrete else getattr(self.env or run.current().env, "time_limit", None)
-            self.gamma = 1 - 1 / min(max((limit or math.inf) / 5, 20), 100)
+        env = self.env or run.current().env  # An algorithm inside another has no environment of its own.
+        auto = _auto_settings(observation_spec, action_spec, getattr(env, "time_limit", None))
+        self.gamma: Any = auto.gamma if gamma == "auto" else gamma
+        self.td_lambda: Any = auto.td_lambda if td_lambda == "auto" else td_lambda
         self.entropy_regularization: Any = (
-            0.01 * is_discrete if entropy_regularization == "auto" else entropy_regularization
+            auto.entropy_regularization if entropy_regularization == "auto" else entropy_regularization
         )
-        self.td_lambda, self.td_loss_weight = td_lambda, td_loss_weight
+        self.td_loss_weight = td_loss_weight
 
     def actor_keys(self) -> Sequence[str] | None:
         return self._actor_keys

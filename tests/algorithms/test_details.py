@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 from torch.testing import assert_close
 
-from alf_lite import TensorSpec, UserError, algorithms, networks, optimizers
+from alf_lite import BoundedTensorSpec, TensorSpec, UserError, algorithms, networks, optimizers
 from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.ops import losses
 from alf_lite.ops.linear import conjugate_gradient
@@ -17,6 +17,7 @@ from tests.algorithms.test_model_losses import PLANNER, SMALL
 from tests.building import REPLAY, build, collected, first_prediction, with_adam, world
 
 TWO_BOXES = spaces.Dict(arm=spaces.Box(0, 4, (2, 2)), grip=spaces.Box(-1, 1, ()))
+CHOICE, LEVER = BoundedTensorSpec((), torch.int64, 0, 2), BoundedTensorSpec((), torch.float32, -1, 1)
 
 
 @pytest.mark.parametrize(
@@ -170,6 +171,24 @@ def test_the_discount_and_the_entropy_weight_can_follow_the_task(name, limit, ga
     ppo = build(ctor, world(name, max_episode_steps=limit))
     ppo = ppo.inner if is_inside else ppo
     assert (ppo.gamma, ppo.entropy_regularization) == pytest.approx((gamma, entropy))
+
+
+@pytest.mark.parametrize(
+    ("observation", "action", "expected"),
+    [
+        (CHOICE, CHOICE, (0.997, 0.9, 0.03)),
+        ((CHOICE, CHOICE), CHOICE, (0.997, 0.9, 0.03)),
+        ({"cell": CHOICE, "action_mask": BoundedTensorSpec((3,), torch.int8, 0, 1)}, CHOICE, (0.997, 0.9, 0.03)),
+        ({"cell": CHOICE, "speed": LEVER}, CHOICE, (0.99, 0.95, 0.01)),
+        (BoundedTensorSpec((8, 8, 3), torch.uint8, 0, 255), CHOICE, (0.99, 0.95, 0.01)),
+        (CHOICE, (CHOICE, LEVER), (0.99, 0.95, 0.01)),
+        (CHOICE, LEVER, (0.99, 0.95, 0)),
+    ],
+)
+def test_only_a_tabular_task_gets_the_settings_of_one(observation, action, expected):
+    auto = dict.fromkeys(["gamma", "td_lambda", "entropy_regularization"], "auto")
+    ppo = algorithms.PPOAlgorithm(observation, action, env=world("Aim"), **auto)
+    assert (ppo.gamma, ppo.td_lambda, ppo.entropy_regularization) == pytest.approx(expected)
 
 
 def test_values_can_all_start_at_zero():
