@@ -18,7 +18,7 @@ from alf_lite.networks.network import call
 from alf_lite.networks.roles import with_mask
 from alf_lite.ops import distributions, losses, returns
 from alf_lite.runtime import run
-from alf_lite.runtime.schedules import value_of
+from alf_lite.runtime.schedules import LinearScheduler, value_of
 from alf_lite.settings.declaring import configurable
 
 Normalizing = bool | Annotated[str, one_of("discrete")]
@@ -28,7 +28,7 @@ _Auto = Annotated[str, one_of("auto")]
 class _Settings(NamedTuple):
     gamma: float
     td_lambda: float
-    entropy_regularization: float
+    entropy_regularization: Schedule
 
 
 def _auto_settings(observation_spec: Nest, action_spec: Nest, time_limit: int | None) -> _Settings:
@@ -37,10 +37,11 @@ def _auto_settings(observation_spec: Nest, action_spec: Nest, time_limit: int | 
         return _Settings(1 - 1 / min(max((time_limit or math.inf) / 5, 20), 100), 0.95, 0.0)
     if isinstance(observation_spec, dict):
         observation_spec = [spec for key, spec in observation_spec.items() if key != ACTION_MASK]
-    # The values of a table can be learned exactly, so they can look far and be trusted more. Little carries over from
-    # one state to the next, so each needs exploring. On LunarLander, which is no table, these settings do worse.
+    # The values of a table can be learned exactly, so they can look far and be trusted more; on LunarLander, which is
+    # no table, that does worse. Without the large early bonus, an action that most states punish, such as Taxi's
+    # drop-off, can die out before it is tried where it pays.
     if all(spec.is_discrete and not spec.shape for spec in nest.flatten([observation_spec, action_spec])):
-        return _Settings(0.997, 0.9, 0.03)
+        return _Settings(0.997, 0.9, LinearScheduler("percent", [(0, 0.25), (1, 0)]))
     return _Settings(0.99, 0.95, 0.01)
 
 
@@ -70,8 +71,8 @@ class ActorCriticAlgorithm(Algorithm):
         normalize_advantages: standardise the advantages of each batch. ``"discrete"`` does so if an action is discrete.
         actor_observation_keys, critic_observation_keys: what the actor, and the value network, read of a dict
             observation: one key, or a list. By default each reads all of it.
-        entropy_regularization: the weight of the policy's entropy, in nats. ``"auto"`` is 0.03 for a tabular task,
-            0.01 for any other with a discrete action, and else 0.
+        entropy_regularization: the weight of the policy's entropy, in nats. ``"auto"`` falls from 0.25 to 0 over the
+            run for a tabular task, is 0.01 for any other with a discrete action, and else 0.
         td_loss_weight: the weight of the value's squared error.
     """
 

@@ -7,11 +7,13 @@ import torch
 from gymnasium import spaces
 from torch.testing import assert_close
 
-from alf_lite import BoundedTensorSpec, TensorSpec, UserError, algorithms, networks, optimizers
+from alf_lite import BoundedTensorSpec, TensorSpec, TrainerConfig, UserError, algorithms, networks, optimizers
 from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.ops import losses
 from alf_lite.ops.linear import conjugate_gradient
 from alf_lite.ops.sequences import select_rows
+from alf_lite.runtime.run import Run
+from alf_lite.runtime.schedules import value_of
 from tests.algorithms.by_hand import BOX, CENTER, RADIUS, flat, prepared, ready
 from tests.algorithms.test_model_losses import PLANNER, SMALL
 from tests.building import REPLAY, build, collected, first_prediction, with_adam, world
@@ -176,19 +178,21 @@ def test_the_discount_and_the_entropy_weight_can_follow_the_task(name, limit, ga
 @pytest.mark.parametrize(
     ("observation", "action", "expected"),
     [
-        (CHOICE, CHOICE, (0.997, 0.9, 0.03)),
-        ((CHOICE, CHOICE), CHOICE, (0.997, 0.9, 0.03)),
-        ({"cell": CHOICE, "action_mask": BoundedTensorSpec((3,), torch.int8, 0, 1)}, CHOICE, (0.997, 0.9, 0.03)),
-        ({"cell": CHOICE, "speed": LEVER}, CHOICE, (0.99, 0.95, 0.01)),
-        (BoundedTensorSpec((8, 8, 3), torch.uint8, 0, 255), CHOICE, (0.99, 0.95, 0.01)),
-        (CHOICE, (CHOICE, LEVER), (0.99, 0.95, 0.01)),
-        (CHOICE, LEVER, (0.99, 0.95, 0)),
+        (CHOICE, CHOICE, (0.997, 0.9, 0.25, 0)),
+        ((CHOICE, CHOICE), CHOICE, (0.997, 0.9, 0.25, 0)),
+        ({"cell": CHOICE, "action_mask": BoundedTensorSpec((3,), torch.int8, 0, 1)}, CHOICE, (0.997, 0.9, 0.25, 0)),
+        ({"cell": CHOICE, "speed": LEVER}, CHOICE, (0.99, 0.95, 0.01, 0.01)),
+        (BoundedTensorSpec((8, 8, 3), torch.uint8, 0, 255), CHOICE, (0.99, 0.95, 0.01, 0.01)),
+        (CHOICE, (CHOICE, LEVER), (0.99, 0.95, 0.01, 0.01)),
+        (CHOICE, LEVER, (0.99, 0.95, 0, 0)),
     ],
 )
 def test_only_a_tabular_task_gets_the_settings_of_one(observation, action, expected):
     auto = dict.fromkeys(["gamma", "td_lambda", "entropy_regularization"], "auto")
     ppo = algorithms.PPOAlgorithm(observation, action, env=world("Aim"), **auto)
-    assert (ppo.gamma, ppo.td_lambda, ppo.entropy_regularization) == pytest.approx(expected)
+    with Run(TrainerConfig("run", num_iterations=10)).active() as run:
+        first, run.iteration = value_of(ppo.entropy_regularization), 10
+        assert (ppo.gamma, ppo.td_lambda, first, value_of(ppo.entropy_regularization)) == pytest.approx(expected)
 
 
 def test_values_can_all_start_at_zero():
