@@ -69,7 +69,7 @@ def test_a_tracker_holds_the_settings_and_every_line_under_one_run(logger, read)
     assert seen["runs"] == 1 and seen["returns"] == [[line["env_steps"], line["return"]] for line in lines]
     assert len(lines) == 3 and set(lines[-1]) <= set(seen["names"])
     settings = {name: str(value) for name, value in seen["settings"].items()}
-    assert (settings["ActorCriticAlgorithm.td_lambda"], settings["TrainerConfig.num_iterations"]) == ("0.95", "3")
+    assert (settings["ActorCriticAlgorithm.td_loss_weight"], settings["TrainerConfig.num_iterations"]) == ("0.5", "3")
 
 
 def test_tensorboard_holds_the_metrics_of_training_and_of_evaluation():
