@@ -15,6 +15,8 @@ from alf_lite import Algorithm, Conf, RLTrainer, TrainerConfig
 from alf_lite.bin import play, train
 
 EPISODE = Path(__file__).parent / "fixtures/v1/episode-000000.npz"
+#: The confs of that release, each with all that it includes.
+CONFS = Path(__file__).parent / "fixtures/v1/confs"
 SMALL = {
     "TrainerConfig.random_seed": 3,
     "TrainerConfig.device": "cpu",
@@ -80,7 +82,7 @@ def params_of(family):
     return [*(f"{key} = {value!r}" for key, value in SMALL.items()), *KEPT[family][1]]
 
 
-def numbers_of(family):
+def numbers_of(family, *params):
     """The sum of each update's losses over its valid rows; then the size of each tensor in the last checkpoint."""
     losses, update = [], Algorithm.update
 
@@ -93,7 +95,7 @@ def numbers_of(family):
         update(self, experience, train_info, loss_info)
 
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(Algorithm, "update", watched):
-        with Conf(FAMILIES[family][0], params_of(family)).applied():
+        with Conf(CONFS / f"{FAMILIES[family][0]}.gin", [*params_of(family), *params]).applied():
             RLTrainer(TrainerConfig(folder)).train(show_progress=False)
         saved = torch.load(f"{folder}/train/algorithm/ckpt-4/model.pt", weights_only=True)["state"]["algorithm"]
     return {"losses": losses, "norms": {name: value.double().norm().item() for name, value in saved.items()}}
@@ -120,7 +122,7 @@ if __name__ == "__main__":
     pinned = {family: numbers_of(family) for family in FAMILIES}
     for family, name in FOLDERS.items():
         flags = [f"--conf_param={each}" for each in (*params_of(family), "TrainerConfig.num_checkpoints = 1")]
-        assert train.main([f"--conf={KEPT[family][0]}", f"--root_dir={target / name}", *flags]) == 0
+        assert train.main([f"--conf={CONFS / KEPT[family][0]}.gin", f"--root_dir={target / name}", *flags]) == 0
         for events in (target / name).glob("train/events*"):
             events.unlink()
         with tempfile.TemporaryDirectory() as scratch:

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from alf_lite import Conf
-from alf_lite.settings import reading
 from tests import pinning
 from tests.building import ROOT
 
@@ -20,9 +19,8 @@ CLOSE = {"rel": 2e-3, "abs": 2e-4}
 
 
 @pytest.mark.parametrize("family", pinning.FAMILIES)
-@reading.as_released(1)
 def test_a_seeded_run_has_the_released_losses_and_weights(family):
-    found = pinning.numbers_of(family)
+    found = pinning.numbers_of(family, "TrainerConfig.model_version = 2")
     assert len(found["losses"]) >= 4
     assert found["losses"] == pytest.approx(PINNED[family]["losses"], **CLOSE)
     assert found["norms"] == pytest.approx(PINNED[family]["norms"], **CLOSE)

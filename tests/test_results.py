@@ -14,7 +14,13 @@ def test_a_run_is_kept_with_its_score_and_shipped_without_its_moments(monkeypatc
     for name, path in {"ROOT": tmp_path, "RUNS": tmp_path / "kept", "PICTURE": tmp_path / "curves.png"}.items():
         monkeypatch.setattr(results, name, path)
     Path("pretrained").mkdir()
-    returns.measure("ppo", 7, ["TrainerConfig.num_iterations=1"], 3, run := Path("ppo-7"))
+    returns.measure(
+        "ppo",
+        7,
+        ["create_environment.env_name='CartPole-v1'", "TrainerConfig.num_iterations=1"],
+        3,
+        run := Path("ppo-7"),
+    )
     results.keep(run, "ppo")
     results.ship(run, "mine")
     results.draw()
