@@ -26,9 +26,9 @@ _Auto = Annotated[str, one_of("auto")]
 
 
 class _Settings(NamedTuple):
-    gamma: float
-    td_lambda: float
-    entropy_regularization: Schedule
+    gamma: Any
+    td_lambda: Any
+    entropy_regularization: Any
 
 
 def _auto_settings(observation_spec: Nest, action_spec: Nest, time_limit: int | None) -> _Settings:
@@ -76,6 +76,8 @@ class ActorCriticAlgorithm(Algorithm):
         td_loss_weight: the weight of the value's squared error.
     """
 
+    general_conf = "a2c"
+
     def __init__(
         self,
         observation_spec: Nest,
@@ -103,15 +105,16 @@ class ActorCriticAlgorithm(Algorithm):
         self.actor = build(actor_network_ctor, "actor", with_mask(spec, observation_spec), action_spec, keys=actor_keys)
         self.value = build(value_network_ctor, "value", spec, keys=critic_keys)
         self.train_state_spec = ActorCriticState(*map(state_spec_of, (self.encoder, self.actor, self.value)))
-        is_discrete = any(spec.is_discrete for spec in nest.flatten(action_spec))
-        self.normalize_advantages = is_discrete if normalize_advantages == "discrete" else normalize_advantages
+        if normalize_advantages == "discrete":
+            normalize_advantages = any(spec.is_discrete for spec in nest.flatten(action_spec))
+            self.chosen_settings["normalize_advantages"] = normalize_advantages
         env = self.env or run.current().env  # An algorithm inside another has no environment of its own.
         auto = _auto_settings(observation_spec, action_spec, getattr(env, "time_limit", None))
-        self.gamma: Any = auto.gamma if gamma == "auto" else gamma
-        self.td_lambda: Any = auto.td_lambda if td_lambda == "auto" else td_lambda
-        self.entropy_regularization: Any = (
-            auto.entropy_regularization if entropy_regularization == "auto" else entropy_regularization
-        )
+        given = _Settings(gamma, td_lambda, entropy_regularization)._asdict()
+        chosen = {name: getattr(auto, name) for name, value in given.items() if value == "auto"}
+        self.gamma, self.td_lambda, self.entropy_regularization = (given | chosen).values()
+        self.chosen_settings |= chosen
+        self.normalize_advantages = normalize_advantages
         self.td_loss_weight = td_loss_weight
 
     def actor_keys(self) -> Sequence[str] | None:

@@ -38,6 +38,8 @@ class Agent(AlgorithmWrapper):
         intrinsic_reward_coef, extrinsic_reward_coef: the weights of the module's reward, and of the environment's.
     """
 
+    general_conf = "curiosity"
+
     def __init__(
         self,
         observation_spec: Nest,

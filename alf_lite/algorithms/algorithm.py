@@ -45,6 +45,8 @@ class Algorithm(nn.Module):
         name: for messages; by default the class's.
     """
 
+    #: The packaged conf that ``alf_lite.train`` starts from when it is given this class or a subclass.
+    general_conf: str | None = None
     #: How many rows at the end of a replayed batch only bootstrap: ``n`` for n-step returns, and 0 if
     #: ``preprocess_experience`` has already computed the targets.
     bootstrap_rows = 1
@@ -78,6 +80,8 @@ class Algorithm(nn.Module):
         self._rollout_state_spec, self._predict_state_spec = rollout_state_spec, predict_state_spec
         self.env, self.config, self.default_optimizer = env, config, optimizer
         self.debug_summaries, self.name = debug_summaries, name or type(self).__name__
+        #: What it has worked out for the parameters that were left to it, such as those set to ``"auto"``, by name.
+        self.chosen_settings: dict[str, Any] = {}
         self._run = None if env is None else run.for_algorithm(config, env)
         self._claims: list[Claim] = []
         raw_spec = observation_spec if env is None else env.observation_spec()

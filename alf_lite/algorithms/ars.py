@@ -33,6 +33,7 @@ class ArsAlgorithm(Algorithm):
         top_share: the share of directions that an update uses.
     """
 
+    general_conf = "ars"
     traceable = False  # It draws its directions at the first step of an iteration.
 
     def __init__(

@@ -22,6 +22,8 @@ class CqlAlgorithm(DqnAlgorithm):
         conservatism: the paper's alpha. 0 is DQN, and much is cloning.
     """
 
+    general_conf = "cql"
+
     def __init__(
         self, observation_spec: Nest, action_spec: Nest, conservatism: NonNegativeSchedule = 1.0, **kwargs: Any
     ) -> None:

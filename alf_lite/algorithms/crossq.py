@@ -32,6 +32,7 @@ class CrossQAlgorithm(SacAlgorithm):
         policy_delay: the actor and the temperature move on every so many updates.
     """
 
+    general_conf = "crossq"
     needs_continuous_actions = True
 
     def __init__(

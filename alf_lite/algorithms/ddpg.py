@@ -42,6 +42,8 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
         target_update_tau: the share of the way that the targets move.
     """
 
+    general_conf = "ddpg"
+
     def __init__(
         self,
         observation_spec: Nest,
@@ -132,6 +134,8 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
 @configurable
 class Td3Algorithm(DdpgAlgorithm):
     """Twin critics, a smoothed target action and a delayed actor. Other arguments are ``DdpgAlgorithm``'s."""
+
+    general_conf = "td3"
 
     def __init__(
         self,

@@ -45,6 +45,7 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
         q_network_ctor: makes the network of values; ``networks.build_network`` has the contract.
     """
 
+    general_conf = "dqn"
     support: Tensor
 
     def __init__(

@@ -24,6 +24,8 @@ class ImpalaAlgorithm(ActorCriticAlgorithm):
         c_clip: the largest weight with which later errors pass back through a step.
     """
 
+    general_conf = "impala"
+
     def __init__(
         self,
         observation_spec: Nest,
@@ -48,6 +50,8 @@ class AsyncPPOAlgorithm(PPOAlgorithm):
     V-trace makes up for the gap between those two (Hilton et al., 2022); with no gap this is PPO.
     ``rho_clip`` and ``c_clip`` are as in ``ImpalaAlgorithm``, and other arguments are ``PPOAlgorithm``'s.
     """
+
+    general_conf = "appo"
 
     def __init__(
         self,

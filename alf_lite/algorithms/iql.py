@@ -48,6 +48,7 @@ class IqlAlgorithm(TemporalDifferenceAlgorithm):
         value_network_ctor: makes ``V``, which ``critic_optimizer`` also moves.
     """
 
+    general_conf = "iql"
     ranges: Any
 
     def __init__(

@@ -49,6 +49,7 @@ class MuZeroAlgorithm(LatentModelAlgorithm):
             latent state and the encoder's (Ye et al., 2021).
     """
 
+    general_conf = "muzero"
     models_opponent = True
     discounts: Tensor
 

@@ -71,6 +71,8 @@ class PolicyGradientAlgorithm(PolicyAlgorithm):
         entropy_regularization: the weight of the policy's entropy, in nats.
     """
 
+    general_conf = "pg"
+
     def __init__(
         self,
         observation_spec: Nest,
@@ -96,6 +98,7 @@ class PolicyGradientAlgorithm(PolicyAlgorithm):
 class BehaviorCloningAlgorithm(PolicyAlgorithm):
     """Minimises ``-log pi(a)`` on ``TrainerConfig.demonstrations``. Its own episodes only measure it."""
 
+    general_conf = "bc"
     bootstrap_rows = 0
 
     def __init__(self, observation_spec: Nest, action_spec: Nest, **kwargs: Any) -> None:

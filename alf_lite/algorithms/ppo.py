@@ -47,6 +47,7 @@ class PPOAlgorithm(ActorCriticAlgorithm):
         actor_optimizer: for the actor; by default it shares ``optimizer``.
     """
 
+    general_conf = "ppo"
     bootstrap_rows = 0
     lr_scale: Tensor
     kl_scale: Tensor

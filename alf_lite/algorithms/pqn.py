@@ -32,6 +32,8 @@ class PqnAlgorithm(DqnAlgorithm):
         q_network_ctor: by default a ``QNetwork`` with ``block="layer_norm"``.
     """
 
+    general_conf = "pqn"
+
     def __init__(
         self,
         observation_spec: Nest,

@@ -17,6 +17,8 @@ from alf_lite.settings.declaring import configurable
 class RandomAlgorithm(Algorithm):
     """Chooses uniformly among the actions that are allowed, and learns nothing. It is the baseline for any other."""
 
+    general_conf = "random"
+
     def __init__(self, observation_spec: Nest, action_spec: Nest, **kwargs: Any) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
         self._masks = ActionMasks(observation_spec, action_spec)

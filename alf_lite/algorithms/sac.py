@@ -57,6 +57,7 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         alpha_optimizer: for the temperatures; by default they share ``optimizer``.
     """
 
+    general_conf = "sac"
     ranges: Any
     needs_continuous_actions = False
 
@@ -98,6 +99,8 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         self.train_state_spec = ActorAndCriticsState(state_spec_of(self.actor), self.critics.state_spec)
         size = sum(spec.numel for spec in continuous)
         self._target_entropy = -size if target_entropy is None or not size else target_entropy
+        if target_entropy is None and size:
+            self.chosen_settings["target_entropy"] = self._target_entropy
         self._log_volume = sum(float(each.radius.log().sum()) for each in self.ranges)
         if continuous:
             self.model_version = run.current().model_version

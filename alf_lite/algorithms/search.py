@@ -21,6 +21,8 @@ class SearchController(PPOAlgorithm):
         reward_rule: ``"last"`` pays the score on the last step alone, and ``"every_step"`` on each step.
     """
 
+    general_conf = "search"
+
     def __init__(
         self,
         observation_spec: Nest,

@@ -25,6 +25,8 @@ class Td3BcAlgorithm(Td3Algorithm):
         q_weight: the paper's alpha. 0 is plain cloning.
     """
 
+    general_conf = "td3_bc"
+
     def __init__(
         self, observation_spec: Nest, action_spec: Nest, q_weight: NonNegativeSchedule = 2.5, **kwargs: Any
     ) -> None:

@@ -56,6 +56,7 @@ class TdMpc2Algorithm(LatentModelAlgorithm):
         actor_optimizer: for the policy; by default it shares ``optimizer``.
     """
 
+    general_conf = "tdmpc2"
     ranges: Any
     scale: Tensor
     steady_noise: Tensor

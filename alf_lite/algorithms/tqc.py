@@ -25,6 +25,7 @@ class TqcAlgorithm(SacAlgorithm):
         dropped_quantiles: how many of the highest are left out of the target, for each critic. More is more cautious.
     """
 
+    general_conf = "tqc"
     needs_continuous_actions = True
 
     def __init__(

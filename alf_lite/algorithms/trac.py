@@ -37,6 +37,8 @@ class TracAlgorithm(AlgorithmWrapper):
         max_kl: the limit for one update, in nats.
     """
 
+    general_conf = "trac"
+
     def __init__(
         self,
         observation_spec: Nest,

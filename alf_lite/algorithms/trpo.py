@@ -32,6 +32,8 @@ class TrpoAlgorithm(ActorCriticAlgorithm):
         max_kl: the limit on the mean KL divergence of one update, in nats.
     """
 
+    general_conf = "trpo"
+
     def __init__(
         self,
         observation_spec: Nest,

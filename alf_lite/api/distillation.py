@@ -39,6 +39,7 @@ class DistillationAlgorithm(PolicyAlgorithm):
         teacher_share: the chance that the teacher's action is executed, and not the student's.
     """
 
+    general_conf = "distill"
     bootstrap_rows, traceable = 0, False
 
     def __init__(
