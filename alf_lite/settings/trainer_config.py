@@ -20,7 +20,7 @@ SEED = "TrainerConfig.random_seed"
 #: Where a run goes that is given no folder.
 RUNS = Path("runs")
 #: docs/run-folder.md says how the versions differ.
-LATEST_MODEL_VERSION = 2
+LATEST_MODEL_VERSION = 3
 
 
 def _is_constructor(value: Any) -> bool:
