@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from alf_lite.algorithms import copying
 from alf_lite.algorithms.idle_hooks import warn_of_idle_hooks
 from alf_lite.checks.errors import UserError
 from alf_lite.data import nest, specs
@@ -273,6 +274,16 @@ class Algorithm(nn.Module):
             return {"moments": self._ownership, **counters}
         source = engine_of(self).source if self._run and self.config else None
         return {"buffer": source} if source and source.keeps_steps else {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle acts alike, but cannot train: its ``env`` has only the specs."""
+        return copying.state_for_acting(super().__getstate__())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Algorithm":
+        return copying.deep_copy(self, memo)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copying.reduce(self)
 
     def _own_unroll(self, method: str) -> OwnUnroll:
         if not isinstance(supplier := engine_of(self).local, OwnUnroll):
