@@ -36,6 +36,10 @@ class Run:
         self.is_signalled: Callable[[], bool] = lambda: False
         #: The same, and also true after ``stop`` or ``max_seconds``.
         self.is_hurried: Callable[[], bool] = lambda: False
+        #: The context in which the run waits for environments or for other learners, and its weights stand still.
+        self.waiting: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+        #: The keys of ``env_info`` that some step has lacked.
+        self.missing_infos: set[str] = set()
         #: The seed that the run drew, if its config has none.
         self.seed = self.config.random_seed
         #: The conf that a trainer has recorded for it.

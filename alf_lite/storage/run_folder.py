@@ -1,15 +1,43 @@
 """The run folder: where its files lie, and how they are held and replaced. docs/run-folder.md gives the formats."""
 
+import codecs
 import contextlib
+import glob
+import itertools
 import os
+import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from alf_lite.checks.errors import UserError
+from alf_lite.settings.trainer_config import CONFIG_FILE, SEED
 
 METRICS_FILE = "metrics.jsonl"
+EPISODES_FILE = "episodes.csv"
 SETTINGS_FILE = "settings.json"
+SPECS_FILE = "specs.txt"
+#: This file lies in the folder of a run that has not saved yet.
+UNSAVED = ".unsaved"
+TRAJECTORIES = "trajectories"
+SET_ASIDE = "set-aside"
+EVENT_FILES = ("train/events.out.tfevents.*", "eval/events.out.tfevents.*")
+CHECKPOINT_FOLDERS = ("train/algorithm", "train/best", "train/best/earlier", "train/learners/*")
+
+# The folders that a run writes in, and all that it writes, moves or deletes.
+_FOLDERS = ("train", "eval", "train/learners", *CHECKPOINT_FOLDERS, TRAJECTORIES, SET_ASIDE, "wandb")
+_WRITTEN = (
+    *(CONFIG_FILE, "config-until-*.gin", SETTINGS_FILE, SPECS_FILE, METRICS_FILE, EPISODES_FILE, UNSAVED),
+    *("wandb_run.txt", "mlflow_run.txt", f"{TRAJECTORIES}/episode-*", *EVENT_FILES),
+    *(f"{folder}/*" for folder in (*CHECKPOINT_FOLDERS, SET_ASIDE)),
+)
+# How these files begin when a run of any release has written them. A log is empty at first.
+_BEGINNINGS = {
+    SETTINGS_FILE: rb'\{\s*"settings": ?\{.*"TrainerConfig\.',
+    METRICS_FILE: rb'\Z|\{"iteration": \d+, "env_steps": \d+, "seconds": ',
+    EPISODES_FILE: rb"\Z|env_steps,env_id,return,length\b",
+    CONFIG_FILE: rb".*^" + SEED.encode() + rb" = \d+$",
+}
 
 
 def checkpoint_dir(root_dir: str | os.PathLike[str]) -> Path:
@@ -18,6 +46,50 @@ def checkpoint_dir(root_dir: str | os.PathLike[str]) -> Path:
 
 def best_dir(root_dir: str | os.PathLike[str]) -> Path:
     return Path(root_dir, "train", "best")
+
+
+def holds_run(root_dir: str | os.PathLike[str]) -> bool:
+    """Whether a run has started in that folder. A conf alone is no sign of that, since users write those too."""
+    root = Path(root_dir)
+    if (root / UNSAVED).exists() or any(checkpoint_dir(root).glob("*ckpt-*/model.pt")):
+        return True
+    present = [root / name for name in _BEGINNINGS if (root / name).exists()]
+    return any(path.name != CONFIG_FILE for path in present) and all(map(_is_a_runs, present))
+
+
+def refuse_others_files(root_dir: str | os.PathLike[str]) -> None:
+    """Refuse a folder in which training would change a file that no run has made there."""
+    root = Path(root_dir)
+    folders, written = (_entries(root, patterns) for patterns in (_FOLDERS, _WRITTEN))
+    for link in filter(Path.is_symlink, (*folders, *written, *root.glob(f"{SET_ASIDE}/.partial/**/*"))):
+        raise UserError(
+            f"{link} is a symbolic link, through which training would change other files. Put what it points to in "
+            "its place. The root_dir itself may be a link."
+        )
+    if holds_run(root):  # The first release wrote no settings.
+        written = [path for path in written if path.name == SETTINGS_FILE and not _is_a_runs(path)]
+    if others := [*itertools.filterfalse(Path.is_dir, folders), *written]:
+        names = ", ".join(str(path.relative_to(root)) for path in others[:3]) + " and more" * (len(others) > 3)
+        raise UserError(
+            f"{root} holds {names}, which no run has written there and training would replace. Choose another "
+            "root_dir, or move those files away."
+        )
+
+
+def _entries(root: Path, patterns: Iterable[str]) -> list[Path]:
+    """``Path.glob`` would pass over a link that leads nowhere."""
+    found = (name for pattern in patterns for name in sorted(glob.glob(pattern, root_dir=root, include_hidden=True)))
+    return [root / name for name in found]
+
+
+def _is_a_runs(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return bool(
+                    re.match(_BEGINNINGS[path.name], file.read(2**20).removeprefix(codecs.BOM_UTF8), re.S | re.M)
+                )
+    return False
 
 
 @contextlib.contextmanager
@@ -51,6 +123,7 @@ def replacing(path: Path) -> Iterator[Path]:
         return
     path = path.resolve()
     partial = path.with_name(f".partial.{path.name}")
+    partial.unlink(missing_ok=True)  # A link of that name would be followed.
     try:
         yield partial
         partial.replace(path)
