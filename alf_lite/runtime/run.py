@@ -14,6 +14,7 @@ from alf_lite.checks.errors import UserError
 from alf_lite.processes import learners
 from alf_lite.processes.learners import Learners, Share
 from alf_lite.runtime.model_version import model_version_of
+from alf_lite.settings.kept_bindings import KeptBindings
 from alf_lite.settings.trainer_config import TrainerConfig, default_config
 
 _DEFAULT_ITERATIONS = 1000
@@ -38,8 +39,8 @@ class Run:
         self.is_hurried: Callable[[], bool] = lambda: False
         #: The context in which the run waits for environments or for other learners, and its weights stand still.
         self.waiting: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-        #: The keys of ``env_info`` that some step has lacked.
-        self.missing_infos: set[str] = set()
+        #: The bindings of the user's functions, which a ``Policy`` calls after the conf has stopped being applied.
+        self.bindings = KeptBindings()
         #: The seed that the run drew, if its config has none.
         self.seed = self.config.random_seed
         #: The conf that a trainer has recorded for it.
@@ -138,9 +139,9 @@ def get_env() -> Any:
 
 
 def is_warming_up() -> bool:
-    """Whether the current run is still collecting its ``initial_collect_steps``."""
+    """Whether the run is collecting its ``initial_collect_steps`` with untrained weights, and so may act at random."""
     # Compiled code runs only after that, and must not depend on a counter.
-    return not torch.compiler.is_compiling() and current().warming_up
+    return not torch.compiler.is_compiling() and current().warming_up and not current().config.init_from
 
 
 def _settle(latest: Run) -> None:
