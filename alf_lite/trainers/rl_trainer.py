@@ -220,6 +220,8 @@ class RLTrainer:
         self._engine = training_engine_of(self._algorithm)
         if config.dataset:
             check_actions(config.dataset, env)
+        if config.demonstrations and not saved:
+            check_actions(config.demonstrations, env)
         if config.eval_temperatures and self._eval_env is not None:  # One step shows whether a temperature applies.
             with self._engine.run.active(), Generators():
                 run_episodes(self._eval_env, Tempered(self._algorithm, 1.0), 0.0, 1, max_episode_length=1)
