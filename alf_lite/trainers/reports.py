@@ -23,8 +23,7 @@ class Reporter:
         self._speed: float | None = None
         self._evaluation: dict[str, Any] = {}
         self._evaluated_at = self._reported_evaluation_at = -1
-        limit = self._run.config.episode_step_limit
-        self._patience = Patience("evaluation", limit, lambda: self._run.is_hurried(), save)
+        self._patience = Patience("evaluation", is_hurried=lambda: self._run.is_hurried(), on_long=save)
 
     def next_line(self, interrupted: bool = False) -> dict[str, Any] | None:
         """The line that is due now, if one is. A run ends with an evaluated one, unless it was ``interrupted``."""
@@ -73,7 +72,7 @@ class Reporter:
     def _played(self, policy: Any, epsilon_greedy: float) -> dict[str, Any]:
         count = self._run.config.num_eval_episodes
         metrics = MetricSet(count, self._run.env.reward_spec().shape)
-        with self._run.active(), Generators():
+        with self._run.active(), Generators(), self._run.waiting():
             for episode in run_episodes(self._eval_env, policy, epsilon_greedy, count, gives_up=self._gives_up):
                 metrics.record(episode)
         return metrics.results()
