@@ -2,7 +2,8 @@
 
 import collections
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,13 @@ from alf_lite.checks.errors import UserError, did_you_mean
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import LOST_OBSERVATION, StepType, TimeStep
+
+_INFO = "info_"
+# The names that a line of metrics has of its own, and the axes of Weights & Biases.
+_OWN_METRICS = (
+    r"iteration|env_steps|seconds|steps_per_second|progress|episode_length|return(_std|(/\d+)+)?|return_std/\d.*"
+    r"|(loss/|extra/|eval_|temperature_[^/]+/).*|_(step|runtime|timestamp)"
+)
 
 
 class Episode(NamedTuple):
@@ -61,6 +69,11 @@ class EpisodeTracker:
             )
             for index in (step_type == StepType.LAST).nonzero()[0].tolist()
         ]
+
+    def leave_out(self, waited: np.ndarray) -> None:
+        """The latest call was no step for the environments in this mask."""
+        self._starts[waited] += 1
+        self.env_steps -= int(waited.sum())
 
 
 class EpisodeMetric:
@@ -142,10 +155,11 @@ class AverageInfoMetric(EpisodeMetric):
     """
 
     def __init__(self, key: str, buffer_size: int = 10) -> None:
-        super().__init__(key, buffer_size)
+        super().__init__(info_name(key, _OWN_METRICS), buffer_size)
+        self._key = key
 
     def _value(self, episode: Episode) -> Any:
-        return episode.info.get(self.name, np.nan)
+        return episode.info.get(self._key, np.nan)
 
 
 class MetricSet:
@@ -155,29 +169,39 @@ class MetricSet:
         self._buffer_size = buffer_size
         standard = AverageReturnMetric(buffer_size, reward_shape), AverageEpisodeLengthMetric(buffer_size)
         self.metrics: dict[str, EpisodeMetric] = {metric.name: metric for metric in standard}
+        self._infos: dict[str, EpisodeMetric] = {}
 
     def record(self, episode: Episode) -> None:
         for key in episode.info:
-            self._metric(key)
+            self._info_metric(key)
         for metric in self.metrics.values():
             metric.record(episode)
 
-    def results(self) -> dict[str, Any]:
-        """Plain numbers or lists by name; ``None`` before the first episode ends."""
-        means = {name: metric.result().tolist() if len(metric) else None for name, metric in self.metrics.items()}
-        return {"return": None, "return_std": self.metrics["return"].deviation(), **means}
+    def results(self, beside: Container[str] = ()) -> dict[str, Any]:
+        """Plain numbers or lists by name, and ``None`` before the first episode ends. Names in ``beside`` are taken."""
+        results = {"return": None, "return_std": self.metrics["return"].deviation()}
+        for name, metric in self.metrics.items():
+            results[_INFO + name if name in beside else name] = metric.result().tolist() if len(metric) else None
+        return results
 
     def state_dict(self) -> dict[str, Any]:
         return {name: metric.state_dict() for name, metric in self.metrics.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, values in state.items():
-            self._metric(name).load_state_dict(values)
+            key = name if info_name(name, _OWN_METRICS) == name else name.removeprefix(_INFO)
+            (self.metrics[name] if name in self.metrics else self._info_metric(key)).load_state_dict(values)
 
-    def _metric(self, name: str) -> EpisodeMetric:
-        if name not in self.metrics:
-            self.metrics[name] = AverageInfoMetric(name, self._buffer_size)
-        return self.metrics[name]
+    def _info_metric(self, key: str) -> EpisodeMetric:
+        if key not in self._infos:
+            self._infos[key] = metric = AverageInfoMetric(key, self._buffer_size)
+            self.metrics[metric.name] = metric
+        return self._infos[key]
+
+
+def info_name(key: str, taken: str) -> str:
+    """The key, with ``info_`` in front if it matches the pattern ``taken``. No two keys get the same name."""
+    return _INFO + key if re.fullmatch(f"({_INFO})*({taken})", key, re.DOTALL) else key
 
 
 def finite(value: Any) -> Any:
