@@ -15,7 +15,7 @@ from alf_lite.data.nest import Nest
 from alf_lite.data.steps import LOST_OBSERVATION, STORED_FIELDS, AlgStep, Experience, StepType, TimeStep
 from alf_lite.engine import step_checks
 from alf_lite.engine.arrivals import Arrivals
-from alf_lite.engine.patience import REMEDY, Patience
+from alf_lite.engine.patience import Patience
 from alf_lite.engine.protocol import Acts
 from alf_lite.ops import devices, tensors
 from alf_lite.ops.choosing import reset_state_if_necessary
@@ -114,27 +114,33 @@ class Collector:
             self._checked = True
         return Row(self._raw, self._time_step, self._state, policy_step)
 
-    def execute(self, row: Row) -> None:
-        """Hand the row's action to the environment."""
-        self._execute(row)
+    def execute(self, row: Row, truncated: np.ndarray | None = None) -> None:
+        """Hand the row's action to the environment.
+
+        ``truncated`` is a mask of the episodes that end with this step. The environment is not told, so ``restart``
+        must follow.
+        """
+        self._execute(row, truncated)
         self._arrivals.settle()
 
     def unroll(self, length: int, bootstrap: bool = False, complete_episodes: bool = False) -> Unroll:
         """Execute ``length`` steps.
 
         With ``complete_episodes``, all environments start afresh and run on until each has finished an
-        episode; rows of the episodes still open then are not valid.
+        episode or reached ``episode_step_limit``; rows of the episodes still open then are not valid.
         """
         if complete_episodes or not self._started:
             self.restart()
         unfinished = np.full(self._env.batch_size, complete_episodes)
+        limit = run.current().config.episode_step_limit if complete_episodes else 0
         rows: list[Row] = []
         while len(rows) < length or (complete_episodes and unfinished.any()):
             rows.append(self.decide())
-            self._execute(rows[-1])
+            is_cut = len(rows) == limit and unfinished.any()
+            self._execute(rows[-1], unfinished if is_cut else None)
             if complete_episodes:
                 unfinished &= ~self._raw.is_last().numpy(force=True)
-                if unfinished.any() and self._gives_up(len(rows)):
+                if is_cut or (unfinished.any() and self._patience(len(rows))):
                     break
         self._arrivals.settle()
         infos = [*(row.raw.env_info for row in rows[1:]), self._raw.env_info][: len(rows)]
@@ -150,28 +156,23 @@ class Collector:
     def problems_with(self, step: AlgStep, strict: bool = False) -> list[str]:
         return step_checks.problems_with(step, self._hook, self._env, self._acting.initial[1], strict)
 
-    def _gives_up(self, steps: int) -> bool:
-        current = run.current()
-        if 0 < current.config.episode_step_limit <= steps:
-            raise UserError(
-                f"complete_episodes has waited for an episode of {steps:,} steps. {REMEDY}; otherwise raise "
-                "TrainerConfig.episode_step_limit."
-            )
-        return self._patience(steps)
-
     def _show(self, row: Row) -> None:
         for observer in self.observers:
             observer(row)
 
-    def _execute(self, row: Row) -> None:
+    def _execute(self, row: Row, truncated: np.ndarray | None = None) -> None:
         self._show(row)
         self._state = row.policy_step.state
-        self._arrive(self._step_env(row.policy_step.output, torch.is_grad_enabled()))
+        self._arrive(self._step_env(row.policy_step.output, torch.is_grad_enabled(), truncated))
 
-    def _step_env(self, action: Nest, has_graph: bool) -> TimeStep:
+    def _step_env(self, action: Nest, has_graph: bool, truncated: np.ndarray | None = None) -> TimeStep:
         if self._copies or has_graph or self._env_device != self._device:
             action = devices.moved(action, self._env_device)
-        return self._received(self._timed(self._env.step, action))
+        step = self._timed(self._env.step, action)
+        if truncated is not None:
+            ends = torch.as_tensor(truncated, device=self._env_device)
+            step = step._replace(step_type=step.step_type.masked_fill(ends, StepType.LAST))
+        return self._received(step)
 
     def _timed(self, step: Callable[[Nest], Any], action: Nest) -> Any:
         start = time.perf_counter()

@@ -34,9 +34,9 @@ class Compiled:
         self._options = torch_private.tracing_options(**_TRACING)
 
     def __call__(self, *arguments: Any) -> Any:
-        if run.is_warming_up():
+        if (current := run.current()).warming_up:
             return self._function(*arguments)
-        current, self._calls = run.current(), self._calls + 1
+        self._calls += 1
         current.schedule_tensors = self._schedules
         try:
             if self._calls <= _EAGER_CALLS:

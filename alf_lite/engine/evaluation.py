@@ -4,17 +4,19 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
-from alf_lite.data.steps import AlgStep, StepType, TimeStep
+from alf_lite.data.steps import AlgStep, TimeStep
 from alf_lite.engine.collector import Collector, Row
 from alf_lite.engine.patience import Patience
 from alf_lite.networks.modes import evaluating
 from alf_lite.ops import distributions
 from alf_lite.runtime.metrics import Episode
+from alf_lite.settings.trainer_config import default_config
 
 
 @torch.no_grad()
@@ -30,19 +32,20 @@ def run_episodes(
 ) -> list[Episode]:
     """Play until ``num_episodes`` or ``num_steps`` is reached; 0 is no limit.
 
+    An episode is truncated at ``max_episode_length``, which by default is the algorithm's ``episode_step_limit``.
     All environments start together and each counts once a round, so short episodes are not favoured.
     ``observer`` gets every row, the LAST included, with the environments whose episodes count. If ``gives_up`` is
     true of the steps that the open episodes have taken, they are truncated and no others are played.
     """
-    limited = _CutOff(env)
-    collector = Collector(limited, algorithm, epsilon_greedy)
+    collector = Collector(env, algorithm, epsilon_greedy)
+    limit = max_episode_length or (algorithm.config or default_config()).episode_step_limit or math.inf
     episodes: list[Episode] = []
     gives_up = gives_up or (None if max_episode_length or num_steps else Patience("play"))
     with evaluating(algorithm):
         steps_left = num_steps or math.inf
         while steps_left > 0 and (wanted := num_episodes - len(episodes) if num_episodes else env.batch_size):
             playing = list(range(min(wanted, env.batch_size)))
-            limited.length = min(max_episode_length or math.inf, steps_left / len(playing))
+            steps, length = 0, min(limit, steps_left / len(playing))
             collector.restart()
             while playing:
                 row = collector.decide()
@@ -55,9 +58,10 @@ def run_episodes(
                         steps_left -= episode.length
                 collector.episodes.clear()
                 if playing:
-                    if gives_up and gives_up(limited.steps + 1):
-                        limited.length = steps_left = 0
-                    collector.execute(row)
+                    steps += 1
+                    if gives_up and gives_up(steps):
+                        length = steps_left = 0
+                    collector.execute(row, np.ones(env.batch_size, bool) if steps >= length else None)
     return episodes
 
 
@@ -81,29 +85,6 @@ class Tempered:
             return step
         policy = nest.map_structure(lambda each: distributions.tempered(each, self._temperature), policy)
         return step._replace(output=distributions.sample(policy))
-
-
-class _CutOff:
-    """An environment whose episodes all end, as truncated, ``length`` steps after a reset."""
-
-    def __init__(self, env: Any) -> None:
-        self._env, self.steps, self.length = env, 0, math.inf
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._env, name)
-
-    def reset(self) -> TimeStep:
-        self.steps = 0
-        return self._env.reset()
-
-    def step(self, action: Nest) -> TimeStep:
-        step = self._env.step(action)
-        self.steps += 1
-        return (
-            step._replace(step_type=torch.full_like(step.step_type, StepType.LAST))
-            if self.steps >= self.length
-            else step
-        )
 
 
 def check_same_task(env: Any, eval_env: Any) -> None:

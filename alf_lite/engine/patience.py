@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 #: An episode of this many steps may never end.
 LONG_EPISODE = 10_000
-REMEDY = "If it may never end, set create_environment.max_episode_steps"
+_REMEDY = "If it may never end, set create_environment.max_episode_steps or lower TrainerConfig.episode_step_limit"
 
 _log = logging.getLogger(__name__)
 
@@ -35,6 +35,6 @@ class Patience:
         if steps == self.long:
             self._on_long()
             if not self._has_told:
-                _log.warning("%s is waiting for an episode that has run %d steps. %s.", self._what, steps, REMEDY)
+                _log.warning("%s is waiting for an episode that has run %d steps. %s.", self._what, steps, _REMEDY)
                 self._has_told = True
         return 0 < self._limit <= steps or (steps >= self.long and self._is_hurried())
