@@ -72,6 +72,7 @@ class MultiAgentAlgorithm(Algorithm):
         mapping_weights: how often each of that list is drawn, as numbers or schedules. By default they are equal.
     """
 
+    general_conf = "multi_agent"
     policies: Any
 
     def __init__(

@@ -80,6 +80,7 @@ class SelfPlayAlgorithm(Algorithm):
         match_length: every so many iterations, a new opponent is drawn.
     """
 
+    general_conf = "self_play"
     traceable, takes_turns = False, True
     pool: Any
     ratings: Tensor
