@@ -59,6 +59,9 @@ class ListShard(Shard):
             ended = is_success(achieved, desired) if is_success else False
         reward = np.empty((len(achieved), *self.description.reward_shape), np.float32)
         boundary.store(reward, env.get_wrapper_attr("compute_reward")(achieved, desired, {}), "compute_reward's result")
+        for wrapper in reversed(_reward_wrappers(env)):
+            values, places = np.unique(reward, axis=0, return_inverse=True)  # A wrapper takes one reward at a time.
+            reward[...] = np.reshape([wrapper.reward(each) for each in values], values.shape)[places.ravel()]
         return reward, np.broadcast_to(ended, len(achieved))
 
     def _reset(self, seeds: Sequence[int] | None) -> None:
@@ -90,3 +93,10 @@ class ListShard(Shard):
             boundary.store_observation(array[index, ...], observation, leaf)
         for key, array in arrays.info.items():
             boundary.store_info(array[index, ...], info, key)
+
+
+def _reward_wrappers(env: Any) -> list[Any]:
+    """Those that change what ``compute_reward`` gives, from the outside in."""
+    if not isinstance(env, gym.Wrapper) or hasattr(env, "compute_reward"):
+        return []
+    return [env] * isinstance(env, gym.RewardWrapper) + _reward_wrappers(env.env)
