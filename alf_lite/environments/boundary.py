@@ -59,6 +59,8 @@ def store_observation(target: np.ndarray, observation: Any, leaf: Leaf) -> None:
 def part_of(observation: Any, leaf: Leaf) -> Any:
     try:
         value = leaf.read(observation)
+    except UserError:
+        raise
     except (KeyError, IndexError, TypeError, ValueError):
         raise UserError(
             f"the environment returned no {leaf.name}: its observation is {_sketch(observation)}."

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
+from alf_lite.data.text import code_points
 
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -66,6 +67,8 @@ def leaves_of(space: spaces.Space[Any], name: str, keys: tuple[Any, ...] = ()) -
         # A member is (index, value): the index, and one slot for each alternative.
         index = Leaf(spaces.Discrete(len(space.spaces)), (*keys, 0), f"{name}[0]")
         return index, tuple(_alternative(space, choice, name, keys) for choice in range(len(space.spaces)))
+    if isinstance(space, spaces.Text) and not name.startswith("action"):
+        return _TextLeaf(space, keys, name)
     if not isinstance(space, _LEAVES):
         raise UserError(
             f"{name} is a {type(space).__name__} space, which has no fixed size. "
@@ -87,6 +90,18 @@ def assembler(space: spaces.Space[Any]) -> Callable[[Nest, Any], Any]:
     if isinstance(space, spaces.Discrete):
         return lambda batch, index: batch[index]
     return lambda batch, index: batch[index, ...]
+
+
+class _TextLeaf(Leaf):
+    """Text, as the code points of its characters."""
+
+    def __init__(self, space: spaces.Text, keys: tuple[Any, ...], name: str) -> None:
+        super().__init__(spaces.MultiDiscrete(np.full(space.max_length, ord(max(space.characters)) + 1)), keys, name)
+
+    def read(self, value: Any) -> Any:
+        text = super().read(value)
+        # A vector environment gives a tuple of strings. What is numbers already stays.
+        return text if np.asarray(text).dtype.kind in "iu" else code_points(text, self.shape[0], self.name)
 
 
 class _AlternativeLeaf(Leaf):

@@ -70,7 +70,7 @@ def test_every_fixed_size_space_trains_and_gets_only_its_members(space):
 
 
 @pytest.mark.parametrize(
-    "space", [spaces.Text(5), spaces.Sequence(spaces.Discrete(2)), spaces.Graph(spaces.Discrete(2), None)]
+    "space", [spaces.Sequence(spaces.Discrete(2)), spaces.Graph(spaces.Discrete(2), None)]
 )
 def test_a_variable_size_space_is_refused_by_name(space):
     with pytest.raises(UserError, match=f"observation.part is a {type(space).__name__}"):
