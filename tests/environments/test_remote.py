@@ -19,7 +19,7 @@ from alf_lite import Callback, Checkpointer, StepType, UserError, nest
 from alf_lite.bin import play, serve_env, train
 from alf_lite.checks.errors import WorkerError
 from alf_lite.environments import RemoteOptions, create_environment
-from alf_lite.environments.remote.connections import Listener
+from alf_lite.environments.remote.connections import Listener, channel_to
 from alf_lite.environments.remote.server import EnvironmentServer
 from tests.building import Spy, metrics_of, quickly, start_python, trainer_for, world
 
@@ -204,6 +204,21 @@ def test_a_resumed_learner_leaves_the_servers_to_its_collectors(serve):
     for iterations in (2, 4):
         quickly(["dqn", "collectors"], None, params=params, num_iterations=iterations, initial_collect_steps=0)
     assert metrics_of()[-1]["iteration"] == 4
+
+
+@pytest.mark.parametrize(
+    "address", ["trainer.invalid:1", "127.0.0.1.invalid:1", "ipv4:127.0.0.1:1,192.0.2.1:1", "dns:///localhost:1"]
+)
+def test_a_token_never_leaves_this_machine_without_tls(address, monkeypatch):
+    monkeypatch.setenv("ALF_LITE_TOKEN", "open sesame")
+    monkeypatch.setattr(grpc, "insecure_channel", lambda target, _: target)
+    monkeypatch.setattr(Listener, "_bind", lambda *_: pytest.fail("it went on to listen"))
+    with pytest.raises(UserError, match=r"in the clear.*certificate_file"):
+        client(address)
+    with pytest.raises(UserError, match="needs a token and TLS"):
+        Listener("0.0.0.0", 0, RemoteOptions(), 1)
+    for own in ("127.0.0.1:1", "localhost:1", "[::1]:1", "unix:socket"):
+        assert channel_to(own, RemoteOptions()) == own
 
 
 def test_serving_beyond_loopback_needs_a_token_and_grpc_names_its_extra(monkeypatch, capsys):

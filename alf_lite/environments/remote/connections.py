@@ -28,8 +28,11 @@ class Listener:
 
     def __init__(self, host: str, port: int, options: RemoteOptions, calls_at_once: int) -> None:
         self.grpc, self._token = import_extra("grpc", "remote"), options.token()
-        if not (self._token or _is_loopback(host)):
-            raise UserError(f"serving on {host} needs a token. Set {TOKEN_VARIABLE}, or give a token_file.")
+        if not (_is_loopback(host) or (self._token and options.certificate_file)):
+            raise UserError(
+                f"serving on {host} needs a token and TLS, which hides it. Set {TOKEN_VARIABLE} or a token_file, and "
+                "RemoteOptions.certificate_file and key_file; or serve on 127.0.0.1 behind an SSH tunnel."
+            )
         if bool(options.certificate_file) != bool(options.key_file):
             raise UserError("TLS needs both a certificate_file and a key_file.")
         settings = [*options.grpc_options(), *_SERVER_SETTINGS]
@@ -64,6 +67,11 @@ def channel_to(address: str, options: RemoteOptions) -> Any:
     grpc, settings = import_extra("grpc", "remote"), [*options.grpc_options(), *_CHANNEL_SETTINGS]
     if options.certificate_file:
         return grpc.secure_channel(address, grpc.ssl_channel_credentials(read(options.certificate_file)), settings)
+    if options.token() and not _stays_on_this_machine(address):
+        raise UserError(
+            f"the token would travel to {address} in the clear. Set RemoteOptions.certificate_file for TLS, or reach "
+            "it at 127.0.0.1 through an SSH tunnel."
+        )
     return grpc.insecure_channel(address, settings)
 
 
@@ -71,8 +79,14 @@ def token_header(options: RemoteOptions) -> tuple[str, str]:
     return "authorization", f"Bearer {options.token()}".strip()
 
 
+def _stays_on_this_machine(address: str) -> bool:
+    """gRPC also takes targets that name a resolver or several hosts. Only ``host:port`` and a socket file pass."""
+    host, _, port = address.rpartition(":")
+    return address.startswith("unix:") or (port.isdecimal() and _is_loopback(host.removeprefix("[").removesuffix("]")))
+
+
 def _is_loopback(host: str) -> bool:
     try:
-        return ipaddress.ip_address(host).is_loopback
+        return ipaddress.ip_address(host).is_loopback and "%" not in host
     except ValueError:
         return host == "localhost"

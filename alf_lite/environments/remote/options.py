@@ -19,7 +19,8 @@ class RemoteOptions:
 
     Args:
         token_file: holds the shared secret; by default it is the variable ``ALF_LITE_TOKEN``.
-        certificate_file: switches TLS on. The server's chain or, for a client, the authority to trust.
+        certificate_file: switches TLS on, as a token needs beyond loopback. The server's chain or, for a client,
+            the authority to trust.
         key_file: the server's private key.
         max_message_bytes: the largest message, in either direction.
         deadline_seconds: how long one call may take.
