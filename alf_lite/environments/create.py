@@ -34,7 +34,7 @@ _MOST_WORKERS = 512
 
 @configurable
 def create_environment(
-    env_name: Any = "CartPole-v1",
+    env_name: Any = None,
     num_parallel_environments: Annotated[int, Range(1, _MOST_ENVIRONMENTS)] = 1,
     num_workers: Count | None = 0,
     env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
@@ -78,8 +78,6 @@ def create_environment(
         lives_as_episodes: in training, a step on which ``info["lives"]`` falls has a discount of 0, so that no value
             reaches past it. The game goes on, and metrics report its whole score.
     """
-    if env_name is None and not addresses:
-        raise UserError("no environment is named. Give one with --env, or train on a --dataset.")
     counts_lives = lives_as_episodes and not batch_size
     info_keys = [*dict.fromkeys([*info_keys, LIVES])] if counts_lives else info_keys
 
@@ -99,6 +97,9 @@ def create_environment(
         _refuse_short_episodes(short_episode_share, "an environment behind a server")
         connect = functools.partial(RemoteShard, servers, _seeds(seed, len(servers)), RemoteOptions())
         return finished(BatchedEnvironment([(range(len(servers)), connect)], step_in_caller=True))
+    if env_name is None:
+        other = "list eval_addresses for evaluation and play" if addresses else "train on a dataset"
+        raise UserError(f"no environment is named. Give one as env= or with --env, or {other}.")
     count = num_parallel_environments
     kwargs = [env_kwargs or {}] if isinstance(env_kwargs, Mapping | None) else list(env_kwargs)
     if not isinstance(env_kwargs, Mapping | None) and len(kwargs) != count:
@@ -157,9 +158,9 @@ def make_environment(config: TrainerConfig, **options: Any) -> Any:
 
 
 def has_no_environment(config: TrainerConfig) -> bool:
-    """Whether the conf has bound ``env_name`` to ``None``, and nothing else gives one."""
+    """Whether the conf names no environment, and nothing else gives one."""
     bound = gin.get_bindings(create_environment, resolve_references=False)
-    return config.environment_ctor is None and bound.get("env_name", "") is None and not bound.get("addresses")
+    return config.environment_ctor is None and bound.get("env_name") is None and not bound.get("addresses")
 
 
 def _from_vector(env: Any, seed: int, info_keys: Sequence[str]) -> Any:

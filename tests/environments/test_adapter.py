@@ -109,6 +109,7 @@ def test_a_failing_worker_ends_the_run_by_name_and_cause(fault, cause):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        ({"env_name": None}, "as env= or with --env"),
         ({"env_name": "CartPol-v1"}, "CartPole"),
         ({"env_name": "Pendulum-v0"}, "Pendulum-v1"),
         ({"env_name": "nowhere:Thing-v0"}, "module 'nowhere'"),
@@ -119,7 +120,7 @@ def test_a_failing_worker_ends_the_run_by_name_and_cause(fault, cause):
 )
 def test_a_mistake_is_named(options, message):
     with pytest.raises(UserError, match=message):
-        create_environment(**options)
+        create_environment(**{"env_name": "CartPole-v1", **options})
 
 
 def test_wrappers_turn_a_task_into_pixels_and_choices():
