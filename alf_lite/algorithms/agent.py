@@ -52,13 +52,13 @@ class Agent(AlgorithmWrapper):
     ) -> None:
         super().__init__(observation_spec, action_spec, rl_algorithm_cls, **kwargs)
         self.intrinsic_reward_module = self.adopt(intrinsic_reward_module) if intrinsic_reward_module else None
-        self._intrinsic_weight, self._extrinsic_weight = intrinsic_reward_coef, extrinsic_reward_coef
+        self.intrinsic_reward_coef, self.extrinsic_reward_coef = intrinsic_reward_coef, extrinsic_reward_coef
 
     def preprocess_experience(self, experience: Experience) -> Experience:
-        reward, own_info = value_of(self._extrinsic_weight) * total_reward(experience.reward), ()
+        reward, own_info = value_of(self.extrinsic_reward_coef) * total_reward(experience.reward), ()
         if self.intrinsic_reward_module:
             intrinsic = self.intrinsic_reward_module.preprocess_experience(experience._replace(rollout_info=()))
-            reward, own_info = reward + value_of(self._intrinsic_weight) * intrinsic.reward, intrinsic.rollout_info
+            reward, own_info = reward + value_of(self.intrinsic_reward_coef) * intrinsic.reward, intrinsic.rollout_info
             summary.histogram("agent/intrinsic_reward", intrinsic.reward)
         experience = super().preprocess_experience(experience._replace(reward=reward))
         return experience._replace(rollout_info=AgentInfo(experience.rollout_info, own_info))

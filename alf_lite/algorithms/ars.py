@@ -54,7 +54,7 @@ class ArsAlgorithm(Algorithm):
         self._lowest, outputs = (0, action_spec.numel) if self.range else choices_of(action_spec)
         self.weights = nn.Parameter(torch.zeros(self.encoder.feature_size, outputs))
         self._masks = ActionMasks(observation_spec, action_spec)
-        self._noise, self._top_share = noise, top_share
+        self.noise, self.top_share = noise, top_share
         self._directions: Tensor | None = None
 
     def _check_config(self, config: TrainerConfig) -> None:
@@ -75,14 +75,14 @@ class ArsAlgorithm(Algorithm):
             if len(features) % 2:
                 raise UserError(f"{self.name} needs an even number of environments, not {len(features)}.")
             self._directions = torch.randn(len(features) // 2, *self.weights.shape, device=self.device)
-            self._perturbed = self.weights + value_of(self._noise) * torch.cat([self._directions, -self._directions])
+            self._perturbed = self.weights + value_of(self.noise) * torch.cat([self._directions, -self._directions])
         return AlgStep(self._action(torch.bmm(features[:, None], self._perturbed)[:, 0], time_step), state)
 
     def calc_loss(self, experience: Experience, train_info: Nest) -> LossInfo:
         assert self._directions is not None
         in_first_episode = experience.is_first().cumsum(0) == 1
         returns = (total_reward(experience.reward) * in_first_episode).sum(0).view(2, -1)
-        best = returns.amax(0).topk(max(1, round(self._top_share * returns.shape[1]))).indices
+        best = returns.amax(0).topk(max(1, round(self.top_share * returns.shape[1]))).indices
         plus, minus = returns = returns[:, best]
         ascent = ((plus - minus)[:, None, None] * self._directions[best]).mean(0) / (returns.std(correction=0) + 1e-8)
         return LossInfo(scalar_loss=-(ascent * self.weights).sum())

@@ -28,7 +28,7 @@ class CqlAlgorithm(DqnAlgorithm):
         self, observation_spec: Nest, action_spec: Nest, conservatism: NonNegativeSchedule = 1.0, **kwargs: Any
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
-        self._conservatism = conservatism
+        self.conservatism = conservatism
 
     def train_sequence(self, experience: Experience, state: Nest) -> Any:
         now, action, n_step, later = self.split(experience, state)
@@ -39,4 +39,4 @@ class CqlAlgorithm(DqnAlgorithm):
 
     def calc_loss(self, experience: Experience, train_info: tuple[DqnInfo, Tensor]) -> LossInfo:  # type: ignore[override]
         plain = super().calc_loss(experience, train_info[0])
-        return plain._replace(loss=plain.loss + value_of(self._conservatism) * train_info[1])
+        return plain._replace(loss=plain.loss + value_of(self.conservatism) * train_info[1])

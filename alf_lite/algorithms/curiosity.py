@@ -35,7 +35,7 @@ class _Curiosity(Algorithm):
 
     def __init__(self, observation_spec: Nest, action_spec: Nest, averaging_rate: Share = 0.05, **kwargs: Any) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
-        self._averaging_rate = averaging_rate
+        self.averaging_rate = averaging_rate
         self.register_buffer("mean_surprise", torch.zeros(()))
 
     @torch.no_grad()
@@ -45,7 +45,7 @@ class _Curiosity(Algorithm):
         experience = experience._replace(rollout_info=following)
         surprise = self.train_sequence(experience, ()).surprise[:-1]
         mean = batch_mean(surprise, experience.valid)
-        self.mean_surprise.lerp_(mean, torch.where(self.mean_surprise > 0, self._averaging_rate, 1.0))
+        self.mean_surprise.lerp_(mean, torch.where(self.mean_surprise > 0, self.averaging_rate, 1.0))
         earned = surprise * ~experience.is_last()[:-1] / (self.mean_surprise + 1e-12)
         return experience._replace(reward=torch.cat([torch.zeros_like(earned[:1]), earned]))
 
@@ -120,7 +120,7 @@ class ICMAlgorithm(_Curiosity):
         joined: dict[str, Any] = {**sizes, "input_preprocessors": None, "preprocessing_combiner": None}
         self.forward_model = _Features(EncodingNetwork((features, action_spec), **joined), feature_size)
         self.inverse_model = ActorDistributionNetwork((features, features), action_spec, **sizes)  # type: ignore[arg-type]
-        self._forward_weight = forward_weight
+        self.forward_weight = forward_weight
         self.ranges: Any = nn.ModuleList(ActionRange(spec) for spec in nest.flatten(action_spec))
 
     def train_sequence(self, experience: Experience, state: Nest) -> CuriosityInfo:
@@ -135,6 +135,4 @@ class ICMAlgorithm(_Curiosity):
         )
 
     def calc_loss(self, experience: Experience, train_info: CuriosityInfo) -> LossInfo:
-        return LossInfo(
-            self._forward_weight * train_info.surprise + (1 - self._forward_weight) * train_info.inverse_loss
-        )
+        return LossInfo(self.forward_weight * train_info.surprise + (1 - self.forward_weight) * train_info.inverse_loss)

@@ -69,8 +69,8 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
         self.target_actor = TargetNetwork(self.actor, target_update_tau, policy_delay)
         self.target_critics = TargetNetwork(self.critics, target_update_tau, policy_delay)
         self.train_state_spec = ActorAndCriticsState(state_spec_of(self.actor), self.critics.state_spec)
-        self._exploration_noise = exploration_noise
-        self._target_noise = target_noise, target_noise_clip
+        self.exploration_noise = exploration_noise
+        self.target_noise, self.target_noise_clip = target_noise, target_noise_clip
         self.assign_loss("actor", actor_optimizer, self.actor)
         self.assign_loss("critic", critic_optimizer, self.critics)
 
@@ -79,7 +79,7 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
         if is_warming_up():
             action = self._per_tensor(action, lambda bounds, leaf: bounds.uniform_like(leaf))
         else:
-            action = self._with_noise(action, value_of(self._exploration_noise))
+            action = self._with_noise(action, value_of(self.exploration_noise))
         # A critic with memory runs along, so that replay can store its state.
         critics_state = (
             state.critics
@@ -91,14 +91,15 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
     def predict_step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float) -> AlgStep:
         action, actor_state = self.actor(time_step.observation, state.actor)
         if epsilon_greedy:
-            action = with_chance(epsilon_greedy, self._with_noise(action, value_of(self._exploration_noise)), action)
+            action = with_chance(epsilon_greedy, self._with_noise(action, value_of(self.exploration_noise)), action)
         q, critics_state = self.critics((time_step.observation, action), state.critics)
         return AlgStep(action, ActorAndCriticsState(actor_state, critics_state), {"value": q.amin(-1)})
 
     def train_sequence(self, experience: Experience, state: Nest) -> DdpgInfo:
         now, action, n_step, later = self.split(experience, state)
         with torch.no_grad():
-            next_action = self._with_noise(later.run(self.target_actor, state.actor), *self._target_noise)
+            next_action = later.run(self.target_actor, state.actor)
+            next_action = self._with_noise(next_action, self.target_noise, self.target_noise_clip)
             next_q = later.select(later.run(self.target_critics, state.critics, next_action)).amin(-1)
         policy_q: Any = ()
         if self.target_actor.is_due:

@@ -35,11 +35,11 @@ class ImpalaAlgorithm(ActorCriticAlgorithm):
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
-        self._clips = rho_clip, c_clip
+        self.rho_clip, self.c_clip = rho_clip, c_clip
 
     def calc_loss(self, experience: Experience, train_info: ActorCriticInfo) -> LossInfo:
         log_prob = distributions.log_prob(train_info.action_distribution, experience.action)
-        advantage, target = _corrected(self, experience, log_prob, train_info.value, self._clips)
+        advantage, target = _corrected(self, experience, log_prob, train_info.value)
         return self.total_loss(train_info, -advantage * log_prob[:-1], target)
 
 
@@ -62,26 +62,28 @@ class AsyncPPOAlgorithm(PPOAlgorithm):
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
-        self._clips = rho_clip, c_clip
+        self.rho_clip, self.c_clip = rho_clip, c_clip
 
     @torch.no_grad()
     def preprocess_experience(self, experience: Experience) -> Experience:
         policy, value = self.evaluate_unroll(experience)
         log_prob = distributions.log_prob(policy, experience.action)
-        corrected = _corrected(self, experience, log_prob, value, self._clips)
+        corrected = _corrected(self, experience, log_prob, value)
         advantage, target = (torch.cat([rows, value[-1:]]) for rows in corrected)
         return experience._replace(rollout_info=PPOTargets(policy, log_prob, advantage, target))
 
 
 @torch.no_grad()
 def _corrected(
-    algorithm: ActorCriticAlgorithm, experience: Experience, log_prob: Tensor, value: Tensor, clips: tuple[float, float]
+    algorithm: ImpalaAlgorithm | AsyncPPOAlgorithm, experience: Experience, log_prob: Tensor, value: Tensor
 ) -> tuple[Tensor, Tensor]:
     """``[T-1, B]`` advantages, standardised if asked, and the value targets."""
     log_ratio = log_prob - distributions.log_prob(experience.rollout_info.action_distribution, experience.action)
     steps = returns.total_reward(experience.reward), experience.discount, experience.is_last()
     decay = value_of(algorithm.gamma), value_of(algorithm.td_lambda)
-    rho, advantage, target = returns.vtrace_parts(*steps, value, log_ratio, *decay, *clips)
+    rho, advantage, target = returns.vtrace_parts(
+        *steps, value, log_ratio, *decay, algorithm.rho_clip, algorithm.c_clip
+    )
     # The weight comes last. If the mean were taken off afterwards, an action that the policy has since ruled out would
     # keep that shift as its advantage, and its log-probability would be pushed down without end.
     if algorithm.normalize_advantages:

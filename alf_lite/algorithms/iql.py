@@ -77,7 +77,7 @@ class IqlAlgorithm(TemporalDifferenceAlgorithm):
         self.value = self._build(value_network_ctor, "value", observation_spec, keys=self._critic_keys, owner=self)
         if not nest.is_empty([*map(state_spec_of, (self.actor, self.critics, self.value))]):
             raise UserError(f"{self.name} needs networks without memory. Use FrameStacker, or TD3+BC.")
-        self._expectile, self._inverse_temperature, self._max_weight = expectile, inverse_temperature, max_weight
+        self.expectile, self.inverse_temperature, self.max_weight = expectile, inverse_temperature, max_weight
         self.assign_loss("actor", actor_optimizer, self.actor)
         self.assign_loss("critic", critic_optimizer, self.critics)
         self.assign_loss("value", critic_optimizer, self.value)
@@ -102,10 +102,10 @@ class IqlAlgorithm(TemporalDifferenceAlgorithm):
     def calc_loss(self, experience: Experience, train_info: IqlInfo) -> LossInfo:
         q, target, advantage, log_prob = train_info
         errors = q - target[..., None]
-        weight = (self._inverse_temperature * advantage.detach()).exp().clamp(max=self._max_weight)
+        weight = (self.inverse_temperature * advantage.detach()).exp().clamp(max=self.max_weight)
         losses = {
             "critic": errors.square().sum(-1),
-            "value": torch.where(advantage > 0, self._expectile, 1 - self._expectile) * advantage.square(),
+            "value": torch.where(advantage > 0, self.expectile, 1 - self.expectile) * advantage.square(),
             "actor": -weight * log_prob,
         }
         extra = {"target": target, "weight": weight}

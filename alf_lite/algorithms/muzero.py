@@ -76,7 +76,7 @@ class MuZeroAlgorithm(LatentModelAlgorithm):
         self.tree_search = GumbelSearch(num_simulations, min(num_considered_actions, self._choices))
         self.register_buffer("discounts", torch.tensor([-1.0, 0.0, 1.0]), persistent=False)
         self._n_step, self._reanalyse_share, self.bootstrap_rows = n_step, reanalyse_share, self.horizon + n_step
-        self._uniform_share = uniform_share
+        self.uniform_share = uniform_share
         self._weights = {"value": value_weight, "consistency": consistency_weight}
         if self.config:
             self._check_config(self.config)
@@ -106,8 +106,8 @@ class MuZeroAlgorithm(LatentModelAlgorithm):
             draws = torch.rand_like(gumbel).clamp(min=1e-20)
             gumbel = distributions.with_chance(noise_chance, -(-draws.log()).log(), gumbel)
         # A search moves the logits by about 5 at most, so it could never overturn a prior that had become certain.
-        prior = (1 - self._uniform_share) * self._masks.masked(root.logits, observation).softmax(-1)
-        logits = self._masks.masked((prior + self._uniform_share / self._choices).log().clamp(min=-100), observation)
+        prior = (1 - self.uniform_share) * self._masks.masked(root.logits, observation).softmax(-1)
+        logits = self._masks.masked((prior + self.uniform_share / self._choices).log().clamp(min=-100), observation)
         return self.tree_search(root._replace(logits=logits), self._expand, gumbel)
 
     def encode(self, observation: Nest, outer: Any) -> Tensor:

@@ -82,16 +82,16 @@ class PolicyGradientAlgorithm(PolicyAlgorithm):
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
-        self._gamma, self._entropy_regularization = gamma, entropy_regularization
+        self.gamma, self.entropy_regularization = gamma, entropy_regularization
 
     def calc_loss(self, experience: Experience, train_info: ActorCriticInfo) -> LossInfo:
         reward, policy = returns.total_reward(experience.reward), train_info.action_distribution
         to_go = returns.generalized_advantages(
-            reward, experience.discount, experience.is_last(), torch.zeros_like(reward), value_of(self._gamma), 1.0
+            reward, experience.discount, experience.is_last(), torch.zeros_like(reward), value_of(self.gamma), 1.0
         )
         loss = -losses.standardize(to_go, experience.valid) * distributions.log_prob(policy, experience.action)[:-1]
         entropy = distributions.entropy(policy)[:-1]
-        return LossInfo(loss - value_of(self._entropy_regularization) * entropy, extra={"entropy": entropy})
+        return LossInfo(loss - value_of(self.entropy_regularization) * entropy, extra={"entropy": entropy})
 
 
 @configurable

@@ -65,12 +65,8 @@ class PPOAlgorithm(ActorCriticAlgorithm):
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, normalize_advantages=normalize_advantages, **kwargs)
-        self._clip, self._kl_penalty, self._kl_target, self._adaptive_lr = (
-            importance_ratio_clipping,
-            kl_penalty,
-            kl_target,
-            adaptive_lr,
-        )
+        self.importance_ratio_clipping = importance_ratio_clipping
+        self.kl_penalty, self.kl_target, self._adaptive_lr = kl_penalty, kl_target, adaptive_lr
         self.register_buffer("lr_scale", torch.ones(()))
         self.register_buffer("kl_scale", torch.ones(()))
         # One call on the whole unroll is quicker, unless it would repeat a shared encoder or lose a state.
@@ -107,28 +103,28 @@ class PPOAlgorithm(ActorCriticAlgorithm):
         old, policy = experience.rollout_info, train_info.action_distribution
         log_ratio = distributions.log_prob(policy, experience.action) - old.log_prob
         ratio = log_ratio.clamp(max=20).exp()
-        if self._clip is None:
+        if self.importance_ratio_clipping is None:
             policy_loss = -ratio * old.advantage
         else:
-            policy_loss = losses.clipped_surrogate_loss(ratio, old.advantage, value_of(self._clip))
-        if self._kl_penalty:
-            policy_loss = policy_loss + self._kl_penalty * self.kl_scale * distributions.kl_divergence(
+            policy_loss = losses.clipped_surrogate_loss(ratio, old.advantage, value_of(self.importance_ratio_clipping))
+        if self.kl_penalty:
+            policy_loss = policy_loss + self.kl_penalty * self.kl_scale * distributions.kl_divergence(
                 old.action_distribution, policy
             )
         return self.total_loss(train_info, policy_loss, old.value_target)
 
     @torch.no_grad()
     def after_train_iter(self, experience: Experience, train_info: Nest = None) -> None:
-        if self._kl_target is None:
+        if self.kl_target is None:
             return
         policy = self.evaluate_unroll(experience, value=False).action_distribution
         divergence = distributions.kl_divergence(experience.rollout_info.action_distribution, policy)
-        kl, target = batch_mean(divergence, experience.valid), value_of(self._kl_target)
-        if self._kl_penalty:
+        kl, target = batch_mean(divergence, experience.valid), value_of(self.kl_target)
+        if self.kl_penalty:
             factor = torch.where(kl > 1.5 * target, 2.0, torch.where(kl < target / 1.5, 0.5, 1.0))
             self.kl_scale.mul_(factor).clamp_(*_KL_PENALTY_RANGE)
         if self._adaptive_lr:
             factor = torch.where(kl > 1.3 * target, 1 / 1.2, torch.where(kl < 0.7 * target, 1.2, 1.0))
             self.lr_scale.mul_(factor).clamp_(*_LR_SCALE_RANGE)
-        for name, number in (("kl", kl), ("kl_penalty", self._kl_penalty * self.kl_scale), ("lr_scale", self.lr_scale)):
+        for name, number in (("kl", kl), ("kl_penalty", self.kl_penalty * self.kl_scale), ("lr_scale", self.lr_scale)):
             summary.scalar(f"ppo/{name}", number)

@@ -98,13 +98,13 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         self.log_alpha = nn.Parameter(torch.full((2,), float(initial_log_alpha)))
         self.train_state_spec = ActorAndCriticsState(state_spec_of(self.actor), self.critics.state_spec)
         size = sum(spec.numel for spec in continuous)
-        self._target_entropy = -size if target_entropy is None or not size else target_entropy
+        self.target_entropy = -size if target_entropy is None or not size else target_entropy
         if target_entropy is None and size:
-            self.chosen_settings["target_entropy"] = self._target_entropy
+            self.chosen_settings["target_entropy"] = self.target_entropy
         self._log_volume = sum(float(each.radius.log().sum()) for each in self.ranges)
         if continuous:
             self.model_version = run.current().model_version
-        self._target_entropy_share, self._use_entropy_reward = target_entropy_share, use_entropy_reward
+        self.target_entropy_share, self.use_entropy_reward = target_entropy_share, use_entropy_reward
         self.assign_loss("actor", actor_optimizer, self.actor)
         self.assign_loss("critic", critic_optimizer, self.critics)
         self.assign_loss("alpha", alpha_optimizer, self.log_alpha)
@@ -131,7 +131,7 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         with torch.no_grad():
             next_q, next_entropy, _ = self._policy_value(later, self.target_critics, state)
             next_value = later.select(
-                next_q + next_entropy @ self.log_alpha.exp() if self._use_entropy_reward else next_q
+                next_q + next_entropy @ self.log_alpha.exp() if self.use_entropy_reward else next_q
             )
         q = now.run(self.critics, state.critics, self._continuous(action))
         policy_value = self._policy_value(now, self.critics, state, None if self.ranges else q.detach())
@@ -162,7 +162,7 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         """For continuous actions alone: one from the policy, and the entropy bonus that a target gets with it."""
         parts = nest.flatten(self._within_bounds(rows.run(self.actor, state.actor)))
         actions, log_probs = zip(*map(distributions.rsample_with_log_prob, parts), strict=True)
-        weight = self.log_alpha[0].exp() * self._use_entropy_reward
+        weight = self.log_alpha[0].exp() * self.use_entropy_reward
         return _packed([*actions]), -weight * sum(log_probs, self._log_volume)
 
     def _policy_value(
@@ -177,9 +177,9 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         discrete_entropy = discrete_target = value.new_zeros(value.shape[:2])
         for choice in discrete:
             value, discrete_entropy = (choice.probs * value).sum(-1), choice.entropy()
-            discrete_target = self._target_entropy_share * is_allowed(choice.logits).sum(-1).log()
+            discrete_target = self.target_entropy_share * is_allowed(choice.logits).sum(-1).log()
         entropy = -sum((log_prob for _, log_prob in samples), torch.full_like(value, self._log_volume))
-        targets = torch.full_like(value, self._target_entropy), discrete_target
+        targets = torch.full_like(value, self.target_entropy), discrete_target
         return value, torch.stack([entropy, discrete_entropy], -1), torch.stack(targets, -1)
 
     def _within_bounds(self, policy: Nest) -> Nest:

@@ -31,10 +31,10 @@ class Td3BcAlgorithm(Td3Algorithm):
         self, observation_spec: Nest, action_spec: Nest, q_weight: NonNegativeSchedule = 2.5, **kwargs: Any
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
-        self._q_weight = q_weight
+        self.q_weight = q_weight
 
     def actor_objective(self, experience: Experience, own_action: Nest, q: Tensor) -> Tensor:
         parts = zip(self.ranges, nest.flatten(own_action), nest.flatten(experience.action), strict=True)
         gaps = [((own - taken[: len(q)]) / bounds.radius).reshape(*q.shape, -1) for bounds, own, taken in parts]
         size = batch_mean(q.detach().abs(), experience.valid).clamp(min=1e-6)
-        return value_of(self._q_weight) * q / size - torch.cat(gaps, -1).square().mean(-1)
+        return value_of(self.q_weight) * q / size - torch.cat(gaps, -1).square().mean(-1)

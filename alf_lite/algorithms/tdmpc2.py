@@ -95,7 +95,11 @@ class TdMpc2Algorithm(LatentModelAlgorithm):
         self.add_optimizer(actor_optimizer or Default.OPTIMIZER, [self.actor], "actor")
         self.rollout_state_spec = TensorSpec((self.horizon, size))
         self._planner = functools.partial(mppi, elites=num_elites, sharpness=sharpness)
-        self._proposals, self._step_decay, self._entropy_weight = num_policy_samples, step_decay, entropy_regularization
+        self._proposals, self.step_decay, self.entropy_regularization = (
+            num_policy_samples,
+            step_decay,
+            entropy_regularization,
+        )
         self.register_buffer("scale", torch.ones(()))
         # Greedy play plans with the same draws each time, so that it is a function of what it has seen.
         shape = num_planning_iterations, self.horizon, 1, num_policy_samples + num_samples, size
@@ -151,10 +155,10 @@ class TdMpc2Algorithm(LatentModelAlgorithm):
 
     def calc_loss(self, experience: Experience, train_info: TdMpc2Info) -> LossInfo:
         count, length = self.horizon, len(experience.valid) - self.horizon
-        decay = self._step_decay ** torch.arange(count + 1, device=self.device)[:, None, None]
+        decay = self.step_decay ** torch.arange(count + 1, device=self.device)[:, None, None]
         weights = decay * within_episode(experience.is_last(), count + 1, length)
         terms = {name: _WEIGHTS[name] * (weights[:-1] * each).mean(0) for name, each in train_info.model_losses.items()}
-        objective = train_info.policy_q / self.scale.clone() + self._entropy_weight * train_info.entropy
+        objective = train_info.policy_q / self.scale.clone() + self.entropy_regularization * train_info.entropy
         total = {"loss": sum(terms.values()), "actor": -(weights * objective).mean(0)}
         return LossInfo(total, extra=terms, priority=window_priorities(experience, terms["value"]))
 

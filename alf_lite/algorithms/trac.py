@@ -48,10 +48,10 @@ class TracAlgorithm(AlgorithmWrapper):
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, ac_algorithm_cls, **kwargs)
-        self._max_kl = max_kl
+        self.max_kl = max_kl
 
     def update(self, experience: Experience, train_info: Nest, loss_info: LossInfo) -> None:
-        old_policy, max_kl = self._policy_on(experience), value_of(self._max_kl)
+        old_policy, max_kl = self._policy_on(experience), value_of(self.max_kl)
         parameters = list(self.inner.parameters())
         before = [parameter.detach().clone() for parameter in parameters]
         super().update(experience, train_info, loss_info)

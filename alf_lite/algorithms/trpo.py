@@ -51,8 +51,8 @@ class TrpoAlgorithm(ActorCriticAlgorithm):
             raise UserError(
                 "TRPO takes no encoder_ctor: fitting the value would move the policy out of its trust region."
             )
-        self._max_kl, self._cg_iterations, self._cg_damping = max_kl, cg_iterations, cg_damping
-        self._line_search_steps, self._value_steps = line_search_steps, value_steps
+        self.max_kl, self.cg_iterations, self.cg_damping = max_kl, cg_iterations, cg_damping
+        self.line_search_steps, self.value_steps = line_search_steps, value_steps
         self.add_optimizer(None, [self.actor])
 
     @torch.no_grad()
@@ -68,7 +68,7 @@ class TrpoAlgorithm(ActorCriticAlgorithm):
         # cuDNN's recurrent layers have no second derivative.
         with torch.backends.cudnn.flags(enabled=False):
             self._improve_policy(experience, tensors.detach(train_info))
-        for step in range(self._value_steps):
+        for step in range(self.value_steps):
             super().update(experience, train_info, self.calc_loss(experience, train_info) if step else loss_info)
 
     def _improve_policy(self, experience: Experience, rollout: ActorCriticInfo) -> None:
@@ -92,12 +92,12 @@ class TrpoAlgorithm(ActorCriticAlgorithm):
             return own if create_graph else mean_over_learners(own)
 
         gain, kl = gain_and_kl()
-        kl_gradient, max_kl = gradient(kl, create_graph=True), value_of(self._max_kl)
+        kl_gradient, max_kl = gradient(kl, create_graph=True), value_of(self.max_kl)
 
         def curvature(vector: Tensor) -> Tensor:
-            return gradient(kl_gradient @ vector) + self._cg_damping * vector
+            return gradient(kl_gradient @ vector) + self.cg_damping * vector
 
-        direction = conjugate_gradient(curvature, gradient(gain), self._cg_iterations)
+        direction = conjugate_gradient(curvature, gradient(gain), self.cg_iterations)
         full_step = direction * (2 * max_kl / (direction @ curvature(direction)).clamp(min=1e-12)).sqrt()
         with torch.no_grad():
             start = torch.cat([each.flatten() for each in parameters])
@@ -109,7 +109,7 @@ class TrpoAlgorithm(ActorCriticAlgorithm):
 
             # Where a result cannot be read without waiting, all steps are tried, and the longest good one is kept.
             kept, kept_kl = gain.new_zeros(()), kl.new_zeros(())
-            for share in (0.8**cuts for cuts in range(self._line_search_steps)):
+            for share in (0.8**cuts for cuts in range(self.line_search_steps)):
                 move(torch.full_like(kept, share))
                 new_gain, kl = gain_and_kl()
                 is_first_good = (kept == 0) & (new_gain > gain) & (kl <= max_kl)

@@ -52,7 +52,7 @@ class DistillationAlgorithm(PolicyAlgorithm):
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
-        self._folder, self._key, self._teacher_share = teacher, teacher_observation_key, teacher_share
+        self._folder, self._key, self.teacher_share = teacher, teacher_observation_key, teacher_share
         self.train_state_spec = DistillationState(self.train_state_spec)
         self.ranges: Any = torch.nn.ModuleList(map(ActionRange, nest.flatten(action_spec)))
 
@@ -79,7 +79,7 @@ class DistillationAlgorithm(PolicyAlgorithm):
         advice = self._teacher.predict_step(seen, state.teacher[1], 0.0)
         label = nest.pack_sequence_as(advice.output, map(ActionRange.clipped, self.ranges, nest.flatten(advice.output)))
         policy, own = self.actor(time_step.observation, state.student)
-        action = distributions.with_chance(value_of(self._teacher_share), label, distributions.sample(policy))
+        action = distributions.with_chance(value_of(self.teacher_share), label, distributions.sample(policy))
         return AlgStep(action, DistillationState(own, (transform_state, advice.state)), label)
 
     def train_sequence(self, experience: Experience, state: Nest) -> ActorCriticInfo:
