@@ -285,6 +285,11 @@ class Algorithm(nn.Module):
     def __reduce__(self) -> tuple[Any, ...]:
         return copying.reduce(self)
 
+    def _predates(self, version: int) -> bool:
+        """Whether its run keeps the rules of an earlier model version. The attribute has checkpoints record that."""
+        self.model_version = run.current().model_version
+        return self.model_version < version
+
     def _own_unroll(self, method: str) -> OwnUnroll:
         if not isinstance(supplier := engine_of(self).local, OwnUnroll):
             raise UserError(f"{self.name}.{method} is for an override of unroll. The built-in one does that itself.")
