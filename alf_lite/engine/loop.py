@@ -47,7 +47,8 @@ class Engine:
         # While collecting, other threads would only take cores from the environment's workers.
         with run.active(), torch_threads(1), steady(self.algorithm):
             start = time.perf_counter()
-            unroll, counts = self.supplier.take()
+            with run.waiting():
+                unroll, counts = self.supplier.take()
             if unroll := self._counted(unroll, counts):
                 self.is_updating, collected = True, time.perf_counter()
                 with torch_threads(run.config.num_threads), torch.enable_grad():
@@ -97,7 +98,8 @@ class Engine:
 
     def _counted(self, unroll: Unroll | None, counts: Sequence[StepCounts]) -> Unroll | None:
         """Count what all learners took; returns the unroll only if each of them has one."""
-        reports = self.run.learners.gather((unroll is not None, counts))
+        with self.run.waiting():
+            reports = self.run.learners.gather((unroll is not None, counts))
         for steps, episodes, _, trajectories in (each for _, theirs in reports for each in theirs):
             for trajectory, keep in itertools.product(trajectories, self.trajectory_observers):
                 keep(trajectory)
