@@ -61,7 +61,9 @@ class Arrivals:
         for episode in self.tracker.add_arrays(step_type, reward, info):
             if episode.env_id not in self._unreported:
                 self._infos.see(episode.info)
-                self.episodes.append(episode._replace(info={**episode.info, **self._describe(episode)}))
+                described = self._describe(episode)
+                own = {f"info_{key}" if key in described else key: value for key, value in episode.info.items()}
+                self.episodes.append(episode._replace(info=own | described))
 
 
 def _floats_in(step: TimeStep) -> list[Tensor]:

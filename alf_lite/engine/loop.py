@@ -82,8 +82,8 @@ class Engine:
         return unroll.experience._replace(**{} if unroll.train_info is None else {"rollout_info": unroll.train_info})
 
     def statistics(self) -> dict[str, Any]:
-        parts = self.metrics.results(), self.supplier.statistics(), self.source.statistics(), self.learner.losses()
-        return {name: value for part in parts for name, value in part.items()}
+        others = {**self.supplier.statistics(), **self.source.statistics(), **self.learner.losses()}
+        return {**self.metrics.results(beside=others), **others}
 
     def build(self) -> None:
         """Build the parts that train, which refuse what cannot be trained."""
