@@ -15,7 +15,6 @@ class Patience:
 
     Args:
         what: the loop's name.
-        limit: the most steps to wait; 0 is no limit.
         is_hurried: whether to stop waiting for an episode that has become long.
         on_long: called when an episode becomes long.
     """
@@ -23,11 +22,10 @@ class Patience:
     def __init__(
         self,
         what: str,
-        limit: int = 0,
         is_hurried: Callable[[], bool] = lambda: False,
         on_long: Callable[[], None] = lambda: None,
     ) -> None:
-        self._what, self._limit, self._is_hurried, self._on_long = what, limit, is_hurried, on_long
+        self._what, self._is_hurried, self._on_long = what, is_hurried, on_long
         self.long = LONG_EPISODE
         self._has_told = False
 
@@ -37,4 +35,4 @@ class Patience:
             if not self._has_told:
                 _log.warning("%s is waiting for an episode that has run %d steps. %s.", self._what, steps, _REMEDY)
                 self._has_told = True
-        return 0 < self._limit <= steps or (steps >= self.long and self._is_hurried())
+        return steps >= self.long and self._is_hurried()
