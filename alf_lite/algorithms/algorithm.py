@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from alf_lite.algorithms import copying
-from alf_lite.algorithms.idle_hooks import warn_of_idle_hooks
+from alf_lite.algorithms.idle_hooks import is_overridden, refuse_idle_hooks
 from alf_lite.checks.errors import UserError
 from alf_lite.data import nest, specs
 from alf_lite.data.nest import Nest
@@ -238,8 +238,7 @@ class Algorithm(nn.Module):
     def unroll(self, unroll_length: int) -> Experience:
         """Collect that many rows, transformed; on-policy, ``rollout_info`` keeps its graph.
 
-        Training uses an override of this. Unless it uses replay, the last row that it returns only bootstraps, and
-        ``super().unroll`` adds a row for that.
+        Training uses an override of this, and adds the row that bootstraps.
         """
         return engine_of(self).unroll(unroll_length)
 
@@ -287,8 +286,22 @@ class Algorithm(nn.Module):
 
     def _predates(self, version: int) -> bool:
         """Whether its run keeps the rules of an earlier model version. The attribute has checkpoints record that."""
-        self.model_version = run.current().model_version
+        self.model_version = (self._run or run.current()).model_version
         return self.model_version < version
+
+    def _refuse(self, problem: str) -> None:
+        """Refuse a hook or a setting that would have no effect, unless a stored run has trained with it."""
+        if not self._predates(3):
+            raise UserError(problem)
+
+    def _refuse_arguments(self, given: dict[str, Any], names: Sequence[str], reason: str) -> None:
+        """For arguments of a base class that this one has no use for."""
+        for name in filter(given.__contains__, names):
+            self._refuse(f"{self.name}.{name} would have no effect: {reason}. Leave it out.")
+
+    def _has_own_train_step(self) -> bool:
+        """Whether a user has said how to compute ``train_info``, so that an on-policy update must do it that way."""
+        return is_overridden(self, "train_step") or is_overridden(self, "train_sequence")
 
     def _own_unroll(self, method: str) -> OwnUnroll:
         if not isinstance(supplier := engine_of(self).local, OwnUnroll):
@@ -327,6 +340,7 @@ def training_engine_of(algorithm: Algorithm) -> Engine:
                 f"{algorithm.name} cannot train without env= and config=; pass them on to Algorithm.__init__."
             )
         algorithm._ownership.check_complete()
-        warn_of_idle_hooks(algorithm)
+        algorithm._check_config(algorithm.config)
+        refuse_idle_hooks(algorithm)
         (engine := engine_of(algorithm)).build()
     return engine

@@ -25,7 +25,7 @@ from alf_lite.settings.declaring import configurable
 class CrossQAlgorithm(SacAlgorithm):
     """SAC with no target networks. Its critics use batch normalisation, over both steps of each transition at once.
 
-    Other arguments are ``SacAlgorithm``'s, apart from ``target_update_tau``, which has no effect.
+    Other arguments are ``SacAlgorithm``'s, apart from ``target_update_tau``.
 
     Args:
         critic_network_ctor: by default a ``CriticNetwork`` with ``block="batch_norm"``.
@@ -47,6 +47,7 @@ class CrossQAlgorithm(SacAlgorithm):
         super().__init__(observation_spec, action_spec, critic_network_ctor=critic_network_ctor, **kwargs)
         if not nest.is_empty(self.train_state_spec):
             raise UserError(f"{self.name} needs networks without memory. Use SAC or TQC.")
+        self._refuse_arguments(kwargs, ["target_update_tau"], "CrossQ has no target networks")
         del self.target_critics
         self._turns = Turns(policy_delay)
 

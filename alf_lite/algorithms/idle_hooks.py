@@ -1,14 +1,10 @@
-"""Say so when a user has overridden a hook that nothing will call."""
+"""Refuse a user's override of a hook that nothing would call."""
 
-import logging
 from typing import Any
 
 from alf_lite.checks.errors import UserError
 
-# The engine calls these on the algorithm that it trains, and a wrapper does not hand them on.
-_OF_THE_OUTERMOST = ("train_iter", "train_on", "unroll", "transform_timestep")
-
-_log = logging.getLogger(__name__)
+_WITH_POLICIES = {"MultiAgentAlgorithm", "SelfPlayAlgorithm"}
 
 
 def is_overridden(algorithm: Any, hook: str) -> bool:
@@ -16,20 +12,21 @@ def is_overridden(algorithm: Any, hook: str) -> bool:
     return not _definer(algorithm, hook).__module__.startswith("alf_lite.")
 
 
-def warn_of_idle_hooks(algorithm: Any, wrapper: Any = None) -> None:
-    """Covers the algorithm, and those that it wraps."""
+def refuse_idle_hooks(algorithm: Any) -> None:
+    """Covers the algorithm, and the built-in ways of putting another inside it."""
     runs_steps = _definer(algorithm, "train_sequence").__name__ == "Algorithm"
     if is_overridden(algorithm, "train_step") and not (runs_steps or is_overridden(algorithm, "train_sequence")):
-        _log.warning("%s.train_step is never called: override train_sequence, as its base does.", algorithm.name)
-    for hook in _OF_THE_OUTERMOST if wrapper is not None else ():
-        if is_overridden(algorithm, hook):
-            _log.warning("%s.%s is never called inside %s. Override it there.", algorithm.name, hook, wrapper.name)
-    if any(base.__name__ == "AlgorithmWrapper" for base in type(algorithm).__mro__):
-        warn_of_idle_hooks(algorithm.inner, algorithm)
-
-
-def _definer(algorithm: Any, hook: str) -> type:
-    return next(base for base in type(algorithm).__mro__ if hook in vars(base))
+        base = _definer(algorithm, "train_sequence").__name__
+        algorithm._refuse(
+            f"{algorithm.name}.train_step would never be called: {base} trains on whole sequences. "
+            "Override train_sequence."
+        )
+    bases = {base.__name__ for base in type(algorithm).__mro__}
+    if "AlgorithmWrapper" in bases:
+        _refuse_inside(algorithm, algorithm.inner, "train_iter", "unroll", "train_on", "transform_timestep")
+        refuse_idle_hooks(algorithm.inner)
+    for policy in algorithm.child_algorithms().values() if bases & _WITH_POLICIES else ():
+        _refuse_inside(algorithm, policy, "train_iter", "unroll")
 
 
 def refuse_hooks_of_a_policy(algorithm: Any, *further: str) -> None:
@@ -37,3 +34,14 @@ def refuse_hooks_of_a_policy(algorithm: Any, *further: str) -> None:
     for hook in ("preprocess_experience", "train_step", "train_sequence", "calc_loss", "update", *further):
         if is_overridden(algorithm, hook):
             raise UserError(f"{algorithm.name}.{hook} would never be called. Override it in a policy's class.")
+
+
+def _definer(algorithm: Any, hook: str) -> type:
+    return next(base for base in type(algorithm).__mro__ if hook in vars(base))
+
+
+def _refuse_inside(outer: Any, inner: Any, *hooks: str) -> None:
+    """The training loop calls these on the outer algorithm, and only an override there can hand them on."""
+    for hook in hooks:
+        if is_overridden(inner, hook) and not is_overridden(outer, hook):
+            inner._refuse(f"{inner.name}.{hook} would never be called inside {outer.name}. Override it there.")

@@ -64,8 +64,7 @@ class PolicyAlgorithm(Algorithm):
 class PolicyGradientAlgorithm(PolicyAlgorithm):
     """REINFORCE (Williams, 1992): minimises ``-G log pi(a)``, with the returns ``G`` standardised.
 
-    With no value to bootstrap from, a return stops where the unroll does, so set
-    ``TrainerConfig.complete_episodes``.
+    It has no value to bootstrap from, so it needs ``TrainerConfig.complete_episodes``.
 
     Args:
         entropy_regularization: the weight of the policy's entropy, in nats.
@@ -83,6 +82,12 @@ class PolicyGradientAlgorithm(PolicyAlgorithm):
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
         self.gamma, self.entropy_regularization = gamma, entropy_regularization
+
+    def _check_config(self, config: TrainerConfig) -> None:
+        if not config.complete_episodes:
+            self._refuse(
+                f"{self.name} needs the returns of whole episodes: set TrainerConfig.complete_episodes = True."
+            )
 
     def calc_loss(self, experience: Experience, train_info: ActorCriticInfo) -> LossInfo:
         reward, policy = returns.total_reward(experience.reward), train_info.action_distribution

@@ -71,6 +71,8 @@ class PPOAlgorithm(ActorCriticAlgorithm):
         self.register_buffer("kl_scale", torch.ones(()))
         # One call on the whole unroll is quicker, unless it would repeat a shared encoder or lose a state.
         self._values_each_step = self.encoder is not None or not nest.is_empty(self.train_state_spec.value)
+        if kl_target is not None and not (kl_penalty or adaptive_lr):
+            self._refuse(f"{self.name}.kl_target would steer nothing. Set adaptive_lr = True, or a kl_penalty.")
         if adaptive_lr:
             rule = as_rule(actor_optimizer or self.default_optimizer)
             if kl_target is None or rule is None:

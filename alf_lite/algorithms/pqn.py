@@ -46,6 +46,8 @@ class PqnAlgorithm(DqnAlgorithm):
         super().__init__(observation_spec, action_spec, q_network_ctor=q_network_ctor, **kwargs)
         if self._is_distributional or self.bootstrap_rows > 1:
             raise UserError(f"{self.name} takes no num_atoms or n_step. Its td_lambda sets how far returns reach.")
+        of_a_target = "double", "target_update_period", "target_update_tau"
+        self._refuse_arguments(kwargs, of_a_target, "PQN has no target network")
         del self.target_q
         self.td_lambda, self.bootstrap_rows = td_lambda, 0
 

@@ -98,6 +98,8 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         self.log_alpha = nn.Parameter(torch.full((2,), float(initial_log_alpha)))
         self.train_state_spec = ActorAndCriticsState(state_spec_of(self.actor), self.critics.state_spec)
         size = sum(spec.numel for spec in continuous)
+        if target_entropy is not None and not size:
+            self._refuse(f"{self.name}.target_entropy is for continuous actions. Set target_entropy_share instead.")
         self.target_entropy = -size if target_entropy is None or not size else target_entropy
         if target_entropy is None and size:
             self.chosen_settings["target_entropy"] = self.target_entropy

@@ -51,6 +51,7 @@ class TrpoAlgorithm(ActorCriticAlgorithm):
             raise UserError(
                 "TRPO takes no encoder_ctor: fitting the value would move the policy out of its trust region."
             )
+        self._refuse_arguments(kwargs, ["td_loss_weight"], "the value network is fitted apart from the actor")
         self.max_kl, self.cg_iterations, self.cg_damping = max_kl, cg_iterations, cg_damping
         self.line_search_steps, self.value_steps = line_search_steps, value_steps
         self.add_optimizer(None, [self.actor])

@@ -34,6 +34,9 @@ class AlgorithmWrapper(Algorithm):
     def _check_config(self, config: TrainerConfig) -> None:
         self.inner._check_config(config)
 
+    def _has_own_train_step(self) -> bool:
+        return super()._has_own_train_step() or self.inner._has_own_train_step()
+
     def adopt(self, child: Algorithm | Callable[..., Algorithm]) -> Algorithm:
         """A child for this algorithm's specs, built if it is a constructor."""
         if not isinstance(child, Algorithm):

@@ -240,4 +240,4 @@ def test_trac_refuses_train_info_that_is_only_partly_a_policy():
             return super().train_sequence(experience, state).action_distribution, experience.reward
 
     with pytest.raises(UserError, match="needs an action_distribution"):
-        trained(with_adam(algorithms.TracAlgorithm, ac_algorithm_cls=Mixed), counter(), 1)
+        trained(with_adam(algorithms.TracAlgorithm, ac_algorithm_cls=Mixed), counter(), 1, complete_episodes=True)

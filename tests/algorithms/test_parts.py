@@ -9,7 +9,7 @@ import torch
 import torch.distributions as td
 from torch import nn
 
-from alf_lite import Algorithm, TrainerConfig, UserError, algorithms, networks, optimizers, summary
+from alf_lite import TrainerConfig, UserError, algorithms, networks, optimizers, summary
 from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.environments import MirrorMap
 from alf_lite.ops.distributions import SquashedNormal
@@ -143,16 +143,6 @@ def test_an_optimizer_that_comes_too_late_is_refused():
     algorithm = trained(Spy, world("Counter"), 1)
     with pytest.raises(UserError, match="Call it in __init__"):
         algorithm.add_optimizer(optimizers.Adam(), [algorithm.weight])
-
-
-def test_a_hook_that_nothing_calls_gets_a_warning(caplog):
-    class Idle(algorithms.ActorCriticAlgorithm):
-        train_step, unroll = Algorithm.train_step, Algorithm.unroll
-
-    trained(with_adam(algorithms.TracAlgorithm), world("Counter"), 1)
-    assert not caplog.text
-    trained(with_adam(algorithms.TracAlgorithm, ac_algorithm_cls=Idle), world("Counter"), 1)
-    assert "Idle.train_step is never called" in caplog.text and "Idle.unroll is never called inside" in caplog.text
 
 
 def test_summaries_that_were_enabled_before_an_algorithm_was_built_are_written():
