@@ -1,5 +1,6 @@
 """Learning curves of run folders, with the seeds of one conf as one band."""
 
+import functools
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -17,7 +18,7 @@ _POINTS = 200
 
 
 class Band(NamedTuple):
-    """The mean over runs, and the half-width of its 95% confidence interval: 0 for one run."""
+    """The mean over the runs that reach ``x``, and the half-width of its 95% confidence interval: 0 for one run."""
 
     x: np.ndarray
     mean: np.ndarray
@@ -33,12 +34,13 @@ def read_curve(folder: Path, axis: str, metric: str) -> np.ndarray:
             json.loads(line) for line in lines if line.rstrip().endswith("}") or (line.strip() and line[-1] == "\n")
         ]
         points = [(row[axis], np.sum(row[metric])) for row in rows if row.get(metric) is not None]
-    except (ValueError, KeyError, AttributeError) as error:
+        curve = np.array(points, float)
+    except (ValueError, KeyError, AttributeError, TypeError, RecursionError) as error:
         raise UserError(f"{path} has a line that training did not write ({error}).") from None
     if not points:
         known = {name for row in rows for name in row} - {metric}
         raise UserError(f"{path} has no value of {metric!r}.{did_you_mean(metric, known)}")
-    return np.array(points, float)
+    return curve
 
 
 def axes_for(folders: Sequence[Path], metric: str) -> dict[str, str]:
@@ -49,13 +51,17 @@ def axes_for(folders: Sequence[Path], metric: str) -> dict[str, str]:
 
 
 def band_of(curves: Sequence[np.ndarray]) -> Band:
-    """Over the span that all the curves cover."""
-    start, end = max(curve[0, 0] for curve in curves), min(curve[-1, 0] for curve in curves)
-    x = curves[0][:, 0] if len(curves) == 1 else np.linspace(min(start, end), end, _POINTS)
-    values = np.array([np.interp(x, *curve.T) for curve in curves])
+    """Wherever any of the curves has values. None is drawn out beyond its ends."""
     if len(curves) == 1:
-        return Band(x, values[0], np.zeros(len(x)))
-    return Band(x, values.mean(0), _student_t(len(curves) - 1) * values.std(0, ddof=1) / math.sqrt(len(curves)))
+        return Band(curves[0][:, 0], curves[0][:, 1], np.zeros(len(curves[0])))
+    ends = np.concatenate([curve[[0, -1], 0] for curve in curves])
+    x = np.union1d(np.linspace(ends.min(), ends.max(), _POINTS), ends)
+    values = np.array([np.interp(x, *curve.T, left=np.nan, right=np.nan) for curve in curves])
+    is_covered = ~np.isnan(values).all(0)
+    x, values = x[is_covered], values[:, is_covered]
+    freedom = np.maximum((~np.isnan(values)).sum(0) - 1, 1)
+    student_t = np.array([_student_t(each) for each in freedom.tolist()])
+    return Band(x, np.nanmean(values, 0), student_t * np.nanstd(values, 0) / np.sqrt(freedom))
 
 
 def draw(groups: Mapping[str, Sequence[Path]], metric: str, out: Path) -> None:
@@ -70,13 +76,17 @@ def draw(groups: Mapping[str, Sequence[Path]], metric: str, out: Path) -> None:
     for panel, (axis, title) in zip(panels, axes.items(), strict=True):
         lines = []
         for folders in groups.values():
-            x, mean, margin = band_of([read_curve(folder, axis, metric) for folder in folders])
+            curves = [read_curve(folder, axis, metric) for folder in folders]
+            x, mean, margin = band_of(curves)
             lines += panel.plot(x, mean, marker="o" if x[0] == x[-1] else None)
-            panel.fill_between(x, mean - margin, mean + margin, color=lines[-1].get_color(), alpha=0.2, linewidth=0)
+            color = lines[-1].get_color()
+            panel.fill_between(x, mean - margin, mean + margin, color=color, alpha=0.2, linewidth=0)
+            for curve in curves if len(curves) > 1 else ():  # These show where a seed leaves the mean.
+                panel.plot(*curve.T, color=color, alpha=0.4, linewidth=0.6, marker="." if len(curve) == 1 else None)
         panel.set_xlabel(title)
         panel.grid(alpha=0.3)
-    panels[0].set_ylabel(metric, parse_math=False)
-    labels = [f"{label} ({len(folders)} seed{'s' * (len(folders) > 1)})" for label, folders in groups.items()]
+    panels[0].set_ylabel(_as_text(metric), parse_math=False)
+    labels = [f"{_as_text(name)} ({len(runs)} seed{'s' * (len(runs) > 1)})" for name, runs in groups.items()]
     for text in panels[-1].legend(lines, labels, fontsize="small").get_texts():
         text.set_parse_math(False)
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -84,6 +94,12 @@ def draw(groups: Mapping[str, Sequence[Path]], metric: str, out: Path) -> None:
         figure.savefig(partial, dpi=90)
 
 
+def _as_text(name: str) -> str:
+    """A folder's name may hold control characters, which would break an SVG file, or bytes that are no text."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in name)
+
+
+@functools.cache
 def _student_t(freedom: int) -> float:
     """The 97.5th percentile. With ``t = sqrt(freedom) * tan(a)``, ``a`` has density ``cos(a) ** (freedom - 1)``."""
     edges = np.linspace(0, math.pi / 2, 20_001)
