@@ -14,9 +14,11 @@ from alf_lite.checks.errors import UserError
 from alf_lite.checks.ranges import Count, NonNegative, Share
 from alf_lite.engine.collector import Row
 from alf_lite.engine.evaluation import run_episodes
-from alf_lite.playback.recorder import VideoRecorder, WindowViewer
+from alf_lite.environments.window import can_open_window
+from alf_lite.playback.recorder import NO_DISPLAY, VideoRecorder, WindowViewer
 from alf_lite.processes.machine import torch_threads
 from alf_lite.replay import TrajectoryWriter
+from alf_lite.runtime.metrics import info_name
 from alf_lite.storage.stored_specs import StoredSpecs
 from alf_lite.storage.weights import load_weights
 
@@ -34,7 +36,7 @@ def play(
     record_file: str | os.PathLike[str] | None = None,
     future_steps: Count = 0,
     append_blank_frames: Count = 0,
-    render: bool = True,
+    render: bool | None = None,
     render_prediction: bool = False,
     ignored_parameter_prefixes: str | Sequence[str] = (),
     num_steps: Count = 0,
@@ -48,9 +50,10 @@ def play(
         checkpoint_step: an iteration, ``"latest"`` or ``"best"``.
         epsilon_greedy: the chance of sampling an action, and not taking the likeliest.
         num_episodes, num_steps: play ends at either of these; 0 is no limit.
-        max_episode_length: truncate episodes after so many steps; 0 is never.
+        max_episode_length: truncate episodes after so many steps; 0 takes the run's ``episode_step_limit``.
         sleep_time_per_step: the seconds between frames in a window.
-        record_file, render: record the first environment to this file, or else show it in a window.
+        record_file, render: record the first environment to this file, or else show it in a window. By default
+            there is a window if there is a display.
         future_steps: plot this many coming rewards and actions beside the picture, and any plan.
         append_blank_frames: the black frames after each episode.
         render_prediction: draw the policy's distribution, action, value and info.
@@ -59,6 +62,14 @@ def play(
     """
     if not (num_episodes or num_steps):
         raise UserError("play needs num_episodes or num_steps above 0.")
+    if save_infos and not out:
+        raise UserError("save_infos adds to the trajectories, so it needs out: a folder for them.")
+    if not record_file:
+        if render and not can_open_window():
+            raise UserError(NO_DISPLAY)
+        render = can_open_window() if render is None else render
+        if not render and (future_steps or append_blank_frames or render_prediction):
+            raise UserError("future_steps, append_blank_frames and render_prediction need a window or a record_file.")
     step = load_weights(root_dir, algorithm, checkpoint_step, ignored_parameter_prefixes)
     writer = TrajectoryWriter(out, save_infos, StoredSpecs.of(env).text()) if out else None
     viewer: Any = None
@@ -80,4 +91,5 @@ def play(
     keys = dict.fromkeys(key for each in episodes for key in each.info)
     infos = {key: [None if np.isnan(got := each.info.get(key, np.nan)) else got for each in episodes] for key in keys}
     returns, lengths = [each.total_reward.tolist() for each in episodes], [each.length for each in episodes]
-    return {**infos, "returns": returns, "lengths": lengths, "checkpoint_step": step}
+    result: dict[str, Any] = {"returns": returns, "lengths": lengths, "checkpoint_step": step}
+    return {info_name(key, "|".join(result)): values for key, values in infos.items()} | result

@@ -5,20 +5,20 @@ import contextlib
 import functools
 import inspect
 import os
-import warnings
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 import imageio.v2 as imageio
 import imageio_ffmpeg
 import numpy as np
+from PIL import Image, ImageOps
 
 from alf_lite.checks.arguments import checking_arguments
 from alf_lite.checks.errors import UserError
 from alf_lite.checks.ranges import Count, Range
 from alf_lite.data.steps import AlgStep, TimeStep
 from alf_lite.environments.boundary import as_picture
-from alf_lite.environments.window import Rendering, Window, can_open_window
+from alf_lite.environments.window import Rendering, Window
 from alf_lite.playback.overlays import Moment, Overlay
 
 NO_DISPLAY = "there is no display for a window. Use --record_file=out.mp4, or --norender."
@@ -90,7 +90,8 @@ class _Viewer:
                 *(side + side % 2 for side in frame.shape[:2]),
                 3,
             )
-            frame = frame[:height, :width]
+            if frame.shape[0] > height or frame.shape[1] > width:
+                frame = np.asarray(ImageOps.contain(Image.fromarray(frame), (width, height)))
             if frame.shape != self._frame_shape:
                 frame = np.pad(frame, [(0, height - frame.shape[0]), (0, width - frame.shape[1]), (0, 0)], "edge")
             self._show(np.ascontiguousarray(frame))
@@ -199,11 +200,7 @@ class WindowViewer(_Viewer):
 
     def _picture(self, mode: str = "human") -> np.ndarray | None:
         # An environment whose render takes a mode draws its own window, unless there is more to draw.
-        picture = super()._picture("rgb_array" if self._overlay else mode)
-        if picture is not None and not can_open_window():
-            warnings.warn(NO_DISPLAY, stacklevel=1)
-            return None
-        return picture
+        return super()._picture("rgb_array" if self._overlay else mode)
 
     def _show(self, frame: np.ndarray) -> None:
         self._window.show(frame)

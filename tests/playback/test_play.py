@@ -1,6 +1,7 @@
 import functools
 import gc
 import tracemalloc
+import types
 from pathlib import Path
 
 import imageio_ffmpeg
@@ -127,6 +128,37 @@ def test_a_failed_recording_keeps_the_old_file():
     with pytest.raises(UserError, match="nothing to record"):
         play("run", env, saved(build(Spy, env)), record_file="out.mp4")
     assert Path("out.mp4").read_text() == "precious" and not list(Path().glob(".*"))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"render": True}, "no display"), ({"future_steps": 2}, "need a window"), ({"save_infos": True}, "needs out")],
+)
+def test_an_option_that_would_do_nothing_is_refused(options, cause, monkeypatch):
+    monkeypatch.setattr("alf_lite.playback.player.can_open_window", lambda: False)
+    env = filmed()
+    with pytest.raises(UserError, match=cause):
+        play("run", env, saved(build(Spy, env)), **options)
+    assert play("run", env, build(Spy, env), num_episodes=1)["lengths"] == [3]
+
+
+def test_an_info_key_with_the_name_of_a_result_is_kept_beside_it():
+    class Describing(Spy):
+        def describe_episode(self, episode):
+            return {"returns": 7.0}
+
+    env = world("Counter")
+    result = play("run", env, saved(build(Describing, env)), num_episodes=1, render=False)
+    assert (result["returns"], result["info_returns"]) == ([3], [7])
+
+
+def test_a_picture_that_grows_is_shrunk_and_not_cropped():
+    pictures = [np.zeros((side, side, 3), np.uint8) for side in (16, 32)]
+    pictures[1][16:] = 255
+    with VideoRecorder(types.SimpleNamespace(render=lambda: pictures.pop(0)), "out.mp4") as recorder:
+        recorder.capture_frame()
+        recorder.capture_frame()
+    assert frames_of("out.mp4")[1, 12:].min() > 200
 
 
 def test_a_window_shows_every_frame(monkeypatch):
