@@ -8,6 +8,7 @@ import types
 from typing import Any
 
 import cloudpickle
+import gin
 import torch
 from torch import nn
 
@@ -54,7 +55,7 @@ def reduce(algorithm: nn.Module) -> tuple[Any, ...]:
 
 
 def restore(content: bytes, outside: list[Any]) -> Any:
-    """Pickles name this function."""
+    """Stored pickles name this function, and ``registered``."""
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, index: int) -> Any:
@@ -63,13 +64,21 @@ def restore(content: bytes, outside: list[Any]) -> Any:
     return Unpickler(io.BytesIO(content)).load()
 
 
+def registered(target: Any, name: str, module: str) -> Any:
+    """What a conf hands out for that function or class."""
+    selector = f"{module}.{name}"
+    if selector in gin_state.REGISTRY:
+        return gin_state.REGISTRY[selector].wrapper
+    return gin.external_configurable(target, name, module)
+
+
 class _Pickler(cloudpickle.Pickler):
     """Tensors and whatever has a name are left to the caller's pickler, so that ``map_location`` still works."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.outside: list[Any] = []
-        self._adopted = {id(gin_state.REGISTRY[name].wrapper): name for name in gin_state.ADOPTED}
+        self._wrappers = {id(each.wrapper): each for each in gin_state.registered() if each.wrapper is not each.wrapped}
 
     def persistent_id(self, value: Any) -> int | None:
         if not (isinstance(value, torch.Tensor) or _has_name(value)):
@@ -78,9 +87,9 @@ class _Pickler(cloudpickle.Pickler):
         return len(self.outside) - 1
 
     def reducer_override(self, value: Any) -> Any:
-        if id(value) in self._adopted:
-            return gin_state.adopt, (self._adopted[id(value)],)
-        if gin_state.is_wrapper(value):  # Its closure holds all of gin.
+        if entry := self._wrappers.get(id(value)):
+            return registered, (entry.wrapped, entry.name, entry.module)
+        if gin_state.is_wrapper(value):  # Around a local class's ``__init__``. Its closure holds all of gin.
             return copy.copy, (value.__wrapped__,)
         if isinstance(value, nn.Module) and hasattr(value, "predict_step"):
             return object.__new__, (type(value),), value.__getstate__()

@@ -19,6 +19,11 @@ from alf_lite.engine.collector import Acting
 from alf_lite.networks.modes import evaluating
 from alf_lite.ops.choosing import reset_state_if_necessary
 from alf_lite.playback.conversion import Conversion, keys_not_needed
+from alf_lite.playback.export import export_onnx
+from alf_lite.playback.random_steps import RandomSteps
+
+# What a copy of a policy takes from its own copy of the algorithm.
+_DERIVED = ("_run", "_env", "_unread", "_conversion", "_acting")
 
 
 class Policy:
@@ -27,7 +32,7 @@ class Policy:
     It takes one observation or a batch, as NumPy or torch, and answers in the same form. It holds the data
     transformers, any recurrent state and the previous action, so call ``reset`` when an episode starts. Keys that
     only a critic reads may be left out. ``train`` and ``load`` return one; ``Policy(trainer.algorithm)`` follows a
-    run as it trains.
+    run as it trains. It can be copied and pickled, with any episodes that are under way.
 
     Args:
         root_dir: the run folder that it came from, if any.
@@ -45,8 +50,20 @@ class Policy:
         self._run = engine_of(algorithm).run
         self._env = env = self._run.env
         self._unread = keys_not_needed(algorithm, env.observation_spec())
-        self._conversion = Conversion(env, algorithm.device, self._unread)
+        self._conversion = Conversion(env, self._unread)
+        self._acting: dict[float, Acting] = {}
         self.reset()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _DERIVED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Policy.__init__(self, state["algorithm"])
+        vars(self).update(state)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write it as one ONNX file, once that has given the same actions on random observations."""
+        export_onnx(self.algorithm, RandomSteps.of(self._env), Path(path).expanduser())
 
     def reset(self, mask: ArrayLike | torch.Tensor | None = None) -> None:
         """Start a new episode with the next call: everywhere, or where a batch's ``mask`` is true."""
@@ -58,12 +75,12 @@ class Policy:
                 raise UserError(
                     f"a reset's mask needs True or False for each of {self._size} environments, not {mask}."
                 )
-            self._first |= chosen.bool()
+            self._first = self._first | chosen.bool()
 
     def __call__(self, observation: Any, reward: Any = 0.0, sample: bool = False) -> Any:
         """The most likely action, or with ``sample`` a random one. ``reward`` is what the last action earned."""
-        observation, outer, like = self._conversion.read(observation)
-        with torch.no_grad(), self._run.active(stays=False), evaluating(self.algorithm):
+        observation, outer, like = self._conversion.read(observation, self.algorithm.device)
+        with torch.no_grad(), self._run.active(stays=False), self._run.bindings.applied(), evaluating(self.algorithm):
             action = self._act(observation, reward, outer[0] if outer else 1, float(sample))
         return self._conversion.members(action, outer, like)
 
@@ -71,6 +88,7 @@ class Policy:
         device = self.algorithm.device
         if size != self._size:
             self._start(size)
+        self._acting = self._acting or {each: Acting(self.algorithm, size, each) for each in (0.0, 1.0)}
         shape = size, *self._env.reward_spec().shape
         try:
             reward = torch.as_tensor(reward, dtype=torch.float32, device=device).broadcast_to(shape)
@@ -96,12 +114,12 @@ class Policy:
         return step.output
 
     def _start(self, size: int) -> None:
-        acting, device = {each: Acting(self.algorithm, size, each) for each in (0.0, 1.0)}, self.algorithm.device
-        if self._size and acting[0.0].has_state:
+        acting, device = Acting(self.algorithm, size, 0.0), self.algorithm.device
+        if self._size and acting.has_state:
             raise UserError(
                 f"this policy remembers {self._size} episodes, but got {size} observations. Call reset() first."
             )
-        self._acting, self._size, self._states = acting, size, acting[0.0].initial
+        self._acting, self._size, self._states = {}, size, acting.initial
         self._zeros = specs.zeros((self._env.reward_spec(), self._env.action_spec()), (size,), device)
         self._previous, self._first = self._zeros[1], torch.ones(size, dtype=torch.bool, device=device)
         self._ids = torch.arange(size, dtype=torch.int32, device=device)

@@ -31,15 +31,17 @@ def keys_not_needed(algorithm: Any, observation_spec: Nest) -> list[str]:
 class Conversion:
     """Reads one observation or a batch, of NumPy or torch, and gives actions back in the same form."""
 
-    def __init__(self, env: Any, device: torch.device, optional_keys: list[str]) -> None:
-        self._specs, self._action_spec, self._device = env.observation_spec(), env.action_spec(), device
+    def __init__(self, env: Any, optional_keys: list[str]) -> None:
+        self._specs, self._action_spec = env.observation_spec(), env.action_spec()
         self._has_spaces = bool(getattr(env, "gym_spaces", None))
         own = env.gym_spaces if self._has_spaces else (_space_of(self._specs), _space_of(self._action_spec))
         self._observations = nest.flatten(leaves_of(own[0], "observation"))
         self._actions, self._assemble = leaves_of(own[1], "action"), assembler(own[1])
         self._optional = optional_keys
+        #: The ``Leaf`` of each of the action's tensors.
+        self.action_leaves: list[Leaf] = nest.flatten(self._actions)
 
-    def read(self, observation: Any) -> tuple[Nest, tuple[int, ...], Tensor | None]:
+    def read(self, observation: Any, device: torch.device) -> tuple[Nest, tuple[int, ...], Tensor | None]:
         """The batched observation; its batch's shape, ``()`` for one; and one of its tensors, if it came as torch."""
         given = {
             leaf.name: _array(leaf, observation)
@@ -58,13 +60,13 @@ class Conversion:
                 )
         size = outer[0] if outer else 1
         pairs = zip(self._observations, nest.flatten(self._specs), strict=True)
-        leaves = [self._tensor(leaf, spec, given.get(leaf.name), size) for leaf, spec in pairs]
+        leaves = [self._tensor(leaf, spec, given.get(leaf.name), size, device) for leaf, spec in pairs]
         sample = next((each for each in given.values() if isinstance(each, Tensor)), None)
         return nest.pack_sequence_as(self._specs, leaves), outer or (), sample
 
     def members(self, action: Nest, outer: tuple[int, ...], like: Tensor | None) -> Any:
         """Members of the action space: clipped, in its dtype, and as tensors on the device of ``like`` if given."""
-        pairs = zip(nest.flatten(self._actions), nest.flatten(action), strict=True)
+        pairs = zip(self.action_leaves, nest.flatten(action), strict=True)
         batch = nest.pack_sequence_as(self._actions, [leaf.members(each.numpy(force=True)) for leaf, each in pairs])
         result = batch if outer else self._assemble(batch, 0)
         if not self._has_spaces:  # A spec may be a list or a namedtuple, which no space is.
@@ -75,20 +77,20 @@ class Conversion:
             else nest.map_structure(lambda each: torch.as_tensor(each, device=like.device), result)
         )
 
-    def _tensor(self, leaf: Leaf, spec: TensorSpec, value: Any, size: int) -> Tensor:
+    def _tensor(self, leaf: Leaf, spec: TensorSpec, value: Any, size: int, device: torch.device) -> Tensor:
         if value is None:  # A transformer that does read it then spreads NaN, which is noticed.
             return torch.full(
-                (size, *spec.shape), torch.nan if spec.is_continuous else 0, dtype=spec.dtype, device=self._device
+                (size, *spec.shape), torch.nan if spec.is_continuous else 0, dtype=spec.dtype, device=device
             )
         given = value.detach() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
-        tensor = given.to(self._device, spec.dtype, copy=True)
-        if not (tensor.isfinite().all() if spec.is_continuous else (tensor == given.to(self._device)).all()):
+        tensor = given.to(device, spec.dtype, copy=True)
+        if not (tensor.isfinite().all() if spec.is_continuous else (tensor == given.to(device)).all()):
             raise UserError(
                 f"{leaf.name} must hold {'finite numbers' if spec.is_continuous else spec.dtype}, not {value}."
             )
         tensor = tensor.reshape(size, *spec.shape)
         if isinstance(spec, BoundedTensorSpec) and not spec.is_continuous:
-            low, high = (bound.to(self._device) for bound in spec.bounds())
+            low, high = (bound.to(device) for bound in spec.bounds())
             if ((tensor < low) | (tensor > high)).any():
                 raise UserError(f"{leaf.name} must be from {low.tolist()} to {high.tolist()}, not {value}.")
         return tensor

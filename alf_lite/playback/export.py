@@ -1,6 +1,7 @@
 """A policy, with its transformers and state, as one ONNX file."""
 
 import contextlib
+import copy
 import io
 import logging
 import warnings
@@ -14,14 +15,18 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from alf_lite.algorithms import Algorithm
+from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.checks.errors import UserError, import_extra
 from alf_lite.data import nest, specs
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import StepType, TimeStep
 from alf_lite.engine.collector import Acting, Row
 from alf_lite.engine.evaluation import run_episodes
+from alf_lite.environments.spaces import Leaf
 from alf_lite.ops import torch_private
-from alf_lite.playback.conversion import keys_not_needed
+from alf_lite.ops.choosing import where
+from alf_lite.playback.conversion import Conversion, keys_not_needed
+from alf_lite.processes.generators import Generators
 from alf_lite.storage.run_folder import replacing
 
 _CHECKED_STEPS = 200
@@ -29,16 +34,21 @@ _TOLERANCE = 1e-5
 
 
 class _Step(nn.Module):
-    """``predict_step`` on flat tensors, from the raw observation, with the reset on FIRST inside."""
+    """``predict_step`` on flat tensors, from the raw observation to the action that the environment gets.
+
+    In training, a policy sees its previous action unclipped. The state therefore ends with that action.
+    """
 
     def __init__(self, algorithm: Algorithm, env: Any) -> None:
         super().__init__()
         self.algorithm, self.acting = algorithm, Acting(algorithm, 1, epsilon_greedy=0.0)
         spec = env.observation_spec()
         self._unread = {key: spec[key] for key in keys_not_needed(algorithm, spec)}
+        self.action_leaves = Conversion(env, []).action_leaves
+        self._bounds = [_inner_bounds(leaf) for leaf in self.action_leaves]
         # torch.export would take a batch of 1 for a constant.
         step = specs.zeros((self.needed(spec), env.action_spec(), env.reward_spec()), (2,))
-        state = Acting(algorithm, 2, epsilon_greedy=0.0).initial
+        state = Acting(algorithm, 2, epsilon_greedy=0.0).initial, specs.zeros(env.action_spec(), (2,))
         self.example = (torch.ones(2, dtype=torch.bool), *step, state)
         states = [f"state_{index}" for index in range(len(nest.flatten(state)))]
         roots = zip(("is_first", "observation", "prev_action", "reward"), self.example, strict=False)
@@ -53,37 +63,58 @@ class _Step(nn.Module):
         )
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        is_first, observation, prev_action, reward, states = nest.pack_sequence_as(self.example, inputs)
+        is_first, observation, executed, reward, (states, chosen) = nest.pack_sequence_as(self.example, inputs)
+        size = is_first.shape[0]
         if self._unread:
-            observation |= nest.map_structure(
-                lambda spec: spec.zeros().expand(is_first.shape[0], *spec.shape), self._unread
-            )
-        step_type = torch.where(is_first, StepType.FIRST, StepType.MID).int()
-        raw = TimeStep(
-            step_type, reward, torch.ones_like(is_first).float(), observation, prev_action, torch.zeros_like(step_type)
+            observation |= nest.map_structure(lambda spec: spec.zeros().expand(size, *spec.shape), self._unread)
+        prev_action = nest.map_structure(
+            lambda given, own, clipped: torch.where(given == clipped, own, given),
+            executed,
+            chosen,
+            self._clipped(chosen),
         )
+        last = reward, prev_action
+        reward, prev_action = where(is_first, nest.map_structure(torch.zeros_like, last), last)
+        step_type = torch.where(is_first, StepType.FIRST, StepType.MID).int()
+        raw = TimeStep(step_type, reward, torch.ones(size), observation, prev_action, torch.arange(size).int())
         time_step, transform_state, state = self.acting.see(raw, states)
         step = self.acting.act(time_step, state)
-        return tuple(leaf.clone() for leaf in nest.flatten((step.output, transform_state, step.state)))
+        action = nest.map_structure(lambda own, like: own.to(like.dtype), step.output, chosen)
+        return tuple(
+            leaf.clone() for leaf in nest.flatten((self._clipped(action), transform_state, step.state, action))
+        )
+
+    def _clipped(self, action: Nest) -> Nest:
+        pairs = zip(nest.flatten(action), self._bounds, strict=True)
+        leaves = [each if each.dtype == torch.bool else each.maximum(low).minimum(high) for each, (low, high) in pairs]
+        return nest.pack_sequence_as(action, leaves)
+
+
+def _inner_bounds(leaf: Leaf) -> list[Tensor]:
+    """Rounded inwards, since float32's 0.1 lies outside a float64 space that ends at 0.1."""
+    ends = (leaf.low, leaf.high), (leaf.high, leaf.low)
+    if leaf.dtype.kind == "f":
+        return [torch.tensor(np.where(leaf.members(end) == end, end, np.nextafter(end, other))) for end, other in ends]
+    return [torch.tensor(end) for end, _ in ends]
 
 
 def export_onnx(algorithm: Algorithm, env: Any, path: Path) -> float:
-    """Write the file, once onnxruntime has matched ``play`` with it; returns the largest difference."""
+    """Write the file, once onnxruntime has matched ``play`` with it; returns the largest difference.
+
+    The algorithm stays on its device, and the caller's random streams stay where they were.
+    """
     runtime = [import_extra(module, "onnx") for module in ("onnx", "onnxscript", "onnxruntime")][-1]
-    step = _Step(algorithm.cpu(), env).eval()
-    inputs = tuple(nest.flatten(step.example))
-    with _tracing():
-        program = torch.onnx.export(
-            step,
-            inputs,
-            input_names=step.input_names,
-            output_names=step.output_names,
-            dynamic_shapes=(tuple({0: "batch"} for _ in inputs),),
-            dynamo=True,
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Name a file, such as {path / 'policy.onnx'}.")
+    algorithm = copy.deepcopy(algorithm).cpu().eval()
+    run = engine_of(algorithm).run
+    with Generators(), run.active(stays=False), run.bindings.applied():
+        torch.manual_seed(0)
+        step = _Step(algorithm, env).eval()
+        model = _traced(step).SerializeToString()
+        difference = _difference_from_play(
+            runtime.InferenceSession(model, providers=["CPUExecutionProvider"]), step, env
         )
-    assert program is not None
-    model = program.model_proto.SerializeToString()
-    difference = _difference_from_play(runtime.InferenceSession(model, providers=["CPUExecutionProvider"]), step, env)
     if not difference <= _TOLERANCE:
         raise UserError(
             f"the exported actions differ from play's by {difference:.2g}, so nothing was written. "
@@ -95,35 +126,71 @@ def export_onnx(algorithm: Algorithm, env: Any, path: Path) -> float:
     return difference
 
 
+def _traced(step: _Step) -> Any:
+    inputs = tuple(nest.flatten(step.example))
+    try:
+        with _tracing():
+            program = torch.onnx.export(
+                step,
+                inputs,
+                input_names=step.input_names,
+                output_names=step.output_names,
+                dynamic_shapes=(tuple({0: "batch"} for _ in inputs),),
+                dynamo=True,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise UserError(
+            f"{step.algorithm.name}.predict_step cannot be exported ({cause}). It must be tensor operations that ONNX "
+            "has, with no branch on their values. Otherwise pickle the policy."
+        ) from error
+    assert program is not None
+    # A policy that does not read its previous action needs no state for it.
+    graph, count = program.model.graph, len(step.action_leaves)
+    for kept, following in list(zip(graph.inputs[-count:], graph.outputs[-count:], strict=True))[::-1]:
+        if kept.uses():
+            break
+        graph.inputs.remove(kept)
+        graph.outputs.remove(following)
+    return program.model_proto
+
+
 @contextlib.contextmanager
 def _tracing() -> Iterator[None]:
     """Quiet, and without the checks of a distribution's arguments, which branch on values and cannot be traced."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    validates = torch_private.validates_arguments()
+    validates, quiet = torch_private.validates_arguments(), io.StringIO()
     Distribution.set_default_validate_args(False)
     try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()), torch.no_grad():
+        with (
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stdout(quiet),
+            contextlib.redirect_stderr(quiet),
+            torch.no_grad(),
+        ):
             yield
     finally:
         Distribution.set_default_validate_args(validates)
 
 
 def _difference_from_play(session: Any, step: _Step, env: Any) -> float:
-    """Relative to the action's size where that is above 1."""
-    state = [leaf.numpy().repeat(env.batch_size, 0) for leaf in nest.flatten(step.acting.initial)]
+    """From the action that the environment gets, relative to its size where that is above 1.
+
+    The file is fed its own last action and state, as it is in use.
+    """
+    wanted, count = {each.name for each in session.get_inputs()}, len(step.action_leaves)
+    _, _, action, _, state = step.example
+    last = [leaf[:1].numpy().repeat(env.batch_size, 0) for leaf in nest.flatten((action, state))]
     differences = [0.0]
 
     def compare(row: Row, playing: list[int]) -> None:
-        raw, actions = row.raw, [leaf.numpy() for leaf in nest.flatten(row.policy_step.output)]
-        inputs = raw.is_first(), step.needed(raw.observation), raw.prev_action, raw.reward
-        given = [leaf.numpy() for leaf in nest.flatten(inputs)]
-        feed = dict(zip(step.input_names, given + state, strict=True))
-        outputs = session.run(None, {each.name: feed[each.name] for each in session.get_inputs()})
-        state[:] = outputs[len(actions) :]
-        differences.extend(
-            float((abs(ours - theirs) / np.maximum(abs(theirs), 1)).max())
-            for ours, theirs in zip(outputs, actions, strict=False)
-        )
+        raw = row.raw
+        given = [leaf.numpy(force=True) for leaf in nest.flatten((raw.is_first(), step.needed(raw.observation)))]
+        feed = zip(step.input_names, [*given, *last[:count], raw.reward.numpy(force=True), *last[count:]], strict=False)
+        last[:] = session.run(None, {name: value for name, value in feed if name in wanted})
+        for ours, leaf, chosen in zip(last, step.action_leaves, nest.flatten(row.policy_step.output), strict=False):
+            theirs = leaf.members(chosen.numpy()).astype(float)
+            differences.append((abs(ours - theirs) / np.maximum(abs(theirs), 1)).max())
 
     run_episodes(env, step.algorithm, 0.0, 0, num_steps=_CHECKED_STEPS, observer=compare)
     return float(np.max(differences))

@@ -5,12 +5,14 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from gymnasium import spaces
 
-from alf_lite import AlgStep, UserError, algorithms, networks, play, transformers
+from alf_lite import AlgStep, Checkpointer, UserError, algorithms, networks, play, transformers
 from alf_lite.bin import export
 from alf_lite.environments import create_environment
 from alf_lite.playback.export import export_onnx
-from tests.building import REPLAY, ROOT, Spy, build, trained, trainer_for, with_adam, world
+from tests.building import REPLAY, ROOT, Spy, build, quickly, trained, trainer_for, with_adam, world
+from tests.worlds import Echo
 
 
 def replayed(model, episode):
@@ -65,6 +67,62 @@ def test_a_recurrent_policy_with_transformers_matches_play(cell):
 )
 def test_other_policies_export(ctor, name):
     assert export_onnx(trained(ctor, world(name), 1, **REPLAY), world(name), Path("policy.onnx")) <= 1e-5
+
+
+class Leaning(Spy):
+    """Leaves the bounds of ±0.1, and comes back within them by what it remembers of that."""
+
+    def rollout_step(self, time_step, state):
+        return AlgStep(0.107 - 0.5 * time_step.prev_action + 0 * time_step.observation + time_step.reward[:, None] / 99)
+
+
+@pytest.mark.parametrize("dtype", [pytest.param(np.float32, marks=pytest.mark.slow), np.float64])
+def test_the_file_gives_the_actions_that_the_environment_gets(dtype):
+    space = spaces.Box(-0.1, 0.1, (1,), dtype)
+    env = create_environment(functools.partial(Echo, space), seed=0)
+    algorithm = build(Leaning, env)
+    export_onnx(algorithm, env, Path("policy.onnx"))
+    Checkpointer("run/train/algorithm", algorithm=algorithm).save(0)
+    play("run", env, algorithm, num_episodes=1, render=False, out="episodes")
+    episode = np.load("episodes/episode-000000.npz")
+    actions, executed = replayed("policy.onnx", episode), episode["observation"][1:]
+    np.testing.assert_allclose(actions, executed, atol=1e-7, rtol=0)
+    np.testing.assert_allclose(executed[:2, 0], [0.1, 0.107 - 0.107 / 2 + 1 / 99], atol=1e-7)
+    assert all(space.contains(each.astype(dtype)) for each in actions)
+
+
+@pytest.mark.slow
+def test_the_check_notices_a_file_that_does_not_clip(monkeypatch):
+    monkeypatch.setattr("alf_lite.playback.export._Step._clipped", lambda self, action: action)
+    env = create_environment(functools.partial(Echo, spaces.Box(-0.1, 0.1, (1,))), seed=0)
+    Path("policy.onnx").write_text("precious")
+    with pytest.raises(UserError, match=r"differ from play's by 0\.007"):
+        export_onnx(build(Leaning, env), env, Path("policy.onnx"))
+    assert Path("policy.onnx").read_text() == "precious"
+
+
+def test_a_policy_exports_itself_with_a_module_that_has_no_name():
+    encoder = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Dropout(0.0), torch.nn.Tanh())
+    policy = quickly(env="Pendulum-v1", params={"PPOAlgorithm.encoder_ctor": encoder})
+    policy.algorithm.train()
+    stream = torch.get_rng_state()
+    policy.export("out/policy.onnx")
+    assert policy.algorithm.training and torch.get_rng_state().equal(stream)
+    observation, zeros = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32), np.zeros((5, 1), np.float32)
+    given = {"is_first": np.ones(5, bool), "observation": observation, "prev_action": zeros, "reward": zeros[:, 0]}
+    (action,) = onnxruntime.InferenceSession("out/policy.onnx").run(None, given)
+    np.testing.assert_allclose(action, policy(observation), atol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_policy_that_branches_on_values_is_refused_in_one_line(capfd):
+    class Branching(Spy):
+        def rollout_step(self, time_step, state):
+            return AlgStep(time_step.observation + (15 if time_step.observation.sum() > 0 else 12))
+
+    with pytest.raises(UserError, match=r"^Branching.predict_step cannot be exported .*pickle the policy\.$"):
+        export_onnx(build(Branching, world("Aim")), world("Aim"), Path("policy.onnx"))
+    assert capfd.readouterr() == ("", "")
 
 
 def test_the_command_exports_the_pretrained_humanoid():
