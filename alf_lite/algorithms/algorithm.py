@@ -1,7 +1,7 @@
 """``Algorithm``: the one class that users subclass."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -222,6 +222,12 @@ class Algorithm(nn.Module):
         if "_ownership" in vars(self):
             raise UserError(f"{self.name}.add_optimizer came after the optimizers were set up. Call it in __init__.")
         self._claims.append(Claim(optimizer, list(modules), loss))
+
+    def relink(self, replaced: Mapping[Any, Any]) -> None:
+        """Called after a module, parameter or optimizer has been replaced; ``replaced`` maps each to its successor."""
+        self.default_optimizer = replaced.get(self.default_optimizer, self.default_optimizer)
+        vars(self).pop("_children", None)
+        self._ownership.refresh(replaced, self.default_optimizer, [each._ownership for each in self._children.values()])
 
     def child_algorithms(self) -> dict[str, "Algorithm"]:
         """The algorithms directly inside this one, by attribute name without leading underscores."""
