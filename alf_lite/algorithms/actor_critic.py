@@ -31,10 +31,10 @@ class _Settings(NamedTuple):
     entropy_regularization: Any
 
 
-def _auto_settings(observation_spec: Nest, action_spec: Nest, time_limit: int | None) -> _Settings:
+def _auto_settings(observation_spec: Nest, action_spec: Nest) -> _Settings:
     """What ``"auto"`` stands for."""
     if not any(spec.is_discrete for spec in nest.flatten(action_spec)):
-        return _Settings(1 - 1 / min(max((time_limit or math.inf) / 5, 20), 100), 0.95, 0.0)
+        return _Settings(0.99, 0.95, 0.0)
     if isinstance(observation_spec, dict):
         observation_spec = [spec for key, spec in observation_spec.items() if key != ACTION_MASK]
     # The values of a table can be learned exactly, so they can look far and be trusted more; on LunarLander, which is
@@ -64,9 +64,8 @@ class ActorCriticAlgorithm(Algorithm):
         actor_network_ctor, value_network_ctor: make the two networks; ``networks.build_network`` has the contract.
         encoder_ctor: makes a network, such as an ``EncodingNetwork``, whose output both of those read. If they read
             different keys, each gets one of its own.
-        gamma: the discount. ``"auto"`` is 0.99, but with continuous actions and a time limit under 500 steps it looks
-            a fifth of that limit ahead, and at least 20 steps. It is 0.997 for a tabular task, whose observations
-            and actions are all ``Discrete``.
+        gamma: the discount. ``"auto"`` is 0.997 for a tabular task, whose observations and actions are all
+            ``Discrete``, and else 0.99.
         td_lambda: GAE's lambda. ``"auto"`` is 0.9 for a tabular task, and else 0.95.
         normalize_advantages: standardise the advantages of each batch. ``"discrete"`` does so if an action is discrete.
         actor_observation_keys, critic_observation_keys: what the actor, and the value network, read of a dict
@@ -105,11 +104,13 @@ class ActorCriticAlgorithm(Algorithm):
         self.actor = build(actor_network_ctor, "actor", with_mask(spec, observation_spec), action_spec, keys=actor_keys)
         self.value = build(value_network_ctor, "value", spec, keys=critic_keys)
         self.train_state_spec = ActorCriticState(*map(state_spec_of, (self.encoder, self.actor, self.value)))
+        is_discrete = any(spec.is_discrete for spec in nest.flatten(action_spec))
         if normalize_advantages == "discrete":
-            normalize_advantages = any(spec.is_discrete for spec in nest.flatten(action_spec))
-            self.chosen_settings["normalize_advantages"] = normalize_advantages
-        env = self.env or run.current().env  # An algorithm inside another has no environment of its own.
-        auto = _auto_settings(observation_spec, action_spec, getattr(env, "time_limit", None))
+            self.chosen_settings["normalize_advantages"] = normalize_advantages = is_discrete
+        auto = _auto_settings(observation_spec, action_spec)
+        if gamma == "auto" and not is_discrete and self._predates(3):  # Such a run looks a fifth of its limit ahead.
+            limit = getattr(self.env or run.current().env, "time_limit", None) or math.inf
+            auto = auto._replace(gamma=1 - 1 / min(max(limit / 5, 20), 100))
         given = _Settings(gamma, td_lambda, entropy_regularization)._asdict()
         chosen = {name: getattr(auto, name) for name, value in given.items() if value == "auto"}
         self.gamma, self.td_lambda, self.entropy_regularization = (given | chosen).values()

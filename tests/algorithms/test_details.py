@@ -157,20 +157,22 @@ def test_a_search_pays_each_episode_its_own_score(length):
 
 
 @pytest.mark.parametrize(
-    ("name", "limit", "gamma", "entropy"),
+    ("name", "limit", "version", "gamma", "entropy"),
     [
-        ("Aim", 20, 0.95, 0),
-        ("Aim", 200, 0.975, 0),
-        ("Aim", 1000, 0.99, 0),
-        ("Aim", 0, 0.99, 0),
-        ("Mixed", 20, 0.99, 0.01),
+        ("Aim", 20, 3, 0.99, 0),
+        ("Mixed", 20, 3, 0.99, 0.01),
+        ("Aim", 20, 2, 0.95, 0),
+        ("Aim", 200, 2, 0.975, 0),
+        ("Aim", 1000, 2, 0.99, 0),
+        ("Aim", 0, 2, 0.99, 0),
+        ("Mixed", 20, 2, 0.99, 0.01),
     ],
 )
 @pytest.mark.parametrize("is_inside", [False, True])
-def test_the_discount_and_the_entropy_weight_can_follow_the_task(name, limit, gamma, entropy, is_inside):
+def test_only_an_old_runs_discount_follows_the_time_limit(name, limit, version, gamma, entropy, is_inside):
     ctor = with_adam(algorithms.PPOAlgorithm, gamma="auto", entropy_regularization="auto")
     ctor = with_adam(algorithms.Agent, rl_algorithm_cls=ctor) if is_inside else ctor
-    ppo = build(ctor, world(name, max_episode_steps=limit))
+    ppo = build(ctor, world(name, max_episode_steps=limit), model_version=version)
     ppo = ppo.inner if is_inside else ppo
     assert (ppo.gamma, ppo.entropy_regularization) == pytest.approx((gamma, entropy))
 
