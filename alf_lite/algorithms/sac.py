@@ -21,11 +21,12 @@ from alf_lite.networks.action_range import ActionRange
 from alf_lite.networks.building import NetworkCtor
 from alf_lite.networks.projections import choices_of
 from alf_lite.networks.squashing import squashed
-from alf_lite.ops import distributions
+from alf_lite.ops import distributions, returns
 from alf_lite.ops.categorical import is_allowed
 from alf_lite.optimizers.from_torch import OptimizerLike
 from alf_lite.runtime import run
 from alf_lite.runtime.run import is_warming_up
+from alf_lite.runtime.schedules import value_of
 from alf_lite.settings.declaring import configurable
 
 
@@ -44,8 +45,8 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
 
     Continuous actions are sampled, squashed into their bounds, and fed to the critics. A discrete action
     is summed over: the critics have an output for each choice. Entropy is measured as if the bounds were ±1, so
-    learning does not depend on the action's units. With an ``n_step`` above 1, the target counts the entropy of the
-    step that it bootstraps from, and leaves out that of the steps in between.
+    learning does not depend on the action's units. With an ``n_step`` above 1, the target counts the policy's entropy
+    in every state that it passes through.
 
     Args:
         target_entropy: of the continuous part; by default minus its size.
@@ -106,6 +107,7 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         self._log_volume = sum(float(each.radius.log().sum()) for each in self.ranges)
         if continuous:
             self.model_version = run.current().model_version
+        self._counts_entropy_between = self.bootstrap_rows > 1 and not self._predates(3)
         self.target_entropy_share, self.use_entropy_reward = target_entropy_share, use_entropy_reward
         self.assign_loss("actor", actor_optimizer, self.actor)
         self.assign_loss("critic", critic_optimizer, self.critics)
@@ -127,6 +129,21 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         q, critics_state = self.critics((time_step.observation, self._continuous(action)), state.critics)
         info = {"action_distribution": policy, "value": self.value_of_critics(self._taken(q, action))}
         return AlgStep(action, ActorAndCriticsState(actor_state, critics_state), info)
+
+    def split(self, experience: Experience, state: Nest) -> tuple[Rows, Nest, returns.NStepReturn, Rows]:
+        """Its returns also hold the entropy bonus of each state between a trained row and the one that bootstraps."""
+        now, action, n_step, later = super().split(experience, state)
+        if self._counts_entropy_between and self.use_entropy_reward:
+            gamma, discount, is_last = value_of(self.gamma), experience.discount, experience.is_last()
+            with torch.no_grad():
+                _, _, entropy = self._policy(
+                    Rows(experience.observation, experience.is_first(), slice(-1), False), state
+                )
+                # An episode's last state is one that bootstraps, and its bonus comes with its value.
+                bonus = gamma * (discount * ~is_last)[:-1] * (entropy @ self.log_alpha.exp())
+            between = returns.n_step_returns(bonus, discount[:-1], is_last[:-1], gamma, self.bootstrap_rows - 1)
+            n_step = n_step._replace(reward=n_step.reward + between.reward)
+        return now, action, n_step, later
 
     def train_sequence(self, experience: Experience, state: Nest) -> SacInfo:
         now, action, n_step, later = self.split(experience, state)
@@ -167,22 +184,26 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         weight = self.log_alpha[0].exp() * self.use_entropy_reward
         return _packed([*actions]), -weight * sum(log_probs, self._log_volume)
 
+    def _policy(self, rows: Rows, state: Nest) -> tuple[Nest, list[Any], Tensor]:
+        """A sample of the continuous part, the distribution of any discrete one, and their ``[..., 2]`` entropies."""
+        continuous, discrete = _by_kind(self._within_bounds(rows.run(self.actor, state.actor)), self.action_spec)
+        samples = [distributions.rsample_with_log_prob(part) for part in continuous]
+        like = samples[0][1] if samples else discrete[0].logits[..., 0]
+        entropy = -sum((log_prob for _, log_prob in samples), torch.full_like(like, self._log_volume))
+        entropies = entropy, discrete[0].entropy() if discrete else torch.zeros_like(like)
+        return _packed([action for action, _ in samples]), discrete, torch.stack(entropies, -1)
+
     def _policy_value(
         self, rows: Rows, critics: nn.Module, state: Nest, q: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """``E[min Q]`` under the policy, its entropies and their targets; ``q`` if it depends on no sample."""
-        continuous, discrete = _by_kind(self._within_bounds(rows.run(self.actor, state.actor)), self.action_spec)
-        samples = [distributions.rsample_with_log_prob(part) for part in continuous]
-        if q is None:
-            q = rows.run(critics, state.critics, _packed([action for action, _ in samples]))
-        value = self.value_of_critics(q)
-        discrete_entropy = discrete_target = value.new_zeros(value.shape[:2])
+        action, discrete, entropy = self._policy(rows, state)
+        value = self.value_of_critics(rows.run(critics, state.critics, action) if q is None else q)
+        discrete_target = value.new_zeros(value.shape[:2])
         for choice in discrete:
-            value, discrete_entropy = (choice.probs * value).sum(-1), choice.entropy()
+            value = (choice.probs * value).sum(-1)
             discrete_target = self.target_entropy_share * is_allowed(choice.logits).sum(-1).log()
-        entropy = -sum((log_prob for _, log_prob in samples), torch.full_like(value, self._log_volume))
-        targets = torch.full_like(value, self.target_entropy), discrete_target
-        return value, torch.stack([entropy, discrete_entropy], -1), torch.stack(targets, -1)
+        return value, entropy, torch.stack([torch.full_like(value, self.target_entropy), discrete_target], -1)
 
     def _within_bounds(self, policy: Nest) -> Nest:
         if not self.ranges or self.model_version == 1 or isinstance(policy, distributions.SquashedNormal):

@@ -108,11 +108,16 @@ def flat(tensors):
     return torch.cat([each.flatten() for each in tensors])
 
 
-def n_step(rows, t, b, n):
-    """The discounted rewards, the factor of the value that follows them, and that value's row."""
+def n_step(rows, t, b, n, bonus=None):
+    """The discounted rewards, the factor of the value that follows them, and that value's row.
+
+    Each state that lies between the two rows also pays its ``bonus``.
+    """
     taken = list(to_the_end(rows, t, b))[:n]
     after = taken[-1] + 1
     reward = sum(GAMMA ** (k - t) * rows.reward[k + 1, b] for k in taken)
+    if bonus is not None:
+        reward = reward + sum(GAMMA ** (k - t) * bonus[k, b].detach() for k in taken[1:])
     return reward, GAMMA ** len(taken) * rows.discount[after, b], (after, b)
 
 

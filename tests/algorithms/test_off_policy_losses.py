@@ -29,7 +29,7 @@ from tests.algorithms.by_hand import (
     ready,
     steps,
 )
-from tests.building import build, with_adam, world
+from tests.building import build, collected, with_adam, world
 
 any_n = pytest.mark.parametrize("n", [1, 3])
 
@@ -94,7 +94,7 @@ def test_ddpg_and_td3(n, kind, updates_before, fixed_noise):
     check_replayed(algorithm, rows, n, losses, errors, targets if "actor" in losses else dict.fromkeys(targets))
 
 
-@pytest.mark.parametrize(("n", "entropy_reward"), [(1, True), (3, True), (1, False)])
+@pytest.mark.parametrize(("n", "entropy_reward"), [(1, True), (3, True), (2, True), (1, False), (3, False)])
 @pytest.mark.parametrize("kinds", ["aim", "gear", "aim gear"])
 def test_sac(n, entropy_reward, kinds, fixed_noise):
     gin.parse_config("NormalProjectionNetwork.init_std = 0.1")
@@ -127,7 +127,7 @@ def test_sac(n, entropy_reward, kinds, fixed_noise):
     )
     squares, errors = {}, {}
     for t, b in steps(rows, n):
-        reward, factor, at = n_step(rows, t, b, n)
+        reward, factor, at = n_step(rows, t, b, n, entropy_reward * bonus)
         gear = rows.action["gear"][t, b] - 1 if "gear" in kinds else 0
         own = [each[t, b, gear] - reward - factor * later[at] for each in q]
         squares[t, b], errors[t, b] = sum(error**2 / 2 for error in own), own[0]
@@ -137,6 +137,21 @@ def test_sac(n, entropy_reward, kinds, fixed_noise):
         "alpha": (sum(sac.log_alpha[i] * (entropy[i].detach() - wanted[i]) for i in range(2)), sac.log_alpha),
     }
     check_replayed(sac, rows, n, losses, errors, {sac.target_critics: sac.critics})
+
+
+@pytest.mark.parametrize(("version", "steps_paid"), [(3, [1, 2, 3]), (2, [3])])
+def test_sacs_target_holds_the_entropy_of_each_of_its_steps_unless_the_run_is_old(version, steps_paid):
+    ctor = with_adam(algorithms.SacAlgorithm, n_step=3, gamma=0.5)
+    sac = build(ctor, world("Counter", 1, {"rewards": (0.0,)}), model_version=version)
+    for parameter in sac.parameters():  # Then the policy is uniform, the values are 0 and the temperature is 1.
+        parameter.data.zero_()
+    rows = collected(sac, 3, False, bootstrap=True).experience
+    rows = rows._replace(step_type=torch.ones_like(rows.step_type), discount=torch.ones(4, 1))
+    entropy = math.log(sac.action_spec.maximum + 1)
+    state = sac.get_initial_train_state(1)
+    assert sac.train_sequence(rows, state).target.item() == pytest.approx(sum(0.5**k * entropy for k in steps_paid))
+    lost_life = rows._replace(discount=torch.tensor([[1.0], [1], [0], [1]]))
+    assert sac.train_sequence(lost_life, state).target.item() == pytest.approx(0.5 * entropy * (version == 3))
 
 
 def squashed_sample(algorithm, rows):
@@ -169,7 +184,7 @@ def test_tqc(n, fixed_noise):
     later, q = torch.cat(quantiles(tqc.target_critics.network, action), -1), quantiles(tqc.critics, rows.action)
     terms, errors, sizes = {}, {}, []
     for t, b in steps(rows, n):
-        reward, factor, at = n_step(rows, t, b, n)
+        reward, factor, at = n_step(rows, t, b, n, tqc.log_alpha[0].exp() * entropy)
         bonus = tqc.log_alpha[0].exp() * entropy[at]
         atoms = [(reward + factor * (atom + bonus)).detach() for atom in sorted(later[at])[:4]]
         pairs = [
@@ -210,7 +225,7 @@ def test_crossq(n, updates_before, fixed_noise):
         q.append(critic.value(batch).view(2, ROWS - n, 2)), policy_q.append(critic.value(acting)[..., 0])
     squares, errors = {}, {}
     for t, b in steps(rows, n):
-        reward, factor, at = n_step(rows, t, b, n)
+        reward, factor, at = n_step(rows, t, b, n, crossq.log_alpha[0].exp() * entropy)
         value = min(each[1, t, b] for each in q) + crossq.log_alpha[0].exp() * entropy[at]
         differences = [each[0, t, b] - (reward + factor * value).detach() for each in q]
         squares[t, b], errors[t, b] = sum(each**2 / 2 for each in differences), differences[0]
