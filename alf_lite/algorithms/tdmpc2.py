@@ -15,12 +15,12 @@ from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
 from alf_lite.data.steps import PLAN, AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.networks import ActionRange, Ensemble, TargetNetwork
-from alf_lite.ops import distributions, returns
+from alf_lite.ops import distributions, returns, torch_private
 from alf_lite.ops.reducing import window_priorities
 from alf_lite.optimizers.from_torch import OptimizerLike
 from alf_lite.optimizers.ownership import Default
 from alf_lite.planning.latent import SIMPLEX_SIZE, Heads, ahead, simplices, within_episode
-from alf_lite.planning.mppi import mppi
+from alf_lite.planning.mppi import Plan, mppi
 from alf_lite.runtime.run import is_warming_up
 from alf_lite.runtime.schedules import value_of
 from alf_lite.settings.declaring import configurable
@@ -28,6 +28,7 @@ from alf_lite.settings.declaring import configurable
 _WEIGHTS = {"consistency": 20.0, "reward": 0.1, "value": 0.1, "continuation": 1.0}
 _LOG_STD_LOW, _LOG_STD_HIGH = -10.0, 2.0
 _SCALE_RATE = 0.01
+_ENCODER_RATE = 0.3
 
 
 class TdMpc2Info(NamedTuple):
@@ -42,8 +43,12 @@ class TdMpc2Info(NamedTuple):
 class TdMpc2Algorithm(LatentModelAlgorithm):
     """Plans ``horizon`` steps ahead in a latent model, and values what lies beyond with critics of a learned policy.
 
-    The model also predicts whether the episode goes on. Targets take the lowest of all critics, and planning their
-    mean; the paper draws two of five. Other arguments are ``LatentModelAlgorithm``'s.
+    It acts on one of the best sequences, drawn by its weight, and in greedy play on the best one. The encoder learns at
+    0.3 of the optimizer's rate. Other arguments are ``LatentModelAlgorithm``'s.
+
+    It differs from the paper's code in these ways. Targets take the lowest of all critics, and planning their mean,
+    where the paper draws two of five. The critics have no dropout. A plan is discounted by the predicted chance that
+    the episode goes on, and ends with the value of the policy's mode. ``gamma`` does not follow the time limit.
 
     Args:
         num_samples, num_policy_samples: the sequences of actions that each round of planning draws at random, and
@@ -51,7 +56,8 @@ class TdMpc2Algorithm(LatentModelAlgorithm):
         num_elites, num_planning_iterations: how many of the best a round keeps, and the number of rounds.
         sharpness: a kept sequence has the weight ``exp(sharpness * return)``.
         step_decay: the loss ``k`` steps ahead has the weight ``step_decay ** k``.
-        entropy_regularization: the weight of the policy's entropy, beside values that are scaled to a spread of 1.
+        entropy_regularization: the weight of the policy's entropy before tanh, times the size of the action, beside
+            values that are scaled to a spread of 1.
         target_update_tau: the share of the way that the target critics move at each update.
         actor_optimizer: for the policy; by default it shares ``optimizer``.
     """
@@ -100,6 +106,8 @@ class TdMpc2Algorithm(LatentModelAlgorithm):
             step_decay,
             entropy_regularization,
         )
+        # Earlier runs act on the elites' mean, count the entropy after tanh, and move the encoder at the full rate.
+        self._is_early = self._predates(3)
         self.register_buffer("scale", torch.ones(()))
         # Greedy play plans with the same draws each time, so that it is a function of what it has seen.
         shape = num_planning_iterations, self.horizon, 1, num_policy_samples + num_samples, size
@@ -110,19 +118,20 @@ class TdMpc2Algorithm(LatentModelAlgorithm):
             return AlgStep(self._as_action(2 * torch.rand_like(state[:, 0]) - 1), state)
         latent = self.encode(time_step.observation, time_step.step_type.shape)
         noise = torch.randn_like(self.steady_noise.expand(-1, -1, len(latent), -1, -1))
-        mean, std = self._plan(latent, state, noise)
-        return AlgStep(self._as_action(mean[0] + std[0] * torch.randn_like(std[0])), mean.transpose(0, 1))
+        plan = self._plan(latent, state, noise)
+        return AlgStep(self._as_action(self._exploring(plan)), plan.mean.transpose(0, 1))
 
     def predict_step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float) -> AlgStep:
         latent = self.encode(time_step.observation, time_step.step_type.shape)
-        mean, std = self._plan(latent, state, self.steady_noise)
-        action = mean[0]
-        if epsilon_greedy:
-            action = distributions.with_chance(epsilon_greedy, action + std[0] * torch.randn_like(action), action)
-        rewards = self.numbers.number(self.outcome(self._unrolled(latent, mean)[:-1], mean)[0])
-        plan = {"actions": self._as_action(mean.transpose(0, 1)), "rewards": rewards.T}
-        info = {"value": self._q(self.critics, latent, mean[0]).mean(-1), PLAN: plan}
-        return AlgStep(self._as_action(action), mean.transpose(0, 1), info)
+        plan = self._plan(latent, state, self.steady_noise)
+        best = plan.mean if self._is_early else plan.elites[:, :, 0]
+        action = (
+            distributions.with_chance(epsilon_greedy, self._exploring(plan), best[0]) if epsilon_greedy else best[0]
+        )
+        rewards = self.numbers.number(self.outcome(self._unrolled(latent, best)[:-1], best)[0])
+        shown = {"actions": self._as_action(best.transpose(0, 1)), "rewards": rewards.T}
+        info = {"value": self._q(self.critics, latent, best[0]).mean(-1), PLAN: shown}
+        return AlgStep(self._as_action(action), plan.mean.transpose(0, 1), info)
 
     def encode(self, observation: Nest, outer: Any) -> Tensor:
         return _normalized(self.features(observation, outer))
@@ -150,8 +159,12 @@ class TdMpc2Algorithm(LatentModelAlgorithm):
             "value": self.numbers.loss(q_logits, target[..., None]).mean(-1),
             "continuation": binary_cross_entropy_with_logits(goes_on[..., 0], discount, reduction="none"),
         }
-        own, log_prob = distributions.rsample_with_log_prob(self._policy(imagined.detach()), 3)
-        return TdMpc2Info(model_losses, self._q(self.critics, imagined.detach(), own).mean(-1), -log_prob)
+        policy = self._policy(imagined.detach())
+        raw = policy.normal.rsample()
+        log_prob = policy.raw_log_prob(raw) if self._is_early else raw.shape[-1] * policy.normal.log_prob(raw)
+        return TdMpc2Info(
+            model_losses, self._q(self.critics, imagined.detach(), policy.squash(raw)).mean(-1), -log_prob
+        )
 
     def calc_loss(self, experience: Experience, train_info: TdMpc2Info) -> LossInfo:
         count, length = self.horizon, len(experience.valid) - self.horizon
@@ -162,6 +175,15 @@ class TdMpc2Algorithm(LatentModelAlgorithm):
         total = {"loss": sum(terms.values()), "actor": -(weights * objective).mean(0)}
         return LossInfo(total, extra=terms, priority=window_priorities(experience, terms["value"]))
 
+    def update(self, experience: Experience, train_info: TdMpc2Info, loss_info: LossInfo) -> None:
+        """The encoder's step is shortened afterwards, so that its gradient is clipped together with the model's."""
+        encoder = [] if self._is_early else [*self.encoder.parameters(), *self.embedding.parameters()]
+        before = [each.detach().clone() for each in encoder]
+        super().update(experience, train_info, loss_info)
+        if encoder:
+            with torch.no_grad():
+                torch_private.lerp_each(encoder, before, 1 - _ENCODER_RATE)
+
     @torch.no_grad()
     def after_update(self, experience: Experience, train_info: TdMpc2Info) -> None:
         """``scale`` follows the distance between the 5th and the 95th percentile of the policy's values."""
@@ -170,7 +192,11 @@ class TdMpc2Algorithm(LatentModelAlgorithm):
         tail = len(ordered) // 20
         self.scale.lerp_((ordered[-1 - tail] - ordered[tail]).clamp(min=1), _SCALE_RATE)
 
-    def _plan(self, latent: Tensor, before: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    def _exploring(self, plan: Plan) -> Tensor:
+        first = (plan.mean if self._is_early else plan.drawn_elite())[0]
+        return first + plan.std[0] * torch.randn_like(first)
+
+    def _plan(self, latent: Tensor, before: Tensor, noise: Tensor) -> Plan:
         """Planning starts from the rest of the plan ``before``."""
         start, count = latent[:, None], self._proposals
         imagined, proposals = start.expand(-1, count, -1), list[Tensor]()

@@ -84,13 +84,17 @@ def gae(rows, value):
     }
 
 
-def check(algorithm, batch, expected):
-    """``expected`` has, for each loss's name, its value and the module that it should move."""
+def check(algorithm, batch, expected, rates=None):
+    """``expected`` has, for each loss's name, its value and the module that it should move.
+
+    ``rates`` has the share of the learning rate for each parameter that does not get all of it.
+    """
     moved = {}
     for loss, module in expected.values():
         own = [each for each in getattr(module, "parameters", lambda m=module: [m])() if each.requires_grad]
         gradients = torch.autograd.grad(loss, own, retain_graph=True, materialize_grads=True)
-        moved |= {each: each.detach() - RATE * gradient for each, gradient in zip(own, gradients, strict=True)}
+        for each, gradient in zip(own, gradients, strict=True):
+            moved[each] = each.detach() - RATE * (rates or {}).get(each, 1) * gradient
     still = {each: each.clone() for each in algorithm.parameters() if each.requires_grad and each not in moved}
     loss_info = engine_of(algorithm).learner.update(batch)
     found = {name: loss for name, loss in reduce_losses(batch, loss_info, algorithm.bootstrap_rows).items() if loss}
@@ -121,7 +125,7 @@ def n_step(rows, t, b, n, bonus=None):
     return reward, GAMMA ** len(taken) * rows.discount[after, b], (after, b)
 
 
-def check_replayed(algorithm, rows, n, losses, errors, followed):
+def check_replayed(algorithm, rows, n, losses, errors, followed, rates=None):
     """``losses`` holds each one's term by step. ``followed`` pairs each target with its source, if it should move."""
     batch = ready(algorithm, rows)._replace(batch_info=BatchInfo(importance_weights=WEIGHTS))
     before = {target: flat(target.parameters()) for target in followed}
@@ -129,7 +133,7 @@ def check_replayed(algorithm, rows, n, losses, errors, followed):
         name: (mean(WEIGHTS[b] * terms[t, b] for t, b in steps(rows, n)), module)
         for name, (terms, module) in losses.items()
     }
-    priority = check(algorithm, batch, weighted).priority
+    priority = check(algorithm, batch, weighted, rates).priority
     expected = [mean(abs(error) for (_, b), error in errors.items() if b == column) for column in range(2)]
     assert_close(priority, torch.stack(expected), **CLOSE)
     for target, source in followed.items():

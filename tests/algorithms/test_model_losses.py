@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from alf_lite import UserError, algorithms, networks
 from alf_lite.algorithms.muzero import MuZeroTargets
+from alf_lite.planning.mppi import Plan
 from tests.algorithms.by_hand import (
     BOX,
     CENTER,
@@ -64,8 +65,10 @@ def q_of(critics, latent, action):
     return [number(each.heads(latent, action)[0]) for each in critics.members]
 
 
-def test_tdmpc2(fixed_noise):
+@pytest.mark.parametrize("version", [2, 3])
+def test_tdmpc2(version, fixed_noise):
     options = {"step_decay": 0.7, "entropy_regularization": 0.2, **SMALL, **PLANNER, **TD}
+    options["config"] = {**REPLAY, "model_version": version}
     tdmpc, rows = prepared(algorithms.TdMpc2Algorithm, BOX, drift=0.1, **options)
     tdmpc.actor.output.weight.data[2:] *= 0.1
     tdmpc.scale.fill_(2)
@@ -78,7 +81,8 @@ def test_tdmpc2(fixed_noise):
                 break
             policy = policy_of(tdmpc, latent.detach())
             raw = policy.loc + policy.scale * NOISE
-            entropy = -(policy.log_prob(raw) - (1 - raw.tanh() ** 2).log()).sum()
+            after_tanh = -(policy.log_prob(raw) - (1 - raw.tanh() ** 2).log()).sum()
+            entropy = -2 * policy.log_prob(raw).sum() if version == 3 else after_tanh
             actor[t, b] -= 0.7**k * (mean(q_of(tdmpc.critics, latent.detach(), raw.tanh())) / 2 + 0.2 * entropy) / 3
             if k == 2:
                 break
@@ -97,7 +101,8 @@ def test_tdmpc2(fixed_noise):
             model[t, b], errors[t, b] = model[t, b] + 0.7**k * total / 2, errors[t, b] + 0.7**k * value / 2
     parts = nn.ModuleList([tdmpc.encoder, tdmpc.embedding, tdmpc.dynamics, tdmpc.outcome, tdmpc.critics])
     losses = {"loss": (model, parts), "actor": (actor, tdmpc.actor)}
-    check_replayed(tdmpc, rows, 2, losses, errors, {tdmpc.target_critics: tdmpc.critics})
+    rates = dict.fromkeys(parts[:2].parameters(), 0.3 if version == 3 else 1)
+    check_replayed(tdmpc, rows, 2, losses, errors, {tdmpc.target_critics: tdmpc.critics}, rates)
 
 
 @pytest.mark.parametrize(("unit", "spread"), [(1.0, 89.0), (0.001, 1.0)])
@@ -111,14 +116,15 @@ def test_tdmpc2_scales_values_by_their_middle_nine_tenths_and_never_up(unit, spr
 @torch.no_grad()
 def test_tdmpc2_plans_on_its_models_return_from_the_rest_of_its_last_plan():
     tdmpc, rows = prepared(algorithms.TdMpc2Algorithm, BOX, drift=0.1, **SMALL, **PLANNER, **TD)
-    given, plan, before = {}, torch.rand(2, 2, 2), torch.rand(2, 2, 2)
-    tdmpc._planner = lambda *arguments: (given.update(enumerate(arguments)), (plan, plan / 10))[1]
+    given, (plan, worse, center, before) = {}, torch.rand(4, 2, 2, 2)
+    found = Plan(center, center / 10, torch.stack([plan, worse], 2), torch.tensor([[1.0, 0.0]] * 2))
+    tdmpc._planner = lambda *arguments: (given.update(enumerate(arguments)), found)[1]
     step = tdmpc.predict_step(
         rows._replace(step_type=rows.step_type[0], observation=rows.observation[0]).time_step(), before, 0
     )
     score, start, proposals, noise = given.values()
     assert_close(start, torch.stack([before[:, 1], torch.zeros(2, 2)]))
-    assert_close((step.output, step.state), (CENTER + RADIUS * plan[0], plan.transpose(0, 1)))
+    assert_close((step.output, step.state), (CENTER + RADIUS * plan[0], center.transpose(0, 1)))
     assert_close(step.info["plan"]["actions"], CENTER + RADIUS * plan.transpose(0, 1))
     assert noise.shape == (2, 2, 1, 6, 2)
     first = latent = sim_norm(embedded(tdmpc, rows.observation[0, 1]))
@@ -136,13 +142,17 @@ def test_tdmpc2_plans_on_its_models_return_from_the_rest_of_its_last_plan():
     assert_close(step.info["value"][1], mean(q_of(tdmpc.critics, first, plan[0, 1])), **CLOSE)
 
 
-def test_tdmpc2_explores_with_its_plans_deviation(fixed_noise):
-    tdmpc, rows = prepared(algorithms.TdMpc2Algorithm, BOX, **SMALL, **PLANNER)
-    tdmpc._planner = lambda *_: [torch.tensor([first, 0.9])[:, None, None].expand(2, 2, 2) for first in (0.1, 0.5)]
+@pytest.mark.parametrize(("version", "greedy", "exploring"), [(3, 0.2, 0.65), (2, 0.1, 0.45)])
+def test_tdmpc2_explores_around_a_drawn_elite_with_its_plans_deviation(version, greedy, exploring, fixed_noise):
+    options = {**SMALL, **PLANNER, "config": {**REPLAY, "model_version": version}}
+    tdmpc, rows = prepared(algorithms.TdMpc2Algorithm, BOX, **options)
+    center, std, *elites = (torch.tensor([first, 0.9])[:, None, None].expand(2, 2, 2) for first in (0.1, 0.5, 0.2, 0.3))
+    tdmpc._planner = lambda *_: Plan(center, std, torch.stack(elites, 2), torch.tensor([[-99.0, 0.0]] * 2))
     fixed_noise()
     step = rows._replace(step_type=rows.step_type[0], observation=rows.observation[0]).time_step(), torch.zeros(2, 2, 2)
     for action in (tdmpc.rollout_step(*step).output, tdmpc.predict_step(*step, 1.0).output):
-        assert_close(action[0], CENTER + RADIUS * torch.tensor([0.45, -1]))
+        assert_close(action[0], CENTER + RADIUS * torch.tensor([exploring, -1]))
+    assert_close(tdmpc.predict_step(*step, 0.0).output[0], CENTER + RADIUS * greedy)
 
 
 def muzero_step(muzero, latent, action):

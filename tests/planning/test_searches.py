@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from alf_lite.ops.distributions import MASKED_LOGIT
 from alf_lite.planning.latent import TwoHot
-from alf_lite.planning.mppi import mppi
+from alf_lite.planning.mppi import Plan, mppi
 from alf_lite.planning.tree_search import GumbelSearch, Node
 
 ACTIONS, STATES = 4, 50
@@ -102,7 +102,17 @@ def test_mppi_fits_a_gaussian_to_the_best_sequences_of_each_environment(shift):
             total = sum(weight for weight, _ in best)
             mean = sum(weight * each for weight, each in best) / total
             std = (sum(weight * (each - mean) ** 2 for weight, each in best) / total).sqrt().clamp(min=0.05)
-        assert_close([each[:, b, 0] for each in found], [mean, std])
+        assert_close([each[:, b, 0] for each in found[:2]], [mean, std])
+        assert_close(found.elites[:, b, :, 0].T, torch.stack([each for _, each in best]))
+        assert found.logits[b].exp().tolist() == pytest.approx([weight for weight, _ in best], rel=1e-4)
+
+
+def test_each_environment_draws_a_whole_elite_by_its_weight():
+    weights, count = torch.tensor([0.6, 0.3, 0.1]), 4000
+    elites = torch.arange(3.0)[:, None].expand(2, count, 3, 2)
+    drawn = Plan((), (), elites, (5 + weights.log()).expand(count, 3)).drawn_elite()
+    assert drawn.shape == (2, count, 2) and (drawn == drawn[:1, :, :1]).all()
+    assert_close(drawn[0, :, 0].long().bincount() / count, weights, atol=0.03, rtol=0)
 
 
 @pytest.mark.parametrize(("target", "learned"), [(-37.5, -37.5), (0.0, 0.0), (0.3, 0.3), (1e9, math.expm1(10))])
