@@ -13,6 +13,8 @@ from alf_lite.networks.encoding import EncodingNetwork
 from alf_lite.networks.masks import ActionMasks
 from alf_lite.networks.projections import CategoricalProjectionNetwork, NormalProjectionNetwork
 from alf_lite.networks.squashing import head_for
+from alf_lite.ops.saturation import recovering_tanh
+from alf_lite.runtime import run
 from alf_lite.settings.declaring import configurable
 
 
@@ -68,6 +70,8 @@ class _Squashed(nn.Module):
     def __init__(self, layer: nn.Module, spec: TensorSpec) -> None:
         super().__init__()
         self.layer, self.range, self._shape = layer, ActionRange(spec, "a deterministic actor"), spec.shape
+        self.model_version = run.current().model_version
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.range.from_unit(self.layer(features).tanh().reshape(*features.shape[:-1], *self._shape))
+        tanh = recovering_tanh if self.model_version > 2 else Tensor.tanh
+        return self.range.from_unit(tanh(self.layer(features)).reshape(*features.shape[:-1], *self._shape))
