@@ -6,7 +6,7 @@ One whose ``forward`` also takes ``is_first`` is handed whole ``[T, B]`` sequenc
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
@@ -81,12 +81,26 @@ class TargetNetwork(nn.Module):
     @checking_arguments
     def __init__(self, source: nn.Module, tau: Share, period: Size = 1) -> None:
         super().__init__()
-        self.network = copy.deepcopy(source).requires_grad_(False)
+        self.network = copy.deepcopy(source)
         self.state_spec = state_spec_of(source)
-        self._tau, self._turns = tau, Turns(period)
-        self._parameter_lists = list(self.network.parameters()), list(source.parameters())
-        self._source = [source] if any(name in source.state_dict() for name, _ in source.named_buffers()) else []
+        self.tau, self._turns = tau, Turns(period)
+        self._link(source)
         self.train()
+
+    def relink(self, replaced: Mapping[nn.Module, nn.Module]) -> None:
+        """Follow the source as it is now, or what has ``replaced`` it. One with other layers is copied anew."""
+        source = replaced.get(self._sources[0], self._sources[0])
+        layouts = [(repr(each), [weights.shape for weights in each.parameters()]) for each in (source, self.network)]
+        if layouts[0] != layouts[1]:
+            self.network = copy.deepcopy(source)
+            self.train(self.training)
+        self._link(source)
+
+    def _link(self, source: nn.Module) -> None:
+        self.network.requires_grad_(False)
+        self._sources = [source]  # In a list, it is no submodule.
+        self._parameter_lists = list(self.network.parameters()), list(source.parameters())
+        self._copies_buffers = any(name in source.state_dict() for name, _ in source.named_buffers())
 
     def train(self, mode: bool = True) -> Self:
         """Its dropout and batch statistics are never on."""
@@ -119,12 +133,12 @@ class TargetNetwork(nn.Module):
             return
         with torch.no_grad():
             if moves is True or self._turns.period == 1:
-                torch_private.lerp_each(*self._parameter_lists, self._tau)
+                torch_private.lerp_each(*self._parameter_lists, self.tau)
             else:
                 for weights, goal in zip(*self._parameter_lists, strict=True):
-                    weights.lerp_(goal, self._tau * moves)
-            for source in self._source:
-                for own, theirs in zip(self.network.buffers(), source.buffers(), strict=True):
+                    weights.lerp_(goal, self.tau * moves)
+            if self._copies_buffers:
+                for own, theirs in zip(self.network.buffers(), self._sources[0].buffers(), strict=True):
                     own.copy_(theirs if moves is True else torch.where(moves, theirs, own))
 
     def get_extra_state(self) -> Tensor:
