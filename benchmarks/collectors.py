@@ -15,6 +15,7 @@ from alf_lite import Conf, RLTrainer, TrainerConfig
 from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.distributed.packing import pack, unpack
 
+CARTPOLE = "create_environment.env_name = 'CartPole-v1'"
 SLEEPY = [
     "create_environment.env_name = 'benchmarks.collectors:Sleepy'",
     "create_environment.num_parallel_environments = 1",
@@ -63,7 +64,7 @@ def scaling() -> None:
 
 def memory() -> None:
     """The learner pauses for 0.2 s an iteration, in which each collector could fill several unrolls."""
-    with started(["impala"], ["create_environment.num_parallel_environments = 256"]) as trainer:
+    with started(["impala"], [CARTPOLE, "create_environment.num_parallel_environments = 256"]) as trainer:
         sizes, ours = [], psutil.Process()
         for _ in range(6):
             train_for(trainer, 10, pause=0.2)
@@ -73,7 +74,7 @@ def memory() -> None:
 
 def costs() -> None:
     jobs = {
-        "IMPALA, CartPole, 32 x 16 steps": (["impala"], []),
+        "IMPALA, CartPole, 32 x 16 steps": (["impala"], [CARTPOLE]),
         "IMPALA, humanoid, 16 x 32 steps": (
             ["impala"],
             [

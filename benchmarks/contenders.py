@@ -50,6 +50,8 @@ class Ours(Contender):
         if cache:
             os.environ.update(XDG_CACHE_HOME=cache, TORCHINDUCTOR_CACHE_DIR=os.path.join(cache, "inductor"))
         conf, self._resources = Conf([job.conf, *[mixin] * bool(mixin)]), contextlib.ExitStack()
+        if conf.get("create_environment.env_name") is None:
+            conf.bind("create_environment.env_name", job.env_name)
         for key, value in job.params.items():
             conf.bind(key, value)
         folder = self._resources.enter_context(tempfile.TemporaryDirectory())

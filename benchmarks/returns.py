@@ -48,6 +48,7 @@ def measure_random(conf: str, seed: int, params: list[str], episodes: int) -> st
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("confs", nargs="+", help="join mixins with +, as in impala_cartpole+ray")
+    parser.add_argument("--env", help="the task, for a general conf")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--conf_param", action="append", default=[])
     parser.add_argument("--episodes", type=int, default=20)
@@ -55,6 +56,8 @@ def main() -> None:
     parser.add_argument("--random", action="store_true", help="do not train: play uniformly random actions")
     parser.add_argument("--bfloat16", action="store_true", help="mixed precision, emulated if the hardware lacks it")
     flags = parser.parse_args()
+    if flags.env:
+        flags.conf_param.append(f"create_environment.env_name={flags.env!r}")
     if flags.bfloat16:
         devices.has_bfloat16 = lambda device: True
         flags.conf_param.append("TrainerConfig.mixed_precision=True")
