@@ -6,7 +6,16 @@ from alf_lite.runtime.schedules import (
     ExponentialScheduler,
     LinearScheduler,
     StepScheduler,
+    exploration_points,
     value_of,
 )
 
-__all__ = ["CollectorScheduler", "ExponentialScheduler", "LinearScheduler", "Schedule", "StepScheduler", "value_of"]
+__all__ = [
+    "CollectorScheduler",
+    "ExponentialScheduler",
+    "LinearScheduler",
+    "Schedule",
+    "StepScheduler",
+    "exploration_points",
+    "value_of",
+]

@@ -162,3 +162,13 @@ class CollectorScheduler:
 
     def extremes(self) -> Sequence[float] | None:
         return self.epsilon, self.epsilon ** (1 + self.alpha)
+
+
+@configurable_in("alf_lite.schedules")
+def exploration_points(points: _Points) -> _Points:
+    """For a schedule of exploration. A run with an ``init_from`` keeps only the last point, and so acts on its weights.
+
+    Args:
+        points: those of a run that starts from nothing.
+    """
+    return points[-1:] if run.current().config.init_from else points
