@@ -48,7 +48,7 @@ def _pendulum(name: str) -> Job:
         "batch_size": 256,
         "policy_kwargs": {"net_arch": [256, 256]},
     }
-    params = {"TrainerConfig.initial_collect_steps": 300}
+    params = {**_RAW, "TrainerConfig.initial_collect_steps": 300}
     return Job(20, name.lower(), params, name, "Pendulum-v1", arguments, [("dummy", 1)])
 
 
@@ -80,6 +80,7 @@ JOBS = {
         100,
         "dqn",
         {
+            **_RAW,
             "create_environment.num_parallel_environments": 1,
             "TrainerConfig.initial_collect_steps": 300,
             "TrainerConfig.mini_batch_size": 64,
