@@ -22,6 +22,7 @@ from alf_lite.networks import (
 from alf_lite.networks.building import NetworkCtor
 from alf_lite.ops import distributions
 from alf_lite.optimizers.from_torch import OptimizerLike
+from alf_lite.processes.learners import batch_mean
 from alf_lite.settings.declaring import configurable
 
 
@@ -42,7 +43,8 @@ class IqlAlgorithm(TemporalDifferenceAlgorithm):
 
     Args:
         expectile: 0.5 values the data's own policy, and more values its better actions.
-        inverse_temperature: per unit of reward. 0 is plain cloning.
+        inverse_temperature: per unit of advantage. 0 is plain cloning.
+        normalize_advantages: make that unit the root mean square of the batch's advantages, and not the reward's.
         max_weight: the limit on an action's weight.
         target_update_tau: the share of the way that the target critics move at each update.
         value_network_ctor: makes ``V``, which ``critic_optimizer`` also moves.
@@ -65,6 +67,7 @@ class IqlAlgorithm(TemporalDifferenceAlgorithm):
         target_update_tau: Share = 0.005,
         actor_optimizer: OptimizerLike | None = None,
         critic_optimizer: OptimizerLike | None = None,
+        normalize_advantages: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
@@ -78,6 +81,7 @@ class IqlAlgorithm(TemporalDifferenceAlgorithm):
         if not nest.is_empty([*map(state_spec_of, (self.actor, self.critics, self.value))]):
             raise UserError(f"{self.name} needs networks without memory. Use FrameStacker, or TD3+BC.")
         self.expectile, self.inverse_temperature, self.max_weight = expectile, inverse_temperature, max_weight
+        self.normalize_advantages = normalize_advantages
         self.assign_loss("actor", actor_optimizer, self.actor)
         self.assign_loss("critic", critic_optimizer, self.critics)
         self.assign_loss("value", critic_optimizer, self.value)
@@ -102,7 +106,10 @@ class IqlAlgorithm(TemporalDifferenceAlgorithm):
     def calc_loss(self, experience: Experience, train_info: IqlInfo) -> LossInfo:
         q, target, advantage, log_prob = train_info
         errors = q - target[..., None]
-        weight = (self.inverse_temperature * advantage.detach()).exp().clamp(max=self.max_weight)
+        gain = advantage.detach()
+        if self.normalize_advantages:
+            gain = gain / batch_mean(gain.square(), experience.valid).sqrt().clamp(min=1e-20)
+        weight = (self.inverse_temperature * gain).exp().clamp(max=self.max_weight)
         losses = {
             "critic": errors.square().sum(-1),
             "value": torch.where(advantage > 0, self.expectile, 1 - self.expectile) * advantage.square(),
