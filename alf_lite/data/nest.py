@@ -36,12 +36,21 @@ def pack_sequence_as(like: Nest, leaves: Iterable[Any]) -> Nest:
 
 
 def map_structure(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
-    """Apply ``function`` to matching leaves.
+    """Apply ``function`` to matching leaves. Raises ``ValueError`` unless all nests have the same layout.
 
     Args:
         function: gets one leaf of each nest.
     """
-    return optree.tree_map(function, nest, *others)
+    if not others:
+        return optree.tree_map(function, nest)
+
+    def on_leaves(first: Any, *rest: Any) -> Any:
+        for part in rest:  # Where the first nest has a leaf, optree hands over whatever the others have.
+            if not optree.tree_is_leaf(part):
+                raise ValueError(f"nests differ: {' and '.join(str(structure(each)) for each in (nest, *others))}")
+        return function(first, *rest)
+
+    return optree.tree_map(on_leaves, nest, *others)
 
 
 def flatten_with_paths(nest: Nest, root: str = "") -> list[tuple[str, Any]]:
@@ -64,14 +73,24 @@ def map_structure_with_paths(function: Callable[[str, Any], Any], nest: Nest) ->
 
 
 def get_field(nest: Nest, name: str, default: Any = None) -> Any:
-    """A dict's key or a namedtuple's field, or ``default`` where the nest has no such part.
+    """The part at a key, a field or a path such as ``state.lstm[0]``, or ``default`` where the nest has no such part.
 
     Args:
-        name, default: the key or field, and the result if it is absent.
+        name, default: the key, field or path, and the result if it is absent.
     """
     if isinstance(nest, dict):
-        return nest.get(name, default)
-    return getattr(nest, name) if name in getattr(nest, "_fields", ()) else default
+        if name in nest:
+            return nest[name]
+    elif name in getattr(nest, "_fields", ()):
+        return getattr(nest, name)
+    if not isinstance(name, str) or ("." not in name and "[" not in name):
+        return default
+    # Keys may hold dots themselves, so the paths that exist are compared, and the name is not split.
+    for accessor in optree.tree_accessors(nest, is_leaf=is_empty, none_is_leaf=True):
+        for prefix in (accessor[:depth] for depth in range(1, len(accessor) + 1)):
+            if name in (_path("", prefix), ".".join(str(key) for key in _keys(prefix))):
+                return prefix(nest)
+    return default
 
 
 def assert_same_structure(first: Nest, second: Nest) -> None:
@@ -85,6 +104,9 @@ def assert_same_structure(first: Nest, second: Nest) -> None:
         raise ValueError(f"nests differ: {layouts[0]} and {layouts[1]}")
 
 
+def _keys(accessor: optree.PyTreeAccessor) -> list[Any]:
+    return [getattr(entry, "field", entry.entry) for entry in accessor]
+
+
 def _path(root: str, accessor: optree.PyTreeAccessor) -> str:
-    keys = (getattr(entry, "field", entry.entry) for entry in accessor)
-    return (root + "".join(f".{key}" if isinstance(key, str) else f"[{key}]" for key in keys)).lstrip(".")
+    return (root + "".join(f".{key}" if isinstance(key, str) else f"[{key}]" for key in _keys(accessor))).lstrip(".")

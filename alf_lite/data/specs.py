@@ -1,5 +1,7 @@
 """Specs: the shape, dtype and bounds of one environment's tensor, without batch dimensions."""
 
+import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,7 +37,7 @@ class TensorSpec:
 
     @property
     def numel(self) -> int:
-        return int(np.prod(self.shape))
+        return math.prod(self.shape)
 
     @property
     def ndim(self) -> int:
@@ -94,7 +96,7 @@ class BoundedTensorSpec(TensorSpec):
     ) -> None:
         super().__init__(shape, dtype)
         numpy_dtype = torch.empty(0, dtype=self.dtype).numpy().dtype
-        self.minimum, self.maximum = np.array(minimum, numpy_dtype), np.array(maximum, numpy_dtype)
+        self.minimum, self.maximum = _bound(minimum, numpy_dtype), _bound(maximum, numpy_dtype)
         if (np.broadcast_to(self.minimum, self.shape) > np.broadcast_to(self.maximum, self.shape)).any():
             raise UserError(f"a spec's minimum {self.minimum} is above its maximum {self.maximum}.")
 
@@ -105,10 +107,15 @@ class BoundedTensorSpec(TensorSpec):
 
     def sample(self, outer_dims: OuterDims = None) -> Tensor:
         """Uniform between the bounds; normal, clamped, in a dimension that lacks one."""
-        low, high = self.bounds(torch.float64)
         share = torch.rand(self._full_shape(outer_dims), dtype=torch.float64)
         if self.is_discrete:
-            return (low + share * (high - low + 1)).floor().clamp(low, high).to(self.dtype)
+            # Only the distance from the middle passes through floats, which cannot hold every int64.
+            span = np.subtract(self.maximum.astype(np.uint64), self.minimum.astype(np.uint64))
+            half = torch.tensor(np.asarray(span // np.uint64(2), np.int64))
+            offset = (share * torch.tensor(np.asarray(span + 1.0))).floor() - half
+            low, high = self.bounds(torch.int64)
+            return (low + half + offset.long()).clamp(low, high).to(self.dtype)
+        low, high = self.bounds(torch.float64)
         values = torch.where(has_bounds(low, high), low + share * (high - low), torch.randn_like(share))
         return values.clamp(low, high).to(self.dtype)
 
@@ -122,6 +129,15 @@ class BoundedTensorSpec(TensorSpec):
     def with_shape(self, shape: Sequence[int]) -> "BoundedTensorSpec":
         low, high = (np.resize(np.broadcast_to(bound, self.shape), shape) for bound in (self.minimum, self.maximum))
         return BoundedTensorSpec(shape, self.dtype, low, high)
+
+
+def _bound(given: ArrayLike, dtype: np.dtype[Any]) -> np.ndarray:
+    """A cast would wrap a bound that its dtype cannot hold."""
+    with contextlib.suppress(OverflowError, ValueError), np.errstate(all="ignore"):
+        bound = np.array(given, dtype)
+        if (~np.isnan(bound) if dtype.kind == "f" else abs(bound - np.asarray(given, np.float64)) < 1).all():
+            return bound
+    raise UserError(f"a spec of {dtype} cannot have the bound {given}.")
 
 
 def zeros(spec: Nest, outer_dims: OuterDims = None, device: torch.device | None = None) -> Nest:
@@ -145,7 +161,7 @@ def finite_bounds(spec: TensorSpec, user: str) -> tuple[Tensor, Tensor]:
         if not has_bounds(bottom, top):
             raise UserError(
                 f"{user} needs finite action bounds, but dimension {dimension} runs from {bottom:g} to {top:g}. "
-                "Give the action space real bounds, or use PPO."
+                "Give the action space real bounds, as create_environment.action_bounds = (-1, 1) does, or use PPO."
             )
     return low, high
 
