@@ -4,10 +4,13 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
 from alf_lite.checks.errors import UserError
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def available_cores() -> int:
@@ -15,10 +18,20 @@ def available_cores() -> int:
 
 
 def memory_of(device: torch.device) -> int:
-    """In bytes: the free memory of a GPU, or all the memory of the host."""
+    """In bytes: the free memory of a GPU, or as much of the host's memory as this process may take."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    page = os.sysconf("SC_PAGE_SIZE")
+    limits = [os.sysconf("SC_PHYS_PAGES") * page]
+    for file in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # With no limit, the file is missing or says "max".
+            limits.append(int(Path(file).read_text()))
+    if sys.platform == "linux":
+        import resource
+
+        if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+            limits.append(max(0, address_space - page * int(Path("/proc/self/statm").read_text().split()[0])))
+    return min(limits)
 
 
 def check_fits(what: str, steps: int, step_bytes: int, device: torch.device, remedy: str) -> None:
