@@ -14,6 +14,8 @@ from alf_lite.ops.sequences import take_rows
 from alf_lite.processes.machine import check_fits
 from alf_lite.replay.priorities import Priorities
 
+_REMEDY = "Lower TrainerConfig.replay_buffer_length, or on a GPU set TrainerConfig.replay_device = 'cpu'."
+
 
 class ReplayBuffer:
     """A *position* counts the rows ever added; row ``position % capacity`` of the storage holds it.
@@ -124,14 +126,19 @@ class ReplayBuffer:
         if self.priorities is None:
             picks = host.on_host(functools.partial(self._pick, batch_size))
             return self.windows(BatchInfo(picks % self.num_envs, picks // self.num_envs))
-        first = host.on_host(lambda: self.starts.start)
+        first = host.on_host(self._first_start)
         slots, weights = self.priorities.sample(batch_size)
         positions = first + (slots // self.num_envs - first) % self.capacity
         return self.windows(BatchInfo(slots % self.num_envs, positions, weights))
 
+    def _first_start(self) -> int:
+        if not (starts := self.starts):
+            raise UserError(f"the replay buffer has {self.position} rows, but one sample needs {self.window}.")
+        return starts.start
+
     def _pick(self, count: int) -> Tensor:
-        starts = self.starts
-        return torch.randint(starts.start * self.num_envs, starts.stop * self.num_envs, (count,), device=self.device)
+        low, high = self._first_start() * self.num_envs, self.starts.stop * self.num_envs
+        return torch.randint(low, high, (count,), device=self.device)
 
     def windows(self, where: BatchInfo) -> Experience:
         """The windows that start at these positions, with their history."""
@@ -185,8 +192,16 @@ class ReplayBuffer:
 
     def _allocate(self, leaves: list[Tensor], build: Any) -> None:
         size = self.capacity * self.num_envs
-        check_buffer_fits(size, sum(leaf[0, 0].nbytes for leaf in leaves), self.device)
-        self._storage = [torch.empty((size, *leaf.shape[2:]), dtype=leaf.dtype, device=self.device) for leaf in leaves]
+        check_buffer_fits(size, step_bytes := sum(leaf[0, 0].nbytes for leaf in leaves), self.device)
+        try:
+            self._storage = [
+                torch.empty((size, *leaf.shape[2:]), dtype=leaf.dtype, device=self.device) for leaf in leaves
+            ]
+        except RuntimeError as error:  # A limit on the process, or another process, can leave less than there is.
+            if "memory" not in str(error):
+                raise
+            needs = f"the replay buffer needs {size * step_bytes / 1e9:,.1f} GB"
+            raise UserError(f"{needs}, more than this process can get on {self.device}. {_REMEDY}") from None
         self._view_rows()
         self._build, self._stored = build, build(self._storage)
         self._take_saved()
@@ -231,5 +246,4 @@ def with_importance_weights(drawn: Experience, trained: slice, exponent: float) 
 
 
 def check_buffer_fits(steps: int, step_bytes: int, device: torch.device) -> None:
-    remedy = "Lower TrainerConfig.replay_buffer_length, or on a GPU set TrainerConfig.replay_device = 'cpu'."
-    check_fits("the replay buffer", steps, step_bytes, device, remedy)
+    check_fits("the replay buffer", steps, step_bytes, device, _REMEDY)
