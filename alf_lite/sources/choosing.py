@@ -1,6 +1,6 @@
 """From a config and what an algorithm declares to its source of batches."""
 
-import logging
+from collections.abc import Sequence
 from typing import Any
 
 from alf_lite.checks.errors import UserError, did_you_mean
@@ -24,10 +24,12 @@ _READ_BY = {
     "hindsight": ("replay", "dataset"),
     "dataset": ("dataset",),
 }
-#: These only size or place replay, so a conf that has them can still be meant.
-_OF_REPLAY = ("replay_buffer_length", "replay_device", "max_replay_ratio")
-
-_log = logging.getLogger(__name__)
+#: The same, for those that size, place or pace replay. Mixed policies share them, and each takes what it reads.
+_OF_REPLAY = {
+    "replay_buffer_length": ("replay", "buffer", "dataset"),
+    "replay_device": ("replay", "buffer", "dataset"),
+    "max_replay_ratio": ("replay",),
+}
 
 
 def source_for(algorithm: Any, config: TrainerConfig, env: Any) -> BatchSource:
@@ -45,19 +47,29 @@ def source_for(algorithm: Any, config: TrainerConfig, env: Any) -> BatchSource:
     learns_from = f"{algorithm.name} learns from {' or '.join(map(repr, declared))}"
     if name not in declared:
         raise UserError(f"{learns_from}, but TrainerConfig asks for {name!r}.")
-    for option, readers in _READ_BY.items():
-        if getattr(config, option) and name not in readers:
+    for option, readers in (_READ_BY | _OF_REPLAY).items():
+        is_ignored = (getattr(config, option) or _default(option)) != _default(option) and name not in readers
+        if is_ignored and not (option in _OF_REPLAY and limits.began_without_these_limits(config)):
             remedy = f"Set TrainerConfig.batch_source = {readers[0]!r}" if readers[0] in declared else learns_from
-            raise UserError(f"TrainerConfig.{option} needs batches from {readers[0]!r}, not {name!r}. {remedy}.")
-    for option in _OF_REPLAY:
-        if (
-            getattr(config, option) != TrainerConfig.__dataclass_fields__[option].default
-            and not SOURCES[name].keeps_steps
-        ):
-            remedy = "Set TrainerConfig.batch_source = 'replay'" if "replay" in declared else learns_from
-            _log.warning("TrainerConfig.%s has no effect: %r keeps no replay. %s.", option, name, remedy)
+            raise UserError(
+                f"TrainerConfig.{option} needs batches from {readers[0]!r}, not {name!r}. {remedy}"
+                f"{', or' if readers[0] in declared else ', so'} leave {option} at {_default(option)}."
+            )
     limits.check(SOURCES[name], algorithm, config, env)
     return SOURCES[name](algorithm, config, env)
+
+
+def share_replay_settings(policies: Sequence[Any]) -> None:
+    """Of policies that inherit one config, those that do not read a setting leave it to those that do."""
+    names = [_name_in(policy.config, policy.is_on_policy()) for policy in policies]
+    for option, readers in _OF_REPLAY.items():
+        for policy, name in zip(policies, names, strict=True):
+            if name in SOURCES and name not in readers and any(each in readers for each in names):
+                setattr(policy.config, option, _default(option))
+
+
+def _default(option: str) -> Any:
+    return TrainerConfig.__dataclass_fields__[option].default
 
 
 def _name_in(config: TrainerConfig, on_policy: bool) -> Any:

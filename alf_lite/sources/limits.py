@@ -3,11 +3,14 @@
 import logging
 from typing import Any
 
+from torch import nn
+
 from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
 from alf_lite.processes.machine import check_fits
 from alf_lite.replay.buffer import check_buffer_fits
-from alf_lite.settings.trainer_config import TrainerConfig, num_collectors
+from alf_lite.runtime.model_version import model_version_of
+from alf_lite.settings.trainer_config import TrainerConfig, changed, num_collectors
 from alf_lite.sources.base import BatchSource, Window
 from alf_lite.sources.epochs import Epochs
 from alf_lite.sources.sampled import Dataset, Replay, WholeBuffer
@@ -34,6 +37,22 @@ def check(kind: type[BatchSource], algorithm: Any, config: TrainerConfig, env: A
     _check_sizes(kind, algorithm, config, env)
 
 
+def began_without_these_limits(config: TrainerConfig) -> bool:
+    """Whether this resumes a run from before model version 3, which must go on with the settings that it has."""
+    return model_version_of(changed(config, init_from=None)) < 3
+
+
+def _is_recurrent(algorithm: Any) -> bool:
+    """State that no weights produce, such as a counter, needs no training."""
+    stateful = (
+        module
+        for module in algorithm.modules()
+        if isinstance(module, nn.RNNBase | nn.RNNCellBase) or not nest.is_empty(getattr(module, "state_spec", ()))
+    )
+    trains = any(weight.requires_grad for module in stateful for weight in module.parameters())
+    return trains and not nest.is_empty(algorithm.train_state_spec)
+
+
 def _check_warm_up(kind: type[BatchSource], config: TrainerConfig, env: Any) -> None:
     problem = f"TrainerConfig.initial_collect_steps is {config.initial_collect_steps:,}, so no update would come within"
     if 0 < config.num_env_steps < config.initial_collect_steps:
@@ -57,8 +76,11 @@ def _check_sizes(kind: type[BatchSource], algorithm: Any, config: TrainerConfig,
     check_fits("an unroll", steps, step_bytes + _ROW_BYTES // env.batch_size, device, remedy)
     if kind is not BatchSource:
         window, size = Window.of(config, algorithm), config.mini_batch_size or width
-        if window.burn_in + window.length == 1 and not nest.is_empty(algorithm.train_state_spec):
-            _log.warning("%s has memory, which single steps cannot train. Raise mini_batch_length.", algorithm.name)
+        if window.burn_in + window.length == 1 and _is_recurrent(algorithm) and not began_without_these_limits(config):
+            raise UserError(
+                f"{algorithm.name} has recurrent state, which sequences of one step cannot train. Raise "
+                "TrainerConfig.mini_batch_length, for example to 8, and lower mini_batch_size by that factor."
+            )
         if issubclass(kind, Epochs):  # Epochs cut their minibatches from what there is.
             window, size = window._replace(length=min(window.length, config.unroll_length)), min(size, width)
         remedy = "Lower TrainerConfig.mini_batch_size, mini_batch_length or burn_in_length."

@@ -182,4 +182,4 @@ class WholeBuffer(Epochs):
 
 
 def _all_can_train(shards: Shards) -> bool:
-    return not run.is_warming_up() and all(learners.in_force.gather(shards.is_ready))
+    return not run.current().warming_up and all(learners.in_force.gather(shards.is_ready))

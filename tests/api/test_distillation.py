@@ -25,7 +25,7 @@ PRIVILEGED = [functools.partial(wrappers.Privileged, indices=[0, 2])]
 def teacher():
     """It has memory, and transformers of its own."""
     params = {"EncodingNetwork.lstm_hidden_size": 4, "create_environment.env_kwargs": {"action_space": BOX}}
-    params["NormalProjectionNetwork.output_gain"] = 30
+    params |= {"NormalProjectionNetwork.output_gain": 30, "TrainerConfig.mini_batch_length": 2}
     transformers = [ObservationNormalizer, FrameStacker]
     return quickly(env="tests.worlds:Track", root_dir="teacher", params=params, data_transformer_ctor=transformers)
 
