@@ -1,6 +1,6 @@
 """``Hindsight``: replay a step as if a goal that was reached later had been the aim (HER)."""
 
-import logging
+import math
 from typing import Annotated, Protocol
 
 import torch
@@ -16,8 +16,7 @@ from alf_lite.settings.declaring import configurable
 
 _SEARCH_WIDTH = 64
 _COMPARED_BATCHES = 100
-
-_log = logging.getLogger(__name__)
+_TOLERANCE = 1e-3
 
 
 class GoalJudge(Protocol):
@@ -46,6 +45,7 @@ class Hindsight:
         self.strategy, self.proportion = strategy, proportion
         self.achieved_goal_field, self.desired_goal_field = achieved_goal_field, desired_goal_field
         self._comparisons_left = _COMPARED_BATCHES
+        self._least_judged, self._most_judged = math.inf, -math.inf
 
     def check(self, observation_spec: object, env: object) -> None:
         achieved, desired = self.achieved_goal_field, self.desired_goal_field
@@ -62,8 +62,8 @@ class Hindsight:
         verdicts = judge.judge_goals(
             torch.cat([achieved, achieved]).flatten(0, 1), torch.cat([relabelled, desired]).flatten(0, 1)
         )
-        (reward, old_reward), (ends_now, ended_by_goal) = (each.unflatten(0, (2, *chosen.shape)) for each in verdicts)
-        self._compare_with_stored(batch, old_reward, ended_by_goal)
+        rewards, (ends_now, ended_by_goal) = (each.unflatten(0, (2, *chosen.shape)) for each in verdicts)
+        self._compare_with_stored(batch, rewards, ended_by_goal)
         # An episode that ended by reaching its old goal is now only truncated there.
         discount = torch.where(ends_now, 0.0, torch.where(ended_by_goal & batch.is_last(), 1.0, batch.discount))
         earned = chosen & ~batch.is_first()
@@ -74,7 +74,7 @@ class Hindsight:
         return batch._replace(
             step_type=batch.step_type.masked_fill(is_over, StepType.LAST),
             observation={**batch.observation, self.desired_goal_field: relabelled},
-            reward=where(earned, reward, batch.reward),
+            reward=where(earned, rewards[0], batch.reward),
             discount=torch.where(earned, discount, batch.discount),
         )
 
@@ -99,18 +99,32 @@ class Hindsight:
         nearest = (offsets - anchor).clamp(0, length - 1)
         return chosen[nearest] & (episode == episode[anchor + nearest]), goal[nearest]
 
-    def _compare_with_stored(self, batch: Experience, reward: Tensor, ended: Tensor) -> None:
-        """For the goals that were really set, the judge should say what the environment said."""
-        if self._comparisons_left:
-            self._comparisons_left -= 1
-            agrees = torch.isclose(reward.reshape(*ended.shape, -1), batch.reward.reshape(*ended.shape, -1), atol=1e-3)
-            wrong = ~batch.is_first() & (~agrees.all(-1) | (ended & batch.is_mid()))
-            if wrong.sum() > max(2, 0.02 * wrong.numel()):
-                self._comparisons_left = 0
-                _log.warning(
-                    "compute_reward or compute_terminated disagrees with the stored steps, so hindsight relabels them "
-                    "wrongly. A wrapper that changes goals or rewards needs its own version of both."
-                )
+    def _compare_with_stored(self, batch: Experience, rewards: Tensor, ended: Tensor) -> None:
+        """For the goals that were really set, the judge must say what the environment said.
+
+        ``rewards`` are the judge's, for the new goals and for those. Rounding at the edge of a goal can turn one of
+        its rewards into another, so a few may differ. It cannot give one that lies beyond them all.
+        """
+        self._least_judged = min(self._least_judged, float(rewards.min()))
+        self._most_judged = max(self._most_judged, float(rewards.max()))
+        judged, paid = (each.reshape(*ended.shape, -1) for each in (rewards[1], batch.reward))
+        differs = ~batch.is_first() & ~torch.isclose(judged, paid, rtol=_TOLERANCE, atol=_TOLERANCE).all(-1)
+        # A row that follows a LAST is no step, even where cutting its episode off has made it a LAST too.
+        is_beyond = ((paid < self._least_judged) | (paid > self._most_judged)).any(-1)[1:] & ~batch.is_last()[:-1]
+        wrong = differs | (ended & batch.is_mid())
+        is_common = self._comparisons_left > 0 and wrong.sum() > max(2, 0.02 * wrong.numel())
+        self._comparisons_left -= 1
+        if differs.any() and (is_common or (differs[1:] & is_beyond).any()):
+            raise UserError(
+                f"hindsight would train on rewards that the task does not pay: compute_reward gives "
+                f"{judged[differs][0].squeeze().tolist()} for a step that paid {paid[differs][0].squeeze().tolist()}. "
+                "Give the wrapper that changes goals or rewards its own compute_reward, or leave hindsight out."
+            )
+        if is_common:
+            raise UserError(
+                "hindsight would end episodes that the task lets go on: compute_terminated is true on steps that did "
+                "not end theirs. Give the wrapper that changes goals or endings its own compute_terminated."
+            )
 
 
 def _episode_ends(buffer: ReplayBuffer, positions: Tensor, env_ids: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Relabelling, on windows whose every row is known."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -58,14 +60,16 @@ def test_rows_after_the_goal_are_over_until_the_next_episode():
 
 @pytest.mark.parametrize(("old_goal", "discount"), [(2, 1), (9, 0)], ids=["it reached its goal", "it failed"])
 def test_a_termination_stands_unless_the_old_goal_caused_it(old_goal, discount):
-    buffer = stored([0, 1, 2], [0, 1, 2], old_goal, window=3, discounts=[1.0, 1.0, 0.0])
+    buffer = stored(
+        [0, 1, 2], [0, 1, 2], old_goal, window=3, discounts=[1.0, 1.0, 0.0], rewards=[0, -1.0, -(old_goal != 2)]
+    )
     batch = relabelled(buffer, 0, Hindsight("future", 1.0), copies=20)
     assert batch.discount[2, batch.observation["desired_goal"][0, :, 0] == 1].unique().tolist() == [discount]
 
 
 def test_a_window_that_is_not_chosen_stays_as_it_was():
-    buffer = stored([0, 1, 2], [0, 1, 2], 2, window=3, discounts=[1.0, 1.0, 0.5], rewards=[0.0, 7.0, 8.0])
-    assert column(relabelled(buffer, 0, Hindsight("future", 0.0))) == [[0, 1, 2], [2] * 3, [0, 7, 8], [1, 1, 0.5]]
+    buffer = stored([0, 1, 2], [0, 1, 2], 2, window=3, discounts=[1.0, 1.0, 0.5], rewards=[0.0, -1.0, 0.0])
+    assert column(relabelled(buffer, 0, Hindsight("future", 0.0))) == [[0, 1, 2], [2] * 3, [0, -1, 0], [1, 1, 0.5]]
 
 
 def test_the_goal_comes_from_within_a_long_or_open_episode():
@@ -75,29 +79,46 @@ def test_the_goal_comes_from_within_a_long_or_open_episode():
     assert ends.unique().tolist() == [300]
 
 
+def refused_if(is_refused):
+    return pytest.raises(UserError, match="that the task does not pay") if is_refused else contextlib.nullcontext()
+
+
 @pytest.mark.parametrize(
-    ("wrong", "copies", "size", "warnings"), [(2, 1, 1, 0), (3, 1, 1, 1), (1, 3, 1, 0), (3, 3, 1, 1), (3, 1, 0.0015, 1)]
+    ("wrong", "copies", "size", "is_refused"),
+    [(2, 20, 1, False), (3, 20, 1, True), (3, 20, 0.005, True), (1, 20, 10, True), (99, 20, 0.0005, False)],
 )
-def test_a_judge_that_often_disagrees_with_the_stored_rewards_is_reported_once(wrong, copies, size, warnings, caplog):
+def test_a_judge_may_differ_from_the_stored_rewards_only_as_rounding_would(wrong, copies, size, is_refused):
     rewards = [0.0, *[size - 1.0] * wrong, *[-1.0] * (99 - wrong)]
-    buffer, hindsight = stored([0, *[1] * 99], list(range(100)), 999, window=100, rewards=rewards), Hindsight()
-    for _ in range(2):
-        relabelled(buffer, 0, hindsight, copies)
-    assert caplog.text.count("disagrees") == warnings
+    buffer = stored([0, *[1] * 99], list(range(100)), 999, window=100, rewards=rewards)
+    with refused_if(is_refused):
+        relabelled(buffer, 0, Hindsight(), copies)
 
 
-def test_comparing_ends_after_a_hundred_batches_and_covers_each_component(caplog):
-    right, wrong = (stored([0, 1, 1, 1], [0, 1, 2, 3], 9, window=4, rewards=[0.0, *[each] * 3]) for each in (-1.0, 5.0))
-    for before, warnings in ((100, 0), (99, 1)):
-        hindsight = Hindsight()
-        for buffer in [right] * before + [wrong]:
-            relabelled(buffer, 0, hindsight)
-        assert caplog.text.count("disagrees") == warnings
-    rows = right.everything()
-    Hindsight()._compare_with_stored(
-        rows._replace(reward=torch.ones(4, 1, 2)), torch.eye(2)[0].expand(4, 1, 2), rows.is_last()
-    )
-    assert caplog.text.count("disagrees") == 2
+@pytest.mark.parametrize(("paid", "before", "is_refused"), [(0.0, 99, True), (0.0, 100, False), (5.0, 100, True)])
+def test_after_a_hundred_batches_only_a_reward_that_the_judge_never_gives_is_refused(paid, before, is_refused):
+    right, wrong = (stored([0, 1, 1, 1], [0, 1, 2, 3], 9, 4, rewards=[0.0, *[each] * 3]) for each in (-1.0, paid))
+    hindsight = Hindsight()
+    for _ in range(before):
+        relabelled(right, 0, hindsight)
+    with refused_if(is_refused):
+        relabelled(wrong, 0, hindsight)
+
+
+def test_each_component_of_a_reward_is_compared():
+    rows = stored([0, 1, 1, 1], [0, 1, 2, 3], 9, window=4).everything()._replace(reward=torch.ones(4, 1, 2))
+    with refused_if(True):
+        Hindsight()._compare_with_stored(rows, torch.eye(2)[0].expand(2, 4, 1, 2), rows.is_last())
+
+
+def test_a_first_row_that_a_resume_cut_off_is_not_compared():
+    buffer = stored([0, 1, 2, 0], [0, 1, 2, 3], 9, window=4, rewards=[0.0, -1.0, -1.0, 0.0])
+    buffer.cut_off_episodes()
+    assert column(relabelled(buffer, 0, Hindsight(proportion=0.0)))[2] == [0, -1, -1, 0]
+
+
+def test_a_judge_that_ends_episodes_which_went_on_is_refused():
+    with pytest.raises(UserError, match="its own compute_terminated"):
+        relabelled(stored([0, 1, 1, 1], [0, 2, 2, 2], 2, window=4, rewards=[0.0] * 4), 0)
 
 
 def test_an_observation_without_both_goals_is_refused():

@@ -115,13 +115,33 @@ class Near(LongWalk):
         return (abs(achieved - desired) < 0.5).all(-1) - 1.0
 
 
-def test_a_wrappers_own_reward_is_used_and_a_missing_one_is_noticed(caplog):
+def test_a_wrappers_own_reward_is_used_and_a_missing_one_is_refused():
     env = create_environment(Near, gym_env_wrappers=[ScaledWithReward])
     batch, achieved, desired = relabelled(env, 1.0)
-    assert ((batch.reward[1] == 0) == (achieved[1] == desired[1]))[batch.valid[0]].all() and not caplog.text
+    assert ((batch.reward[1] == 0) == (achieved[1] == desired[1]))[batch.valid[0]].all()
     shrunk = type("Shrunk", (Scaled,), {"observation": lambda self, seen: {k: np.array(seen[k]) / 200 for k in seen}})
-    relabelled(create_environment(Near, gym_env_wrappers=[shrunk]))
-    assert "compute_reward or compute_terminated disagrees" in caplog.text
+    with pytest.raises(UserError, match=r"compute_reward gives 0.0 for a step that paid -1.0"):
+        relabelled(create_environment(Near, gym_env_wrappers=[shrunk]))
+
+
+def test_relabelled_rewards_pass_through_the_reward_wrappers_in_their_order():
+    functions = (lambda reward: reward + 1, lambda reward: max(3 * reward, 0.5))
+    wrappers = [functools.partial(gym.wrappers.TransformReward, func=each) for each in functions]
+    batch, achieved, desired = relabelled(create_environment(Near, gym_env_wrappers=wrappers), 1.0)
+    rewards, reached = batch.reward[1, batch.valid[0]], (achieved[1] == desired[1])[batch.valid[0]]
+    assert rewards.unique().tolist() == [0.5, 3] and (rewards == 3).equal(reached)
+
+
+def test_a_wrapper_that_changes_rewards_in_its_step_is_refused_before_any_update():
+    class Shifted(gym.Wrapper):
+        def step(self, action):
+            observation, reward, *rest = self.env.step(action)
+            return observation, reward + 1, *rest
+
+    spy = build(OffPolicySpy, create_environment(Near, gym_env_wrappers=[Shifted]), hindsight=Hindsight(), **REPLAY)
+    with pytest.raises(UserError, match="rewards that the task does not pay"):
+        spy.train_iter()
+    assert not spy.batches
 
 
 def write_episode(**changes):
