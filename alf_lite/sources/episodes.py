@@ -14,13 +14,11 @@ from alf_lite.data.steps import BatchInfo, Experience
 from alf_lite.ops import tensors
 from alf_lite.ops.sequences import select_rows
 from alf_lite.processes.machine import memory_of
-from alf_lite.replay.trajectories import episode_readers
+from alf_lite.replay.trajectories import SHARE_OF_MEMORY, episode_reader
 from alf_lite.settings.trainer_config import TrainerConfig
 from alf_lite.sources.base import Window
 from alf_lite.sources.stores import Rewrite, Store
 
-# Reading a dataset takes a few copies of it, so by default it may fill only this share of the memory.
-_SHARE_OF_MEMORY = 1 / 8
 # A streamed step is trained on this many times, on average, before it leaves the buffer.
 _USES = 4
 
@@ -37,14 +35,17 @@ class Episodes(Store):
         self, path: str, algorithm: Any, config: TrainerConfig, window: Window, rewrites: Sequence[Rewrite] = ()
     ) -> None:
         super().__init__(algorithm, config, window, rewrites)
-        self._readers = episode_readers(path, algorithm.env.observation_spec(), algorithm.env.action_spec())
-        step_bytes = sum(leaf[0].nbytes for leaf in nest.flatten(self._readers[0]()))
-        limit = config.dataset_buffer_length or int(_SHARE_OF_MEMORY * memory_of(self._device) / step_bytes)
+        env = algorithm.env
+        self._read, self._count = episode_reader(path, env.observation_spec(), env.action_spec(), env.reward_spec())
+        step_bytes = sum(leaf[0].nbytes for leaf in nest.flatten(self._read(0)))
+        limit = config.dataset_buffer_length or int(SHARE_OF_MEMORY * memory_of(self._device) / step_bytes)
         length, held = 0, list[Experience]()
-        for read in self._readers:
-            held.append(read())
+        for index in range(self._count):
+            held.append(self._read(index))
             if (length := length + len(held[-1].reward)) > limit:
                 held.clear()
+        if length == self._count:
+            raise UserError(f"{path} holds only episodes with no steps.")
         before, after, span = window.burn_in, max(window.bootstrap - 1, 0), window.rows + self._history
         if (total := before + length + after) < span:
             raise UserError(f"{path} holds {length} steps, but one sample spans {span}.")
@@ -63,7 +64,7 @@ class Episodes(Store):
     def recorded(self) -> Iterator[Experience]:
         """Once prepared: all the steps, in ``[N, 1]`` pieces."""
         if self._streams:
-            return (read() for read in self._readers)
+            return map(self._read, range(self._count))
         return iter([tensors.map_tensors(lambda leaf: leaf[self._recorded, None], self.buffer.stored)])
 
     def prepare(self, example: Experience) -> None:
@@ -94,17 +95,23 @@ class Episodes(Store):
 
     def _next_episode(self) -> Experience:
         """Each pass over the episodes has a new order."""
-        self._order = self._order or torch.randperm(len(self._readers)).tolist()
-        return self._readers[self._order.pop()]()
+        self._order = self._order or torch.randperm(self._count).tolist()
+        return self._read(self._order.pop())
+
+
+def weights_of(paths: str | Mapping[str, float]) -> dict[str, float]:
+    """The paths that are read, with their weights."""
+    given = paths if isinstance(paths, Mapping) else {paths: 1}
+    return {os.path.expanduser(path): weight for path, weight in given.items() if weight}
 
 
 def episode_stores(paths: str | Mapping[str, float], count: int, *arguments: Any) -> dict[Episodes, int]:
     """A store for each path, with its part of a batch's ``count`` windows. The largest remainders are rounded up."""
-    weights = {path: weight for path, weight in paths.items() if weight} if isinstance(paths, Mapping) else {paths: 1}
+    weights = weights_of(paths)
     exact = {path: count * weight / sum(weights.values()) for path, weight in weights.items()}
     counts = {path: int(share) for path, share in exact.items()}
     for path in sorted(exact, key=lambda path: counts[path] - exact[path])[: count - sum(counts.values())]:
         counts[path] += 1
     for path in (path for path in counts if count and not counts[path]):
         raise UserError(f"{path} would get none of a batch's {count} recorded windows. Raise its weight, or the batch.")
-    return {Episodes(os.path.expanduser(path), *arguments): own for path, own in counts.items()}
+    return {Episodes(path, *arguments): own for path, own in counts.items()}

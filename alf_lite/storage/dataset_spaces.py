@@ -2,16 +2,22 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
+from alf_lite.data.specs import BoundedTensorSpec, TensorSpec
+from alf_lite.environments.batched import spec_of
 from alf_lite.environments.spaces import leaves_of
-from alf_lite.replay.trajectories import minari_dataset, recorded_specs
+from alf_lite.replay.episode_files import episode_files, specs_in
+from alf_lite.replay.minari_datasets import MinariEpisodes
 from alf_lite.settings.trainer_config import Paths
+from alf_lite.sources.episodes import weights_of
 from alf_lite.storage.stored_specs import StoredSpecs
 
 
@@ -19,12 +25,15 @@ class SpacesAlone(gym.Env[Any, Any]):
     """Has the spaces of a dataset, and cannot be stepped."""
 
     def __init__(self, dataset: Paths) -> None:
-        path = next(iter(_paths(dataset)))
-        if not (found := _spaces_at(path)):
-            raise UserError(
-                f"{path} holds no episode that says which spaces it was recorded with. Name its environment with --env."
-            )
-        self.observation_space, self.action_space = found
+        for _, specs in _recorded_specs(dataset):
+            if specs.gym_spaces:
+                self.observation_space, self.action_space = specs.gym_spaces
+                self.reward_space = gym.spaces.Box(-np.inf, np.inf, specs.reward.shape)
+                return
+        raise UserError(
+            f"{next(iter(weights_of(dataset)))} holds no episode that says which spaces it was recorded with. Name its "
+            "environment with --env."
+        )
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         return copy.deepcopy(self.observation_space).sample(), {}
@@ -33,26 +42,41 @@ class SpacesAlone(gym.Env[Any, Any]):
         raise UserError("this run has only a dataset. Name an environment with --env.")
 
 
-def check_actions(dataset: Paths, env: Any) -> None:
+def check_actions(paths: Paths, env: Any) -> None:
     """Arrays of the right shape would pass for actions with other bounds, and be clipped without a word."""
-    for path in _paths(dataset):
-        found, spaces = _spaces_at(path), getattr(env, "gym_spaces", None)
-        actions = [nest.flatten(leaves_of(each[1], "action")) for each in (found, spaces)] if found and spaces else []
-        for recorded, own in zip(*actions, strict=False):
-            if recorded.shape == own.shape and ((recorded.low != own.low) | (recorded.high != own.high)).any():
+    own = dict(nest.flatten_with_paths(env.action_spec(), "action"))
+    for place, specs in _recorded_specs(paths):
+        for name, recorded in nest.flatten_with_paths(specs.action, "action"):
+            is_comparable = all(isinstance(each, BoundedTensorSpec) for each in (recorded, own.get(name)))
+            if is_comparable and recorded.shape == own[name].shape and not _have_like_bounds(recorded, own[name]):
                 raise UserError(
-                    f"{path} does not fit this environment: its {own.name} is {recorded.space}, not {own.space}."
+                    f"{place} does not fit this environment: its {name} runs from {_bounds(recorded)}, not from "
+                    f"{_bounds(own[name])}. Give the environment the wrappers that it was recorded with."
                 )
 
 
-def _paths(dataset: Paths) -> list[str]:
-    return [os.path.expanduser(each) for each in (dataset if isinstance(dataset, Mapping) else [dataset])]
+def _have_like_bounds(first: BoundedTensorSpec, second: BoundedTensorSpec) -> bool:
+    return bool(np.all((first.minimum == second.minimum) & (first.maximum == second.maximum)))
 
 
-def _spaces_at(path: str) -> tuple[Any, Any] | None:
-    if not os.path.exists(path):
-        raise UserError(f"TrainerConfig.dataset names {path}, which does not exist.")
-    if (dataset := minari_dataset(path)) is not None:
-        return dataset.observation_space, dataset.action_space
-    specs = (text := recorded_specs(path)) and StoredSpecs.parse(text, f"the specs array in {path}")
-    return specs.gym_spaces if specs else None
+def _bounds(spec: BoundedTensorSpec) -> str:
+    return " ".join(f"{spec.minimum!s} to {spec.maximum!s}".split())
+
+
+def _recorded_specs(paths: Paths) -> Iterator[tuple[str, StoredSpecs]]:
+    """Each description of the spaces that is found there, with the first place that has it."""
+    for path in weights_of(paths):
+        if dataset := MinariEpisodes.at(path):
+            action = nest.map_structure(spec_of, leaves_of(dataset.spaces[1], "action"))
+            yield path, StoredSpecs(1, (), action, TensorSpec(()), None, dataset.spaces)
+        elif not os.path.exists(path):
+            raise UserError(
+                f"TrainerConfig names {path}, which does not exist. If it is a Minari id, run: minari download {path}"
+            )
+        else:
+            seen = {hash("")}
+            for file in episode_files(Path(path)):
+                if hash(text := specs_in(file)) not in seen:
+                    seen.add(hash(text))
+                    if specs := StoredSpecs.parse(text, f"the specs array in {file}"):
+                        yield str(file), specs

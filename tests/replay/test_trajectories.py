@@ -1,6 +1,4 @@
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -122,18 +120,6 @@ def test_an_episode_reads_back_row_by_row():
     np.savez("episode-000000.npz", **arrays | {"reward": np.array([1, np.nan])})
     with pytest.raises(UserError, match="reward holds NaN"):
         load_trajectories(".", TensorSpec((1,)), TensorSpec(()))
-
-
-def test_a_minari_episode_ends_as_its_last_step_does(monkeypatch):
-    def dataset(path):
-        assert path == Path("set/data")
-        episode = {"observations": np.zeros((3, 1)), "actions": np.zeros(2), "rewards": np.zeros(2), "id": 0}
-        return [SimpleNamespace(**episode, terminations=[False, True])]
-
-    monkeypatch.setitem(sys.modules, "minari", SimpleNamespace(MinariDataset=dataset))
-    Path("set/data").mkdir(parents=True)
-    Path("set/data/metadata.json").touch()
-    assert load_trajectories("set", TensorSpec((1,)), TensorSpec(())).discount.flatten().tolist() == [1, 1, 0]
 
 
 def two_folders():

@@ -127,7 +127,9 @@ def test_datasets_that_cannot_serve_are_refused_by_name():
     shutil.copytree("run/trajectories", "data")
     refused(r"episode-000000.npz does not fit this environment: observation is", env="Pendulum-v1")
     rescaled = lambda: wrappers.RescaleAction(Aim())  # noqa: E731
-    refused(r"data does not fit this environment: its action is Box\(10.*not Box\(-1", env=rescaled)
+    refused(
+        r"0.npz does not fit this environment: its action runs from 10.0 to 20.0, not from -1.0 to 1.0", env=rescaled
+    )
     refused("learns from .* but TrainerConfig asks for 'dataset'", "a2c", "tests.worlds:Aim")
     shutil.rmtree("data")
     numbered()
