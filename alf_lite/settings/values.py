@@ -24,8 +24,8 @@ from alf_lite.checks.errors import UserError
 from alf_lite.settings.parameters import parameters_of
 from alf_lite.settings.reading import Reference
 
-_TAG = "@"
-_SPACE_ARGUMENTS: dict[type, tuple[str, ...]] = {
+TAG = "@"
+SPACE_ARGUMENTS: dict[type, tuple[str, ...]] = {
     spaces.Discrete: ("n", "start", "dtype"),
     spaces.MultiDiscrete: ("nvec", "start", "dtype"),
     spaces.MultiBinary: ("n",),
@@ -50,13 +50,13 @@ class Held:
 class Missing:
     """Stands for an object that cannot be had. A run opens until something needs it."""
 
-    def __init__(self, key: str, cause: str, was_callable: bool) -> None:
+    def __init__(self, key: str, cause: str, was_callable: bool, remedy: str = "") -> None:
         how = {
             "create_environment.env_name": "as env= in Python, or as --env module:Name",
             "TrainerConfig.environment_ctor": "as env= in Python, or as --env module:Name",
             "TrainerConfig.callbacks": "as callbacks= in Python, or drop it: --conf_param TrainerConfig.callbacks=[]",
         }.get(key, f"as params={{{key!r}: ...}} in Python, or with --conf_param")
-        self.message, self.was_callable = f"{key} was {cause}. Pass it again, {how}.", was_callable
+        self.message, self.was_callable = f"{key} was {cause}. Pass it again, {how}.{remedy}", was_callable
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         raise UserError(self.message)
@@ -86,7 +86,7 @@ def encode(value: Any) -> Any:
         uniform = value.size > 1 and (value == value.flat[0]).all()
         return _call(*(np.full, value.shape, value.flat[0]) if uniform else (np.array, value.tolist()), value.dtype)
     if (torch := sys.modules.get("torch")) and type(value) is torch.Tensor:
-        return {_TAG: "torch:tensor", "args": [encode(value.tolist())], "kwargs": {"dtype": encode(value.dtype)}}
+        return {TAG: "torch:tensor", "args": [encode(value.tolist())], "kwargs": {"dtype": encode(value.dtype)}}
     if isinstance(value, np.dtype):
         return value.name
     if type(value) is functools.partial:
@@ -96,7 +96,7 @@ def encode(value: Any) -> Any:
             _call(range, value.start, value.stop, value.step) if type(value) is range else _call(type(value), [*value])
         )
     if name := _importable_name(value):
-        return {_TAG: name}
+        return {TAG: name}
     arguments = _arguments_of(value)
     return unnamed(value) if arguments is None else _call(type(value), **arguments)
 
@@ -104,7 +104,7 @@ def encode(value: Any) -> Any:
 def unnamed(value: Any) -> dict[str, Any]:
     """The literal for an object that has no importable name."""
     was = getattr(value, "__qualname__", None) or f"an instance of {type(value).__qualname__}"
-    return {_TAG: None, "was": str(was), "callable": callable(value)}
+    return {TAG: None, "was": str(was), "callable": callable(value)}
 
 
 def decode(literal: Any, key: str, missing: list[Missing]) -> Any:
@@ -113,15 +113,17 @@ def decode(literal: Any, key: str, missing: list[Missing]) -> Any:
         return type(literal)(decode(item, key, missing) for item in literal)
     if not isinstance(literal, dict):
         return literal
-    if _TAG not in literal:
+    if TAG not in literal:
         return {decode(name, key, missing): decode(item, key, missing) for name, item in literal.items()}
-    name, called = literal[_TAG], "args" in literal or "kwargs" in literal
+    name, called = literal[TAG], is_call(literal)
     try:
         found = name and pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         found, cause = None, f"{name}, which cannot be imported ({error})"
     if not name or (found is None and name.startswith("__main__:")):
         found, cause = None, f"{literal.get('was') or name.partition(':')[2]}, which has no importable name"
+    if literal.get("secret"):
+        found, cause = None, f"given {literal.get('was')}, and a run stores no secret"
     if found is None:
         missing.append(Missing(key, cause, literal.get("callable", not called)))
         return missing[-1]
@@ -132,10 +134,14 @@ def decode(literal: Any, key: str, missing: list[Missing]) -> Any:
     return next((each for each in missing[before:] if not each.was_callable), None) or found(*arguments, **named)
 
 
+def is_call(literal: dict[str, Any]) -> bool:
+    return "args" in literal or "kwargs" in literal
+
+
 def names_in(literal: Any) -> list[str | None]:
     """The ``module:Name`` of each Python object in a literal; ``None`` for one that has no name."""
     if isinstance(literal, dict):
-        return ([literal[_TAG]] if _TAG in literal else []) + names_in([*literal.values()])
+        return ([literal[TAG]] if TAG in literal else []) + names_in([*literal.values()])
     return [name for item in literal for name in names_in(item)] if isinstance(literal, list | tuple) else []
 
 
@@ -143,7 +149,7 @@ def _call(function: Any, /, *arguments: Any, **named: Any) -> dict[str, Any]:
     if not (name := _importable_name(function)):
         return {**unnamed(function), "was": f"an instance of {function.__qualname__}", "callable": False}
     parts = {"args": encode(list(arguments)), "kwargs": encode(named)}
-    return {_TAG: name, **({key: part for key, part in parts.items() if part} or {"args": []})}
+    return {TAG: name, **({key: part for key, part in parts.items() if part} or {"args": []})}
 
 
 def _importable_name(value: Any) -> str | None:
@@ -173,8 +179,10 @@ def _arguments_of(value: Any) -> dict[str, Any] | None:
     kind, names = type(value), None
     if kind is spaces.Dict:  # Pairs keep their order, where Gymnasium would sort a dict.
         return {"spaces": list(value.items())}
-    if kind in _SPACE_ARGUMENTS:
-        names = _SPACE_ARGUMENTS[kind]
+    if kind is spaces.Text:
+        return {"max_length": value.max_length, "min_length": value.min_length, "charset": value.characters}
+    if kind in SPACE_ARGUMENTS:
+        names = SPACE_ARGUMENTS[kind]
     elif isinstance(value, tuple):
         names = getattr(value, "_fields", None)
     elif dataclasses.is_dataclass(kind):
