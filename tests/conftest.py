@@ -16,6 +16,13 @@ def pytest_collectstart():
     seed_generators(0)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_signing_key(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _fresh_state(tmp_path, monkeypatch, request):
     """Each test starts seeded, with no gin bindings and a new current run, in an empty folder."""

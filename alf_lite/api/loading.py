@@ -22,21 +22,21 @@ def load(
     device: str = "cpu",
     *,
     params: Mapping[str, Any] | None = None,
+    trust: bool = False,
 ) -> Policy:
     """The policy of a saved run. It makes no environment, unless the run stored no specs.
-
-    A run's conf can import modules, so load only folders that you trust.
 
     Args:
         root_dir: the run folder, or a name such as ``"pretrained:ppo_humanoid"``.
         checkpoint: ``"latest"``, ``"best"`` or an iteration.
         device: where the policy runs, such as ``"cuda"``.
         params: as for ``train``. Pass here again what the run recorded as having no importable name.
+        trust: let a run that somebody else wrote import the code that it names. Your own runs need none.
     """
     folder = saved_run_at(root_dir)
     # Loading leaves the caller's current run and random streams as they were.
     with plain_errors(), run.kept(), Generators():
-        conf = Conf(conf_file(folder, checkpoint))
+        conf = Conf.stored(conf_file(folder, checkpoint), trust=trust)
         bind_params(conf, params or {})
         if specs := StoredSpecs.read(folder):
             algorithm = algorithm_for(folder, conf, specs, device)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import itertools
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,10 +15,12 @@ from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.api.policy import Policy, policy_for
 from alf_lite.checks.errors import UserError, did_you_mean, message_of
 from alf_lite.processes.learners import Learners, started_by_torchrun
-from alf_lite.settings import catalogue, gin_state, pretrained, reading, starting
-from alf_lite.settings.conf import Conf
+from alf_lite.settings import catalogue, gin_state, pretrained, reading, starting, usage
+from alf_lite.settings.conf import Conf, refuse_unused
 from alf_lite.settings.parameters import parameters_of
 from alf_lite.settings.trainer_config import CONFIG_FILE, RUNS, SEED, TrainerConfig
+from alf_lite.storage.checkpointer import Checkpointer
+from alf_lite.storage.run_folder import checkpoint_dir, refuse_others_files
 from alf_lite.trainers.rl_trainer import RLTrainer
 
 Name = str | os.PathLike[str]
@@ -38,68 +41,78 @@ def train(
     """Train, or resume the run in ``root_dir``, and return the policy that it ends with.
 
     Args:
-        conf: a conf's name or file, a list of them, or an ``Algorithm`` class. A class starts from the general conf
-            of the built-in algorithm that it derives from, if any. ``None`` is the conf that ``root_dir`` holds.
+        conf: a conf's name or file, a list of them, or an ``Algorithm`` class. A class starts from the conf that
+            its ``general_conf`` names, if any. ``None`` is the conf that ``root_dir`` holds.
         env: an id, a class, a function that makes an environment, an instance, a vector environment, or a batch
             of our own protocol. By default it is the conf's.
         root_dir: the run folder; by default a new one under ``runs/``.
         seed: by default the conf's, or the folder's, or else a new one.
         params: Python values by their names in a conf, such as ``{"PPOAlgorithm.gamma": 0.98}``.
         show_progress: print a progress bar, or lines where there is no terminal.
-        trainer_config: fields of ``TrainerConfig``, such as ``num_env_steps`` or ``callbacks``.
+        trainer_config: fields of ``TrainerConfig``, such as ``num_env_steps``, ``callbacks`` or ``trust``.
     """
     fields = [field.name for field in dataclasses.fields(TrainerConfig)]
     for keyword in trainer_config.keys() - set(fields):
         known = [*fields, *inspect.signature(train).parameters]
         hint = _name_in_a_conf(keyword) or did_you_mean(keyword, known, nearest=True)
         raise UserError(f"train has no keyword {keyword!r}.{hint}")
-    folder = None if root_dir is None else Path(root_dir).expanduser()
     with plain_errors():
-        pretrained.refuse_training_in(folder)
-        before = starting.saved_conf(folder)
-        if conf is None and not (folder and before):
+        own = dict(params or {})
+        if conf is not None:
+            whole = _conf_for(conf, own)
+        elif root_dir and saved_conf(root_dir):
+            whole = Conf.stored(Path(root_dir, CONFIG_FILE).expanduser(), trust=trainer_config.get("trust", False))
+        else:
             raise UserError("give a conf, such as 'ppo', or the root_dir of a run to resume.")
-        given = Path(str(folder), CONFIG_FILE) if conf is None else conf
-
-        def read() -> Conf:
-            whole = _conf_for(given, own := dict(params or {}))
-            bind_params(whole, own)
-            for keyword, value in trainer_config.items():
-                whole.bind(f"TrainerConfig.{keyword}", value, f"{keyword}=")
-            return whole
-
-        whole = starting.conf_to_resume(read, before)
+        bind_params(whole, own)
+        for keyword, value in trainer_config.items():
+            whole.bind(f"TrainerConfig.{keyword}", value, f"{keyword}=")
         if env is not None:
             starting.bind_environment(whole, env)
-        starting.bind_seed(whole, seed, before)
-        trainer = train_conf(whole, folder, before, _name_for(given), show_progress=show_progress)
+        trainer = train_conf(whole, root_dir, seed, _name_for(conf or ""), show_progress=show_progress)
     return policy_for(trainer.algorithm.eval(), trainer.config.root_dir)
 
 
 def train_conf(
-    conf: Conf, root_dir: Path | None, before: Conf | None, name: str, debug: bool = False, show_progress: bool = True
+    conf: Conf, root_dir: Name | None, seed: int | None, name: str, debug: bool = False, show_progress: bool = True
 ) -> RLTrainer:
-    """Run a conf to its end. ``before`` is the one that its folder held, and ``name`` is for a new folder."""
+    """Run a conf to its end. ``name`` is for a new folder."""
     catalogue.refuse_fragment(name, conf)
     folder = Path(root_dir or conf.get("TrainerConfig.root_dir") or starting.new_folder(RUNS, name)).expanduser()
+    before = saved_conf(folder)
+    starting.refuse_no_task(conf, before)
+    starting.bind_seed(conf, seed, before)
     learners = Learners(started_by_torchrun())
     folder, seed = learners.gather((folder, conf.get(SEED)))[0]
     conf.bind(SEED, seed)
     if learners.rank:
         logging.getLogger("alf_lite").setLevel(logging.ERROR)
-    for change in conf.changes_from(before) if before else ():
-        _log.info("changed since this run's last start: %s", change)
     with conf.applied():
         config = TrainerConfig(root_dir=str(folder), data_parallel=started_by_torchrun())
         config.debug |= debug
         trainer = RLTrainer(config)
-        for binding in conf.unused():
-            if not (binding.endswith("TrainerConfig.root_dir") or binding.startswith(f"{folder / CONFIG_FILE} line")):
-                _log.warning("%s has not been used. Check its scope, and that what it names is built.", binding)
-        trainer.train(
-            show_progress, on_start=lambda: print(f"Run folder: {folder}", flush=True) if show_progress else None
-        )
+        with contextlib.closing(trainer):
+            undecided = refuse_unused(conf)
+
+            def on_start() -> None:
+                if before and Checkpointer(checkpoint_dir(str(config.root_dir))).has_checkpoint():
+                    starting.refuse_changes(conf, before, folder, is_finished=trainer.progress() >= 1)
+                for change in conf.changes_from(before) if before else ():
+                    _log.info("changed since this run's last start: %s", change)
+                if show_progress:
+                    print(f"Run folder: {folder}", flush=True)
+
+            trainer.train(show_progress, on_start)
+        for binding in itertools.filterfalse(usage.is_used, undecided):
+            _log.warning("%s: nothing in this process has read %s.", binding.place, binding.key)
     return trainer
+
+
+def saved_conf(root_dir: Name) -> Conf | None:
+    """The conf of the run in a folder that may be trained in, if it holds one."""
+    pretrained.refuse_training_in(root_dir)
+    refuse_others_files(folder := Path(root_dir).expanduser())
+    return starting.saved_conf(folder)
 
 
 def bind_params(conf: Conf, params: Mapping[str, Any]) -> None:
@@ -134,17 +147,7 @@ def _conf_for(given: Any, params: dict[str, Any]) -> Conf:
     kind = getattr(given, "func", given)
     if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
         raise UserError(f"conf must be a conf or an Algorithm class, not {given!r}. An environment goes in env=.")
-    # A general conf has no task in its name, and so no underscore.
-    general = {
-        repr(each.value): path.stem
-        for path in reading.PACKAGED.glob("*.gin")
-        if "_" not in path.stem
-        for each in reading.read_file(path)
-        if isinstance(each, reading.Binding) and each.key == "TrainerConfig.algorithm_ctor"
-        if each.place.startswith(str(path))
-    }
-    bases = (f"@{base.__name__}" for base in kind.__mro__ if base.__module__.startswith("alf_lite."))
-    conf = Conf([reading.PACKAGED / general[base] for base in bases if base in general][:1])
+    conf = Conf([reading.find_conf(kind.general_conf, reading.PACKAGED)] if kind.general_conf else [])
     if not any(entry.wrapper is kind for entry in gin_state.registered()):
         known, open_ended = parameters_of(kind)
         own = {key.partition(".")[2]: params.pop(key) for key in list(params) if key.startswith(f"{kind.__name__}.")}

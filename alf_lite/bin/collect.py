@@ -24,7 +24,7 @@ def collect(flags: argparse.Namespace) -> None:
         raise UserError(f"give the run's --root_dir, or its {CONFIG_FILE} as --conf.")
     if flags.seed is not None:
         raise UserError("a collector takes no --seed: the learner gives it one.")
-    conf = command.read_conf(flags.conf or [command.find_run(flags.root_dir) / CONFIG_FILE], flags)
+    conf = command.read_conf(flags.conf, flags, None if flags.conf else command.find_run(flags.root_dir) / CONFIG_FILE)
     if not (address := flags.address or conf.get("Collectors.listen")):
         raise UserError("give the learner's --address. Its conf needs Collectors.listen, as in the mixin joinable.")
 

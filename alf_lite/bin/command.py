@@ -20,6 +20,8 @@ def parser_for(name: str, description: str | None, root_dir_help: str | None = N
     parser = argparse.ArgumentParser(f"alf-lite {name.replace('_', '-')}", description=description, allow_abbrev=False)
     if root_dir_help:
         parser.add_argument("--root_dir", type=lambda text: Path(text).expanduser(), metavar="DIR", help=root_dir_help)
+        meaning = "let a run that somebody else wrote import the code that it names"
+        parser.add_argument("--trust", action="store_true", help=meaning)
     parser.add_argument(
         "--conf_param",
         action="append",
@@ -54,29 +56,29 @@ def checkpoint_step(text: str) -> int | str:
     return count(text) if text[:1].isdigit() else text
 
 
-def read_conf(files: Sequence[str | Path], flags: argparse.Namespace) -> "Conf":
+def read_conf(files: Sequence[str | Path], flags: argparse.Namespace, stored: Path | None = None) -> "Conf":
+    """The user's own ``files`` or, with none, the conf that a run has ``stored``; and then the flags."""
     from alf_lite.settings.conf import Conf
     from alf_lite.settings.starting import bind_environment
 
-    conf = Conf(files, flags.conf_param)
+    conf = Conf.stored(stored, flags.conf_param, flags.trust) if stored and not files else Conf(files, flags.conf_param)
     if flags.env:
         bind_environment(conf, flags.env)
     return conf
 
 
-def starting_conf(flags: argparse.Namespace) -> tuple["Conf", "Conf | None"]:
-    """The conf to run, with a seed; and the one that ``--root_dir`` already holds, which is the default."""
-    from alf_lite.settings.starting import bind_seed, conf_to_resume, saved_conf
-
+def starting_conf(flags: argparse.Namespace) -> "Conf":
+    """That of ``--conf``, or else the one that ``--root_dir`` holds."""
     refuse_training_in(flags.root_dir)
-    before = saved_conf(flags.root_dir)
-    if not (flags.conf or before):
+    stored = flags.root_dir and flags.root_dir / CONFIG_FILE
+    if not (flags.conf or (stored and stored.is_file())):
         raise UserError(
             "give a conf, such as --conf ppo, or the --root_dir of a run to resume. train --list has them all."
         )
-    conf = conf_to_resume(lambda: read_conf(flags.conf or [flags.root_dir / CONFIG_FILE], flags), before)
-    bind_seed(conf, flags.seed, before)
-    return conf, before
+    conf = read_conf(flags.conf, flags, stored)
+    if flags.trust:
+        conf.bind("TrainerConfig.trust", True)
+    return conf
 
 
 def output_path(text: str) -> Path:

@@ -30,7 +30,7 @@ def export(flags: argparse.Namespace) -> None:
     from alf_lite.storage.run_record import conf_file
     from alf_lite.storage.weights import load_weights
 
-    conf = command.read_conf([conf_file(root_dir, flags.checkpoint_step)], flags)
+    conf = command.read_conf([], flags, conf_file(root_dir, flags.checkpoint_step))
     path = flags.out or (Path.cwd() if root_dir.parent == pretrained.FOLDER else root_dir) / "policy.onnx"
     with contextlib.ExitStack() as stack:
         if not names_its_environment(conf) and (stored := RandomSteps.read(root_dir)):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from alf_lite.bin import command
 from alf_lite.checks.errors import UserError
 
-_OWN_FLAGS = ("root_dir", "conf_param", "env", "seed", "result_file")
+_OWN_FLAGS = ("root_dir", "conf_param", "env", "seed", "result_file", "trust")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -81,7 +81,7 @@ def play_run(flags: argparse.Namespace) -> None:
 
     if flags.render and not flags.record_file and not can_open_window():
         raise UserError(NO_DISPLAY)
-    conf = command.read_conf([conf_file(root_dir, flags.checkpoint_step)], flags)
+    conf = command.read_conf([], flags, conf_file(root_dir, flags.checkpoint_step))
     with opened_run(root_dir, conf, flags.seed, renders=bool(flags.render or flags.record_file)) as (env, algorithm):
         result = play(root_dir, env, algorithm, **options)
     totals = np.reshape(result["returns"], (len(result["returns"]), -1)).sum(axis=1)

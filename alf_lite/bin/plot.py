@@ -24,7 +24,7 @@ def grouped(folders: Sequence[Path]) -> dict[str, list[Path]]:
 
     by_conf: dict[frozenset[str], list[Path]] = {}
     for folder in {folder.resolve(): folder for folder in folders}.values():
-        conf = Conf(folder / CONFIG_FILE)
+        conf = Conf.stored(folder / CONFIG_FILE)
         conf.bind(SEED, 0)
         by_conf.setdefault(frozenset(conf.text().splitlines()), []).append(folder)
     groups = {}

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from alf_lite.bin import command
 from alf_lite.checks.errors import UserError
+from alf_lite.settings.trainer_config import SEED
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -26,7 +27,7 @@ def train(flags: argparse.Namespace) -> None:
 
     if flags.list:
         return print(catalogue.listing())
-    conf, before = command.starting_conf(flags)
+    conf = command.starting_conf(flags)
     if flags.dataset:
         conf.bind("TrainerConfig.dataset", flags.dataset)
     if flags.ray_address:
@@ -34,11 +35,15 @@ def train(flags: argparse.Namespace) -> None:
             raise UserError("--ray_address needs collectors. Add --conf collectors, or bind TrainerConfig.collectors.")
         conf.bind("Collectors.ray_address", flags.ray_address)
     if flags.show:
-        return print(*catalogue.settings_in(conf), sep="\n")
+        from alf_lite.playback.opening import settings_chosen
+
+        if flags.seed is not None:
+            conf.bind(SEED, flags.seed)
+        return print(*catalogue.settings_in(conf, settings_chosen(conf)), sep="\n")
 
     from alf_lite.api.training import train_conf
 
-    train_conf(conf, flags.root_dir, before, name=[*flags.conf, ""][0], debug=flags.debug)
+    train_conf(conf, flags.root_dir, flags.seed, name=[*flags.conf, ""][0], debug=flags.debug)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -10,7 +10,10 @@ from alf_lite.checks.errors import UserError, import_extra
 from alf_lite.settings.trainer_config import CONFIG_FILE
 
 _SWEEPS = Path("sweeps")
-_MAY_CHANGE = tuple(f"Sweep.{name}:" for name in ("num_trials", "max_seconds", "cpus_per_trial", "gpus_per_trial"))
+_MAY_CHANGE = (
+    "TrainerConfig.trust:",
+    *(f"Sweep.{name}:" for name in ("num_trials", "max_seconds", "cpus_per_trial", "gpus_per_trial")),
+)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -21,9 +24,10 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def tune(flags: argparse.Namespace) -> None:
-    from alf_lite.settings.starting import new_folder
+    from alf_lite.settings.starting import bind_seed, new_folder, saved_conf
 
-    conf, before = command.starting_conf(flags)
+    conf, before = command.starting_conf(flags), saved_conf(flags.root_dir)
+    bind_seed(conf, flags.seed, before)
     root = flags.root_dir or new_folder(_SWEEPS, flags.conf[0])
     for change in conf.changes_from(before) if before else ():
         if not change.startswith(_MAY_CHANGE):

@@ -12,15 +12,15 @@ from alf_lite.checks.arguments import only_warning
 from alf_lite.environments.create import make_environment
 from alf_lite.environments.window import has_display
 from alf_lite.processes.seeds import derive_seeds, seed_generators
-from alf_lite.settings import values
-from alf_lite.settings.conf import Conf
-from alf_lite.settings.trainer_config import TrainerConfig
+from alf_lite.settings import record, values
+from alf_lite.settings.conf import Conf, bindings_of
+from alf_lite.settings.trainer_config import ENV_NAME, TrainerConfig
 from alf_lite.storage.stored_specs import StoredSpecs
 
 
 @contextlib.contextmanager
 def opened_run(
-    root_dir: Path, conf: Conf, seed: int | None = None, renders: bool = False, device: str | None = None
+    root_dir: Path | None, conf: Conf, seed: int | None = None, renders: bool = False, device: str | None = None
 ) -> Iterator[tuple[Any, Algorithm]]:
     """One environment and the algorithm, whose checkpoint is not loaded yet. ``seed`` defaults to the run's."""
     if not has_display():
@@ -34,9 +34,18 @@ def opened_run(
             yield env, build_algorithm(config, env)
 
 
+def settings_chosen(conf: Conf) -> dict[str, Any]:
+    """What the algorithm makes of each ``'auto'`` on the conf's environment, if it names one."""
+    has_auto = any(each.value == "auto" and each.selector != "TrainerConfig" for each in bindings_of(conf))
+    if not (has_auto and conf.get(ENV_NAME)):
+        return {}
+    with opened_run(None, conf, seed=0, device="cpu") as (_, algorithm):
+        return record.chosen_by(algorithm)
+
+
 def names_its_environment(conf: Conf) -> bool:
     """Whether another process can make it: false if only the training script or notebook had it."""
-    names = values.names_in([conf.get("TrainerConfig.environment_ctor") or conf.get("create_environment.env_name")])
+    names = values.names_in([conf.get("TrainerConfig.environment_ctor") or conf.get(ENV_NAME)])
     return all(name and not name.startswith("__main__:") for name in names)
 
 
@@ -48,12 +57,12 @@ def algorithm_for(root_dir: Path, conf: Conf, specs: StoredSpecs, device: str) -
 
 
 @contextlib.contextmanager
-def _config_for_acting(root_dir: Path, conf: Conf, device: str | None) -> Iterator[TrainerConfig]:
+def _config_for_acting(root_dir: Path | None, conf: Conf, device: str | None) -> Iterator[TrainerConfig]:
     """Without what only training reads, which may be an object that has no importable name."""
     for field in ("callbacks", "collectors", "hindsight", "batch_source"):
         conf = conf.without(f"TrainerConfig.{field}")
     # A run that was trained with a value which is now refused still opens.
     with only_warning(), conf.applied():
-        config = TrainerConfig(root_dir=str(root_dir))
+        config = TrainerConfig(root_dir=root_dir and str(root_dir))
         config.device, config.data_parallel = device or config.device, False
         yield config

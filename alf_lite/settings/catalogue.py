@@ -1,15 +1,17 @@
 """What the packaged confs are for, and what a conf sets."""
 
 import contextlib
+import inspect
 import itertools
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from alf_lite.checks.errors import UserError
 from alf_lite.settings import reading
 from alf_lite.settings.checking import configurable
-from alf_lite.settings.conf import Conf, bindings_of
+from alf_lite.settings.conf import Conf, redacted_bindings
 from alf_lite.settings.parameters import parameters_of, written_default
 
 # The comment that opens a conf starts with these words if the conf is only a part of others.
@@ -39,24 +41,48 @@ def refuse_fragment(name: str, conf: Conf) -> None:
             raise UserError(f"{Path(name).stem} cannot run alone. {' '.join(lines)}")
 
 
-def settings_in(conf: Conf) -> Iterator[str]:
-    """A conf's bindings with their meanings, and as comments the defaults of all else that it names."""
+def settings_in(conf: Conf, chosen: Mapping[str, Any]) -> Iterator[str]:
+    """A conf's bindings with their meanings, and as comments the values in force of all else that it names.
+
+    Args:
+        chosen: what the algorithm has made of ``'auto'`` and the like, by key.
+    """
     with conf.applied():
-        bindings = {each.key: each for each in bindings_of(conf)}
-        named = (
-            each.target for own in bindings.values() for each in reading.references_in(own.value) if each.text[0] == "@"
-        )
-        for target in dict.fromkeys([*(each.target for each in bindings.values() if each.parameter), *named]):
-            selector = target.rpartition("/")[2]
-            for name, parameter in parameters_of(configurable(selector, target).wrapped)[0].items():
-                binding = bindings.pop(f"{target}.{name}", None)
-                if binding or (name not in _GIVEN and written_default(parameter.default) != "required"):
-                    yield from _entry(
-                        str(binding or f"# {target}.{name}: by default {written_default(parameter.default)}"),
-                        parameter.meaning,
+        bindings = redacted_bindings(conf)
+        references = (each for own in bindings.values() for each in reading.references_in(own.value))
+        named = [each.target for each in references if each.text[0] == "@"]
+        targets = [*(each.target for each in bindings.values() if each.parameter), *named]
+        kinds = {target: configurable(target.rpartition("/")[2], target).wrapped for target in targets}
+        bases = {base for target in named for base in getattr(kinds[target], "__mro__", ())[1:]}
+        for target, kind in kinds.items():
+            for name, parameter in parameters_of(kind)[0].items():
+                key, default = f"{target}.{name}", written_default(parameter.default)
+                here = f"; on this task, {reading.written(chosen[key])}" if key in chosen else ""
+                if key in bindings:
+                    yield from _entry(f"{bindings[key]}{here.replace('; on', '  # On', 1)}", parameter.meaning)
+                elif name not in _GIVEN and default != "required" and (target in named or kind not in bases):
+                    owner = next((each for each in _stand_ins(target, name, kinds) if each in bindings), None)
+                    value = (
+                        f"{reading.written(bindings[owner].value)} from {owner}" if owner else f"by default {default}"
                     )
+                    yield from _entry(f"# {key}: {value}{here}", parameter.meaning)
             yield ""
-        yield from map(str, bindings.values())
+        yield from (str(each) for each in bindings.values() if not _is_listed(each, kinds))
+
+
+def _stand_ins(target: str, name: str, kinds: Mapping[str, Any]) -> Iterator[str]:
+    """The keys whose values reach that parameter, the strongest first: wider scopes, then base classes."""
+    scope = target.rpartition("/")[0]
+    for base in getattr(kinds[target], "__mro__", [kinds[target]]):
+        for other in sorted((each for each in kinds if kinds[each] is base), key=len, reverse=True):
+            if not (wider := other.rpartition("/")[0]) or f"{scope}/".startswith(f"{wider}/"):
+                yield f"{other}.{name}"
+        if "__init__" in vars(base) and name in inspect.signature(base.__init__).parameters:
+            return  # This class passes its own value on.
+
+
+def _is_listed(binding: reading.Binding, kinds: Mapping[str, Any]) -> bool:
+    return bool(binding.parameter) and binding.parameter in parameters_of(kinds[binding.target])[0]
 
 
 def _entry(line: str, meaning: str) -> list[str]:

@@ -1,5 +1,6 @@
 """Check a binding against the configurable that it names, before gin takes it."""
 
+import collections
 import contextlib
 import dataclasses
 import inspect
@@ -15,6 +16,8 @@ from alf_lite.settings import gin_state
 from alf_lite.settings.parameters import parameters_of
 from alf_lite.settings.reading import PACKAGED, Binding, Reference, references_in
 
+_MOST_DEPTH, _MOST_USES = 30, 1000
+
 
 def checked(binding: Binding, macros: Collection[str], is_plain: bool = True) -> Binding:
     """The binding, with ``1e6`` made an integer where one is wanted. Only a plain value's type is checked."""
@@ -28,6 +31,7 @@ def checked(binding: Binding, macros: Collection[str], is_plain: bool = True) ->
         value = nest.map_structure(lambda each: _unambiguous(each, binding.place), binding.value)
         binding = dataclasses.replace(binding, value=value)
     if not binding.parameter:
+        _refuse_ambiguous(binding, binding.value != 1)
         return binding
     entry = configurable(binding.selector, binding.place)
     if len(gin_state.REGISTRY.matching_selectors(binding.selector)) > 1:
@@ -40,7 +44,30 @@ def checked(binding: Binding, macros: Collection[str], is_plain: bool = True) ->
         hint = did_you_mean(binding.parameter, parameters)
         raise UserError(f"{binding.place}: {binding.selector} has no parameter {binding.parameter!r}.{hint}")
     is_ours = target.__module__.startswith("alf_lite.") and is_plain
-    return dataclasses.replace(binding, value=_typed(binding, parameters[binding.parameter].annotation, is_ours))
+    value = _typed(binding, parameters[binding.parameter].annotation, is_ours)
+    _refuse_ambiguous(binding, isinstance(value, int) or not (isinstance(value, float) or binding.ambiguous == "1.000"))
+    return dataclasses.replace(binding, value=value)
+
+
+def refuse_loops(bindings: Collection[Binding]) -> None:
+    """gin builds a macro or ``@Name()`` anew at each use, so a loop of them never ends, and a chain can explode."""
+    uses = collections.defaultdict[str, list[str]](list)
+    for binding in bindings:
+        built = (each.target for each in references_in(binding.value) if each.text[0] == "%" or each.text[-1] == ")")
+        uses[binding.target] += built
+    counts, last = dict.fromkeys(uses, 0), {}
+    for _ in range(_MOST_DEPTH):
+        if counts != last:
+            counts, last = {name: sum(1 + counts.get(each, 0) for each in uses[name]) for name in uses}, counts
+    for binding in sorted(reversed(list(bindings)), key=lambda each: bool(each.parameter)):
+        if counts[binding.target] != last[binding.target] or counts[binding.target] > _MOST_USES:
+            raise UserError(f"{binding.place}: {binding.target} refers to itself, or to too many other values.")
+
+
+def _refuse_ambiguous(binding: Binding, may_be_a_count: bool) -> None:
+    if binding.ambiguous and may_be_a_count:
+        few, many = binding.ambiguous.removesuffix(".000"), binding.ambiguous.replace(".", "")
+        raise UserError(f"{binding.place}: {binding.ambiguous} could mean {few} or {many}. Write one of those.")
 
 
 def configurable(selector: str, place: str) -> Any:

@@ -17,6 +17,9 @@ from alf_lite.checks.ranges import Count, Kind, NonNegative, Range, Share, Share
 #: The name of a run folder's conf, and the binding in it that holds the seed.
 CONFIG_FILE = "config.gin"
 SEED = "TrainerConfig.random_seed"
+#: The bindings that can say what a run trains on.
+ENV_NAME = "create_environment.env_name"
+TASK_KEYS = (ENV_NAME, "create_environment.addresses", "TrainerConfig.environment_ctor", "TrainerConfig.dataset")
 #: Where a run goes that is given no folder.
 RUNS = Path("runs")
 #: docs/run-folder.md says how the versions differ.
@@ -90,8 +93,8 @@ class TrainerConfig(_KnowsWhatWasGiven):
         whole_replay_buffer_training, clear_replay_buffer: these choose the source, where ``batch_source`` is not set.
             With the first false it is ``'replay'``, and with the second false it is ``'buffer'``.
         use_rollout_state: start a window from its stored recurrent state, and not from zeros.
-        initial_collect_steps: the steps before the first update, in which most replay algorithms act at random. It may
-            not exceed ``num_env_steps``, and with collectors it needs replay.
+        initial_collect_steps: the steps before the first update, in which most replay algorithms act at random, unless
+            there is an ``init_from``. It may not exceed ``num_env_steps``, and with collectors it needs replay.
         replay_buffer_length: the steps that are kept for each environment.
         max_replay_ratio: the most steps that are sampled for each one that is added; 0 is no limit.
         replay_device: where replay is kept, by default on the training device.
@@ -117,11 +120,12 @@ class TrainerConfig(_KnowsWhatWasGiven):
         init_from: a run or a checkpoint, whose weights and statistics a new run starts with.
         keep_best: also keep the checkpoint with the highest return or, given its name, another metric.
         model_version: which release's network layouts to build, by default the run's own.
-        episode_step_limit: the most steps that evaluation or ``complete_episodes`` waits for an episode; 0 is no limit.
-        mixed_precision: compute dense layers and convolutions in bfloat16, where the hardware has it.
+        episode_step_limit: evaluation, ``play`` and ``complete_episodes`` truncate an episode there; 0 is never.
+        mixed_precision: compute dense layers and convolutions in bfloat16. It is refused on hardware that lacks that.
         eval_temperatures: also evaluate by sampling at each of these.
         checkpoint_interval: also keep a checkpoint every so many iterations; 0 is never.
         dataset_buffer_length: recorded episodes with more steps than this stream from disk. 0 chooses by the memory.
+        trust: let the run that is resumed, and any teacher, import the code that they name, whoever wrote them.
     """
 
     root_dir: str | None
@@ -189,6 +193,7 @@ class TrainerConfig(_KnowsWhatWasGiven):
     eval_temperatures: Sequence[NonNegative] = ()
     checkpoint_interval: Count = 0
     dataset_buffer_length: Count = 0
+    trust: bool = False
 
     def __setattr__(self, name: str, value: Any) -> None:
         fields = self.__dataclass_fields__

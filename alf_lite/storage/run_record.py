@@ -4,13 +4,11 @@ import os
 from pathlib import Path
 
 from alf_lite.checks.errors import UserError
+from alf_lite.settings import signing
 from alf_lite.settings.trainer_config import CONFIG_FILE
 from alf_lite.storage.checkpointer import Checkpointer
-from alf_lite.storage.run_folder import METRICS_FILE, checkpoint_dir, write_atomically
+from alf_lite.storage.run_folder import METRICS_FILE, UNSAVED, checkpoint_dir, write_atomically
 from alf_lite.storage.weights import find_checkpoint
-
-#: This file lies in the folder of a run that has not saved yet.
-UNSAVED = ".unsaved"
 
 _EARLIER = "config-until-"
 
@@ -23,12 +21,15 @@ def conf_file(root_dir: Path, checkpoint: int | str = "latest") -> Path:
 
 
 def replace_conf(root_dir: Path, text: str, iteration: int) -> None:
-    """Have ``text`` be the conf of the checkpoints after ``iteration``. Those up to it keep theirs."""
+    """Have ``text`` be the conf of the checkpoints after ``iteration``. Those up to it keep theirs.
+
+    It is signed as this user's, so it must come from a conf that has been applied.
+    """
     if iteration and (old := conf_file(root_dir, iteration)).is_file():
         before = old.read_text(encoding="utf-8-sig")
-        if before != text:
+        if signing.unsigned(before) != text:
             write_atomically(root_dir / f"{_EARLIER}{iteration}.gin", before)
-    write_atomically(root_dir / CONFIG_FILE, text)
+    write_atomically(root_dir / CONFIG_FILE, signing.signed(text))
     for until, path in _earlier_confs(root_dir):
         if until > iteration:
             path.unlink()

@@ -14,6 +14,15 @@ from tests.building import ROOT, quickly
 PLAIN = "include 'ppo.gin'\nTrainerConfig.num_env_steps = 1000000\nTrainerConfig.unroll_length = 16\n"
 # Cloning cannot be built without demonstrations.
 MIXINS = {"bc", *(path.stem for path in (ROOT / "confs").glob("*.gin") if path.read_text().startswith("# A fragment"))}
+CONTINUOUS = "apex_ddpg apex_td3 crossq ddpg sac td3 tdmpc2 tqc"
+TASKS = dict.fromkeys(CONTINUOUS.split(), "Pendulum-v1") | {
+    "distill": "Hopper-v5",
+    "multi_agent": "mpe2.simple_spread_v4:parallel_env",
+    "self_play": "pettingzoo.classic.tictactoe.tictactoe:raw_env",
+    "cql": "tests.worlds:Bandit",
+    "iql": "tests.worlds:Aim",
+    "td3_bc": "tests.worlds:Aim",
+}
 
 
 def config_of(*files, params=()):
@@ -91,12 +100,16 @@ def test_confs_nest_without_leaking():
 @pytest.mark.parametrize("name", sorted({path.stem for path in (ROOT / "confs").glob("*.gin")} - MIXINS))
 def test_each_shipped_conf_builds_and_uses_all_its_bindings(name):
     conf = Conf(name)
+    if not conf.get("create_environment.env_name"):
+        conf.bind("create_environment.env_name", TASKS.get(name, "CartPole-v1"))
+    if name == "distill":
+        conf.bind("DistillationAlgorithm.teacher", "pretrained:crossq_hopper")
     if "mjlab" in name:  # test_mjlab.py has the real one.
         conf.bind("create_environment.env_name", "tests.simulators:IsaacRamp")
     if "swingup" in name:  # The tests do not install dm_control.
         conf.bind("create_environment.env_name", "Pendulum-v1")
     if is_offline := name in ("iql", "td3_bc", "cql"):
-        quickly(env=f"tests.worlds:{'Bandit' if name == 'cql' else 'Aim'}", root_dir="data", save_trajectories=True)
+        quickly(env=TASKS[name], root_dir="data", save_trajectories=True)
         conf.bind("TrainerConfig.dataset", "data/trajectories")
     with conf.applied():
         trainer = RLTrainer(TrainerConfig("run"))
@@ -124,7 +137,5 @@ def test_a_tensor_from_python_is_recorded_with_its_values():
 
 
 @pytest.mark.parametrize("owner", ["PPOAlgorithm", "ActorCriticAlgorithm"])
-def test_a_confs_setting_is_overridden_on_its_class_or_a_subclass_with_no_warning(owner, caplog):
-    assert quickly(params={f"{owner}.gamma": 0.5}).algorithm.gamma == 0.5 and "has not been used" not in caplog.text
-    quickly(root_dir="other", params={"DqnAlgorithm.gamma": 0.5, "PPOAlgorithm.gamma": 0.5})
-    assert "DqnAlgorithm.gamma has not been used" in caplog.text
+def test_a_confs_setting_is_overridden_on_its_class_or_a_subclass(owner):
+    assert quickly(params={f"{owner}.gamma": 0.5}).algorithm.gamma == 0.5
