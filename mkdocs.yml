@@ -18,6 +18,7 @@ nav:
       - environments.md
       - run-folder.md
       - play.md
+      - trust.md
   - More ways to learn:
       - replay.md
       - trajectories.md

@@ -164,7 +164,7 @@ def test_a_users_configurable_wins_over_ours_of_the_same_name():
         "import my_loggers\nTorchOptimizer.file = 'mine'\nTrainerConfig.callbacks = [@TorchOptimizer()]"
     )
     # Another process, since gin's registry would keep the name for the rest of the tests.
-    run_python("-m", "alf_lite.bin.train", "--conf=ppo", "--conf=mine.gin", "--root_dir=run", *SHORT)
+    run_python("-m", "alf_lite.bin.train", "--conf=ppo_cartpole", "--conf=mine.gin", "--root_dir=run", *SHORT)
     assert Path("mine").exists() and Conf("run/config.gin").get("TorchOptimizer.file") == "mine"
 
 

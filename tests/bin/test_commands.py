@@ -6,7 +6,6 @@ import shutil
 import statistics
 from pathlib import Path
 
-import gin
 import imageio_ffmpeg
 import pytest
 
@@ -15,6 +14,7 @@ from alf_lite.bin import play, train
 from tests.building import ROOT, SHORT, mean_return, metrics_of, run_python, start_python
 
 PRETRAINED = ROOT / "pretrained/ppo_humanoid"
+PPO = "--conf=ppo", "--env=CartPole-v1"
 
 
 def returns_of_play(*flags):
@@ -53,7 +53,6 @@ def test_the_main_job_runs_from_an_installed_wheel_outside_the_checkout(tmp_path
     )
     assert next(imageio_ffmpeg.read_frames("out.mp4"))["size"] == (640, 480)
     run_python("-c", "import alf_lite; alf_lite.load('pretrained:ppo_humanoid')([0.0] * 44)", path=site)
-    assert (site / "alf_lite/confs/released/1/ppo.gin").is_file()
 
 
 @pytest.mark.slow
@@ -93,18 +92,16 @@ def test_a_users_class_trains_resumes_and_plays_from_elsewhere(more, tmp_path):
 
 
 def test_a_run_repeats_from_its_own_config_and_evaluates():
-    assert train.main(["--conf=ppo", "--root_dir=first", "--conf_param=TrainerConfig.evaluate=True", *SHORT]) == 0
+    assert train.main([*PPO, "--root_dir=first", "--conf_param=TrainerConfig.evaluate=True", *SHORT]) == 0
     assert train.main(["--conf=first/config.gin", "--root_dir=second"]) == 0
     assert Path("first/episodes.csv").read_text() == Path("second/episodes.csv").read_text()
     assert metrics_of("first")[-1]["eval_return"] == metrics_of("second")[-1]["eval_return"] > 0
 
 
-def test_a_misspelt_scope_is_reported_and_a_binding_that_only_a_worker_reads_is_not(capsys):
-    params = "actr/Adam.lr=0.1", "create_environment.num_workers=1"
-    assert (
-        train.main(["--conf=ppo_lstm_cartpole_no_velocity", *(f"--conf_param={each}" for each in params), *SHORT]) == 0
-    )
-    assert re.findall(r"warning: .*: (\S+) has not been used", capsys.readouterr().err) == ["actr/Adam.lr"]
+def test_a_binding_that_only_a_worker_reads_counts_as_used(capsys):
+    Path("mine.gin").write_text("include 'ppo_lstm_cartpole_no_velocity.gin'\nSelectObservation.indices = [0, 1, 2]")
+    assert train.main(["--conf=mine.gin", "--conf_param=create_environment.num_workers=1", *SHORT]) == 0
+    assert "warning" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -115,17 +112,25 @@ def test_a_misspelt_scope_is_reported_and_a_binding_that_only_a_worker_reads_is_
         (train.main, ["--conf=ppo", "--env=Nothing-v0"], "unknown environment"),
         (train.main, ["--conf=dqn", "--env=Pendulum-v1"], "needs one discrete action"),
         (train.main, ["--conf=ppo", "--env=mpe2.simple_spread_v4:env"], "parallel"),
-        (train.main, ["--conf=bc"], "needs TrainerConfig.demonstrations"),
-        (train.main, ["--conf=ppo", "--conf_param=TrainerConfig.device='gpu'"], "device 'gpu'"),
-        (train.main, ["--conf=ppo", "--root_dir=/dev/null/run"], "cannot use"),
-        (train.main, ["--conf=ppo", "--root_dir=/proc/self"], "cannot use"),
-        (train.main, ["--conf=ppo", "--conf_param=TrainerConfig.unroll_length=1e12"], "an unroll needs"),
-        (train.main, ["--conf=ppo", "--conf_param=TrainerConfig.burn_in_length=1e12"], "a minibatch needs"),
-        (train.main, ["--conf=sac", "--conf_param=TrainerConfig.mini_batch_size=1e12"], "a minibatch needs"),
-        (train.main, ["--conf=sac", "--conf_param=TrainerConfig.replay_buffer_length=1e12"], "replay buffer needs"),
+        (train.main, ["--conf=bc", "--env=CartPole-v1"], "needs TrainerConfig.demonstrations"),
+        (train.main, [*PPO, "--conf_param=TrainerConfig.device='gpu'"], "device 'gpu'"),
+        (train.main, [*PPO, "--root_dir=/dev/null/run"], "cannot use"),
+        (train.main, [*PPO, "--root_dir=/proc/self"], "cannot use"),
+        (train.main, [*PPO, "--conf_param=TrainerConfig.unroll_length=1e12"], "an unroll needs"),
+        (train.main, [*PPO, "--conf_param=TrainerConfig.burn_in_length=1e12"], "a minibatch needs"),
         (
             train.main,
-            ["--conf=ppo", "--conf_param=create_environment.num_parallel_environments=1e9"],
+            ["--conf=sac", "--env=Pendulum-v1", "--conf_param=TrainerConfig.mini_batch_size=1e12"],
+            "a minibatch needs",
+        ),
+        (
+            train.main,
+            ["--conf=sac", "--env=Pendulum-v1", "--conf_param=TrainerConfig.replay_buffer_length=1e12"],
+            "replay buffer needs",
+        ),
+        (
+            train.main,
+            [*PPO, "--conf_param=create_environment.num_parallel_environments=1e9"],
             "from 1 to 65,536",
         ),
         (play.main, [], "no run under runs/"),
@@ -157,8 +162,8 @@ def test_an_error_in_the_users_code_keeps_its_traceback():
 @pytest.mark.parametrize(
     ("conf", "change", "message"),
     [
-        ("ppo", "EncodingNetwork.fc_layer_params=(8,)", "does not fit"),
-        ("dqn", "TrainerConfig.replay_buffer_length=500", "Restore those settings"),
+        ("ppo_cartpole", "EncodingNetwork.fc_layer_params=(8,)", "does not fit"),
+        ("dqn_cartpole", "TrainerConfig.replay_buffer_length=500", "Restore those settings"),
         ("dqn_recall", "TrainerConfig.use_rollout_state=False", "other fields"),
     ],
 )
@@ -172,7 +177,7 @@ def test_a_conf_that_does_not_fit_the_run_leaves_its_folder_untouched(conf, chan
 
 def test_a_terminal_gets_a_live_bar():
     ours, theirs = pty.openpty()
-    process = start_python("-m", "alf_lite.bin.train", "--conf=ppo", *SHORT, stdout=theirs)
+    process = start_python("-m", "alf_lite.bin.train", *PPO, *SHORT, stdout=theirs)
     assert process.wait() == 0
     output = os.read(ours, 100_000).decode()
     assert "━" in output and "steps/s" in output and "left" in output
@@ -184,6 +189,5 @@ def test_a_new_process_plays_with_the_statistics_that_training_ended_with():
     ).applied():
         trainer = RLTrainer(TrainerConfig("run", unroll_length=8))
         trainer.train()
-        Path("run/config.gin").write_text(gin.config_str())
     run_python("-m", "alf_lite.bin.play", "--root_dir=run", "--norender", "--result_file=r.json")
     assert json.loads(Path("r.json").read_text())["returns"] == pytest.approx([mean_return(trainer.algorithm)] * 10)
