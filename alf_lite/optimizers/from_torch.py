@@ -20,13 +20,15 @@ from alf_lite.settings.declaring import configurable
 #: One of our rules, or a class or function that makes a ``torch.optim.Optimizer`` from a list of parameters.
 OptimizerLike = Optimizer | Callable[..., torch.optim.Optimizer]
 
+_SHARED_WITH_MUON = ("lr", "weight_decay")
+
 
 @configurable
 class TorchOptimizer(Optimizer):
     """Adds a schedule and clipping to a ``torch.optim`` class, which can also be the ``optimizer`` by itself.
 
     Each update gives it one gradient, so ``LBFGS`` takes one step with no line search. ``Muon`` moves matrices
-    only, and ``torch.optim.AdamW`` moves the other parameters at the same learning rate.
+    only, and ``torch.optim.AdamW`` moves the other parameters at the same learning rate and any weight decay given.
 
     Args:
         optimizer_class: a class, its name in ``torch.optim``, or a function of the list of parameters.
@@ -43,7 +45,6 @@ class TorchOptimizer(Optimizer):
         gradient_clipping: PositiveSchedule | None = None,
         clip_by_global_norm: bool = True,
     ) -> None:
-        super().__init__(0.0 if lr is None else lr, 0.0, gradient_clipping, clip_by_global_norm)
         if isinstance(optimizer_class, str):
             known = [name for name in torch.optim.__all__ if name[0].isupper()]
             if optimizer_class not in known:
@@ -52,12 +53,17 @@ class TorchOptimizer(Optimizer):
             optimizer_class = getattr(torch.optim, optimizer_class)
         self.optimizer_class: Any = optimizer_class
         self.lr: Any = lr
-        self.options, self.factors = dict(options or {}), list[Callable[[], Any]]()
+        self.options = dict(options or {})
+        self.gradient_clipping, self.clip_by_global_norm = gradient_clipping, clip_by_global_norm
+        if lr is not None and "lr" in self.options:
+            raise UserError("TorchOptimizer got both lr and options['lr']. Give only lr.")
 
-    def scaled(self, factor: Callable[[], Any]) -> Optimizer:
-        scaled = copy.copy(self)
-        scaled.factors = [*self.factors, factor]
-        return scaled
+    @property
+    def factors(self) -> list[Callable[[], Any]]:
+        return [each._factor for each in self.lineage()[:-1]]
+
+    def _scaled_settings(self, factor: Callable[[], Any]) -> dict[str, Any]:
+        return {}
 
 
 def as_rule(given: Any) -> Optimizer | None:
@@ -79,6 +85,7 @@ class TorchGroup(ParameterGroup):
 
     def __init__(self, rule: TorchOptimizer, parameters: Sequence[nn.Parameter], loss: str | None) -> None:
         super().__init__(rule, parameters, loss)
+        self._options, self._kind = dict(rule.options), rule.optimizer_class
         self._uncompiled_step = torch.compiler.disable(self._step)
 
     def prepare(self) -> None:
@@ -119,6 +126,7 @@ class TorchGroup(ParameterGroup):
             return
         rule = self.rule
         self.prepare()
+        self._follow_options()
         rule.clip(gradients)
         for (_, group), initial in (
             zip(self._groups, self._initial, strict=True) if rule.lr is not None or rule.factors else ()
@@ -132,6 +140,19 @@ class TorchGroup(ParameterGroup):
                     each.grad = None if each.grad is None else each.grad.to_sparse()
             # In a single iteration, LBFGS reads the gradient that is already there, and makes no use of the loss.
             optimizer.step(*[lambda: 0.0] * isinstance(optimizer, torch.optim.LBFGS))
+
+    def _follow_options(self) -> None:
+        """Hand on the options that have been changed since the last step."""
+        if self.rule.optimizer_class is not self._kind:
+            raise UserError("TorchOptimizer.optimizer_class cannot change. Set the algorithm's default_optimizer.")
+        for key, value in self.rule.options.items():
+            if value is not self._options.get(key):
+                if key not in (known := self._optimizers[0].defaults):
+                    raise UserError(f"{self._kind!r} has no option {key!r}.{did_you_mean(key, known)}")
+                self._options[key] = value
+                for (optimizer, group), initial in zip(self._groups, self._initial, strict=True):
+                    if optimizer is self._optimizers[0] or key in _SHARED_WITH_MUON:
+                        group[key] = initial[key] = value
 
     @property
     def _groups(self) -> list[tuple[Any, dict[str, Any]]]:
@@ -153,18 +174,21 @@ class TorchGroup(ParameterGroup):
             made = [make(own, **options)] if own else []
         except (TypeError, ValueError) as error:
             raise UserError(f"the optimizer {make!r} could not be made: {error}") from error
+        given = {**getattr(make, "keywords", {}), **options}
         for optimizer in made:
-            _check(optimizer, make)
+            _check(optimizer, make, given)
         if others:
-            made.append(torch.optim.AdamW(others, **{"lr": made[0].defaults["lr"]} if made else {}))
+            made.append(torch.optim.AdamW(others, **{key: given[key] for key in _SHARED_WITH_MUON if key in given}))
         return made
 
 
-def _check(optimizer: Any, make: Any) -> None:
+def _check(optimizer: Any, make: Any, given: Mapping[str, Any]) -> None:
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise UserError(f"{make!r} made a {type(optimizer).__name__}, not a torch.optim.Optimizer.")
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     if isinstance(optimizer, torch.optim.LBFGS) and not optimizer.defaults["line_search_fn"]:
+        if given.get("max_iter", 1) != 1:
+            raise UserError("an update gives LBFGS one gradient, so it takes one iteration. Leave max_iter out.")
         optimizer.param_groups[0]["max_iter"] = 1
     elif closure and closure.default is closure.empty:
         raise UserError(

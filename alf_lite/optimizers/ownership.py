@@ -1,14 +1,16 @@
 """Which optimizer moves which parameter, in a tree of algorithms."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from alf_lite.capture.traceable import is_users
 from alf_lite.checks.errors import UserError
 from alf_lite.optimizers.from_torch import OptimizerLike, TorchGroup, TorchOptimizer, as_rule
 from alf_lite.optimizers.groups import ParameterGroup
+from alf_lite.optimizers.rules import Optimizer
 
 
 class Default(enum.Enum):
@@ -29,29 +31,77 @@ class Ownership:
     def __init__(
         self, module: nn.Module, claims: Sequence[Claim], default: OptimizerLike | None, children: Sequence["Ownership"]
     ) -> None:
-        self._module = module
-        self.groups: list[ParameterGroup] = list(dict.fromkeys(group for child in children for group in child.groups))
-        self._owned = {parameter for group in self.groups for parameter in group.parameters}
-        known = set(module.parameters())
-        for optimizer, modules, loss in [*claims, *([Claim(default, [module], None)] if default else [])]:
+        self._module, self._claims = module, list(claims)
+        self._is_root, self._first_names = False, set(dir(module))
+        self._rules: dict[Any, Optimizer | None] = {}
+        self._assign(default, children)
+
+    def refresh(
+        self, replaced: Mapping[Any, Any], default: OptimizerLike | None, children: Sequence["Ownership"]
+    ) -> None:
+        """Assign the parameters as they are now. A claim passes to the successor of what has been ``replaced``.
+
+        A parameter keeps its moments, and a new one starts without.
+        """
+        saved = {each: state for group in self.groups for each, state in group.state_by_parameter().items()}
+        self._claims = [
+            Claim(
+                _successor(optimizer, replaced),
+                [new for part in modules if (new := replaced.get(part, part)) is not None],
+                loss,
+            )
+            for optimizer, modules, loss in self._claims
+        ]
+        for group in self._assign(default, children):
+            group.load(saved)
+        if self._is_root:
+            self.check_complete()
+
+    def _assign(self, default: OptimizerLike | None, children: Sequence["Ownership"]) -> list[ParameterGroup]:
+        """Returns the groups that are not a child's."""
+        module, own = self._module, list[ParameterGroup]()
+        inherited = list(dict.fromkeys(group for child in children for group in child.groups))
+        self._owned = {parameter for group in inherited for parameter in group.parameters}
+        known, name = set(module.parameters()), type(module).__name__
+        if not is_users(type(module)):  # Its loss cannot use what a callback has attached, such as a copy of the actor.
+            named = module.named_parameters(remove_duplicate=False)
+            self._owned |= known - {each for path, each in named if path.partition(".")[0] in self._first_names}
+        for optimizer, modules, loss in [
+            *self._claims,
+            *([Claim(Default.OPTIMIZER, [module], None)] if default else []),
+        ]:
             if optimizer is Default.OPTIMIZER and not default:
-                name = type(module).__name__
                 raise UserError(f"{name} has no optimizer for its {loss}. Pass {loss}_optimizer= or optimizer=.")
-            rule = as_rule(default if optimizer is Default.OPTIMIZER else optimizer)
+            rule = self._rule(default if optimizer is Default.OPTIMIZER else optimizer)
             found = (
                 each for part in modules for each in (part.parameters() if isinstance(part, nn.Module) else [part])
             )
-            parameters = [each for each in dict.fromkeys(found) if each.requires_grad and each not in self._owned]
+            trained = [each for each in dict.fromkeys(found) if each.requires_grad]
+            parameters = [each for each in trained if each not in self._owned]
             if not known.issuperset(parameters):
+                raise UserError(f"{name}.add_optimizer got a module that is not one of its attributes.")
+            if trained and not parameters and optimizer not in (Default.OPTIMIZER, None):
                 raise UserError(
-                    f"{type(module).__name__}.add_optimizer got a module that is not one of its attributes."
+                    f"{name}.add_optimizer got a {type(modules[0]).__name__} whose parameters all have an optimizer "
+                    "already, so the new one would move nothing. Pass it to the constructor of the algorithm that "
+                    "trains them."
                 )
             if parameters:
                 kind: Any = TorchGroup if isinstance(rule, TorchOptimizer) else ParameterGroup
-                self.groups.append(kind(rule, parameters, loss))
+                own.append(kind(rule, parameters, loss))
                 self._owned.update(parameters)
+        self.groups: list[ParameterGroup] = inherited + own
+        return own
+
+    def _rule(self, given: Any) -> Optimizer | None:
+        """The same rule each time, since a callback may have changed the one that was made of a torch class."""
+        if given not in self._rules:
+            self._rules[given] = as_rule(given)
+        return self._rules[given]
 
     def check_complete(self) -> None:
+        """For the outermost algorithm, whose optimizer may take what the others leave."""
+        self._is_root = True
         for group in self.groups:
             group.prepare()
         orphans = [
@@ -66,12 +116,20 @@ class Ownership:
 
     def state_dict(self) -> dict[str, Any]:
         names: dict[Any, str] = {parameter: name for name, parameter in self._module.named_parameters()}
-        return {names[each]: state for group in self.groups for each, state in group.state_by_parameter().items()}
+        states = (item for group in self.groups for item in group.state_by_parameter().items())
+        return {names[each]: state for each, state in states if each in names}  # A callback may just have replaced one.
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         saved: dict[Any, Any] = {each: state[name] for name, each in self._module.named_parameters() if name in state}
         for group in self.groups:
             group.load(saved)
+
+
+def _successor(optimizer: Any, replaced: Mapping[Any, Any]) -> Any:
+    if isinstance(optimizer, Optimizer) and "_source" in vars(optimizer):
+        source = as_rule(_successor(optimizer._source, replaced))
+        return optimizer if source is optimizer._source or not source else source.scaled(optimizer._factor)
+    return replaced.get(optimizer, optimizer)
 
 
 def nearest_children(module: nn.Module, kind: type) -> dict[str, Any]:

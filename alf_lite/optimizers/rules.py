@@ -1,6 +1,6 @@
 """Update rules, whose settings may be tensors. A rule holds no state, so one can serve many algorithms."""
 
-import copy
+import functools
 import math
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar
@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from alf_lite.capture import host
+from alf_lite.capture.traceable import is_users
+from alf_lite.checks.errors import UserError
 from alf_lite.checks.ranges import NonNegativeSchedule, PositiveSchedule, Range, Schedule
 from alf_lite.ops import torch_private
 from alf_lite.runtime.schedules import value_of
 from alf_lite.settings.declaring import configurable
+from alf_lite.settings.parameters import parameters_of
 
 Moments = dict[str, list[Tensor]]
 _Decay = Annotated[Schedule, Range(0, 1, below=True)]
@@ -43,10 +46,26 @@ class Optimizer:
         self.gradient_clipping, self.clip_by_global_norm = gradient_clipping, clip_by_global_norm
 
     def scaled(self, factor: Callable[[], Any]) -> "Optimizer":
-        """This rule, with its learning rate multiplied by ``factor()`` at each step."""
-        scaled = copy.copy(self)
-        scaled.lr = lambda: value_of(self.lr) * value_of(factor)
+        """This rule, with its learning rate multiplied by ``factor()`` at each step. It follows later changes."""
+        scaled = object.__new__(type(self))
+        vars(scaled).update(_source=self, _factor=factor, **self._scaled_settings(factor))
         return scaled
+
+    def lineage(self) -> list["Optimizer"]:
+        """This rule, and those that it was ``scaled`` from."""
+        return [self, *self._source.lineage()] if "_source" in vars(self) else [self]
+
+    def _scaled_settings(self, factor: Callable[[], Any]) -> dict[str, Any]:
+        return {"lr": functools.partial(_scaled_rate, self, factor)}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._source, name) if "_source" in vars(self) else object.__getattribute__(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A name that the rule never reads would change nothing."""
+        if not is_users(type(self)) and name not in (known := _settings_of(type(self))):
+            raise UserError(f"{type(self).__name__} has no setting {name!r}. It has {', '.join(known)}.")
+        super().__setattr__(name, value)
 
     def apply(self, parameters: list[Tensor], gradients: list[Tensor], moments: Moments) -> None:
         """Move ``parameters`` and ``moments`` in place."""
@@ -56,6 +75,15 @@ class Optimizer:
         if self.gradient_clipping is not None:
             for part in [gradients] if self.clip_by_global_norm else [[each] for each in gradients]:
                 _clip_together(part, value_of(self.gradient_clipping))
+
+
+def _scaled_rate(rule: Optimizer, factor: Callable[[], Any]) -> Any:
+    return value_of(rule.lr) * value_of(factor)
+
+
+@functools.cache
+def _settings_of(kind: type) -> list[str]:
+    return list(parameters_of(kind)[0])
 
 
 def _clip_together(gradients: list[Tensor], limit: Any) -> None:

@@ -48,6 +48,26 @@ def test_a_schedule_clipping_and_options_reach_the_class():
     assert weight.item() == pytest.approx(-1.0 * 2 - 0.5 * 3)
 
 
+def test_an_option_that_is_changed_later_reaches_the_class():
+    rule, weight = optimizers.TorchOptimizer("SGD", 1.0), torch.nn.Parameter(torch.ones(()))
+    group = TorchGroup(rule.scaled(lambda: 1.0), [weight], None)
+    minimize([group], {"loss": 0 * weight})
+    rule.lr, rule.options["weight_decay"] = 0.5, 0.5
+    minimize([group], {"loss": 0 * weight})
+    assert weight.item() == 0.75
+    rule.options["decay"] = 1
+    with pytest.raises(UserError, match="has no option 'decay'"):
+        minimize([group], {"loss": 0 * weight})
+
+
+@pytest.mark.parametrize("decay", [0.0, 0.5])
+def test_muons_weight_decay_holds_for_the_parameters_that_are_no_matrices(decay):
+    matrix, bias = torch.nn.Parameter(torch.ones(2, 2)), torch.nn.Parameter(torch.ones(2))
+    group = TorchGroup(optimizers.TorchOptimizer("Muon", 0.5, {"weight_decay": decay}), [matrix, bias], None)
+    minimize([group], {"loss": 0 * (matrix + bias).sum()})
+    assert bias.tolist() == [1 - 0.5 * decay] * 2
+
+
 def test_a_factor_scales_the_rate_that_a_partial_set():
     weight = torch.nn.Parameter(torch.zeros(()))
     group = TorchGroup(as_rule(functools.partial(torch.optim.SGD, lr=0.5)).scaled(lambda: 0.1), [weight], None)
@@ -82,6 +102,8 @@ def test_a_run_resumes_under_another_optimizer(before, after):
         (lambda: optimizers.TorchOptimizer("RAdm"), "Did you mean 'RAdam'"),
         (lambda: optimizers.TorchOptimizer("Adam", options={"beta": 1}), "could not be made.*beta"),
         (lambda: functools.partial(torch.optim.LBFGS, line_search_fn="strong_wolfe"), "compute the loss again"),
+        (lambda: functools.partial(torch.optim.LBFGS, max_iter=5), "Leave max_iter out"),
+        (lambda: optimizers.TorchOptimizer("SGD", 0.1, {"lr": 0.2}), "both lr and"),
         (lambda: len, "made a int"),
     ],
 )

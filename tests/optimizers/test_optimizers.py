@@ -2,8 +2,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from alf_lite import optimizers
+from alf_lite import UserError, algorithms, optimizers
 from alf_lite.optimizers.groups import ParameterGroup, minimize
+from tests.building import build, with_adam, world
 
 
 @pytest.mark.parametrize(
@@ -39,6 +40,26 @@ def test_gradients_are_clipped_together_or_apart(limit, together, expected, comp
         {"loss": 3 * a + 4 * b},
     )
     assert [a.item(), b.item()] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("rule", "name"),
+    [
+        (optimizers.Adam(), "learning_rate"),
+        (optimizers.SGD(), "betas"),
+        (optimizers.TorchOptimizer("SGD"), "weight_decay"),
+    ],
+)
+def test_a_setting_that_a_rule_lacks_cannot_be_set(rule, name):
+    with pytest.raises(UserError, match=f"has no setting '{name}'. It has .*lr"):
+        setattr(rule, name, 0.1)
+
+
+def test_an_optimizer_that_would_move_nothing_is_refused():
+    sac = build(with_adam(algorithms.SacAlgorithm), world("Aim"))
+    sac.add_optimizer(optimizers.SGD(), [sac.actor])
+    with pytest.raises(UserError, match="all have an optimizer already"):
+        sac.train_iter()
 
 
 def test_a_tied_loss_moves_only_its_own_parameters():
