@@ -55,6 +55,10 @@ def test_hooks_validation_and_tracing_settings_can_be_read():
     layers = [torch.nn.Linear(1, 1) for _ in range(3)]
     layers[1].register_forward_pre_hook(print), layers[2].bias.register_hook(print)
     assert [*map(torch_private.has_hooks, layers)] == [False, True, True]
+    count = torch_private.hooks_registered()
+    with torch.nn.modules.module.register_module_forward_hook(print):
+        assert torch_private.has_hooks(layers[0]) and torch_private.hooks_registered() > count
+    assert [list(each) for each in torch_private.members_of(layers[0])] == [[], ["weight", "bias"]]
     for validates in (False, True):
         torch.distributions.Distribution.set_default_validate_args(validates)
         assert torch_private.validates_arguments() is validates

@@ -6,8 +6,6 @@ from typing import Any
 
 from torch import nn
 
-from alf_lite.ops import torch_private
-
 _TRUSTED = {"alf_lite", "torch", "gin", "abc", "builtins", "dataclasses", "typing"}
 
 
@@ -40,9 +38,9 @@ def _objection(part: Any, is_covered: bool) -> str | None:
         return f"{kind.__name__} does not declare traceable = True"
     if not isinstance(part, nn.Module):
         return None
+    if any(_is_replaced(part, name) for name in vars(part)):
+        return f"a {type(part).__name__} has a method that was replaced"
     is_covered = is_covered or is_declared(part)
-    if not is_covered and (torch_private.has_hooks(part) or any(_is_replaced(part, name) for name in vars(part))):
-        return f"a {type(part).__name__} has a hook, or a method that was replaced"
     return next(filter(None, (_objection(child, is_covered) for child in part.children())), None)
 
 
@@ -69,4 +67,4 @@ def is_users(code: Any) -> bool:
 
 
 def _is_replaced(part: Any, name: str) -> bool:
-    return inspect.isfunction(getattr(type(part), name, None))
+    return callable(vars(part)[name]) and inspect.isfunction(getattr(type(part), name, None))

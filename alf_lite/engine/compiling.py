@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from alf_lite.capture.traceable import is_users
 from alf_lite.ops import torch_private
 from alf_lite.runtime import run
 from alf_lite.runtime.schedules import ScheduleTensors
@@ -16,12 +17,16 @@ _EAGER_CALLS = 2
 _TRACING = {"trace_autograd_ops": True, "recompile_limit": 64, "allow_rnn": True}
 # This takes Python out from between the kernels.
 _ON_CPU: dict[str, Any] = {"cpp_wrapper": True, "size_asserts": False}
-_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
+_CODE = (type, types.FunctionType, types.BuiltinFunctionType)
 
 
 def _worth_checking(guards: Sequence[Any]) -> list[bool]:
-    """Each call checks that its tensors and settings are as traced, but not that global names mean the same code."""
-    return [not (guard.is_global and isinstance(guard.value, _CODE)) for guard in guards]
+    """Each call checks that its tensors and settings are as traced, but not that a library's code is the same."""
+    return [not (guard.is_global and _is_a_librarys(guard.value)) for guard in guards]
+
+
+def _is_a_librarys(value: Any) -> bool:
+    return isinstance(value, types.ModuleType) or (isinstance(value, _CODE) and not is_users(value))
 
 
 class Compiled:

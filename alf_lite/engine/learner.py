@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,20 +16,18 @@ from alf_lite.engine import summaries
 from alf_lite.engine.compiling import Compiled
 from alf_lite.engine.program import Capture, Program
 from alf_lite.engine.protocol import Trainable
-from alf_lite.networks import modes
+from alf_lite.networks import EncodingNetwork, modes
 from alf_lite.ops import devices, tensors
 from alf_lite.runtime import summary
-from alf_lite.settings.trainer_config import TrainerConfig
+from alf_lite.runtime.run import Run
 from alf_lite.sources.base import BatchSource, Unroll
-
-_log = logging.getLogger(__name__)
 
 
 class Learner:
-    def __init__(
-        self, algorithm: Trainable, config: TrainerConfig, source: BatchSource, capture: Capture | None
-    ) -> None:
+    def __init__(self, algorithm: Trainable, run: Run, source: BatchSource, capture: Capture | None) -> None:
+        config, self._model_version = run.config, run.model_version
         self._algorithm, self._config, self._source = algorithm, config, source
+        self._may_compile = lambda: config.compile is True and capture and not capture.has_hooks
         #: Whether ``program`` also cuts its batch from a plan, and gives the source its feedback.
         self.takes_plans = bool(capture) and source.is_traceable
         update = self._update_from if self.takes_plans else self._update
@@ -40,18 +37,31 @@ class Learner:
         self._last: tuple[Experience, LossInfo] | None = None
         #: Functions that see each batch and its ``train_info``, after the update.
         self.observers: list[Callable[[Experience, Nest], None]] = []
-        if config.mixed_precision and not devices.has_bfloat16(algorithm.device):
-            _log.warning("TrainerConfig.mixed_precision has no effect: %s has no bfloat16 products.", algorithm.device)
+        self._has_own_train_step = algorithm._has_own_train_step()
+        self.refuse_idle_settings()
+
+    def refuse_idle_settings(self) -> None:
+        """Layers and settings that would do nothing. A run of an earlier model version goes on without them."""
+        algorithm, name = self._algorithm, type(self._algorithm).__name__
+        if self._model_version < 3 or not algorithm.update_rules():
+            return
         # An on-policy update must see the policy that acted.
-        self._regularizes = bool(modes.regularizers(algorithm)) and not algorithm.is_on_policy()
-        if not self._regularizes and (idle := [each for each in modes.regularizers(algorithm) if each.training]):
-            names = ", ".join(sorted({type(each).__name__ for each in idle}))
-            _log.warning("%s is on-policy, so these stay in evaluation mode: %s.", type(algorithm).__name__, names)
+        if algorithm.is_on_policy() and (idle := [each for each in modes.regularizers(algorithm) if each.training]):
+            raise UserError(
+                f"{name} is on-policy, so it cannot train with {type(idle[0]).__name__}'s dropout or batch statistics. "
+                "Remove that layer, call .eval() on it, or use PPO."
+            )
+        if self._config.mixed_precision:
+            remedy = "Set TrainerConfig.mixed_precision = False"
+            if not devices.has_bfloat16(algorithm.device):
+                raise UserError(f"{algorithm.device} has no bfloat16 products, so it would only be slower. {remedy}.")
+            if not any(isinstance(each, EncodingNetwork) for each in algorithm.modules()):
+                raise UserError(f"{name} has no built-in network. {remedy}, and use torch.autocast in your own.")
 
     @property
     def recomputes(self) -> bool:
         """Whether an on-policy update runs the policy again, so that the rollout need not record its graph."""
-        return not self.program.refusal and not self._config.complete_episodes
+        return self._has_own_train_step or (not self.program.refusal and not self._config.complete_episodes)
 
     def update(self, batch: Experience, train_info: Nest = None) -> LossInfo:
         """One update. ``train_info`` is the rollout's, with its graph; by default it is computed anew."""
@@ -87,8 +97,8 @@ class Learner:
 
     def _update(self, batch: Experience, train_info: Nest = None) -> tuple[Experience, LossInfo]:
         # An update through the rollout's own graph cannot be compiled apart from the rollout.
-        is_guarded = self.program.refusal and self._config.compile is True and train_info is None
-        with modes.regularized(self._algorithm) if self._regularizes else contextlib.nullcontext():
+        is_guarded = self.program.refusal and self._may_compile() and train_info is None
+        with modes.regularized(self._algorithm) if not self._algorithm.is_on_policy() else contextlib.nullcontext():
             train_info, loss_info = (self._guarded if is_guarded else self._learn)(batch, train_info)
         _notify("after_update", self._algorithm, batch, train_info)
         for observer in self.observers:

@@ -11,6 +11,7 @@ import torch
 from alf_lite.capture import traceable
 from alf_lite.data.steps import Experience
 from alf_lite.engine.learner import Learner
+from alf_lite.engine.model_changes import ModelChanges
 from alf_lite.engine.protocol import Trainable
 from alf_lite.engine.suppliers import LocalSupplier, StepCounts, Supplier
 from alf_lite.networks.modes import steady
@@ -44,6 +45,8 @@ class Engine:
         """One iteration; returns the environment steps that it took."""
         run, before = self.run, self.run.env_steps
         run.summary_due = (run.iteration + 1) % run.config.summary_interval == 0 or run.iteration == 0
+        if self._changes.follow():
+            self.learner.refuse_idle_settings()
         # While collecting, other threads would only take cores from the environment's workers.
         with run.active(), torch_threads(1), steady(self.algorithm):
             start = time.perf_counter()
@@ -87,10 +90,10 @@ class Engine:
 
     def build(self) -> None:
         """Build the parts that train, which refuse what cannot be trained."""
-        self.learner = Learner(self.algorithm, self.run.config, self.source, self.local.capture)
+        self.learner = Learner(self.algorithm, self.run, self.source, self.local.capture)
         self.local.needs_graph = lambda: not self.learner.recomputes
         self.local.is_kept = not traceable.is_built_in([self.source, *self.algorithm.modules()])
-        self.is_built = True
+        self._changes, self.is_built = ModelChanges(self.algorithm), True
 
     @functools.cached_property
     def source(self) -> BatchSource:

@@ -14,6 +14,7 @@ from alf_lite.capture.recording import Recording, record
 from alf_lite.capture.snapshot import Snapshot
 from alf_lite.checks.errors import UserError, WorkerError
 from alf_lite.data.nest import Nest
+from alf_lite.ops import torch_private
 from alf_lite.runtime import run
 
 # For compile="auto", in seconds: what a replay saves per operation, and the compiler's fixed and per-operation waits.
@@ -28,35 +29,50 @@ _log = logging.getLogger(__name__)
 class Capture:
     """What the programs of one algorithm share. ``compile`` is ``TrainerConfig``'s.
 
-    ``settings`` are the objects, besides the algorithm, whose attributes the programs read.
+    ``settings`` gives the objects, besides the algorithm, whose attributes the programs read.
     """
 
-    def __init__(self, algorithm: Any, compile: bool | str, settings: Sequence[Any] = ()) -> None:
-        self.device, self.is_forced, self._watched = algorithm.device, compile is True, [algorithm, *settings]
+    def __init__(self, algorithm: Any, compile: bool | str, settings: Callable[[], Sequence[Any]] = tuple) -> None:
+        self.device, self.is_forced = algorithm.device, compile is True
+        self._algorithm, self._settings = algorithm, settings
         self.snapshot: Snapshot | None = None
         self._checked_at: object = None
         self.is_built_in = traceable.is_built_in(algorithm.modules())
-        #: Why nothing is captured, if nothing is.
-        self.refusal: str | None = None
+        self._objection: str | None = None
         if backends.needs_compiler(self.device) and not compiler.is_installed():
             if self.is_forced:
                 raise UserError("TrainerConfig.compile needs a C++ compiler. Install one, or set CXX.")
-            self.refusal = "there is no C++ compiler"
+            self._objection = "there is no C++ compiler"
         else:
             self._look_for_objections()
+        self._look_for_hooks()
+
+    @property
+    def refusal(self) -> str | None:
+        """Why nothing is captured, if nothing is."""
+        return self._objection or ("the model has a hook" if self.has_hooks else None)
 
     def check(self, current: run.Run) -> None:
-        """Take a new snapshot if an attribute has changed. That is looked for whenever a run becomes active."""
-        if self._checked_at is not current.activation:
-            self._checked_at = current.activation
-            if not (self.snapshot and self.snapshot.is_current()):
-                self.snapshot = Snapshot(self._watched)
-                self._look_for_objections()
+        """Notice a new hook or a changed attribute. Those are looked for whenever a run becomes active."""
+        if self._checked_at is current.activation or current.warming_up:
+            return
+        self._checked_at = current.activation
+        if self.has_hooks or self._hooks_registered != torch_private.hooks_registered():
+            self._look_for_hooks()
+        if not self.refusal and not (self.snapshot and self.snapshot.is_current()):
+            self.snapshot = Snapshot([self._algorithm, *self._settings()])
+            self._look_for_objections()
+            self._look_for_hooks()
+
+    def _look_for_hooks(self) -> None:
+        #: A hook is Python that must run at each call, so nothing is compiled until it is removed.
+        self.has_hooks = torch_private.has_hooks(self._algorithm)
+        self._hooks_registered = torch_private.hooks_registered()
 
     def _look_for_objections(self) -> None:
-        self.refusal = traceable.objection(self._watched[0], self._watched[1:])
-        if self.refusal and self.is_forced:
-            _log.info("nothing is captured, because %s. Updates go through torch.compile.", self.refusal)
+        self._objection = traceable.objection(self._algorithm, self._settings())
+        if self._objection and self.is_forced:
+            _log.info("nothing is captured, because %s. Updates go through torch.compile.", self._objection)
 
 
 class _Variant:
@@ -118,10 +134,10 @@ class Program:
 
     def __call__(self, *arguments: Nest) -> Nest:
         capture, current = self._capture, run.current()
-        if not capture or self._refusal or capture.refusal or host.recorder is not None or current.warming_up:
+        if not capture or host.recorder is not None or current.warming_up:
             return self._function(*arguments)
         capture.check(current)
-        if capture.refusal:
+        if self._refusal or capture.refusal:
             return self._function(*arguments)
         if self._snapshot is not capture.snapshot:
             self.trouble = f"{self._snapshot.change() or 'requires_grad'} keeps changing" if self._snapshot else ""

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -57,7 +57,11 @@ class LocalSupplier:
     @functools.cached_property
     def capture(self) -> Capture | None:
         algorithm, config = self._algorithm, self._run.config
-        return Capture(algorithm, config.compile, [config, *algorithm.update_rules()]) if config.compile else None
+
+        def settings() -> list[Any]:
+            return [config, *(each for rule in algorithm.update_rules() for each in rule.lineage())]
+
+        return Capture(algorithm, config.compile, settings) if config.compile else None
 
     @functools.cached_property
     def collector(self) -> Collector:
@@ -68,6 +72,8 @@ class LocalSupplier:
 
     def take(self) -> tuple[Unroll | None, list[StepCounts]]:
         algorithm, run, config = self._algorithm, self._run, self._run.config
+        if self.capture:  # Whether the rollout records its graph depends on this.
+            self.capture.check(run)
         length, bootstrap = config.unroll_length, not algorithm.uses_replay()
         if bootstrap:  # Nothing keeps the steps of a warm-up, so they are one long unroll.
             missing = config.initial_collect_steps - run.env_steps

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical, Distribution
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.hooks import RemovableHandle
 
 add_to_each: Any = torch._foreach_add_
 copy_each: Any = torch._foreach_copy_
@@ -19,6 +20,8 @@ multiply_each: Any = torch._foreach_mul_
 norm_of_each: Any = torch._foreach_norm
 fused_adam: Any = torch._fused_adam_
 fused_adamw: Any = torch._fused_adamw_
+
+_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 class OperationWatcher(TorchDispatchMode):
@@ -67,6 +70,20 @@ def load_library(path: str) -> Any:
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    """Whether calling it, or taking its gradient, runs functions that were registered with it."""
-    own = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    return any(own) or any(each._backward_hooks for each in module.parameters(recurse=False))
+    """Whether calling it or a module inside it, or taking a gradient, runs functions that were registered for that."""
+    tables = torch.nn.modules.module
+    return (
+        any(getattr(tables, f"_global{kind}") for kind in _MODULE_HOOKS)
+        or any(getattr(each, kind) for each in module.modules() for kind in _MODULE_HOOKS)
+        or any(each._backward_hooks or each._post_accumulate_grad_hooks for each in module.parameters())
+    )
+
+
+def hooks_registered() -> int:
+    """A count that rises whenever a hook is registered anywhere in the process."""
+    return RemovableHandle.next_id
+
+
+def members_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """The very dicts that hold its children and its parameters."""
+    return module._modules, module._parameters

@@ -281,7 +281,7 @@ def hooked(**kwargs):
         ),
         (functools.partial(type("P", (algorithms.PPOAlgorithm,), {"traceable": True}), value_network_ctor=Body), None),
         (functools.partial(algorithms.Agent, rl_algorithm_cls=greedy_with(counts, False)), "Mine does not declare"),
-        (hooked, "a ValueNetwork has a hook"),
+        (hooked, "has a hook"),
     ],
 )
 def test_what_needs_a_declaration(ctor, refusal, uncompiled):

@@ -29,6 +29,10 @@ CASES = {
 }
 
 
+def halved(values):
+    return values / 2
+
+
 def undeclared(kind):
     return type(kind.__name__, (kind,), {"describe_episode": lambda self, episode: {}})
 
@@ -78,6 +82,14 @@ def test_a_compiled_function_follows_a_changed_global_and_another_network(monkey
         monkeypatch.setitem(TINY, "fc_layer_params", (2,))
         assert [compiled(each, values).item() for each in (torch.abs, torch.relu)] == [2, 0]
     assert counters["stats"]["unique_graphs"] == 3
+
+
+def test_a_compiled_function_follows_a_global_function_that_is_replaced(monkeypatch):
+    compiled, values = Compiled(lambda values: halved(values), torch.device("cpu")), torch.tensor(8.0)
+    with torch.compiler.set_stance(force_backend="eager"):
+        assert [compiled(values).item() for _ in range(3)] == [4, 4, 4]
+        monkeypatch.setitem(globals(), "halved", lambda values: values / 4)
+        assert compiled(values).item() == 2
 
 
 @pytest.mark.slow
