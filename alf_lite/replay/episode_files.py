@@ -19,7 +19,7 @@ from alf_lite.checks.errors import UserError
 #: Version 2 adds arrays that a reader of version 1 would overlook, so only a file that has one of them states it.
 FORMAT_VERSION = 2
 _MAX_HEADER_BYTES = 4096
-_MAX_SPECS_CHARACTERS = 2**24
+_MAX_SPECS_CHARACTERS = 2_000_000
 
 
 class LazyArray(NamedTuple):
@@ -95,14 +95,14 @@ def number_in(arrays: OpenEpisode, name: str) -> float:
 
 
 def specs_in(file: Path) -> str:
-    """The text that says which spaces the episode was recorded with, if it has any."""
+    """The text that says which spaces the episode was recorded with, if it has one that is not too long to parse."""
     with open_episode(file) as arrays:
         if "specs" not in arrays:
             return ""
         text = arrays["specs"]()
-        if text.shape or text.dtype.kind != "U" or text.nbytes > 4 * _MAX_SPECS_CHARACTERS:
-            raise ValueError(f"specs is not one text of at most {_MAX_SPECS_CHARACTERS:,} characters")
-        return text.read().item()
+        if text.shape or text.dtype.kind != "U":
+            raise ValueError("specs is not one text")
+        return text.read().item() if text.nbytes <= 4 * _MAX_SPECS_CHARACTERS else ""
 
 
 def _header(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> LazyArray:

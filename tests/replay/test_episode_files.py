@@ -300,9 +300,9 @@ def test_a_bomb_is_refused_before_it_is_unpacked(members, words):
 
 
 def test_an_array_that_is_not_needed_is_not_unpacked():
-    with_members(video=header((10**7,), "|u1") + bytes(10**7))
+    with_members(video=header((10**7,), "|u1") + bytes(10**7), specs=header((), "<U2500000") + bytes(10**7))
     with within_a_megabyte():
-        assert len(load().reward) == 4
+        assert len(load().reward) == 4 and specs_in(Path(FILE)) == ""
 
 
 @pytest.mark.parametrize(("steps", "memory"), [(10**7 + 1, 10**12), (10**6, 8 * 10**7)])
