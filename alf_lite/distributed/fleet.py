@@ -52,8 +52,8 @@ class Fleet:
     def __init__(self, options: Any, builder: PortableCall, algorithm: Any, remote: Any = None) -> None:
         engine = engine_of(algorithm)
         self._options, self._algorithm, self._run, self._source = options, algorithm, engine.run, engine.source
-        # The latest request of each kind and name, for a collector that takes the place of a dead one.
-        self._requests: dict[tuple[str, str], Portable] = {}
+        # Every call and the latest value of each attribute, for a collector that joins or replaces a dead one.
+        self._requests: dict[object, Portable] = {}
         self._reaching, self._first_iteration = threading.Lock(), self._run.iteration
         self._joined: dict[int, JoinedCollector] = {}
         self._further_ranks = itertools.count(options.count)
@@ -130,8 +130,8 @@ class Fleet:
             with ThreadPoolExecutor(len(collectors) or 1) as pool:
                 answers = list(pool.map(ask, collectors))
             if request.kind != "get_attr":
-                self._requests.pop(request[:2], None)
-                self._requests[request[:2]] = portable
+                self._requests.pop(key := request.name if request.kind == "set_attr" else portable, None)
+                self._requests[key] = portable
         return [each for answer in answers for each in answer]
 
     def close(self) -> None:

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from alf_lite.checks.errors import UserError, WorkerLostError
@@ -49,8 +50,14 @@ class JoinedCollector:
         if next(layouts) != next(layouts) or len({len(leaf) for leaf in leaves}) != 1:
             raise UserError("its unroll has other fields or shapes than the run's. Check that both have the same code.")
         raw, experience = build(leaves)
-        counts = StepCounts(steps, [Episode(*each) for each in episodes], *others)
+        counts = StepCounts(int(steps), [_episode(*each) for each in episodes], *others)
         return Unroll(raw, experience, length), counts, priorities
+
+
+def _episode(env_steps: Any, env_id: Any, total_reward: Any, length: Any, info: Any) -> Episode:
+    """These go into the logs, which hold only numbers."""
+    numbers = {key: float(value) for key, value in info.items()}
+    return Episode(int(env_steps), int(env_id), np.array(total_reward, float), int(length), numbers)
 
 
 class Door:
@@ -98,7 +105,7 @@ class Door:
     def _differences(self, greeting: bytes) -> list[str]:
         try:
             ours, theirs = self._settings, dict(messages.decode(greeting))
-        except Exception:  # A damaged byte can make zipfile, JSON or NumPy raise almost anything.
+        except (ValueError, TypeError):
             return ["its first message cannot be read."]
         found = [
             f"{key} is {theirs.get(key, 'unset')}, and the run's is {ours.get(key, 'unset')}"

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import io
 import json
+import zipfile
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,16 @@ def encode(value: Any) -> bytes:
 
 
 def decode(message: bytes) -> Any:
+    try:
+        return _decoded(message)
+    except Exception as error:  # A damaged byte can make zipfile, JSON or NumPy raise almost anything.
+        raise UserError(f"a message between a learner and a collector cannot be read ({error!r:.200}).") from None
+
+
+def _decoded(message: bytes) -> Any:
     with np.load(io.BytesIO(message), allow_pickle=False) as archive:
+        if sum(entry.file_size for entry in archive.zip.infolist()) > len(message):
+            raise zipfile.BadZipFile("it would grow when unpacked")
         read = functools.cache(archive.__getitem__)
 
         def restored(entry: dict[str, Any]) -> Any:

@@ -12,6 +12,7 @@ from alf_lite.checks.errors import WorkerError, WorkerLostError
 from alf_lite.distributed.fleet import Fleet
 from alf_lite.distributed.packing import pack
 from alf_lite.engine.suppliers import StepCounts
+from alf_lite.environments.access import Request
 from alf_lite.processes.worker import Worker
 from alf_lite.sources.base import Unroll
 from tests.building import REPLAY, OffPolicySpy, Spy, build, rows_of, world
@@ -49,6 +50,29 @@ def fleet_of(ctor=Spy, config=None, fault=None, **options):
     with contextlib.closing(Fleet(collectors, None, algorithm)) as fleet:
         engine_of(algorithm).supplier, fleet.calls = fleet, calls
         yield fleet, algorithm
+
+
+def test_a_collector_that_replaces_a_dead_one_gets_every_call_and_the_latest_attributes(monkeypatch):
+    def send(self, method, *arguments):
+        self.method = method
+        if method == "__init__":
+            given.append([each.value() for each in arguments[-1]])
+
+    def die_once():
+        if len(given) == 1:
+            raise WorkerLostError("it died.")
+        return WorkerError, "enough"
+
+    given, answer = [], Scripted._answer
+    monkeypatch.setattr(Scripted, "send", send)
+    monkeypatch.setattr(Scripted, "_answer", lambda self: (None, []) if self.method == "reach" else answer(self))
+    calls = [Request("call", "unlock", (level,)) for level in (1, 2)]
+    settings = [Request("set_attr", "speed", (speed,)) for speed in (1, 2)]
+    with fleet_of(count=1, fault=die_once) as (fleet, spy), pytest.raises(WorkerError, match="enough"):
+        for request in (*settings, *calls, Request("get_attr", "speed")):
+            fleet.reach(request)
+        spy.train_iter()
+    assert given == [[], [settings[1], *calls]]
 
 
 def test_a_synchronous_batch_has_one_fresh_unroll_from_each_collector_in_order():

@@ -3,6 +3,9 @@
 import contextlib
 import csv
 import functools
+import io
+import pickle
+import random
 import signal
 import threading
 from pathlib import Path
@@ -109,6 +112,27 @@ def test_messages_carry_plain_values_and_arrays_and_nothing_else():
     assert got["a"][1].equal(twice) and got["b"].dtype == bool and got["c"] == 0.5
     with pytest.raises(UserError, match="a partial cannot pass"):
         messages.encode([functools.partial(print)])
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return Path.mkdir, (Path("made"),)
+
+
+def test_a_message_that_is_pickled_packed_or_damaged_is_refused_in_one_line():
+    text = np.frombuffer(b'{"@array": "a"}', np.uint8)
+    np.savez(pickled := io.BytesIO(), text=text, a=np.array([MakesAFolder()]))
+    np.savez_compressed(packed := io.BytesIO(), text=text, a=np.zeros(10**5))
+    for message in (pickle.dumps(MakesAFolder()), pickled.getvalue(), packed.getvalue(), b""):
+        with pytest.raises(UserError, match=r"^a message .* cannot be read .*$"):
+            messages.decode(message)
+    assert not Path("made").exists()
+    whole, rng = messages.encode([1, np.arange(3)]), random.Random(0)
+    for _ in range(300):
+        (damaged := bytearray(whole))[rng.randrange(len(whole))] = rng.randrange(256)
+        with contextlib.suppress(UserError):
+            number, array = messages.decode(bytes(damaged))
+            assert (number, array.tolist()) == (1, [0, 1, 2])
 
 
 @pytest.mark.parametrize(

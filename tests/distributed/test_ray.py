@@ -49,7 +49,7 @@ def test_two_nodes_train_ppo_and_resume():
 )
 def test_ray_without_its_extra_or_without_collectors_is_refused(flag, cause, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "ray", None)
-    assert train.main(["--conf=ppo", flag]) == 2
+    assert train.main(["--conf=ppo_cartpole", flag]) == 2
     assert cause in capsys.readouterr().err
 
 
@@ -59,7 +59,7 @@ def test_ray_without_its_extra_or_without_collectors_is_refused(flag, cause, mon
 def test_actors_that_a_local_cluster_has_no_room_for_are_refused(wanted, cause, monkeypatch, capsys):
     cluster = types.SimpleNamespace(is_initialized=lambda: True, cluster_resources=lambda: {"CPU": 2.0})
     monkeypatch.setitem(sys.modules, "ray", cluster)
-    assert train.main(["--conf=ppo", "--conf=ray", f"--conf_param=Collectors.ray_{wanted}"]) == 2
+    assert train.main(["--conf=ppo_cartpole", "--conf=ray", f"--conf_param=Collectors.ray_{wanted}"]) == 2
     assert f"2 actors of {cause}" in capsys.readouterr().err
 
 
