@@ -2,18 +2,25 @@
 
 import dataclasses
 import hashlib
+import json
+import os
+import posixpath
 import re
 import secrets
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from alf_lite.callbacks.callback import Callback, numbers_in
+from alf_lite.callbacks.sending import Sender
 from alf_lite.checks.errors import import_extra
 from alf_lite.settings.declaring import configurable
-from alf_lite.storage.run_folder import write_atomically
+from alf_lite.settings.redaction import masked
+from alf_lite.storage.run_folder import METRICS_FILE, write_atomically
+
+_LONGEST_MLFLOW_NAME = 250
 
 
 @configurable
@@ -33,23 +40,39 @@ class WandbLogger(Callback):
 
     def on_start(self, trainer: Any) -> None:
         wandb, root_dir = import_extra("wandb", "wandb"), trainer.config.root_dir
-        self._run: Any = None
-        if trainer.is_main:
-            own = {"id": _kept_id(root_dir, "wandb", lambda: secrets.token_hex(4)), "resume": "allow", "dir": root_dir}
-            # "create_new" leaves alone any run that the program itself has open.
-            own |= {"project": self.project, "name": self.name or _name_of(root_dir), "reinit": "create_new"}
-            self._run = wandb.init(**own | self.options)
-            self._run.config.update(trainer.settings, allow_val_change=True)
+        self._sender: Sender | None = None
+        if not trainer.is_main:
+            return
+        own = {"id": _kept_id(root_dir, "wandb", lambda: secrets.token_hex(4)), "resume": "allow", "dir": root_dir}
+        # "create_new" leaves alone any run that the program itself has open.
+        own |= {"project": self.project, "name": self.name or _name_of(root_dir), "reinit": "create_new"}
+        # Its metadata has the command line, and its code the script and a diff. Any of them may hold a password.
+        private, given = {"x_disable_meta": True, "save_code": False}, self.options.get("settings") or {}
+        settings = private | given if isinstance(given, dict) else given.model_copy(update=private)
+
+        def connect() -> Any:
+            run = wandb.init(**own | self.options | {"settings": settings})
+            run.config.update(trainer.settings, allow_val_change=True)
             # Its own step may only rise, but ours goes back when a run resumes after a crash.
-            self._run.define_metric("*", step_metric=_axis(trainer))
+            run.define_metric("*", step_metric=_axis(trainer))
+            return run
+
+        def is_outage(error: Exception) -> bool:
+            is_refusal = isinstance(error, wandb.errors.AuthenticationError)
+            return isinstance(error, wandb.errors.CommError | ConnectionError | TimeoutError) and not is_refusal
+
+        self._sender = Sender("WandbLogger", connect, is_outage)
 
     def on_metrics(self, trainer: Any, metrics: dict[str, Any]) -> None:
-        if self._run:
-            self._run.log(numbers_in(metrics))
+        if self._sender:
+            numbers = numbers_in(metrics)
+            self._sender.send(lambda run: run.log(numbers))
 
     def on_end(self, trainer: Any) -> None:
-        if self._run:
-            self._run.finish(exit_code=int(sys.exception() is not None))
+        if self._sender:
+            error = sys.exception()
+            self._sender.send(lambda run: run.finish(exit_code=int(error is not None)))
+            self._sender.close(isinstance(error, KeyboardInterrupt))
 
 
 @configurable
@@ -69,49 +92,84 @@ class MlflowLogger(Callback):
 
     def on_start(self, trainer: Any) -> None:
         self._mlflow, root_dir = import_extra("mlflow", "mlflow"), trainer.config.root_dir
-        self._client: Any = None
-        if trainer.is_main:
-            client = self._mlflow.MlflowClient(self.tracking_uri)
-            experiment = client.get_experiment_by_name(self.experiment)
-            experiment_id = experiment.experiment_id if experiment else client.create_experiment(self.experiment)
+        self._sender: Sender | None = None
+        if not trainer.is_main:
+            return
+        path = Path(root_dir or "", METRICS_FILE)
+        earlier = path.read_text(encoding="utf-8-sig").splitlines() if root_dir else []
 
-            def create() -> str:
-                return client.create_run(experiment_id, run_name=self.name or _name_of(root_dir)).info.run_id
+        def catch_up(run: _MlflowRun) -> None:
+            """Send the lines that a kill or an outage has kept from it."""
+            last = run.client.get_run(run.id).data.metrics.get("iteration", -1)
+            lines = [line for line in map(json.loads, earlier) if line["iteration"] > last]
+            run.client.log_batch(run.id, [each for line in lines for each in self._entities(trainer, line)])
 
-            # An id means something only in its own store and experiment.
-            self._id = _kept_id(root_dir, "mlflow", create, place=f"{client.tracking_uri} {experiment_id}")
-            client.update_run(self._id, "RUNNING")
-            # A parameter cannot change, so one that a resumed run has changed becomes a tag.
-            known, entities = client.get_run(self._id).data.params, self._mlflow.entities
-            settings = {_mlflow_name(name): str(value) for name, value in trainer.settings.items()}
-            new = [entities.Param(name, value) for name, value in settings.items() if name not in known]
-            tags = [entities.RunTag(name, value) for name, value in settings.items() if known.get(name, value) != value]
-            client.log_batch(self._id, params=new, tags=tags)
-            self._client = client
+        address = self.tracking_uri or os.getenv("MLFLOW_TRACKING_URI", "")
+        self._sender = Sender("MlflowLogger", lambda: self._connect(trainer), self._is_outage, address)
+        self._sender.send(catch_up)
 
     def on_metrics(self, trainer: Any, metrics: dict[str, Any]) -> None:
-        if self._client:
-            when, step, metric = int(1000 * time.time()), metrics[_axis(trainer)], self._mlflow.entities.Metric
-            numbers = numbers_in(metrics).items()
-            self._client.log_batch(self._id, [metric(_mlflow_name(name), value, when, step) for name, value in numbers])
+        if self._sender:
+            entities = self._entities(trainer, metrics)
+            self._sender.send(lambda run: run.client.log_batch(run.id, entities))
 
     def on_end(self, trainer: Any) -> None:
-        if self._client:
+        if self._sender:
             error = sys.exception()
             status = "FINISHED" if error is None else "KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED"
-            self._client.set_terminated(self._id, status)
+            self._sender.send(lambda run: run.client.set_terminated(run.id, status))
+            self._sender.close(status == "KILLED")
+
+    def _connect(self, trainer: Any) -> "_MlflowRun":
+        client, root_dir = self._mlflow.MlflowClient(self.tracking_uri), trainer.config.root_dir
+        experiment = client.get_experiment_by_name(self.experiment)
+        experiment_id = experiment.experiment_id if experiment else client.create_experiment(self.experiment)
+
+        def create() -> str:
+            return client.create_run(experiment_id, run_name=self.name or _name_of(root_dir)).info.run_id
+
+        # An id means something only in its own store and experiment.
+        run_id = _kept_id(root_dir, "mlflow", create, place=f"{client.tracking_uri} {experiment_id}")
+        client.update_run(run_id, "RUNNING")
+        # A parameter cannot change, so one that a resumed run has changed becomes a tag.
+        known, entities = client.get_run(run_id).data.params, self._mlflow.entities
+        settings = {name: str(value) for name, value in _with_mlflow_names(trainer.settings).items()}
+        new = [entities.Param(name, value) for name, value in settings.items() if name not in known]
+        tags = [entities.RunTag(name, value) for name, value in settings.items() if known.get(name, value) != value]
+        client.log_batch(run_id, params=new, tags=tags)
+        return _MlflowRun(client, run_id)
+
+    def _entities(self, trainer: Any, metrics: dict[str, Any]) -> list[Any]:
+        when, step, numbers = int(1000 * time.time()), metrics[_axis(trainer)], _with_mlflow_names(numbers_in(metrics))
+        return [self._mlflow.entities.Metric(name, value, when, step) for name, value in numbers.items()]
+
+    def _is_outage(self, error: Exception) -> bool:
+        """MLflow gives a failed connection the status 500. A database's driver raises errors of its own."""
+        if isinstance(error, self._mlflow.MlflowException):
+            return (status := error.get_http_status_code()) >= 500 or status == 429
+        return isinstance(error, OSError) or type(error).__name__ == "OperationalError"
+
+
+class _MlflowRun(NamedTuple):
+    client: Any
+    id: str
 
 
 def _kept_id(root_dir: str | None, tracker: str, create: Callable[[], str], place: str = "") -> str:
     """The id that the run folder keeps for that tracker and place, or else a new one."""
     if not root_dir:
         return create()
-    path, digest = Path(root_dir, f"{tracker}_run.txt"), hashlib.sha256(place.encode()).hexdigest()[:16]
-    kept, _, kept_digest = (path.read_text().strip() if path.exists() else "").partition(" ")
-    if kept_digest != digest:  # The place itself is not written, since an address may hold a password.
+    path = Path(root_dir, f"{tracker}_run.txt")
+    kept, _, kept_digest = (path.read_text(errors="replace").strip() if path.exists() else "").partition(" ")
+    # Guesses at a password could be tested against a digest of the whole address, which earlier releases wrote.
+    if kept_digest not in (_digest(masked(place)), _digest(place)) or not re.fullmatch(r"\w+", kept):
         kept = create()
-        write_atomically(path, f"{kept} {digest}\n")
+    write_atomically(path, f"{kept} {_digest(masked(place))}\n")
     return kept
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _name_of(root_dir: str | None) -> str | None:
@@ -122,6 +180,14 @@ def _axis(trainer: Any) -> str:
     return "iteration" if trainer.config.dataset else "env_steps"
 
 
-def _mlflow_name(name: str) -> str:
-    """MLflow refuses brackets and the like: ``extra/alpha[0]`` becomes ``extra/alpha_0_``."""
-    return re.sub(r"[^\w./ -]", "_", name)
+def _with_mlflow_names(values: dict[str, Any]) -> dict[str, Any]:
+    """MLflow refuses brackets and the like, so ``extra/alpha[0]`` becomes ``extra/alpha_0_``. No two names merge."""
+    renamed = {}
+    for name, value in values.items():
+        plain = re.sub(r"[^\w./ -]", "_", name)
+        if posixpath.normpath(plain) != plain or plain.startswith((".", "/")):  # Its stores may use a name as a path.
+            plain = re.sub(r"[./]", "_", plain) or "_"
+        if len(plain) > _LONGEST_MLFLOW_NAME or plain in renamed or (plain != name and plain in values):
+            plain = f"{plain[: _LONGEST_MLFLOW_NAME - 17]}_{_digest(name)}"
+        renamed[plain] = value
+    return renamed
