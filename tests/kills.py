@@ -18,6 +18,7 @@ from alf_lite import Checkpointer
 from tests.building import run_python, start_python
 
 UNROLL = 4
+ENVIRONMENTS = {"ppo": "CartPole-v1", "sac": "Pendulum-v1"}
 # Saving after every iteration puts many of the kills inside a save.
 PARAMS = [
     "TrainerConfig.num_env_steps=1e9",
@@ -51,7 +52,12 @@ def saved_state(folder):
 
 def survive(conf, kills, folder, rng):
     """Returns the last iteration, and how many of the kills fell inside a save."""
-    flags = [f"--conf={conf}", f"--root_dir={folder}", *(f"--conf_param={param}" for param in PARAMS)]
+    flags = [
+        f"--conf={conf}",
+        f"--env={ENVIRONMENTS[conf]}",
+        f"--root_dir={folder}",
+        *(f"--conf_param={param}" for param in PARAMS),
+    ]
     shared, (iteration, metrics, episodes), inside, start_up = set(os.listdir("/dev/shm")), saved_state(folder), 0, None
     for _ in range(kills):
         started, process = time.monotonic(), start_python("-m", "alf_lite.bin.train", *flags)

@@ -1,6 +1,9 @@
 """``BestKeeper``: the checkpoint with the highest value of a metric."""
 
+import itertools
 import math
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -12,7 +15,7 @@ from alf_lite.runtime.metrics import metric_in
 from alf_lite.runtime.run import Run
 from alf_lite.settings.trainer_config import TrainerConfig
 from alf_lite.storage.checkpointer import Checkpointer
-from alf_lite.storage.run_folder import best_dir
+from alf_lite.storage.run_folder import best_dir, checkpoint_dir, earlier_best_dir
 from alf_lite.storage.weights import WeightsAndCounters
 
 
@@ -25,10 +28,14 @@ def metric_to_maximise(config: TrainerConfig) -> str:
 
 
 class BestKeeper(Callback):
-    """Keeps weights, statistics and counters, with the score, in one checkpoint. A vector counts as its sum."""
+    """Keeps weights, statistics and counters, with the score, in one checkpoint. A vector counts as its sum.
 
-    def __init__(self, root_dir: str, algorithm: nn.Module, run: Run) -> None:
-        self._algorithm, self._run, self._folder = algorithm, run, best_dir(root_dir)
+    A beaten one stays in another folder while the run could resume from a checkpoint at which it was the best.
+    """
+
+    def __init__(self, root_dir: str, algorithm: nn.Module, run: Run, before_saving: Callable[[], None]) -> None:
+        self._algorithm, self._run, self._root, self._folder = algorithm, run, root_dir, best_dir(root_dir)
+        self._before_saving = before_saving
         self._metric, self._score = metric_to_maximise(run.config), -math.inf
 
     def on_start(self, trainer: Any) -> None:
@@ -39,16 +46,30 @@ class BestKeeper(Callback):
         score = metric_in(metrics, self._metric, "TrainerConfig.keep_best")
         if score > self._score:
             refuse_diverged(self._algorithm)
+            self._before_saving()
             self._score = score
             checkpointer = Checkpointer(
                 self._folder, algorithm=WeightsAndCounters(self._algorithm, self._run), best=self
             )
             checkpointer.save(self._run.iteration)
-            for step in set(checkpointer.steps()) - {self._run.iteration}:
-                checkpointer.remove(step)
+            for step in checkpointer.steps()[:-1]:
+                checkpointer.move(step, earlier_best_dir(self._root))
+            self._prune()
+
+    def on_checkpoint(self, trainer: Any, path: Path) -> None:
+        self._prune()
 
     def state_dict(self) -> dict[str, Any]:
         return {"metric": self._metric, "score": self._score}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._score = state["score"] if state["metric"] == self._metric else -math.inf
+
+    def _prune(self) -> None:
+        earlier, resumable = (
+            Checkpointer(earlier_best_dir(self._root)),
+            Checkpointer(checkpoint_dir(self._root)).steps(),
+        )
+        for step, beaten_at in itertools.pairwise([*earlier.steps(), *Checkpointer(self._folder).steps()[:1]]):
+            if not any(step <= each < beaten_at for each in resumable):
+                earlier.remove(step)

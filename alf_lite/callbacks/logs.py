@@ -2,41 +2,38 @@
 
 import csv
 import io
+import itertools
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from alf_lite.callbacks.callback import Callback
-from alf_lite.checks.errors import UserError
-from alf_lite.runtime.metrics import Episode
-from alf_lite.runtime.run import Run
-from alf_lite.storage.run_folder import METRICS_FILE, write_atomically
+from alf_lite.runtime.metrics import Episode, info_name
+from alf_lite.storage.run_folder import EPISODES_FILE, METRICS_FILE, write_atomically
 
 _EPISODE_COLUMNS = ["env_steps", "env_id", "return", "length"]
+# A spreadsheet would run a cell that starts so.
+_FORMULA = r"\s*[-=+@].*"
+_NOT_FOR_INFO = "|".join([*_EPISODE_COLUMNS, r"return_\d+", _FORMULA])
 
 
 class RunLogs(Callback):
-    """Appends to the logs, after dropping what an interrupted run wrote beyond its checkpoint."""
+    """Appends to the logs."""
 
-    def __init__(self, root_dir: str, run: Run) -> None:
-        self._run, self._root = run, Path(root_dir)
+    def __init__(self, root_dir: str) -> None:
+        self._root = Path(root_dir)
 
     def on_start(self, trainer: Any) -> None:
-        run = self._run
-        self._metrics, _ = _reopened(
-            self._root / METRICS_FILE, lambda line: json.loads(line)["iteration"] <= run.iteration
-        )
-        self._episodes, kept = _reopened(
-            self._root / "episodes.csv",
-            lambda line: (
-                run.env_steps > 0
-                and (line.startswith(_EPISODE_COLUMNS[0]) or int(line.partition(",")[0]) <= run.env_steps)
-            ),
-        )
-        self._columns = next(csv.reader(kept)) if len(kept) > 1 else []
-        if not self._columns:
+        self._metrics, self._episodes = self._opened(METRICS_FILE), self._opened(EPISODES_FILE)
+        with (self._root / EPISODES_FILE).open(encoding="utf-8", newline="") as file:
+            header, *rows = list(itertools.islice(csv.reader(file), 2)) or [[]]
+        self._columns = header if rows else []
+        if not rows:
             self._episodes.truncate(0)
+        elif (
+            as_text := [info_name(name, _FORMULA) for name in header]
+        ) != header:  # Earlier releases wrote such names.
+            self._set_columns(as_text)
 
     def on_episode(self, trainer: Any, episode: Episode) -> None:
         reward = episode.total_reward
@@ -44,9 +41,9 @@ class RunLogs(Callback):
         row: dict[str, Any] = dict(zip(_EPISODE_COLUMNS, values, strict=True))
         if reward.ndim:
             row.update({f"return_{index}": float(part) for index, part in enumerate(reward.flat)})
-        row.update({f"info_{key}" if key in row else key: value for key, value in episode.info.items()})
+        row.update({info_name(key, _NOT_FOR_INFO): value for key, value in episode.info.items()})
         if added := [name for name in row if name not in self._columns]:
-            self._add_columns(added)
+            self._set_columns(self._columns + added)
         csv.writer(self._episodes, lineterminator="\n").writerow([row.get(column, "") for column in self._columns])
 
     def on_metrics(self, trainer: Any, metrics: dict[str, Any]) -> None:
@@ -62,28 +59,20 @@ class RunLogs(Callback):
         self._metrics.flush()
         self._episodes.flush()
 
-    def _add_columns(self, names: list[str]) -> None:
-        """They are empty for the episodes before."""
+    def _set_columns(self, names: list[str]) -> None:
+        """New ones are empty for the episodes before."""
         self._episodes.flush()
-        with (path := self._root / "episodes.csv").open(encoding="utf-8", newline="") as file:
-            rows = [row + [""] * len(names) for row in csv.reader(file)][1:]
-        csv.writer(text := io.StringIO(), lineterminator="\n").writerows([self._columns + names, *rows])
+        with (path := self._root / EPISODES_FILE).open(encoding="utf-8", newline="") as file:
+            rows = [row + [""] * (len(names) - len(row)) for row in csv.reader(file)][1:]
+        # The writer quotes only the line breaks that it uses itself, which are both kinds by default.
+        csv.writer(header := io.StringIO()).writerow(names)
+        csv.writer(body := io.StringIO(), lineterminator="\n").writerows(rows)
         self._episodes.close()
         try:
-            write_atomically(path, text.getvalue())
-            self._columns += names
+            write_atomically(path, header.getvalue().removesuffix("\r\n") + "\n" + body.getvalue())
+            self._columns = names
         finally:  # After an error, saving the run still flushes this file.
-            self._episodes = path.open("a", encoding="utf-8", newline="")
+            self._episodes = self._opened(EPISODES_FILE)
 
-
-def _reopened(path: Path, keep: Callable[[str], bool]) -> tuple[io.TextIOWrapper, list[str]]:
-    """A log opened for appending, and its lines. A line that a crash cut short is dropped."""
-    lines = path.read_text(encoding="utf-8-sig").splitlines(keepends=True) if path.exists() else []
-    try:
-        kept = [line for line in lines if line.endswith("\n") and line.strip() and keep(line)]
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(
-            f"{path} has a line that training did not write ({error}). Fix the file or move it away."
-        ) from None
-    write_atomically(path, "".join(kept))
-    return path.open("a", encoding="utf-8", newline=""), kept
+    def _opened(self, name: str) -> io.TextIOWrapper:
+        return (self._root / name).open("a", encoding="utf-8", newline="")

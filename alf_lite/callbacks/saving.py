@@ -12,6 +12,7 @@ from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
 from alf_lite.runtime.run import Run
 from alf_lite.storage.checkpointer import Checkpointer, checkpoint_path
+from alf_lite.storage.run_folder import learner_dir
 from alf_lite.transformers import RunningMoments
 
 # The newest checkpoint may turn out to be damaged, so the one before it stays complete too.
@@ -35,6 +36,8 @@ class Saver(Callback):
         self._folder, self._checkpointer = folder, Checkpointer(folder, algorithm=algorithm)
         self._algorithm, self._run, self._before_saving, self._saved = algorithm, run, before_saving, saved
         self._saved_share, self._saved_at, self._saved_iteration = self._share, time.monotonic(), run.iteration
+        #: The latest iteration that has a checkpoint, or whose saving has failed.
+        self.tried_iteration = run.iteration
 
     def on_iteration(self, trainer: Any) -> None:
         config = self._run.config
@@ -48,6 +51,7 @@ class Saver(Callback):
         run, checkpointer = self._run, self._checkpointer
         if run.iteration == self._saved_iteration:
             return
+        self.tried_iteration = run.iteration
         refuse_diverged(self._algorithm)
         for prepare in self._before_saving:
             prepare()
@@ -64,13 +68,43 @@ class Saver(Callback):
 
     def save_early(self) -> None:
         """An interim checkpoint, before a long evaluation. A regular one that is due in this iteration replaces it."""
-        before = self._saved_share, self._saved_iteration
-        self.save(interim=True)
-        self._saved_share, self._saved_iteration = before
+        if self.tried_iteration != self._run.iteration:
+            before = self._saved_share, self._saved_iteration
+            self.save(interim=True)
+            self._saved_share, self._saved_iteration = before
 
     @property
     def _share(self) -> int:
         return int(self._run.progress * self._run.config.num_checkpoints + 1e-9)
+
+
+class ReplaySaver:
+    """The replay of a learner other than the first, which has all else in common with that one."""
+
+    def __init__(self, root_dir: str, algorithm: Any, run: Run) -> None:
+        self._algorithm, self._run, self.tried_iteration = algorithm, run, run.iteration
+        self._checkpointer = Checkpointer(learner_dir(root_dir, run.learners.rank), algorithm=self)
+
+    def save(self, interim: bool = False) -> None:
+        if self.tried_iteration != self._run.iteration and self.checkpoint_parts("replay"):
+            self.tried_iteration = self._run.iteration
+            self._checkpointer.save(self._run.iteration)
+            for step in self._checkpointer.steps()[:-_COMPLETE]:
+                self._checkpointer.remove(step)
+
+    def load(self) -> None:
+        """A learner that is new to the run keeps the first one's."""
+        if self._checkpointer.has_checkpoint():
+            self._checkpointer.load()
+
+    def checkpoint_parts(self, part: str) -> dict[str, Any]:
+        return self._algorithm.checkpoint_parts(part) if part == "replay" else {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The weights are the first learner's."""
 
 
 def refuse_diverged(algorithm: Any) -> None:

@@ -6,15 +6,16 @@ from typing import Any
 from alf_lite.callbacks.callback import Callback
 from alf_lite.engine.loop import Engine
 from alf_lite.replay import TrajectoryWriter
-from alf_lite.replay.trajectories import Arrays, drop_after
+from alf_lite.replay.trajectories import Arrays
+from alf_lite.storage.run_folder import TRAJECTORIES
 from alf_lite.storage.stored_specs import StoredSpecs
 
 
 class TrajectorySaver(Callback):
-    """The files agree with ``episodes.csv`` after each iteration, also in a run that resumes after a kill."""
+    """The files agree with ``episodes.csv`` after each iteration."""
 
     def __init__(self, root_dir: str, engine: Engine) -> None:
-        drop_after(folder := Path(root_dir, "trajectories"), engine.run.iteration)
+        folder = Path(root_dir, TRAJECTORIES)
         self._writer, self._engine = TrajectoryWriter(folder, specs=StoredSpecs.of(engine.run.env).text()), engine
 
     def on_start(self, trainer: Any) -> None:

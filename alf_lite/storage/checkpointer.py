@@ -1,8 +1,10 @@
 """``Checkpointer``: atomic, versioned checkpoints that load without running any pickled code."""
 
 import collections
+import contextlib
 import logging
 import os
+import pickle
 import re
 import shutil
 import zipfile
@@ -20,7 +22,7 @@ from alf_lite.settings.trainer_config import LATEST_MODEL_VERSION
 
 FORMAT_VERSION = 2
 
-_INTERIM = "interim"
+_INTERIM, _PARTIAL = "interim", ".partial"
 
 _log = logging.getLogger(__name__)
 
@@ -43,22 +45,23 @@ class Checkpointer:
 
     def steps(self) -> list[int]:
         """The steps that have a checkpoint, oldest first."""
-        matches = (re.fullmatch(r"ckpt-(-?\d+)", path.name) for path in self._folder.glob("ckpt-*"))
-        return sorted(int(match[1]) for match in matches if match)
+        matches = (re.fullmatch(r"\.?ckpt-(0|-?[1-9][0-9]*)", path.name) for path in self._folder.glob("*ckpt-*"))
+        return sorted({int(match[1]) for match in matches if match})
 
     def has_checkpoint(self, global_step: int | str = "latest") -> bool:
         return bool(self.steps()) if global_step == "latest" else int(global_step) in self.steps()
 
     def save(self, global_step: int, interim: bool = False) -> None:
         """The checkpoint appears whole or not at all. An ``interim`` one is marked as not worth keeping."""
-        target, partial, replaced = self._path(global_step), self._folder / ".partial", self._folder / ".replaced"
+        self._tidy()
+        target, partial = self._path(global_step), self._folder / _PARTIAL
         states = {
             part: {name: _plain(name, each.state_dict()) for name, each in self._members(part).items()}
             for part in ("model", "optimizer", "replay")
         }
-        versions = {"format_version": FORMAT_VERSION, "model_version": self._model_version() or LATEST_MODEL_VERSION}
-        for leftover in (partial, replaced):
-            shutil.rmtree(leftover, ignore_errors=True)
+        runs = [each._run.model_version for each in self._modules.values() if getattr(each, "_run", None)]
+        built_as = min(runs, default=None) or self._model_version() or LATEST_MODEL_VERSION
+        versions = {"format_version": FORMAT_VERSION, "model_version": built_as}
         try:
             partial.mkdir(parents=True)
             for part, state in states.items():
@@ -70,14 +73,13 @@ class Checkpointer:
             if interim:
                 (partial / _INTERIM).touch()
             if target.exists():
-                target.rename(replaced)
+                target.rename(target.with_name(f".{target.name}"))
             partial.rename(target)
         except (OSError, RuntimeError) as error:
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
             raise OSError(f"could not write {target}: {cause}. Earlier checkpoints are whole.") from error
         finally:
-            for leftover in (partial, replaced):
-                shutil.rmtree(leftover, ignore_errors=True)
+            self._tidy()
 
     def load(
         self,
@@ -127,21 +129,48 @@ class Checkpointer:
                     _log.warning("%s holds no %s, which starts afresh.", self._path(step), name)
         return step
 
+    def newest_whole(self) -> int | None:
+        """The newest step that can be played: it needs no replay, and may do without its optimizer's part."""
+        for step in reversed(self.steps()):
+            with contextlib.suppress(_DamagedError):
+                for part in ("model", *["optimizer"] * (self._path(step) / "optimizer.pt").exists()):
+                    self._read(step, part)
+                return step
+        return None
+
     def is_interim(self, global_step: int) -> bool:
         return (self._path(global_step) / _INTERIM).exists()
 
     def remove(self, global_step: int) -> None:
         """The checkpoint goes whole or not at all."""
-        shutil.rmtree(self._path(global_step).rename(self._folder / ".replaced"))
+        self._tidy()
+        shutil.rmtree(self._path(global_step).rename(self._folder / _PARTIAL))
+
+    def move(self, global_step: int, folder: Path) -> None:
+        """Hand a checkpoint over to another folder on the same disk."""
+        self._tidy()
+        folder.mkdir(parents=True, exist_ok=True)
+        self._path(global_step).rename(checkpoint_path(folder, global_step))
 
     def remove_replay(self, global_step: int) -> None:
         """Free the space of a checkpoint's replay; the rest of it stays usable."""
         (self._path(global_step) / "replay.pt").unlink(missing_ok=True)
 
+    def _tidy(self) -> None:
+        """Clear up after a save or a removal, which may have been killed."""
+        for replaced in list(self._folder.glob(".ckpt-*")):
+            if (target := replaced.with_name(replaced.name[1:])).exists():
+                shutil.rmtree(replaced, ignore_errors=True)
+            else:
+                replaced.rename(target)
+        for leftover in (_PARTIAL, ".replaced"):  # Earlier releases also used the second.
+            shutil.rmtree(self._folder / leftover, ignore_errors=True)
+
     def _model_version(self) -> int | None:
-        """``None`` if every version would have built these modules alike."""
+        """``None`` if version 1 would have built these modules as the later ones do."""
         inner = (each for module in self._modules.values() for each in getattr(module, "modules", list)())
-        return min((each.model_version for each in inner if hasattr(each, "model_version")), default=None)
+        marks = (getattr(each, "model_version", None) for each in inner)
+        return min((mark for mark in marks if isinstance(mark, int)), default=None)
 
     def _path(self, step: int) -> Path:
         return checkpoint_path(self._folder, step)
@@ -165,7 +194,12 @@ class Checkpointer:
                 if entry := archive.testzip():
                     raise zipfile.BadZipFile(f"bad checksum in {entry}")
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=part == "replay")
-            version, state = content["format_version"], content["state"]
+            version, state = int(content["format_version"]), dict(content["state"])
+            theirs = saved_model_version(content)
+        except pickle.UnpicklingError:  # torch's own text advises loading it in a way that would run its code.
+            raise _DamagedError(f"{path} is damaged (it holds something other than tensors and numbers).") from None
+        except (PermissionError, MemoryError) as error:  # These are no reason to go back to an older checkpoint.
+            raise UserError(f"cannot read {path}: {getattr(error, 'strerror', 'out of memory')}.") from None
         except Exception as error:  # Damage to an archive's headers can raise almost anything.
             cause = (str(error) or type(error).__name__).splitlines()[0]
             raise _DamagedError(f"{path} is damaged ({cause}).") from None
@@ -173,13 +207,10 @@ class Checkpointer:
             raise UserError(
                 f"{path} has format version {version}; this alf_lite reads up to {FORMAT_VERSION}. Upgrade it."
             )
-        if part == "model" and self._model_version() not in (None, theirs := saved_model_version(content)):
-            _log.warning(
-                "%s was trained under model version %d, which may build these networks differently. To build them "
-                "as it did, set TrainerConfig.model_version = %d.",
-                path,
-                theirs,
-                theirs,
+        if part == "model" and (own := self._model_version()) and (own == 1) != (theirs == 1):
+            raise UserError(
+                f"{path} was trained under model version {theirs}, which builds these networks differently. To build "
+                f"them as it did, set TrainerConfig.model_version = {theirs}."
             )
         return state
 
@@ -218,4 +249,6 @@ def _plain(name: str, state: Any) -> Any:
 
 
 def checkpoint_path(folder: Path, step: int) -> Path:
-    return folder / f"ckpt-{int(step)}"
+    """While a checkpoint is being replaced, it has a hidden name until the new one has taken its place."""
+    path, replaced = folder / f"ckpt-{int(step)}", folder / f".ckpt-{int(step)}"
+    return replaced if replaced.exists() and not path.exists() else path

@@ -24,10 +24,11 @@ SET_ASIDE = "set-aside"
 EVENT_FILES = ("train/events.out.tfevents.*", "eval/events.out.tfevents.*")
 CHECKPOINT_FOLDERS = ("train/algorithm", "train/best", "train/best/earlier", "train/learners/*")
 
+_EARLIER_CONFS = "config-until-*.gin"
 # The folders that a run writes in, and all that it writes, moves or deletes.
 _FOLDERS = ("train", "eval", "train/learners", *CHECKPOINT_FOLDERS, TRAJECTORIES, SET_ASIDE, "wandb")
 _WRITTEN = (
-    *(CONFIG_FILE, "config-until-*.gin", SETTINGS_FILE, SPECS_FILE, METRICS_FILE, EPISODES_FILE, UNSAVED),
+    *(CONFIG_FILE, _EARLIER_CONFS, SETTINGS_FILE, SPECS_FILE, METRICS_FILE, EPISODES_FILE, UNSAVED),
     *("wandb_run.txt", "mlflow_run.txt", f"{TRAJECTORIES}/episode-*", *EVENT_FILES),
     *(f"{folder}/*" for folder in (*CHECKPOINT_FOLDERS, SET_ASIDE)),
 )
@@ -46,6 +47,24 @@ def checkpoint_dir(root_dir: str | os.PathLike[str]) -> Path:
 
 def best_dir(root_dir: str | os.PathLike[str]) -> Path:
     return Path(root_dir, "train", "best")
+
+
+def earlier_best_dir(root_dir: str | os.PathLike[str]) -> Path:
+    return best_dir(root_dir) / "earlier"
+
+
+def learner_dir(root_dir: str | os.PathLike[str], rank: int) -> Path:
+    return Path(root_dir, "train", "learners", str(rank))
+
+
+def earlier_conf(root_dir: Path, until: int) -> Path:
+    return root_dir / _EARLIER_CONFS.replace("*", str(until))
+
+
+def earlier_confs(root_dir: Path) -> list[tuple[int, Path]]:
+    """Oldest first, each with the last iteration that it trained."""
+    named = ((path.stem.rpartition("-")[2], path) for path in root_dir.glob(_EARLIER_CONFS))
+    return sorted((int(until), path) for until, path in named if until.isdecimal())
 
 
 def holds_run(root_dir: str | os.PathLike[str]) -> bool:

@@ -7,17 +7,24 @@ from alf_lite.checks.errors import UserError
 from alf_lite.settings import signing
 from alf_lite.settings.trainer_config import CONFIG_FILE
 from alf_lite.storage.checkpointer import Checkpointer
-from alf_lite.storage.run_folder import METRICS_FILE, UNSAVED, checkpoint_dir, write_atomically
+from alf_lite.storage.run_folder import (
+    METRICS_FILE,
+    UNSAVED,
+    checkpoint_dir,
+    earlier_conf,
+    earlier_confs,
+    write_atomically,
+)
 from alf_lite.storage.weights import find_checkpoint
-
-_EARLIER = "config-until-"
 
 
 def conf_file(root_dir: Path, checkpoint: int | str = "latest") -> Path:
     """The conf that trained that checkpoint."""
     folder, step = find_checkpoint(root_dir, checkpoint)
-    iteration = max(Checkpointer(folder).steps(), default=0) if step == "latest" else int(step)
-    return next((path for until, path in _earlier_confs(root_dir) if until >= iteration), root_dir / CONFIG_FILE)
+    if not (earlier := earlier_confs(root_dir)):
+        return root_dir / CONFIG_FILE
+    iteration = (Checkpointer(folder).newest_whole() or 0) if step == "latest" else int(step)
+    return next((path for until, path in earlier if until >= iteration), root_dir / CONFIG_FILE)
 
 
 def replace_conf(root_dir: Path, text: str, iteration: int) -> None:
@@ -28,15 +35,15 @@ def replace_conf(root_dir: Path, text: str, iteration: int) -> None:
     if iteration and (old := conf_file(root_dir, iteration)).is_file():
         before = old.read_text(encoding="utf-8-sig")
         if signing.unsigned(before) != text:
-            write_atomically(root_dir / f"{_EARLIER}{iteration}.gin", before)
+            write_atomically(earlier_conf(root_dir, iteration), before)
     write_atomically(root_dir / CONFIG_FILE, signing.signed(text))
-    for until, path in _earlier_confs(root_dir):
+    for until, path in earlier_confs(root_dir):
         if until > iteration:
             path.unlink()
 
 
 def refuse_lost_checkpoints(root_dir: str | os.PathLike[str]) -> None:
-    """A run that has saved before, and has no checkpoint now, would start again and erase its logs."""
+    """A run that has saved before, and has no checkpoint now, would start again from nothing."""
     logs = Path(root_dir, METRICS_FILE)
     has_logs = logs.is_file() and logs.stat().st_size > 0 and not Path(root_dir, UNSAVED).exists()
     if has_logs and not Checkpointer(checkpoint_dir(root_dir)).has_checkpoint():
@@ -44,8 +51,3 @@ def refuse_lost_checkpoints(root_dir: str | os.PathLike[str]) -> None:
             f"{root_dir} has the logs of a run, but no checkpoint in {checkpoint_dir(root_dir)} to resume from. Put "
             f"the checkpoints back, choose another root_dir, or remove {logs} to start again."
         )
-
-
-def _earlier_confs(root_dir: Path) -> list[tuple[int, Path]]:
-    named = ((path.stem.removeprefix(_EARLIER), path) for path in root_dir.glob(f"{_EARLIER}*.gin"))
-    return sorted((int(until), path) for until, path in named if until.isdecimal())

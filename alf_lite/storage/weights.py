@@ -1,5 +1,6 @@
 """The weights and statistics of a saved run, without what only training needs."""
 
+import logging
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -13,6 +14,8 @@ from alf_lite.runtime.run import Run
 from alf_lite.settings.pretrained import run_at
 from alf_lite.storage.checkpointer import Checkpointer, checkpoint_path
 from alf_lite.storage.run_folder import best_dir, checkpoint_dir
+
+_log = logging.getLogger(__name__)
 
 
 class WeightsAndCounters:
@@ -57,6 +60,10 @@ def load_weights(
     The algorithm's schedules are put where they were then, unless the optimizer's part has been taken out.
     """
     folder, step = find_checkpoint(root_dir, name)
+    if step == "latest" and (whole := (saved := Checkpointer(folder)).newest_whole()) is not None:
+        step = whole
+        for damaged in (checkpoint_path(folder, each) for each in saved.steps() if each > whole):
+            _log.warning("%s is damaged. Trying the checkpoint before it.", damaged)
     iteration = _load(folder, step, algorithm, ignored)
     if (run := getattr(algorithm, "_run", None)) and (checkpoint_path(folder, iteration) / "optimizer.pt").exists():
         Checkpointer(folder, algorithm=WeightsAndCounters(None, run)).load(iteration, including_replay_buffer=False)

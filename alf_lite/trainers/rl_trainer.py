@@ -1,11 +1,13 @@
 """``RLTrainer``: build a run, resume it, and train it until a limit is reached."""
 
 import contextlib
+import errno
 import functools
 import logging
 import secrets
 import threading
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +18,7 @@ from alf_lite.callbacks.best import metric_to_maximise
 from alf_lite.callbacks.callback import checked
 from alf_lite.callbacks.progress import ProgressDisplay
 from alf_lite.callbacks.record import RecordKeeper
+from alf_lite.callbacks.saving import ReplaySaver
 from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
 from alf_lite.engine.debugging import watching_for_nan
@@ -32,6 +35,7 @@ from alf_lite.settings.trainer_config import TrainerConfig, anchor_paths, change
 from alf_lite.storage import run_folder
 from alf_lite.storage.checkpointer import Checkpointer
 from alf_lite.storage.dataset_spaces import SpacesAlone, check_actions
+from alf_lite.storage.rewinding import rewind
 from alf_lite.storage.run_record import refuse_lost_checkpoints
 from alf_lite.storage.weights import start_from
 from alf_lite.trainers.session import Session
@@ -78,7 +82,7 @@ class RLTrainer:
             on_failure.callback(self._envs.close)
             self._build(seed, learners)
             on_failure.pop_all()
-        self._settings = record.settings_of(config, self._conf, read)
+        self._settings = record.settings_of(config, self._conf, read, self._algorithm)
 
     # These are cached, and not read-only, so that a subclass may have attributes of the same names.
 
@@ -130,7 +134,7 @@ class RLTrainer:
                 return
             if show_progress and current.learners.rank == 0:
                 self._started().start(ProgressDisplay(current, self._algorithm.get_step_metrics()[0]))
-            with stop_requests() as signalled:
+            with stop_requests(self._started().save_if_waiting) as signalled:
                 while current.progress < 1:
                     if self._started().iterate(self._stopping.is_set, signalled.is_set) and current.progress < 1:
                         again = f"train on {self._config.root_dir} again to resume"
@@ -141,13 +145,18 @@ class RLTrainer:
         """Hold the folder, resume, and start collectors and callbacks, for a loop of your own over ``train_iter``."""
         config, current = self._config, self._run
         folder = config.root_dir if current.learners.rank == 0 else None
-        with self._envs, contextlib.ExitStack() as stack:
+        with _reporting_a_full_disk(), self._envs, contextlib.ExitStack() as stack:
             if folder:
                 stack.enter_context(run_folder.locked(folder))
-            self._resume()
-            keeper = RecordKeeper(folder, current, self._conf.text(), self._settings) if folder else None
-            if on_start and current.learners.rank == 0:
+                run_folder.refuse_others_files(folder)
+            self._restore()
+            if on_start and current.learners.rank == 0:  # It may refuse the run, so nothing has been written yet.
                 on_start()
+            if folder:
+                rewind(Path(folder), current)
+            if current.learners.size > 1:
+                self._join_learners()
+            keeper = RecordKeeper(folder, current, self._conf.text(), self._settings) if folder else None
             self._session = session = Session(self, self._engine, self._eval_env, stack)
             if current.progress < 1:
                 if config.debug:
@@ -230,29 +239,36 @@ class RLTrainer:
         if config.init_from and not saved:
             start_from(config.init_from, self._algorithm)
 
-    def _resume(self) -> None:
-        current, learners = self._run, self._run.learners
-        if self._config.root_dir:
-            refuse_lost_checkpoints(self._config.root_dir)
+    def _restore(self) -> None:
+        current, learners, root_dir = self._run, self._run.learners, self._config.root_dir
+        if root_dir:
+            refuse_lost_checkpoints(root_dir)
         if not self._restored:
             self._restore_checkpoint()
-        if current.iteration and self._engine.source.keeps_steps:
+        self._check_replay()
+        if len(set(learners.gather(current.iteration))) > 1:
+            raise UserError(f"the learners see different checkpoints. Put {root_dir} on a shared disk.")
+
+    def _join_learners(self) -> None:
+        """Every learner starts from the first one's weights, and from its own replay."""
+        learners = self._run.learners
+        # They travel on the host, because a pickled tensor would land on the sender's GPU.
+        weights = None if learners.rank else nest.map_structure(_on_host, self._algorithm.state_dict())
+        self._algorithm.load_state_dict(learners.gather(weights)[0])
+        if self._config.root_dir and learners.rank:
+            ReplaySaver(self._config.root_dir, self._algorithm, self._run).load()
+            self._check_replay()
+
+    def _check_replay(self) -> None:
+        if self._run.iteration and self._engine.source.keeps_steps:
             self._engine.source.prepare(self._engine.local.example().raw)
-        if learners.size > 1:
-            if len(set(learners.gather(current.iteration))) > 1:
-                raise UserError(
-                    f"the learners see different checkpoints. Put {self._config.root_dir} on a shared disk."
-                )
-            # Every learner starts from the first one's weights.
-            # They travel on the host, because a pickled tensor would land on the sender's GPU.
-            weights = None if learners.rank else nest.map_structure(_on_host, self._algorithm.state_dict())
-            self._algorithm.load_state_dict(learners.gather(weights)[0])
 
     def _restore_checkpoint(self) -> None:
         self._restored = True
         if self._folder and (checkpointer := Checkpointer(self._folder, algorithm=self._algorithm)).has_checkpoint():
             with self._run.active():
-                _log.info("resuming from iteration %d", checkpointer.load())
+                self._run.iteration = checkpointer.load()  # One that was saved by hand may hold no counters.
+            _log.info("resuming from iteration %d", self._run.iteration)
 
     def _create_environment(
         self, nonparallel: bool = False, random_seed: int | None = None, register: bool = True
@@ -279,6 +295,17 @@ class RLTrainer:
     def __getstate__(self) -> dict[str, Any]:
         """A trainer travels to its collectors only to make their environments, which takes no more than this."""
         return {"_config": changed(self._config, collectors=None, callbacks=())}
+
+
+@contextlib.contextmanager
+def _reporting_a_full_disk() -> Iterator[None]:
+    """Whichever library was writing, the user needs one line."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise OSError(f"{error}. Free some space, then train again to resume from the last checkpoint.") from error
 
 
 def _on_host(value: Any) -> Any:

@@ -1,15 +1,22 @@
 """Turn Ctrl-C, SIGTERM and SIGHUP into a request that training can honour between iterations."""
 
 import contextlib
+import os
 import signal
+import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
+
+GRACE_SECONDS = 1.0
 
 
 @contextlib.contextmanager
-def stop_requests() -> Iterator[threading.Event]:
-    """An event that the first signal sets. A further Ctrl-C or SIGTERM interrupts at once."""
+def stop_requests(on_overdue: Callable[[], bool]) -> Iterator[threading.Event]:
+    """An event that the first signal sets. A further Ctrl-C or SIGTERM interrupts at once.
+
+    While the block goes on after a signal, another thread calls ``on_overdue`` every second, until that returns true.
+    """
     stop = threading.Event()
 
     def request(number: int, frame: Any) -> None:
@@ -17,12 +24,37 @@ def stop_requests() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         stop.set()
 
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    numbers += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) == signal.SIG_DFL)  # Under nohup, the run goes on.
-    numbers *= threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, request) for number in numbers}
-    try:
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            numbers += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) == signal.SIG_DFL)  # nohup ignores it.
+            for number in numbers:
+                stack.callback(signal.signal, number, signal.signal(number, request))
+            stack.enter_context(_watching(numbers, on_overdue))
         yield stop
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def _watching(numbers: Container[int], on_overdue: Callable[[], bool]) -> Iterator[None]:
+    """A handler cannot run while a simulator's native code hangs, but Python still writes the signal to a socket."""
+    (reader, writer), done = socket.socketpair(), threading.Event()
+    writer.setblocking(False)
+    before = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+
+    def watch() -> None:
+        while received := reader.recv(1):
+            if received[0] in numbers:
+                while not (done.wait(GRACE_SECONDS) or on_overdue()):
+                    pass
+            elif before >= 0:  # An event loop waits for its own signals there.
+                os.write(before, received)
+
+    (thread := threading.Thread(target=watch, daemon=True)).start()
+    with reader, writer:
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(before)
+            done.set()
+            writer.shutdown(socket.SHUT_WR)
+            thread.join()

@@ -8,7 +8,7 @@ from alf_lite.bin import train
 from alf_lite.ops import tensors
 from alf_lite.processes.learners import Learners
 from alf_lite.transformers import ObservationNormalizer, RewardNormalizer
-from tests.building import build, collected, world
+from tests.building import REPLAY, OffPolicySpy, build, collected, trainer_for, world
 
 CASES = {
     algorithms.PPOAlgorithm: {"kl_target": 1e-4, "adaptive_lr": True},
@@ -45,9 +45,27 @@ def compare(kind, arguments, rank):
     assert_close(half.state_dict(), whole.state_dict(), atol=1e-5, rtol=0)
 
 
+def resume_replay(rank):
+    """Each learner's environment counts in steps of its own size."""
+
+    def trainer(iterations):
+        config = {"data_parallel": True, "num_iterations": iterations, "num_checkpoints": 1, **REPLAY}
+        return trainer_for(lambda: world("Counter", 1, {"step": 10.0**rank}), OffPolicySpy, "replayed", **config)
+
+    def replay_of(trainer):
+        return trainer.algorithm.checkpoint_parts("replay")["buffer"].state_dict()
+
+    (first := trainer(3)).train(False)
+    with (resumed := trainer(4)).started():
+        assert_close(replay_of(resumed), replay_of(first), rtol=0, atol=0)
+        resumed.train_iter()
+    assert {each[0] for each in resumed.algorithm.transitions()} == {0, 10**rank, 2 * 10**rank}
+
+
 if __name__ == "__main__":
     for kind, arguments in CASES.items():
         compare(kind, arguments, Learners(data_parallel=True).rank)
+    resume_replay(Learners(data_parallel=True).rank)
     flags = ["--conf=dqn", "--env=tests.worlds:Bandit", "--conf_param=TrainerConfig.initial_collect_steps=100"]
     assert train.main([*flags, "--conf_param=TrainerConfig.num_env_steps=400"]) == 0
     (folder,) = train.command.RUNS.iterdir()

@@ -63,8 +63,8 @@ def test_a_signal_ends_an_evaluation_at_once_with_a_checkpoint():
 
 
 def test_waiting_for_complete_episodes_is_bounded(impatient, caplog):
-    with pytest.raises(UserError, match="an episode of 70 steps"):
-        trained(Spy, world("Counter", 1, ENDLESS), 1, complete_episodes=True, episode_step_limit=70)
+    spy = trained(Spy, world("Counter", 1, ENDLESS), 1, complete_episodes=True, episode_step_limit=70)
+    assert len(spy.transitions()) == 70
     assert "complete_episodes is waiting" in caplog.text
     trainer_for(lambda: world("Counter", 1, ENDLESS), Spy, complete_episodes=True, max_seconds=1e-3).train(False)
     assert metrics_of()[-1]["env_steps"] == 30
@@ -90,11 +90,11 @@ def test_each_checkpoint_plays_with_the_conf_that_trained_it():
 
     quickly(keep_best=True, params={"EncodingNetwork.activation": "tanh"})
     first = outputs(2)
-    for iterations, activation in ((2, "gelu"), (4, "relu"), (6, "elu")):
+    for iterations, activation in ((3, "gelu"), (4, "relu"), (6, "elu")):
         policy = quickly(None, num_iterations=iterations, params={"EncodingNetwork.activation": activation})
         assert outputs(2) == first
     assert outputs("latest") == policy.algorithm.value(torch.arange(3))[0].tolist()
-    assert [alf_lite.load("run", step).algorithm.value.activation for step in (1, 3)] == [torch.tanh_, torch.relu_]
+    assert [alf_lite.load("run", step).algorithm.value.activation for step in (1, 4)] == [torch.tanh_, torch.relu_]
 
 
 class Failing(algorithms.PPOAlgorithm):
@@ -188,12 +188,12 @@ def test_a_worker_inside_a_long_step_does_not_outlive_a_killed_trainer():
     assert not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE or worker.wait(30) is None
 
 
-def test_a_huge_reward_is_named_and_no_checkpoint_holds_its_overflow(caplog):
+def test_a_huge_reward_is_named_and_no_checkpoint_holds_its_overflow():
     ctor = with_adam(algorithms.ActorCriticAlgorithm)
     kwargs = {"length": 99, "rewards": (*[1.0] * 20, 1e30, 1.0)}
-    with pytest.raises(UserError, match=r"diverged: .* is not finite"):
+    with pytest.raises(UserError, match=r"a reward of size 1e\+30 at step 21"):
         trainer_for(lambda: world("Counter", 1, kwargs), ctor, num_iterations=10).train(False)
-    assert "a reward of size 1e+30 at step 21" in caplog.text and saved_steps() == [1, 2]
+    assert saved_steps() == [1, 2]
 
 
 class Boundless(worlds.Counter):
