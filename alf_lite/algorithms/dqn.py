@@ -70,7 +70,7 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
             )
         self._lowest, _ = choices_of(action_spec)
         self._masks = ActionMasks(observation_spec, action_spec)
-        self.epsilon, self.double, self._is_distributional = epsilon, double, num_atoms > 1
+        self.epsilon, self._double, self._is_distributional = epsilon, double, num_atoms > 1
         switches = {"dueling": dueling, "noisy": noisy, "num_atoms": self._is_distributional and num_atoms}
         if self._actor_keys and self._critic_keys and key_list(self._actor_keys) != key_list(self._critic_keys):
             raise UserError(
@@ -110,7 +110,7 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
     @torch.no_grad()
     def _target(self, n_step: NStepReturn, later: Rows, state: Nest) -> Tensor:
         ahead = later.run(self.target_q, state)
-        best = self._masks.best(self._values(later.run(self.q, state) if self.double else ahead), later.observation)
+        best = self._masks.best(self._values(later.run(self.q, state) if self._double else ahead), later.observation)
         ahead = later.select(entry_at(ahead, best))
         if not self._is_distributional:
             return n_step.reward + n_step.factor * ahead
