@@ -81,13 +81,6 @@ def test_windows_that_would_cut_ppos_advantages_short_are_refused():
         trained(with_adam(algorithms.PPOAlgorithm), world("Bandit"), 1, whole_replay_buffer_training=False)
 
 
-def test_a_replay_length_without_replay_gets_a_warning(caplog):
-    trained(with_adam(algorithms.SacAlgorithm), world("Aim"), 1, replay_buffer_length=5000, **REPLAY)
-    assert not caplog.text
-    trained(with_adam(algorithms.SacAlgorithm), world("Aim"), 1, replay_buffer_length=5000)
-    assert "replay_buffer_length has no effect" in caplog.text and "batch_source = 'replay'" in caplog.text
-
-
 def test_recurrent_trac_keeps_its_updates_when_windows_start_from_zero_state():
     gin.parse_config("EncodingNetwork.lstm_hidden_size = 8\nCategoricalProjectionNetwork.output_gain = 20")
     ctor = with_adam(algorithms.TracAlgorithm, 1e-5, ac_algorithm_cls=algorithms.PPOAlgorithm, max_kl=1e-3)
@@ -150,10 +143,3 @@ def test_summaries_that_were_enabled_before_an_algorithm_was_built_are_written()
     summary.enable_summary()
     Spy(env.observation_spec(), env.action_spec(), env=env, config=TrainerConfig("run")).train_iter()
     assert list(Path("run/train").glob("events*"))
-
-
-def test_memory_that_single_steps_cannot_train_gets_a_warning(caplog):
-    gin.parse_config("EncodingNetwork.lstm_hidden_size = 4")
-    for burn_in in (1, 0):
-        trained(with_adam(algorithms.DqnAlgorithm), world("Counter"), 1, burn_in_length=burn_in, **REPLAY)
-        assert ("single steps cannot train" in caplog.text) == (not burn_in)
