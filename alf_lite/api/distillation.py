@@ -19,6 +19,7 @@ from alf_lite.networks.action_range import ActionRange
 from alf_lite.ops import distributions
 from alf_lite.runtime.schedules import value_of
 from alf_lite.settings.declaring import configurable
+from alf_lite.settings.trainer_config import TrainerConfig
 
 
 class DistillationState(NamedTuple):
@@ -55,6 +56,9 @@ class DistillationAlgorithm(PolicyAlgorithm):
         self._folder, self._key, self.teacher_share = teacher, teacher_observation_key, teacher_share
         self.train_state_spec = DistillationState(self.train_state_spec)
         self.ranges: Any = torch.nn.ModuleList(map(ActionRange, nest.flatten(action_spec)))
+
+    def _check_config(self, config: TrainerConfig) -> None:
+        _ = self._teacher  # Loading it refuses one that does not fit.
 
     def is_on_policy(self) -> bool:
         return False
@@ -95,7 +99,8 @@ class DistillationAlgorithm(PolicyAlgorithm):
             raise UserError(f"{self.name} needs env=, so it cannot be inside another algorithm.")
         if self.config and self.config.demonstrations:
             raise UserError(f"{self.name} learns from its teacher, and takes no demonstrations.")
-        teacher, spec = load(self._folder, device=str(self.device)).algorithm, self.env.observation_spec()
+        teacher = load(self._folder, device=str(self.device), trust=bool(self.config and self.config.trust)).algorithm
+        spec = self.env.observation_spec()
         if self._key and (spec := nest.get_field(whole := spec, self._key)) is None:
             hint = did_you_mean(self._key, whole if isinstance(whole, dict) else ())
             raise UserError(f"teacher_observation_key is {self._key!r}, which the observation lacks.{hint}")
