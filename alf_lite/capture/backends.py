@@ -1,6 +1,8 @@
 """The ways to run a recorded graph: as compiled C++, as a CUDA graph, or one operation after another."""
 
 import contextlib
+import gc
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +17,7 @@ from alf_lite.ops import torch_private
 Runner = Callable[[list[Tensor]], Sequence[Tensor]]
 
 _uncompiled = [False]
+_log = logging.getLogger(__name__)
 
 
 def needs_compiler(device: torch.device) -> bool:
@@ -41,22 +44,27 @@ def runner_for(
                 compiler.compile_library(recording)
         return torch_private.load_library(str(library))
     module = fx.GraphModule({}, recording.graph)
-    if device.type == "cuda":
+    if hasattr(torch.get_device_module(device), "CUDAGraph"):
         return _CudaGraph(module, len(recording.used), device)
     return torch.no_grad()(lambda inputs: module.forward(*inputs))
 
 
 class _CudaGraph:
-    """The first ``count`` inputs are copied to fixed addresses; the others never move."""
+    """The first ``count`` inputs are copied to fixed addresses. If one of the others moves, it is captured again."""
 
     def __init__(self, module: fx.GraphModule, count: int, device: torch.device) -> None:
         self._module, self._count, self._device = module, count, device
-        self._graph: torch.cuda.CUDAGraph | None = None
+        self._cuda: Any = torch.get_device_module(device)
+        self._addresses: list[int] | None = None
+        self._has_failed = False
 
     @torch.no_grad()
     def __call__(self, inputs: list[Tensor]) -> Sequence[Tensor]:
-        with torch.cuda.device(self._device):
-            if self._graph is None:
+        if self._has_failed:
+            return self._module.forward(*inputs)
+        with self._cuda.device(self._device):
+            if (addresses := [*map(Tensor.data_ptr, inputs[self._count :])]) != self._addresses:
+                self._addresses = addresses
                 return self._run_and_capture(inputs)
             for fixed, given in zip(self._arguments, inputs, strict=False):
                 fixed.copy_(given)
@@ -65,14 +73,33 @@ class _CudaGraph:
 
     def _run_and_capture(self, inputs: list[Tensor]) -> Sequence[Tensor]:
         """Libraries allocate their workspaces for a stream when they first run on it. Capturing executes nothing."""
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        cuda = self._cuda
+        stream, self._graph = cuda.Stream(), cuda.CUDAGraph()
         self._arguments = [each.clone() for each in inputs[: self._count]]
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        stream.wait_stream(cuda.current_stream())
+        with cuda.stream(stream):  # A capture that fails does not switch back from its stream.
             results = self._module.forward(*inputs)
-        torch.cuda.current_stream().wait_stream(stream)
-        # Other threads, such as a simulator's, may use the device meanwhile.
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            self._outputs = self._module.forward(*self._arguments, *inputs[self._count :])
-        self._graph = graph
+            try:
+                # Other threads, such as a simulator's, may use the device meanwhile.
+                with (
+                    _without_garbage_collection(),
+                    cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"),
+                ):
+                    self._outputs = self._module.forward(*self._arguments, *inputs[self._count :])
+            except RuntimeError as error:  # Some kernels wait for the device, as that of torch.normal does.
+                _log.warning("a CUDA graph could not be captured, so its operations run one by one: %s", error)
+                self._has_failed = True
+        cuda.current_stream().wait_stream(stream)
         return results
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Freeing another graph, such as an earlier run's, is an error during a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

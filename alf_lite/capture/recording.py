@@ -1,6 +1,7 @@
 """``record``: run a function as usual, and write down each tensor operation, those of its backward pass too."""
 
 import dataclasses
+import itertools
 import operator
 import os
 import traceback
@@ -106,10 +107,10 @@ class Recorder(torch_private.OperationWatcher):
 
     def refuse(self, reason: str) -> None:
         if not self._recording.refusal:
-            frame = next(
-                each for each in traceback.extract_stack()[::-1] if not each.filename.startswith(_NOT_A_CALLER)
-            )
-            self._recording.refusal = f"{reason}, in {frame.name} ({os.path.basename(frame.filename)}:{frame.lineno})"
+            # On a GPU, the backward pass runs in a thread of its own, which has no caller.
+            callers = [each for each in traceback.extract_stack() if not each.filename.startswith(_NOT_A_CALLER)]
+            places = [f"{each.name} ({os.path.basename(each.filename)}:{each.lineno})" for each in callers[-1:]]
+            self._recording.refusal = f"{reason}, in {places[0] if places else 'the backward pass'}"
 
     def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         keywords = keywords or {}
@@ -166,6 +167,8 @@ class Recorder(torch_private.OperationWatcher):
         """The node of a tensor. One that is met for the first time is an input."""
         if isinstance(value, torch.Generator):
             self.refuse("it draws from a generator of its own")
+        elif isinstance(value, torch.UntypedStorage):  # As cuDNN does with the weights of an nn.LSTM.
+            self.refuse("it makes a tensor from a storage")
         if not isinstance(value, Tensor):
             return value
         if value not in self._nodes:
@@ -195,10 +198,11 @@ class Recorder(torch_private.OperationWatcher):
 
     def _refuse_unsafe_writes(self, inputs: Sequence[Tensor]) -> None:
         """A replay may get copies of its arguments, and compiled code takes its inputs to lie apart."""
-        written = [id(each.untyped_storage()) for each in inputs if each.untyped_storage() in self._written]
+        # The weights of a recurrent layer share one storage on a GPU, but do not overlap.
+        spans = sorted(_span_of(each) for each in inputs if each.numel() and each.untyped_storage() in self._written)
         if any(each.untyped_storage() in self._written for each in self._arguments):
             self._recording.refusal = "it writes into its arguments"
-        elif len(set(written)) < len(written):
+        elif any(start < end for (_, end), (start, _) in itertools.pairwise(spans)):
             self._recording.refusal = "it writes into memory that two of its tensors share"
 
     def _unwatched(self, function: Callable[[], Any]) -> Any:
@@ -207,6 +211,12 @@ class Recorder(torch_private.OperationWatcher):
             return function()
         finally:
             host.recorder = self
+
+
+def _span_of(tensor: Tensor) -> tuple[int, int]:
+    """The address of its first byte, and the one past its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
 
 
 def _reads(operation: Any, arguments: Any) -> bool:

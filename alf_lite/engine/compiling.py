@@ -14,7 +14,8 @@ from alf_lite.runtime.schedules import ScheduleTensors
 
 # These create the optimizers' moments and find the schedules, also of an update that is taken only every other time.
 _EAGER_CALLS = 2
-_TRACING = {"trace_autograd_ops": True, "recompile_limit": 64, "allow_rnn": True}
+# If the compiler fails, as it does on a GPU without Triton, the update runs eagerly.
+_TRACING = {"trace_autograd_ops": True, "recompile_limit": 64, "allow_rnn": True, "suppress_errors": True}
 # This takes Python out from between the kernels.
 _ON_CPU: dict[str, Any] = {"cpp_wrapper": True, "size_asserts": False}
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType)

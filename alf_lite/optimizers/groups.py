@@ -114,4 +114,10 @@ def _backward(loss: Tensor, parameters: list[Tensor], retain_graph: bool) -> Non
     # A traced backward() allows no unused parameter. Clone, because autograd may return one tensor for two parameters.
     gradients = torch.autograd.grad(loss, parameters, retain_graph=retain_graph, allow_unused=True)
     for parameter, gradient in zip(parameters, gradients, strict=True):
-        parameter.grad = None if gradient is None else gradient.clone()
+        parameter.grad = None if gradient is None else _laid_out_like(parameter, gradient)
+
+
+def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:
+    """A copy, as ``backward`` makes it. CUDA's fused kernels refuse the strides of a convolution's gradient."""
+    fits = gradient.is_sparse or gradient.stride() == parameter.stride()
+    return gradient.clone() if fits else torch.empty_like(parameter).copy_(gradient)

@@ -84,6 +84,15 @@ def test_a_compiled_function_follows_a_changed_global_and_another_network(monkey
     assert counters["stats"]["unique_graphs"] == 3
 
 
+def test_a_function_that_the_compiler_fails_on_runs_eagerly():
+    def fail(graph, inputs):
+        raise RuntimeError("no Triton")
+
+    compiled = Compiled(halved, torch.device("cpu"))
+    with torch.compiler.set_stance(force_backend=fail):
+        assert [compiled(torch.tensor(8.0)).item() for _ in range(4)] == [4] * 4
+
+
 def test_a_compiled_function_follows_a_global_function_that_is_replaced(monkeypatch):
     compiled, values = Compiled(lambda values: halved(values), torch.device("cpu")), torch.tensor(8.0)
     with torch.compiler.set_stance(force_backend="eager"):

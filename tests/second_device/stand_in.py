@@ -1,17 +1,21 @@
 """A strict second device for a machine that has none. Importing this adds it to the process for good.
 
 Its tensors are plain ones whose memory is the host's, and each operation runs on the CPU. Mixing devices raises, as
-on a GPU, and whatever would make a GPU's host wait is counted. It says nothing about speed, or about CUDA itself.
+on a GPU, and whatever would make a GPU's host wait is counted. It has CUDA's graph API, and the rules
+that torch's source shows for it and for the fused optimizers. It says nothing about speed, or about CUDA itself.
 """
 
 import collections
 import contextlib
+import gc
 import os
 import traceback
 
 import optree
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from alf_lite.ops import torch_private
 
 _setup_privateuseone_for_python_backend("standin")
 torch.autograd.set_multithreading_enabled(False)
@@ -24,6 +28,8 @@ waits = collections.defaultdict(list)
 lacks_float64 = False
 
 _READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+# CUDA's kernels of these call item(), though no tag says so.
+_HIDDEN_READS = {"normal.Tensor_Tensor", "normal.float_Tensor", "masked_fill.Tensor", "masked_fill_.Tensor"}
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 # These allocate and then call copy_, or only change how a tensor sees its storage.
@@ -38,6 +44,9 @@ def counting():
 
 
 def _count(kind):
+    if Graph.capturing:
+        Graph.capturing.is_spoiled = True
+        raise RuntimeError("operation not permitted when stream is capturing")
     frame, place = next(traceback.walk_stack(None))[0], None
     while frame and not place:
         if f"alf_lite{os.sep}" in (name := frame.f_code.co_filename) and not frame.f_code.co_name.startswith("<"):
@@ -87,8 +96,98 @@ def _check(operation, name, arguments, tensors):
             _count("read")
     elif strangers or (name.endswith("_") and torch.is_tensor(arguments[0]) and not _is_ours(arguments[0])):
         raise RuntimeError(f"{operation} got tensors on two devices")
-    elif not _READS.isdisjoint(operation.tags):
+    elif not _READS.isdisjoint(operation.tags) or (
+        operation.__name__ in _HIDDEN_READS and _is_ours(arguments[-1 if name.startswith("masked") else 1])
+    ):
         _count("read")
+    elif name.startswith("_fused_adam"):  # As check_fast_path_restrictions in ATen/native/ForeachUtils.h.
+        for alike in zip(*arguments[:4], strict=True):
+            strides = {
+                tuple(s for s, size in zip(each.stride(), each.shape, strict=True) if size > 1) for each in alike
+            }
+            if len(strides) > 1 or len({each.dtype for each in (*alike, arguments[0][0])}) > 1:
+                raise RuntimeError("params, grads, exp_avgs, and exp_avg_sqs must have same dtype, device, and layout")
+
+
+def _call(operation, arguments, keywords):
+    return operation(*arguments, **keywords)
+
+
+class Graph:
+    """As a CUDA graph: capturing executes nothing, and a replay works on the addresses that were captured."""
+
+    capturing = None
+    replays = 0
+
+    def __init__(self):
+        self.calls, self.undo, self.is_spoiled = [], [], False
+
+    def add(self, operation, arguments, keywords):
+        if not self.calls and gc.isenabled():  # Any allocation might start a collection.
+            gc.collect()
+        if torch.Tag.inplace_view in operation.tags or operation.is_view:
+            return _call(operation, arguments, keywords)
+        self.undo += [(each, each.clone()) for each in torch_private.written_by(operation, arguments, keywords)]
+        self.calls.append((operation, arguments, keywords, result := _call(operation, arguments, keywords)))
+        return result
+
+    def replay(self):
+        Graph.replays += 1
+        for operation, arguments, keywords, result in self.calls:
+            made = optree.tree_leaves(_call(operation, arguments, keywords))
+            for fixed, new in zip(optree.tree_leaves(result), made, strict=True):
+                if fixed.data_ptr() != new.data_ptr():
+                    fixed.copy_(new)
+
+    def __del__(self):
+        if type(self).capturing:
+            type(self).capturing.is_spoiled = True
+
+
+class Stream:
+    def wait_stream(self, other):
+        pass
+
+
+#: The current stream is the last.
+streams = [Stream()]
+
+
+@contextlib.contextmanager
+def _on_stream(stream):
+    depth = len(streams)
+    streams.append(stream)
+    try:
+        yield
+    finally:
+        del streams[depth:]
+
+
+@contextlib.contextmanager
+def _capturing(graph, stream, capture_error_mode):
+    """As in torch/cuda/graphs.py, a capture that fails leaves its stream current."""
+    streams.append(stream)
+    Graph.capturing, generator = graph, torch.get_rng_state()
+    try:
+        yield
+    finally:
+        Graph.capturing = None
+        torch.set_rng_state(generator)
+        while graph.undo:
+            torch.Tensor.copy_(*graph.undo.pop())
+        if graph.is_spoiled:
+            raise RuntimeError("operation failed due to a previous error during capture")
+        streams.pop()
+
+
+vars(torch.get_device_module(DEVICE)).update(
+    CUDAGraph=Graph,
+    Stream=Stream,
+    graph=_capturing,
+    stream=_on_stream,
+    current_stream=lambda device=None: streams[-1],
+    device=contextlib.nullcontext,
+)
 
 
 def _kernel(operation):
@@ -102,7 +201,7 @@ def _kernel(operation):
         views = {id(each): _on_host(each) for each in leaves if _is_ours(each)}
         given = [views.get(id(each), "cpu" if isinstance(each, torch.device) else each) for each in leaves]
         host_arguments, host_keywords = layout.unflatten(given)
-        result = operation(*host_arguments, **host_keywords)
+        result = (Graph.capturing.add if Graph.capturing else _call)(operation, host_arguments, host_keywords)
         originals = {id(own): each for each, own in zip(leaves, given, strict=True) if isinstance(each, torch.Tensor)}
         storages = {each.untyped_storage().data_ptr(): each.untyped_storage() for each in leaves if _is_ours(each)}
 
@@ -171,3 +270,15 @@ def _move_module(module, *arguments, move=torch.nn.Module.to, **keywords):
 
 
 torch.nn.Module.to = _move_module
+
+
+@torch.no_grad()
+def _flatten_parameters(layer):
+    """cuDNN keeps all the weights of a recurrent layer in one storage."""
+    if all(map(_is_ours, weights := list(layer.parameters()))):
+        pieces = torch.cat([each.flatten() for each in weights]).split([each.numel() for each in weights])
+        for each, piece in zip(weights, pieces, strict=True):
+            each.data = piece.view(each.shape)
+
+
+torch.nn.RNNBase.flatten_parameters = _flatten_parameters

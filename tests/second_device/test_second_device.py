@@ -20,3 +20,9 @@ def test_on_a_second_device(part):
     assert " passed" in run_python(
         "-m", "pytest", tests, "-k", part, "--tb=short", "--show-capture=no", "-p", "no:cacheprovider"
     )
+
+
+@pytest.mark.slow
+def test_the_rules_of_cuda_graphs_on_a_second_device():
+    tests = Path(__file__).with_name("graphs_on_the_stand_in.py")
+    assert " passed" in run_python("-m", "pytest", tests, "--tb=short", "--show-capture=no", "-p", "no:cacheprovider")
