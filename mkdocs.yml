@@ -16,6 +16,7 @@ nav:
       - algorithms.md
       - confs.md
       - environments.md
+      - simulators.md
       - run-folder.md
       - play.md
       - trust.md

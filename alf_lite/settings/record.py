@@ -37,9 +37,7 @@ def conf_of(config: TrainerConfig, seed: int) -> conf.Conf:
     return whole.without("TrainerConfig.trust")
 
 
-def settings_of(
-    config: TrainerConfig, recorded: conf.Conf, read: gin_state.Table, algorithm: Any = None
-) -> dict[str, Any]:
+def settings_of(config: TrainerConfig, recorded: conf.Conf, read: gin_state.Table, algorithm: Any) -> dict[str, Any]:
     """The value in force of every parameter of every configurable that was called, by its name in a conf."""
     called = {gin_state.REGISTRY[selector].wrapper for _, selector in read}
     given = {name for _, _, name in gin_state.entries(read)}
@@ -56,7 +54,7 @@ def settings_of(
     for field in dataclasses.fields(config):
         key = f"TrainerConfig.{field.name}"
         found[key] = getattr(config, field.name) if field.name in _OF_THE_LAUNCH else recorded.get(key, field.default)
-    found |= chosen_by(algorithm) if algorithm else {}
+    found |= chosen_by(algorithm)
     literals = redaction.redacted_settings({key: values.encode(value) for key, value in found.items()})
     return {key: _for_json(literals[key]) for key in sorted(found.keys() - _OF_THE_ENGINE)}
 

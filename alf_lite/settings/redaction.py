@@ -12,7 +12,7 @@ _SECRET = (
     r"|(?:(?:.*[_.-])?(?:access|api|auth|bearer|hf|refresh|security|session|tracking)[_-]?)?token"
 )
 _NAME = re.compile(_SECRET, re.IGNORECASE)
-_USER = re.compile(r"(?<=://)([^/:@\s]*:)?(?(1)\S+|[^/@\s]+)(?=@)")
+_USER = re.compile(r"(?<=://)([^/:@\s]*:)?(?(1)\S{1,2048}|[^/@\s]+)(?=@)")
 _OPTION = re.compile(r"([\w.-]{1,64})=[^&;\s]+")
 
 

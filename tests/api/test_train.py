@@ -41,11 +41,11 @@ class Locked(Bandit):
         (lambda: Bandit, 16),
         (lambda: lambda: gym.wrappers.TimeLimit(Bandit(), 5), 16),
         (Bandit, 16),
-        (Locked, 1),
+        (lambda: Locked, 16),
         (lambda: gym.vector.SyncVectorEnv([Bandit] * 3), 3),
         (lambda: world("Bandit", 5), 5),
     ],
-    ids=["id", "class", "factory", "instance", "instance that cannot be copied", "vector", "batch"],
+    ids=["id", "class", "factory", "instance", "class that cannot be copied", "vector", "batch"],
 )
 def test_every_form_of_environment_is_learned_and_loads_again(make, size):
     env = make()
