@@ -12,11 +12,10 @@ from tests.building import build, collected, first_prediction, with_adam, world
 any_n = pytest.mark.parametrize("n", [1, 3])
 
 
-@any_n
-def test_iql(n):
-    iql, rows = prepared(
-        algorithms.IqlAlgorithm, BOX, n_step=n, expectile=0.8, inverse_temperature=2, max_weight=1.2, **TD
-    )
+@pytest.mark.parametrize(("n", "normalizes"), [(1, False), (3, False), (1, True)])
+def test_iql(n, normalizes):
+    options = {"expectile": 0.8, "inverse_temperature": 2, "max_weight": 1.2, "normalize_advantages": normalizes}
+    iql, rows = prepared(algorithms.IqlAlgorithm, BOX, n_step=n, **options, **TD)
     gaps = iql.target_critics((rows.observation, rows.action))[0].amin(-1) - iql.value(rows.observation)[0]
     iql.value.value.bias.data += mean(gaps[at].item() for at in steps(rows, n))  # Now they have both signs.
     value, policy = iql.value(rows.observation)[0], iql.actor(rows.observation)[0]
@@ -25,13 +24,14 @@ def test_iql(n):
         for own in (iql.critics, iql.target_critics.network)
     )
     critic, expectile, actor, errors, weights = {}, {}, {}, {}, []
+    unit = mean((min(each[at] for each in slow) - value[at]) ** 2 for at in steps(rows, n)) ** 0.5 if normalizes else 1
     for t, b in steps(rows, n):
         reward, factor, at = n_step(rows, t, b, n)
         target = reward + factor * value[at].detach()
         critic[t, b], errors[t, b] = sum((each[t, b] - target) ** 2 for each in q), q[0][t, b] - target
         gap = min(each[t, b] for each in slow) - value[t, b]
         expectile[t, b] = abs(0.8 - float(gap < 0)) * gap**2
-        weights.append(min((2 * gap).exp().item(), 1.2))
+        weights.append(min((2 * gap / unit).exp().item(), 1.2))
         actor[t, b] = -weights[-1] * td.Normal(policy.loc[t, b], policy.scale[t, b]).log_prob(rows.action[t, b]).sum()
     assert min(weights) < 1 and max(weights) == 1.2
     losses = {"critic": (critic, iql.critics), "value": (expectile, iql.value), "actor": (actor, iql.actor)}
