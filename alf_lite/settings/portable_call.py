@@ -14,6 +14,7 @@ import gymnasium
 
 from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
+from alf_lite.processes import copying
 from alf_lite.settings import gin_state, values
 
 # Of this package's configurables, only these can be built by an environment.
@@ -123,7 +124,7 @@ class _Pickler(cloudpickle.Pickler):
                     return _registered, (entry.wrapped, entry.name, entry.module)
         if gin_state.is_wrapper(value) and value.__module__ == "__main__":
             return _same, (value.__wrapped__,)
-        return super().reducer_override(value)
+        return copying.reduced(value) if copying.is_rebuilt(value) else super().reducer_override(value)
 
 
 def _pickled(content: Any, everything: bool) -> bytes:

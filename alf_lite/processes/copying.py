@@ -1,0 +1,83 @@
+"""Copies of an environment that keep what was changed in it, and share no random stream with it.
+
+Gymnasium's ``EzPickle`` builds a copy from the constructor's arguments alone. Here the copy then gets every attribute
+that can be copied. Nothing here imports torch.
+"""
+
+import copy
+import pickle
+import random
+import sys
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from gymnasium.utils import EzPickle
+
+
+def why_not_copyable(value: Any) -> str | None:
+    try:
+        cloudpickle.dumps(value)
+    except (TypeError, ValueError, RuntimeError, NotImplementedError, pickle.PicklingError) as error:
+        return str(error)
+    return None
+
+
+def independent_copy(env: Any) -> Any:
+    """Each random generator in it gets a new seed, from NumPy's global one."""
+    memo: dict[int, Any] = {}
+    result = copy.deepcopy(env, memo)
+    # deepcopy lists the originals under the memo's own id, and the list grows as their attributes are copied.
+    for original in memo[id(memo)]:
+        if is_rebuilt(original):
+            _take_over(memo[id(original)], copy.deepcopy(_copyable_attributes(original), memo))
+    for each in memo.values():
+        _reseed(each)
+    return result
+
+
+def is_rebuilt(value: Any) -> bool:
+    return isinstance(value, EzPickle) and type(value).__getstate__ is EzPickle.__getstate__
+
+
+def reduced(env: Any) -> tuple[Any, ...]:
+    """What a pickler writes for one that ``is_rebuilt``."""
+    return _built, (type(env), env.__getstate__()), _copyable_attributes(env), None, None, _take_over
+
+
+def _built(kind: Any, arguments: Any) -> Any:
+    env = kind.__new__(kind)
+    env.__setstate__(arguments)
+    return env
+
+
+def _copyable_attributes(env: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(env).items() if why_not_copyable(value) is None}
+
+
+def _take_over(env: Any, attributes: dict[str, Any]) -> None:
+    """What stays as the constructor made it, such as a renderer, must refer to the new attributes too."""
+    replaced = {
+        id(old): attributes[name] for name, old in vars(env).items() if name in attributes and _has_identity(old)
+    }
+    for name, part in vars(env).items():
+        if name not in attributes and isinstance(held := getattr(part, "__dict__", None), dict):
+            held.update({key: replaced[id(value)] for key, value in held.items() if id(value) in replaced})
+    vars(env).update(attributes)
+
+
+def _has_identity(value: Any) -> bool:
+    return not isinstance(value, int | float | str | tuple | None)
+
+
+def _reseed(value: Any) -> None:
+    if isinstance(value, np.random.Generator):
+        value.bit_generator.state = type(value.bit_generator)(_new_seed()).state
+    elif isinstance(value, np.random.RandomState | random.Random):
+        value.seed(_new_seed())
+    elif "torch" in sys.modules and isinstance(value, sys.modules["torch"].Generator):
+        value.manual_seed(_new_seed())
+
+
+def _new_seed() -> int:
+    return int(np.random.randint(2**31))
