@@ -25,6 +25,7 @@ from alf_lite.runtime.metrics import Episode
 from alf_lite.settings.declaring import configurable
 from alf_lite.settings.trainer_config import TrainerConfig, changed
 from alf_lite.sources import BatchSource, Unroll
+from alf_lite.sources.choosing import share_replay_settings
 from alf_lite.transformers.base import create_data_transformer
 
 Constructor = Callable[..., Algorithm]
@@ -42,6 +43,7 @@ class _OwnSources(BatchSource):
         super().__init__(algorithm, config, env)
         if config.dataset:
             raise UserError(f"{algorithm.name} cannot train on a dataset.")
+        share_replay_settings([algorithm.policies[name] for name in algorithm._peers])
         self._engines = {name: training_engine_of(algorithm.policies[name]) for name in algorithm._peers}
         if not all(self._engines[name].source.keeps_steps for name in algorithm._sharing):
             raise UserError(_SHARING_NEEDS_REPLAY)

@@ -11,6 +11,7 @@ from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.specs import TensorSpec
 from alf_lite.data.steps import ABSENT_ROW, StepType, TimeStep
+from alf_lite.environments.multi_agent import is_parallel_game
 from alf_lite.ops.choosing import where
 
 
@@ -27,11 +28,13 @@ class Team:
                     f"{agents[0]} and {agent} have different spaces, so they can share neither weights nor samples."
                 )
         self._observation_spec, self._action_spec = specs[0]
+        spaces = getattr(env, "gym_spaces", None)
+        self.gym_spaces = spaces and (spaces[0][agents[0]]["observation"], spaces[1][agents[0]])
 
     @staticmethod
     def agents_of(env: Any) -> list[str]:
         spec = env.observation_spec()
-        if not (isinstance(spec, dict) and all(nest.get_field(entry, "present") for entry in spec.values())):
+        if not is_parallel_game(spec):
             raise UserError(
                 "multi-agent training needs a PettingZoo environment, such as 'mpe2.simple_spread_v4:parallel_env'. "
                 "For one that takes turns, name its parallel_env, or use SelfPlayAlgorithm."

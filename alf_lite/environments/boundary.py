@@ -1,6 +1,7 @@
 """The boundary: what ``reset``, ``step`` and ``render`` return is checked here, and converted to what was declared."""
 
 import re
+import sys
 import traceback
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from alf_lite.checks.errors import UserError
 from alf_lite.checks.members import stray_value
+from alf_lite.environments.agent_infos import AGENT_INFOS, values_of_agents
 from alf_lite.environments.spaces import Leaf
 
 _RESET = "the environment's reset must take seed and options, and return (observation, info), as in Gymnasium"
@@ -16,9 +18,25 @@ _STEP = "the environment's step must return (observation, reward, terminated, tr
 
 
 def reset_result(result: Any) -> tuple[Any, Mapping[str, Any]]:
-    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping | None)):
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if not (is_pair and (isinstance(result[1], Mapping | None) or _lists_infos(result[1]))):
         raise UserError(f"{_RESET}. It returned {_sketch(result)}.")
-    return result[0], result[1] or {}
+    return result[0], batch_info(result[1])
+
+
+def batch_info(info: Any) -> Mapping[str, Any]:
+    """An info as a dict. A vector environment may list one for each environment, as ``DictInfoToList`` does."""
+    if info is None or isinstance(info, Mapping):
+        return info or {}
+    if not _lists_infos(info):
+        raise UserError(f"the environment's info must be a dict, not {_sketch(info)}.")
+    columns: dict[str, np.ndarray] = {}
+    for index, own in enumerate(info):
+        for key, value in (own or {}).items():
+            if key not in columns:
+                columns[key] = np.full(len(info), None)
+            columns[key][index] = value
+    return columns
 
 
 def step_result(result: Any) -> Any:
@@ -76,6 +94,8 @@ def store_info(target: np.ndarray, info: Any, key: str) -> None:
         raise UserError(f"the environment's info must be a dict, not {_sketch(info)}.")
     info = info or {}
     value = info.get(key)
+    if value is None and (values := values_of_agents(info.get(AGENT_INFOS, {}), key)):
+        value = _numbers(values, f"info[{key!r}]").mean(0)
     if value is None or (target.ndim and np.isscalar(value)):
         target[...] = _numbers(value, f"info[{key!r}]")
     else:
@@ -92,8 +112,19 @@ def flag(value: Any, name: str) -> bool:
 def flags(value: Any, name: str, shape: tuple[int, ...]) -> np.ndarray:
     if type(value) is np.ndarray and value.dtype == bool and value.shape == shape:
         return value
-    store(converted := np.empty(shape, bool), value, name)
-    return converted
+    store(converted := np.empty(shape), value, name)
+    return without_nan(converted, name) != 0
+
+
+def without_nan(flags: Any, name: str) -> Any:
+    """An array or tensor of flags. NaN would count as true. Only floats are read, which on a device is a wait."""
+    if (not is_tensor(flags) or flags.is_floating_point()) and (flags != flags).any():
+        raise UserError(f"the environment returned NaN as {name}; it must be True or False.")
+    return flags
+
+
+def is_tensor(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
 def as_picture(frame: Any) -> np.ndarray:
@@ -108,6 +139,11 @@ def as_picture(frame: Any) -> np.ndarray:
             raise UserError(f"render() must return values from 0 to 255, or floats up to 1, not {low} to {high}.")
         picture = np.rint(picture * (255.0 if picture.dtype.kind in "fb" and high < 1.001 else 1.0)).clip(0, 255)
     return (picture.repeat(3, 2) if picture.shape[2] == 1 else picture[..., :3]).astype(np.uint8)
+
+
+def _lists_infos(info: Any) -> bool:
+    is_list = isinstance(info, list | tuple) or (isinstance(info, np.ndarray) and info.ndim == 1)
+    return is_list and all(isinstance(each, Mapping | None) for each in info)
 
 
 def _numbers(value: Any, name: str) -> np.ndarray:

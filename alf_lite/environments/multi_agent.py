@@ -1,6 +1,6 @@
 """A PettingZoo parallel environment as one Gymnasium environment, so that batching and workers serve it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -10,22 +10,31 @@ from gymnasium import spaces
 from alf_lite.data import nest
 from alf_lite.data.steps import StepType
 from alf_lite.environments import boundary
+from alf_lite.environments.agent_infos import AGENT_INFOS, names_of
 from alf_lite.environments.spaces import assembler, leaves_of
+
+
+def is_parallel_game(observation_spec: Any) -> bool:
+    entries = observation_spec.values() if isinstance(observation_spec, dict) and observation_spec else [None]
+    fields = {"observation", "step_type", "discount", "present"}
+    return all(isinstance(entry, dict) and entry.keys() == fields for entry in entries)
 
 
 class ParallelEnvAdapter(gym.Env[Any, Any]):
     """Observations and actions are dicts by agent; the reward has a component for each, in sorted order.
 
     An agent's entry holds its own ``observation``, ``step_type`` and ``discount``, and whether it is
-    ``present``. One that is not reads as LAST, with a blank observation, and its action is dropped.
+    ``present``. One that is not reads as LAST, with a blank observation, and its action is dropped. The episode
+    ends when no agent is left to act.
     """
 
     metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
 
     def __init__(self, constructor: Callable[..., Any], **kwargs: Any) -> None:
         self.parallel_env = env = constructor(**kwargs)
-        self._agents = dict(sorted((str(agent), agent) for agent in env.possible_agents))
-        self.render_mode, self.metadata = kwargs.get("render_mode"), {**env.metadata, **self.metadata}
+        self._agents = dict(sorted(names_of(env.possible_agents).items()))
+        self.agent_names = list(self._agents)
+        self.render_mode, self.metadata = kwargs.get("render_mode"), {**getattr(env, "metadata", {}), **self.metadata}
         status = {"step_type": spaces.Discrete(3), "discount": spaces.Box(0, 1, ()), "present": spaces.Discrete(2)}
         self.observation_space = spaces.Dict(
             {
@@ -37,31 +46,44 @@ class ParallelEnvAdapter(gym.Env[Any, Any]):
         self.reward_space = spaces.Box(-np.inf, np.inf, (len(self._agents),))
         self._blanks = {agent: _blank(env.observation_space(agent)) for agent in env.possible_agents}
         self._acting: set[Any] = set()
+        # Those whose episodes have ended, though the game still lists them.
+        self._done: set[Any] = set()
+        self._infos: dict[str, Any] = {}
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        observations, _ = boundary.reset_result(self.parallel_env.reset(seed=seed, options=options))
-        self._acting = set()
-        return self._observe(observations, {}, {}), {}
+        observations, infos = boundary.reset_result(self.parallel_env.reset(seed=seed, options=options))
+        self._acting, self._done, self._infos = set(), set(), {}
+        return self._observe(observations, set(), set()), self._info(infos)
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        chosen = {agent: action[name] for name, agent in self._agents.items() if agent in self._acting}
-        observations, rewards, terminations, truncations, _ = self.parallel_env.step(chosen)
-        observation = self._observe(observations, terminations, truncations)
+        acted = self._acting
+        chosen = {agent: action[name] for name, agent in self._agents.items() if agent in acted}
+        observations, rewards, terminations, truncations, infos = boundary.step_result(self.parallel_env.step(chosen))
+        terminated = {agent for agent, value in terminations.items() if boundary.flag(value, "terminated")}
+        truncated = {agent for agent, value in truncations.items() if boundary.flag(value, "truncated")}
+        self._done -= terminations.keys() & observations.keys()  # A flag that falls again starts a new life.
+        observation = self._observe(observations, terminated, truncated)
         reward = np.array([rewards.get(agent, 0.0) for agent in self._agents.values()])
-        ended, truncated = not self.parallel_env.agents, any(truncations.values())
-        return observation, reward, ended and not truncated, ended and truncated, {}
+        ended, is_cut = not self._acting, bool((truncated & acted) - terminated)
+        return observation, reward, ended and not is_cut, ended and is_cut, self._info(infos or {})
 
     def render(self) -> Any:
         return self.parallel_env.render()
 
     def close(self) -> None:
-        self.parallel_env.close()
+        getattr(self.parallel_env, "close", lambda: None)()
 
-    def _observe(self, observations: Any, terminations: Any, truncations: Any) -> dict[str, Any]:
-        before = self._acting
-        self._acting = {
-            agent for agent in self.parallel_env.agents if not (terminations.get(agent) or truncations.get(agent))
-        }
+    def _info(self, infos: Mapping[Any, Any]) -> dict[str, Any]:
+        """An agent that has left keeps its last info. Entries that are no agent's are the game's own."""
+        for name, agent in self._agents.items():
+            if agent in self._acting or infos.get(agent):
+                self._infos[name] = infos.get(agent) or {}
+        return {**{key: value for key, value in infos.items() if key not in self._blanks}, AGENT_INFOS: {**self._infos}}
+
+    def _observe(self, observations: Any, terminated: set[Any], truncated: set[Any]) -> dict[str, Any]:
+        listed = set(self.parallel_env.agents)
+        self._done = (self._done | terminated | truncated) & listed
+        before, self._acting = self._acting, listed - self._done
         entries = {}
         for name, agent in self._agents.items():
             acts, acted = agent in self._acting, agent in before
@@ -69,7 +91,7 @@ class ParallelEnvAdapter(gym.Env[Any, Any]):
             entries[name] = {
                 "observation": observations[agent] if present else self._blanks[agent],
                 "step_type": (StepType.MID if acted else StepType.FIRST) if acts else StepType.LAST,
-                "discount": float(present and not terminations.get(agent)),
+                "discount": float(present and agent not in terminated),
                 "present": int(acts or acted),
             }
         return entries

@@ -8,6 +8,8 @@ import numpy as np
 from gymnasium import spaces
 
 from alf_lite.checks.errors import UserError
+from alf_lite.environments import boundary
+from alf_lite.environments.agent_infos import AGENT_INFOS, names_of
 
 
 def is_game_of_turns(observation_spec: Any) -> bool:
@@ -26,7 +28,8 @@ class TurnsAdapter(gym.Env[Any, Any]):
     def __init__(self, constructor: Callable[..., Any], **kwargs: Any) -> None:
         self.game = game = constructor(**kwargs)
         self._players = players = list(game.possible_agents)
-        self.render_mode, self.metadata = kwargs.get("render_mode"), {**game.metadata, **self.metadata}
+        self.agent_names = list(names_of(players))
+        self.render_mode, self.metadata = kwargs.get("render_mode"), {**getattr(game, "metadata", {}), **self.metadata}
         view, self.action_space = game.observation_space(players[0]), game.action_space(players[0])
         for other in players[1:]:
             if (game.observation_space(other), game.action_space(other)) != (view, self.action_space):
@@ -44,14 +47,15 @@ class TurnsAdapter(gym.Env[Any, Any]):
         if absent := [each for each in self._players if each not in self.game.agents]:
             raise UserError(f"a game of turns must start with all of its possible_agents, but lacks {absent}.")
         self._views, self._discount = dict[Any, Any](), np.ones(len(self._players), np.float32)
-        return self._observe(), {}
+        self._infos: dict[str, Any] = {}
+        return self._observe(), {AGENT_INFOS: {**self._infos}}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         self.game.step(action)
         reward = np.array([self.game.rewards.get(each, 0.0) for each in self._players], np.float32)
         observation = self._observe()
-        ended, truncated = not self.game.agents, bool(self._discount.any())
-        return observation, reward, ended and not truncated, ended and truncated, {}
+        ended, truncated = not self._playing, bool(self._discount.any())
+        return observation, reward, ended and not truncated, ended and truncated, {AGENT_INFOS: {**self._infos}}
 
     def render(self) -> Any:
         return self.game.render()
@@ -61,12 +65,21 @@ class TurnsAdapter(gym.Env[Any, Any]):
 
     def _observe(self) -> dict[str, Any]:
         game, player = self.game, self.game.agent_selection
+        self._playing = set()
         for each in game.agents:
-            self._views[each] = game.observe(each)
-            self._discount[self._players.index(each)] = not game.terminations[each]
-        # PettingZoo gives a player that is done one more turn, in which it leaves.
-        while game.agents and (game.terminations[game.agent_selection] or game.truncations[game.agent_selection]):
-            game.step(None)
-        player = game.agent_selection if game.agents else player
+            self._views[each], self._infos[str(each)] = game.observe(each), getattr(game, "infos", {}).get(each) or {}
+            terminated = boundary.flag(game.terminations[each], "terminated")
+            self._discount[self._players.index(each)] = not terminated
+            if not (terminated or boundary.flag(game.truncations[each], "truncated")):
+                self._playing.add(each)
+        # PettingZoo gives a player that is done one more turn, in which it leaves. A game may also keep it listed.
+        for _ in self._players:
+            if game.agents and game.agent_selection not in self._playing:
+                game.step(None)
+        if self._playing and game.agent_selection not in self._playing:
+            raise UserError(
+                f"the turn stays with {game.agent_selection}, which is done. Its step(None) must pass it on."
+            )
+        player = game.agent_selection if self._playing else player
         views = tuple(self._views[each] for each in self._players)
         return {"views": views, "player": self._players.index(player), "discount": self._discount.copy()}
