@@ -36,6 +36,7 @@ class Ramp(gym.vector.VectorEnv):
         self.length, self.terminates = 2 + index % 3, index % 2 == 0
         self.count, self.ended = torch.zeros(num_envs, device=device), index < 0
         self.gain, self.resets = 1.0, torch.zeros(num_envs, device=device)
+        self.steps = 0
 
     def reset(self, *, seed=None, options=None):
         mask = torch.as_tensor(options["reset_mask"]) if options and self.heeds_mask else self.length > 0
@@ -48,6 +49,7 @@ class Ramp(gym.vector.VectorEnv):
         assert isinstance(actions, np.ndarray) if self.arrays else actions.device == self.count.device
         assert not (self.mode is AutoresetMode.DISABLED and self.count.is_cpu and self.ended.any())
         self.count += 1
+        self.steps += 1
         if self.mode is AutoresetMode.NEXT_STEP:
             self.count.masked_fill_(self.ended, 0)
         self.ended, reward = self.count >= self.length, self.gain * self.count
@@ -64,33 +66,49 @@ class Ramp(gym.vector.VectorEnv):
 
 
 class IsaacRamp:
-    """The same task behind Isaac Lab's API: it resets in the same step, and its observations come in groups."""
+    """The same task behind Isaac Lab's API: it resets in the same step, and its observations come in groups.
+
+    ``history`` holds the last four values of a clock. As in Isaac Lab, ``reset`` adds to every environment's. With an
+    ``auto_reset`` setting it is mjlab, whose ``reset`` does not. Both write an episode's logs as they reset it.
+    """
 
     is_vector_env = True
 
-    def __init__(self, num_envs=4, curriculum=(), **settings):
+    def __init__(self, num_envs=4, blows_up=False, **settings):
         self.ramp, self.num_envs = Ramp(num_envs, "Disabled", action_space=spaces.Box(-1, 1, (1,))), num_envs
-        self.cfg, self.curriculum_manager = (
-            types.SimpleNamespace(**settings),
-            types.SimpleNamespace(active_terms=curriculum),
-        )
-        box = types.SimpleNamespace(shape=(1,), dtype="float32", low=-np.inf, high=np.inf)
-        self.single_observation_space = types.SimpleNamespace(spaces={"actor": box, "critic": box})
-        self.single_action_space, self.friction = box, 0.5
+        self.cfg, self.blows_up = types.SimpleNamespace(**settings), blows_up
+        box, history = (types.SimpleNamespace(shape=(n,), dtype="float32", low=-np.inf, high=np.inf) for n in (1, 4))
+        self.single_observation_space = types.SimpleNamespace(spaces={"actor": box, "critic": box, "history": history})
+        self.single_action_space, self.friction, self.extras = box, 0.5, {}
+        self.history, self.earned = torch.zeros(num_envs, 4), torch.zeros(num_envs)
 
     def reset(self, seed=None, env_ids=None, options=None):
-        mask = torch.ones(self.num_envs, dtype=torch.bool)
-        mask = mask if env_ids is None else (~mask).index_fill(0, env_ids, True)
-        return self._groups(self.ramp.reset(options={"reset_mask": mask})[0]), {}
+        everyone = torch.ones(self.num_envs, dtype=torch.bool)
+        mask = everyone if env_ids is None else (~everyone).index_fill(0, env_ids, True)
+        self._reset(mask)
+        return self._observe(mask if hasattr(self.cfg, "auto_reset") else everyone), self.extras
 
     def step(self, action):
-        observation, reward, terminated, truncated, _ = self.ramp.step(action)
-        if getattr(self.cfg, "auto_reset", True):
-            observation, _ = self.ramp.reset(options={"reset_mask": terminated | truncated})
-        return self._groups(observation), reward, terminated, truncated, {"log": {"Metrics/pace": 2.0}}
+        _, reward, terminated, truncated, _ = self.ramp.step(action)
+        self.earned += reward
+        self.extras["log"], ended = {"Metrics/pace": 2.0}, terminated | truncated
+        if self.blows_up:
+            self.ramp.count[terminated] = torch.nan
+        if getattr(self.cfg, "auto_reset", True) and ended.any():
+            if getattr(self.cfg, "compute_final_obs", False):
+                self.extras["final_obs"] = self._observe(ended & False)
+            self._reset(ended)
+        return self._observe(ended | True), reward, terminated, truncated, self.extras
 
     def close(self):
         pass
 
-    def _groups(self, observation):
-        return {"actor": observation, "critic": -observation}
+    def _reset(self, mask):
+        self.extras["log"] = {"Metrics/pace": 2.0, "Episode_Reward/count": self.earned[mask].mean()}
+        self.earned[mask], self.history[mask] = 0, 0
+        self.ramp.reset(options={"reset_mask": mask})
+
+    def _observe(self, remembers):
+        count = self.ramp.count[:, None].clone()
+        self.history[remembers] = torch.cat([self.history[:, 1:], count], 1)[remembers]
+        return {"actor": count, "critic": -count, "history": self.history.clone()}

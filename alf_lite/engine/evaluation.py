@@ -12,6 +12,7 @@ from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import AlgStep, TimeStep
 from alf_lite.engine.collector import Collector, Row
+from alf_lite.engine.lockstep import LockstepCollector
 from alf_lite.engine.patience import Patience
 from alf_lite.networks.modes import evaluating
 from alf_lite.ops import distributions
@@ -37,7 +38,7 @@ def run_episodes(
     ``observer`` gets every row, the LAST included, with the environments whose episodes count. If ``gives_up`` is
     true of the steps that the open episodes have taken, they are truncated and no others are played.
     """
-    collector = Collector(env, algorithm, epsilon_greedy)
+    collector = (LockstepCollector if getattr(env, "pauses", False) else Collector)(env, algorithm, epsilon_greedy)
     limit = max_episode_length or (algorithm.config or default_config()).episode_step_limit or math.inf
     episodes: list[Episode] = []
     gives_up = gives_up or (None if max_episode_length or num_steps else Patience("play"))

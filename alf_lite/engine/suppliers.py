@@ -11,6 +11,7 @@ from alf_lite.data.steps import TimeStep
 from alf_lite.engine.arrivals import Arrivals
 from alf_lite.engine.captured_collector import CapturedCollector
 from alf_lite.engine.collector import Collector
+from alf_lite.engine.lockstep import LockstepCollector
 from alf_lite.engine.program import Capture
 from alf_lite.engine.protocol import Trainable
 from alf_lite.engine.trajectories import TrajectoryRecorder
@@ -52,7 +53,10 @@ class LocalSupplier:
         self.needs_graph: Callable[[], bool] = lambda: True
         #: Whether anything may hold on to an unroll after its iteration.
         self.is_kept = True
-        self._recorder = TrajectoryRecorder(run.config.save_trajectory_infos) if run.config.save_trajectories else None
+        self._pauses, config = getattr(run.env, "pauses", False), run.config
+        self._recorder = (
+            TrajectoryRecorder(config.save_trajectory_infos, self._pauses) if config.save_trajectories else None
+        )
 
     @functools.cached_property
     def capture(self) -> Capture | None:
@@ -66,7 +70,10 @@ class LocalSupplier:
     @functools.cached_property
     def collector(self) -> Collector:
         env, algorithm = self._run.env, self._algorithm
-        collector = CapturedCollector(env, algorithm, self.capture) if self.capture else Collector(env, algorithm)
+        if self._pauses:
+            collector: Collector = LockstepCollector(env, algorithm, None, algorithm.uses_replay(), self.capture)
+        else:
+            collector = CapturedCollector(env, algorithm, self.capture) if self.capture else Collector(env, algorithm)
         collector.observers += [self._recorder] if self._recorder else []
         return collector
 

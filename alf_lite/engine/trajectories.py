@@ -8,13 +8,16 @@ from alf_lite.replay.trajectories import Arrays, TrajectoryBuilder
 class TrajectoryRecorder:
     """Observes a collector's rows."""
 
-    def __init__(self, save_infos: bool) -> None:
+    def __init__(self, save_infos: bool, pauses: bool = False) -> None:
+        self._pauses = pauses
         self._builder, self._finished = TrajectoryBuilder(save_infos), list[Arrays]()
         self._last: Row | None = None
         self._ended_early: list[int] = []
 
     def __call__(self, row: Row) -> None:
         others = [index for index in range(len(row.raw.step_type)) if index not in self._ended_early]
+        if self._pauses and any(ended := row.raw.is_last().tolist()):  # The rest wait, and will show this step again.
+            others = [index for index in others if ended[index]]
         self._finished += self._builder.add(row.raw, row.policy_step, others)
         self._last, self._ended_early = row, []
 

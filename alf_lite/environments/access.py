@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 
 from alf_lite.checks.errors import UserError, did_you_mean
+from alf_lite.environments.autoreset import AlreadyReset
 from alf_lite.environments.isaac import IsaacLabAdapter
 from alf_lite.environments.multi_agent import ParallelEnvAdapter
 from alf_lite.environments.turns import TurnsAdapter
@@ -21,16 +22,9 @@ class Request(NamedTuple):
 
     def answered_by(self, env: Any) -> Any:
         """The outermost wrapper that has the attribute answers, or else the environment inside them all."""
-        layers = [env]
-        while isinstance(layers[-1], gym.Wrapper | gym.vector.VectorWrapper):
-            layers.append(layers[-1].env)
-        if isinstance(layers[-1], ParallelEnvAdapter | TurnsAdapter):
-            # PettingZoo's wrappers pass reads on to the innermost environment, but keep what is written.
-            inner = layers[-1].game if isinstance(layers[-1], TurnsAdapter) else layers[-1].parallel_env
-            layers += [getattr(inner, "unwrapped", inner), inner]
-        if isinstance(layers[-1], IsaacLabAdapter):
-            simulator = layers[-1].simulator
-            layers[-1:] = [simulator, getattr(simulator, "unwrapped", simulator)]
+        layers = layers_of(env)
+        if self.kind != "get_attr" and (started := [each for each in layers if isinstance(each, AlreadyReset)]):
+            started[0].first = None  # The first episodes must see the change too.
         owner = next((layer for layer in layers if hasattr(layer, self.name)), None)
         if owner is None:
             hint = did_you_mean(self.name, (name for layer in layers for name in dir(layer)))
@@ -41,6 +35,21 @@ class Request(NamedTuple):
         if self.kind == "call" and not callable(member):
             raise UserError(f"{type(owner).__name__}.{self.name} is not a method. Read it with get_attr.")
         return member(*self.arguments, **self.keywords) if self.kind == "call" else member
+
+
+def layers_of(env: Any) -> list[Any]:
+    """The wrappers and adapters from the outside in, and what they hold."""
+    layers = [env]
+    while isinstance(layers[-1], gym.Wrapper | gym.vector.VectorWrapper):
+        layers.append(layers[-1].env)
+    if isinstance(layers[-1], ParallelEnvAdapter | TurnsAdapter):
+        # PettingZoo's wrappers pass reads on to the innermost environment, but keep what is written.
+        inner = layers[-1].game if isinstance(layers[-1], TurnsAdapter) else layers[-1].parallel_env
+        layers += [getattr(inner, "unwrapped", inner), inner]
+    if isinstance(layers[-1], IsaacLabAdapter):
+        simulator = layers[-1].simulator
+        layers[-1:] = [simulator, getattr(simulator, "unwrapped", simulator)]
+    return layers
 
 
 class Reachable:

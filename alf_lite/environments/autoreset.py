@@ -4,7 +4,6 @@ It works on NumPy arrays and on tensors alike, and imports no torch.
 """
 
 import copy
-import logging
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -18,10 +17,7 @@ from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import LOST_OBSERVATION
 from alf_lite.environments import boundary
-
-_PROBING_STEPS = 3
-
-_log = logging.getLogger(__name__)
+from alf_lite.environments.boundary import is_tensor
 
 
 def with_next_step_reset(env: gym.vector.VectorEnv[Any, Any, Any]) -> Any:
@@ -35,89 +31,110 @@ def with_next_step_reset(env: gym.vector.VectorEnv[Any, Any, Any]) -> Any:
     return env if mode is AutoresetMode.NEXT_STEP else NextStepReset(env, mode)
 
 
+def without_pauses(env: Any) -> Any:
+    """Gymnasium's plain list of environments can step each by itself. The caller's keeps its mode."""
+    if type(env) is gym.vector.SyncVectorEnv and env.autoreset_mode is not AutoresetMode.NEXT_STEP:
+        env = copy.copy(env)
+        env.autoreset_mode = AutoresetMode.NEXT_STEP
+        env.metadata = {**env.metadata, "autoreset_mode": AutoresetMode.NEXT_STEP}
+    return env
+
+
+def pauses(env: Any) -> bool:
+    """Whether some of its environments may have to wait while others start an episode."""
+    return isinstance(env, NextStepReset) and env.num_envs > 1
+
+
 def info_keys_of(env: Any, wanted: Any) -> tuple[str, ...]:
     """The keys that the user wants, and the one that tells the collector of a lost observation."""
     return (*wanted, *[LOST_OBSERVATION] * (isinstance(env, NextStepReset) and env.mode is AutoresetMode.SAME_STEP))
 
 
-def is_tensor(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+class AlreadyReset(gym.vector.VectorWrapper):
+    """One that was reset to see what it returns. That result serves as its first reset with the same seed."""
+
+    def __init__(self, env: gym.vector.VectorEnv[Any, Any, Any], seed: int) -> None:
+        super().__init__(env)
+        self._seed = seed
+        self.first: Any = boundary.reset_result(env.reset(seed=seed))
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        first, self.first = self.first, None
+        if first and seed == self._seed:
+            return first
+        return self.env.reset(seed=seed) if options is None else self.env.reset(options=options)
 
 
 class NextStepReset(gym.vector.VectorWrapper):
-    """The batch steps as one, so an environment whose episode has just ended takes a step too, which nothing sees.
+    """The batch steps as one, so the call after any episode's end is a pause, which executes no action.
 
-    It is then reset again, with ``options={"reset_mask": mask}``. Where that cannot be done, or ``metadata`` has
-    ``"resets_again": False``, its episode begins after that step.
+    It gives the first observations of the new episodes. The other environments repeat theirs, with no reward.
     """
 
     def __init__(self, env: gym.vector.VectorEnv[Any, Any, Any], mode: AutoresetMode) -> None:
         super().__init__(env)
-        self.mode, self._is_gymnasiums = (
-            mode,
-            isinstance(env.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv),
-        )
-        self._resets_again = env.metadata.get("resets_again")
-        if self._resets_again is None:
-            self._resets_again = mode is AutoresetMode.DISABLED or self._is_gymnasiums or self._heeds_the_mask()
-            if not self._resets_again:
-                _log.warning(
-                    "%s resets in the same step, and does not heed options={'reset_mask': ...}. The first step of each "
-                    "episode is therefore neither trained on nor counted.",
-                    type(env.unwrapped).__name__,
-                )
+        self.mode, self._ended = mode, None
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         observation, info = boundary.reset_result(self.env.reset(seed=seed))
-        self._last, self._ended = _copied(observation), _like(np.zeros(self.num_envs, bool), observation)
-        return observation, {**info, LOST_OBSERVATION: self._ended}
+        self._observation, self._ended = copied(observation), None
+        return observation, {**info, LOST_OBSERVATION: 0.0}
 
     def step(self, actions: Any) -> Any:
+        if self._ended is not None:
+            return self._start_episodes()
         observation, reward, terminated, truncated, info = boundary.step_result(self.env.step(actions))
-        terminated, truncated = (each.reshape(-1) != 0 for each in (_array(terminated), _array(truncated)))
-        starts, ended, info, reward = self._ended, terminated | truncated, dict(info or {}), _copied(reward)
-        self._ended, observation = ended & ~starts, _copied(observation)
+        terminated, truncated = self._flags(terminated, "terminated"), self._flags(truncated, "truncated")
+        before, self._observation = self._observation, copied(observation)
+        ended, info, lost = terminated | truncated, boundary.batch_info(info), 0.0
+        if ended.any():
+            self._ended, self._reward, self._info = ended, reward, info
+            if self.mode is AutoresetMode.SAME_STEP:
+                final = self._final_observation(info)
+                observation = _where(ended, before if final is None else final, self._observation)
+                info = _merged(ended, boundary.batch_info(info.get("final_info")), info)
+                lost = ended & ~terminated if final is None else lost
+        return observation, reward, terminated, truncated, {**info, LOST_OBSERVATION: lost}
+
+    def _start_episodes(self) -> Any:
+        ended, self._ended, info = self._ended, None, self._info
         if self.mode is AutoresetMode.DISABLED:
-            final, mask = observation, ended | starts if self._resets_again else ended
-        else:
-            final, mask = self._final_observation(info), starts if self._resets_again else None
-            info[LOST_OBSERVATION] = self._ended & ~terminated & (final is None)
-            for key, value in dict(info.get("final_info") or {}).items():
-                if hasattr(value, "shape") and value.shape[:1] == ended.shape:
-                    info[key] = _where(ended, value, info.get(key, value))
-        # Reading a mask that lies on a device would wait for it.
-        if mask is not None and ((is_tensor(mask) and not mask.is_cpu and not self._is_gymnasiums) or mask.any()):
-            info = _copied(info)
-            fresh, _ = boundary.reset_result(self.env.reset(options={"reset_mask": mask}))
-            observation = _where(mask, fresh, observation)
-        self._last = _where(self._ended, self._last if final is None else final, observation)
-        return self._last, reward, terminated, truncated, info
+            info = copied(info)
+            first, first_info = boundary.reset_result(self.env.reset(options={"reset_mask": copied(ended)}))
+            self._observation, info = _where(ended, first, self._observation), _merged(ended, first_info, info)
+        reward = _library(self._reward).zeros_like(self._reward)
+        return self._observation, reward, ended ^ ended, ended ^ ended, {**info, LOST_OBSERVATION: 0.0}
+
+    def _flags(self, value: Any, name: str) -> Any:
+        if is_tensor(value):
+            return boundary.without_nan(value, name).reshape(-1) != 0
+        return _like(boundary.flags(value, name, (self.num_envs,)), self._observation)
 
     def _final_observation(self, info: Mapping[str, Any]) -> Nest:
         """The observations in which episodes have just ended, as a batch; or ``None`` if ``info`` lacks them."""
         final = info.get("final_obs", info.get("final_observation"))
         if not (isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object)):
             return final
-        batch = _copied(self._last)  # Gymnasium lists them one by one, with None for the others.
+        batch = copied(self._observation)  # Gymnasium lists them one by one, with None for the others.
         for index, one in enumerate(final):
-            for rows, leaf in zip(nest.flatten(batch), nest.flatten(one), strict=False):
-                rows[index] = _like(leaf, rows)
+            if one is not None:
+                leaves = nest.structure(batch).flatten_up_to(one)
+                for rows, leaf in zip(nest.flatten(batch), leaves, strict=True):
+                    rows[index] = _like(leaf, rows)
         return batch
 
-    def _heeds_the_mask(self) -> bool:
-        """Whether resetting the first environment leaves the others where a few random steps have taken them."""
-        start, space = _copied(self.env.reset()[0]), copy.deepcopy(self.action_space)
-        space.seed(0)
-        for _ in range(_PROBING_STEPS):
-            before = _copied(self.env.step(nest.map_structure(lambda leaf: _like(leaf, start), space.sample()))[0])
-            if not _others_equal(start, before):
-                after = self.env.reset(options={"reset_mask": _like(np.arange(self.num_envs) == 0, start)})[0]
-                return _others_equal(before, after)
-        return self.num_envs == 1
+
+def copied(values: Nest) -> Nest:
+    """A simulator may write its next step over this one."""
+
+    def copy_of(leaf: Any) -> Any:
+        return leaf.clone() if is_tensor(leaf) else leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+    return nest.map_structure(copy_of, values)
 
 
-def _array(value: Any) -> Any:
-    return value if is_tensor(value) else np.asarray(value)
+def _library(value: Any) -> Any:
+    return sys.modules["torch"] if is_tensor(value) else np
 
 
 def _like(value: Any, example: Nest) -> Any:
@@ -126,22 +143,19 @@ def _like(value: Any, example: Nest) -> Any:
     return sys.modules["torch"].as_tensor(value, device=leaf.device) if is_tensor(leaf) else value
 
 
-def _copied(values: Nest) -> Nest:
-    """A simulator may write its next step over this one."""
-
-    def copied(leaf: Any) -> Any:
-        return leaf.clone() if is_tensor(leaf) else leaf.copy() if isinstance(leaf, np.ndarray) else leaf
-
-    return nest.map_structure(copied, values)
-
-
 def _where(mask: Any, chosen: Nest, otherwise: Nest) -> Nest:
     def choose(first: Any, second: Any) -> Any:
-        where = sys.modules["torch"].where if is_tensor(first) else np.where
-        return where(mask.reshape(-1, *[1] * (first.ndim - 1)), first, second)
+        own = mask.numpy(force=True) if is_tensor(mask) and not is_tensor(first) else _like(mask, first)
+        return _library(first).where(own.reshape(-1, *[1] * (first.ndim - 1)), first, second)
 
     return nest.map_structure(choose, chosen, otherwise)
 
 
-def _others_equal(first: Nest, second: Nest) -> bool:
-    return all(bool((a[1:] == b[1:]).all()) for a, b in zip(nest.flatten(first), nest.flatten(second), strict=True))
+def _merged(mask: Any, chosen: Mapping[str, Any], otherwise: Mapping[str, Any]) -> dict[str, Any]:
+    """An info with ``chosen``'s entries for the environments in ``mask``."""
+    info = {**chosen, **otherwise}
+    for key in chosen.keys() & otherwise.keys():
+        shape = getattr(chosen[key], "shape", ())
+        is_alike = shape[:1] == mask.shape and shape == getattr(otherwise[key], "shape", ())
+        info[key] = _where(mask, chosen[key], otherwise[key]) if is_alike else chosen[key]
+    return info

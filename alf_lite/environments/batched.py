@@ -75,6 +75,8 @@ class BatchedEnvironment(Reachable, Rendering):
             self._finalizer = weakref.finalize(self, resources.pop_all().close)
 
         self.mirror_map, self.render_fps = description.mirror_map, description.render_fps
+        #: Whether the call of ``step`` after any LAST only starts those episodes, while the other environments wait.
+        self.pauses = description.pauses
         self.gym_spaces = description.observation_space, description.action_space
         self._observation_spec = nest.map_structure(spec_of, leaves_of(description.observation_space, "observation"))
         self._action_spec = nest.map_structure(spec_of, leaves_of(description.action_space, "action"))

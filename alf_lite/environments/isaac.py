@@ -1,7 +1,6 @@
 """Simulators with Isaac Lab's API, such as Isaac Lab itself and mjlab, as Gymnasium vector environments."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from alf_lite.checks.errors import UserError, did_you_mean
+from alf_lite.data import nest
+from alf_lite.environments.autoreset import copied
 
 
 def has_isaac_api(env: Any) -> bool:
@@ -19,7 +20,7 @@ def has_isaac_api(env: Any) -> bool:
 
 
 class IsaacLabAdapter(gym.vector.VectorEnv[Any, Any, Any]):
-    """Each observation group is a key of the observation."""
+    """Each observation group is a key of the observation. It resets in the same step, as they do by default."""
 
     def __init__(self, env: Any) -> None:
         self.simulator, self._inner = env, getattr(env, "unwrapped", env)
@@ -28,29 +29,47 @@ class IsaacLabAdapter(gym.vector.VectorEnv[Any, Any, Any]):
         self.single_action_space = _as_gymnasium(inner.single_action_space)
         self.observation_space = gym.vector.utils.batch_space(self.single_observation_space, self.num_envs)
         self.action_space = gym.vector.utils.batch_space(self.single_action_space, self.num_envs)
-        self.render_mode, mode = getattr(inner, "render_mode", None), AutoresetMode.SAME_STEP
-        if hasattr(inner.cfg, "auto_reset"):  # Without it, an episode's last observation is there to be read.
-            inner.cfg.auto_reset, mode = False, AutoresetMode.DISABLED
-        # A curriculum judges each episode as it is reset, and would take one of a single step for a failure.
-        has_curriculum = bool(getattr(getattr(inner, "curriculum_manager", None), "active_terms", ()))
-        resets_again = "env_ids" in inspect.signature(inner.reset).parameters and not has_curriculum
-        fps = getattr(inner, "metadata", {}).get("render_fps")
-        self.metadata = {"autoreset_mode": mode, "resets_again": resets_again, "render_fps": fps}
+        self.render_mode, fps = getattr(inner, "render_mode", None), getattr(inner, "metadata", {}).get("render_fps")
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_fps": fps}
+        if hasattr(inner.cfg, "compute_final_obs"):
+            inner.cfg.compute_final_obs = True
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        if not options:
-            self._latest = self.simulator.reset(seed=seed)
-        # This API takes a list of environments, whose length only the device knows. Its own step reads that too.
-        elif len(env_ids := options["reset_mask"].nonzero().squeeze(1)):
-            self._latest = self._inner.reset(env_ids=env_ids)
-        return self._latest
+        return self.simulator.reset(seed=seed)
 
     def step(self, actions: Any) -> Any:
-        observation, reward, terminated, truncated, extras = self.simulator.step(actions)
-        if getattr(self._inner.cfg, "is_finite_horizon", False):  # The time limit is then a part of the task.
+        settings = self._inner.cfg
+        step = self._step_and_reset if hasattr(settings, "auto_reset") else self.simulator.step
+        observation, reward, terminated, truncated, extras = step(actions)
+        if getattr(settings, "is_finite_horizon", False):  # The time limit is then a part of the task.
             terminated = terminated | truncated
-        self._latest = observation, extras
-        return observation, reward, terminated, truncated, {**extras.get("log", {}), **extras}
+        info = {**extras.get("log", {}), **extras}
+        if "final_obs" in info and terminated.any():
+            # A task may terminate because its physics gave NaN. No value is bootstrapped from that observation.
+            def finite(final: Any, first: Any) -> Any:
+                return final.where(final.isfinite() | ~terminated.reshape(-1, *[1] * (final.ndim - 1)), first)
+
+            info["final_obs"] = nest.map_structure(finite, info["final_obs"], observation)
+        return observation, reward, terminated, truncated, info
+
+    def _step_and_reset(self, actions: Any) -> Any:
+        """mjlab shows an episode's last observation only if the reset, which writes its logs, is left to the caller."""
+        settings = self._inner.cfg
+        own, settings.auto_reset = settings.auto_reset, False
+        try:
+            result = self.simulator.step(actions)
+        finally:
+            settings.auto_reset = own
+        if not len(env_ids := (result[2] | result[3]).nonzero().squeeze(1)):
+            return result
+        final, *outcome, extras = copied(result)
+        observation, after = self._inner.reset(env_ids=env_ids)
+
+        def started(last: Any, first: Any) -> Any:
+            return last.index_copy(0, env_ids, first[env_ids])
+
+        extras |= {"final_obs": final, "log": {**extras.get("log", {}), **after.get("log", {})}}
+        return nest.map_structure(started, final, observation), *outcome, extras
 
     def render(self) -> Any:
         return self.simulator.render()
@@ -64,7 +83,7 @@ def mjlab_task(name: str) -> Callable[..., Any]:
     try:
         from mjlab.tasks import registry
     except ModuleNotFoundError:
-        raise UserError(f"{name} needs mjlab. docs/gpu.md says how to install it.") from None
+        raise UserError(f"{name} needs mjlab. docs/simulators.md says how to install it.") from None
     if name not in registry.list_tasks():
         raise UserError(f"mjlab has no task {name!r}.{did_you_mean(name, registry.list_tasks())}")
     return functools.partial(_make_mjlab, name)

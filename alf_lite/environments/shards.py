@@ -28,6 +28,7 @@ class Description(NamedTuple):
     info_keys: tuple[str, ...]
     mirror_map: Any
     render_fps: float | None
+    pauses: bool = False
 
 
 class StepArrays(NamedTuple):

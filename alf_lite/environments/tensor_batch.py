@@ -31,6 +31,7 @@ class TensorBatch(Reachable, Rendering):
     def __init__(self, env: Any, device: torch.device, seed: int, info_keys: Sequence[str]) -> None:
         self._env, self.device, self.batch_size = autoreset.with_next_step_reset(env), device, env.num_envs
         self._seed: int | None = seed
+        self.pauses = autoreset.pauses(self._env)
         self.gym_spaces = spaces = env.single_observation_space, env.single_action_space
         description = describe(env, *spaces, autoreset.info_keys_of(self._env, info_keys))
         self._info_keys, self._reward_spec = description.info_keys, TensorSpec(description.reward_shape)
@@ -76,8 +77,8 @@ class TensorBatch(Reachable, Rendering):
         members = [each.clamp(*bounds) for each, bounds in zip(given, self._bounds, strict=True)]
         result = self._env.step(nest.pack_sequence_as(self._actions, members))
         observation, reward, terminated, truncated, info = boundary.step_result(result)
-        terminated = self._checked(terminated, "terminated", (), torch.bool)
-        ended = terminated | self._checked(truncated, "truncated", (), torch.bool)
+        terminated = self._flags(terminated, "terminated")
+        ended = terminated | self._flags(truncated, "truncated")
         reward = self._checked(reward, "reward", self._reward_spec.shape, torch.float32)
         step_type = going * (ended.int() + StepType.MID)
         reward, discount = where(going, reward, reward.new_zeros(())), (~(terminated & going)).float()
@@ -108,7 +109,8 @@ class TensorBatch(Reachable, Rendering):
             return self._checked(boundary.part_of(observation, leaf), leaf.name, leaf.shape, spec.dtype)
 
         own = nest.map_structure(read, self._observations, self._observation_spec)
-        numbers = {key: self._number(info or {}, key) for key in self._info_keys}
+        info = self._info_keys and boundary.batch_info(info)
+        numbers = {key: self._number(info, key) for key in self._info_keys}
         self._time_step = TimeStep(step_type, reward, discount, own, action, self._env_ids, (), numbers or ())
         return self._time_step
 
@@ -116,12 +118,19 @@ class TensorBatch(Reachable, Rendering):
         """NaN stands for a missing value, and ``_key`` says which ones are there."""
         if not hasattr(value := info.get(key, torch.nan), "shape"):
             return torch.full((self.batch_size,), float(value), device=self.device)
+        if isinstance(value, np.ndarray) and value.dtype == object:
+            value = value.astype(np.float32)
         value = self._checked(
             value if value.shape else value.repeat(self.batch_size), f"info[{key!r}]", (), torch.float32
         )
         if f"_{key}" in info:
             return value.where(self._checked(info[f"_{key}"], f"info['_{key}']", (), torch.bool), torch.nan)
         return value
+
+    def _flags(self, value: Any, name: str) -> Tensor:
+        flags = self._checked(value, name, (), torch.bool)
+        boundary.without_nan(value, name)
+        return flags
 
     def _checked(self, value: Any, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """A new tensor. The shapes may differ only by dimensions of size 1."""

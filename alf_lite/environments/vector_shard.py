@@ -22,7 +22,8 @@ class VectorShard(Shard):
     ) -> None:
         self._env, self._seed_each = autoreset.with_next_step_reset(make()), seed_each
         env, info_keys = self._env, autoreset.info_keys_of(self._env, info_keys)
-        super().__init__(describe(env, env.single_observation_space, env.single_action_space, info_keys), seeds)
+        description = describe(env, env.single_observation_space, env.single_action_space, info_keys)
+        super().__init__(description._replace(pauses=autoreset.pauses(env)), seeds)
 
     def _render(self) -> Any:
         frames = self._env.render() if self._env.render_mode else None
@@ -67,6 +68,7 @@ class VectorShard(Shard):
     def _write(self, observation: Any, info: Any) -> None:
         for leaf, array in self._observations:
             boundary.store_observation(array, observation, leaf)
+        info = self._arrays.info and boundary.batch_info(info)
         for key, array in self._arrays.info.items():
             boundary.store_info(array, info, key)
 

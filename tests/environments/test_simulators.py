@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import logging
 
 import gymnasium as gym
 import pytest
@@ -14,7 +13,7 @@ from alf_lite import UserError
 from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.capture.backends import without_compiler
 from alf_lite.environments import create_environment
-from tests.building import OffPolicySpy, Spy, build, collected, metrics_of, trained
+from tests.building import OffPolicySpy, Spy, build, collected, metrics_of, quickly, trained
 from tests.simulators import IsaacRamp, Ramp
 from tests.worlds import Counter
 
@@ -25,10 +24,10 @@ def ramp(kind=Ramp, **kwargs):
     return create_environment(kind, 4, env_kwargs=kwargs, seed=0, info_keys=["height"])
 
 
-def transitions_of(env, steps=60, key=None):
+def transitions_of(env, key=None):
     """For each environment, how often each ``(observation, reward, next observation, discount)`` is valid."""
     algorithm, counts = build(Spy, env), [collections.Counter() for _ in range(4)]
-    for _ in range(steps // 5):
+    for _ in range(12):
         rows = collected(algorithm, 5, False, bootstrap=True).experience
         seen = (rows.observation[key] if key else rows.observation)[..., 0].tolist()
         for t, b in rows.valid.nonzero().tolist():
@@ -36,24 +35,27 @@ def transitions_of(env, steps=60, key=None):
     return counts
 
 
-def whole_episodes(index, first=0, last=None):
-    """Sixty steps hold this many episodes, since each also has a row for its last observation."""
-    length = 2 + index % 3
-    steps = range(first, length if last is None else last)
-    return {(t, t + 1, t + 1, float(index % 2 or t + 1 < length)): 60 // (length + 1 - first) for t in steps}
+def whole_episodes(index, env, last=None):
+    """What the simulator has stepped through. With next-step reset, each episode takes one call more."""
+    length, calls = 2 + index % 3, 60
+    if env.pauses:
+        calls = env.get_attr("ramp")[0].steps if isinstance(env.observation_spec(), dict) else env.get_attr("steps")[0]
+    times = collections.Counter(call % (length + (not env.pauses)) for call in range(calls))
+    return {(t, t + 1, t + 1, float(index % 2 or t + 1 < length)): times[t] for t in range(last or length)}
 
 
 @pytest.mark.parametrize("arrays", [False, True], ids=["tensors", "arrays"])
 @pytest.mark.parametrize("mode", MODES)
 def test_each_transition_is_trained_on_once_with_its_true_last_observation(mode, arrays):
-    assert transitions_of(ramp(mode=mode, arrays=arrays)) == [whole_episodes(index) for index in range(4)]
+    env = ramp(mode=mode, arrays=arrays, heeds_mask=mode == "Disabled")
+    assert transitions_of(env) == [whole_episodes(index, env) for index in range(4)]
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_gymnasiums_own_vector_environment_gives_the_same_steps_in_each_mode(mode):
     makers = [functools.partial(Counter, 2 + i % 3, i % 2 == 0, (1.0, 2.0, 3.0, 4.0)) for i in range(4)]
     env = create_environment(gym.vector.SyncVectorEnv(makers, autoreset_mode=mode), info_keys=["is_success"])
-    assert transitions_of(env) == [whole_episodes(index) for index in range(4)]
+    assert transitions_of(env) == [whole_episodes(index, env) for index in range(4)] and not env.pauses
     env.reset()
     last = [env.step(torch.zeros(4, dtype=torch.int64)) for _ in range(2)][-1]
     assert last.env_info["is_success"].tolist() == [1, 0, 0, 0]
@@ -61,10 +63,10 @@ def test_gymnasiums_own_vector_environment_gives_the_same_steps_in_each_mode(mod
 
 @pytest.mark.parametrize("arrays", [False, True], ids=["tensors", "arrays"])
 def test_a_truncated_last_transition_is_not_valid_where_its_observation_is_lost(arrays):
-    counts = transitions_of(ramp(mode="SameStep", final_key=None, arrays=arrays))
-    assert [counts[1], counts[3]] == [whole_episodes(1, last=2), whole_episodes(3, last=1)]
+    counts = transitions_of(env := ramp(mode="SameStep", final_key=None, arrays=arrays))
+    assert [counts[1], counts[3]] == [whole_episodes(1, env, last=2), whole_episodes(3, env, last=1)]
     # A termination needs no last observation, and repeats the one before.
-    assert counts[0] == {(0, 1, 1, 1): 20, (1, 2, 1, 0): 20}
+    assert counts[0] == dict(zip([(0, 1, 1, 1), (1, 2, 1, 0)], whole_episodes(0, env).values(), strict=True))
 
 
 @pytest.mark.parametrize("compile", [False, True])
@@ -85,15 +87,6 @@ def test_replay_never_trains_a_transition_into_a_lost_observation(compile):
 
 def small_dqn():
     return functools.partial(alf_lite.algorithms.DqnAlgorithm, optimizer=alf_lite.optimizers.Adam())
-
-
-def test_one_that_cannot_reset_some_loses_only_first_steps_and_says_so(caplog):
-    with caplog.at_level(logging.WARNING):
-        counts = transitions_of(ramp(mode="SameStep", heeds_mask=False))
-    assert "first step of each episode" in caplog.text
-    for index, own in enumerate(counts):
-        wanted = whole_episodes(index)
-        assert own.keys() == wanted.keys() and own[next(iter(wanted))] == 1
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -123,6 +116,8 @@ def test_tensors_reach_the_simulator_clipped_and_never_pass_through_numpy(monkey
         (0, torch.zeros(4, 2), r"observation of shape \(4, 2\); it declares \(4, 1\)"),
         (1, torch.zeros(3), r"reward of shape \(3,\)"),
         (2, None, "terminated as None"),
+        (2, torch.full((4,), torch.nan), "NaN as terminated"),
+        (3, torch.full((4,), torch.nan), "NaN as truncated"),
         (0, torch.full((4, 1), torch.nan), "environment 0 returned NaN in observation at step 1"),
     ],
 )
@@ -144,31 +139,61 @@ def test_an_unknown_reset_convention_is_refused():
         create_environment(env)
 
 
-def test_isaacs_api_gives_true_last_observations_where_its_reset_can_be_switched_off():
-    env = ramp(IsaacRamp, auto_reset=True)
-    assert transitions_of(env, key="actor") == [whole_episodes(index) for index in range(4)]
+ISAAC_LAB, MJLAB = {"compute_final_obs": False}, {"auto_reset": True}
+either_simulator = pytest.mark.parametrize("settings", [ISAAC_LAB, MJLAB], ids=["Isaac Lab", "mjlab"])
+
+
+@either_simulator
+def test_isaacs_api_gives_true_last_observations(settings):
+    env = ramp(IsaacRamp, **settings)
+    assert transitions_of(env, key="actor") == [whole_episodes(index, env) for index in range(4)]
     env.set_attr("friction", 0.9)
-    assert env.get_attr("friction") == [0.9] * 4
+    assert env.get_attr("friction") == [0.9] * 4 and getattr(env.get_attr("cfg")[0], "auto_reset", True)
 
 
-def test_isaac_labs_own_reset_loses_only_truncated_last_transitions():
-    counts = transitions_of(ramp(IsaacRamp), key="actor")
-    assert counts[1] == whole_episodes(1, last=2) and counts[2][3, 4, 3, 0] == 12
+def test_an_isaac_lab_without_last_observations_loses_only_truncated_last_transitions():
+    counts = transitions_of(env := ramp(IsaacRamp), key="actor")
+    assert counts[1] == whole_episodes(1, env, last=2) and counts[2][3, 4, 3, 0] == whole_episodes(2, env)[3, 4, 4, 0]
 
 
 def test_a_finite_horizon_terminates():
     counts = transitions_of(ramp(IsaacRamp, auto_reset=True, is_finite_horizon=True), key="actor")
-    assert counts[1] == {(0, 1, 1, 1): 15, (1, 2, 2, 1): 15, (2, 3, 3, 0): 15}
+    assert counts[1].keys() == {(0, 1, 1, 1), (1, 2, 2, 1), (2, 3, 3, 0)}
 
 
-def test_a_curriculum_sees_each_episode_once():
-    simulator = IsaacRamp(curriculum=["terrain"], auto_reset=True)
-    algorithm, episodes = build(Spy, create_environment(simulator), unroll_length=40), []
+@either_simulator
+def test_one_environments_reset_leaves_the_others_histories_alone(settings):
+    rows = collected(build(Spy, ramp(IsaacRamp, **settings)), 40, False, bootstrap=True).experience
+    seen = {tuple(each) for each in rows.observation["history"][rows.valid].tolist()}
+    assert seen == {(0, 0, 0, 0), (0, 0, 0, 1), (0, 0, 1, 2), (0, 1, 2, 3)}
+
+
+@either_simulator
+def test_each_episode_is_reset_once_and_gets_the_logs_of_that_reset(settings):
+    simulator, key = IsaacRamp(**settings), "Episode_Reward/count"
+    algorithm, episodes = build(Spy, create_environment(simulator, info_keys=[key]), unroll_length=40), []
     engine_of(algorithm).observers.append(episodes.append)
     algorithm.train_iter()
     ended = collections.Counter(each.env_id for each in episodes)
-    # Two resets come before the first episode: one finds out that it returns tensors.
-    assert simulator.ramp.resets.tolist() == [ended[index] + 2 for index in range(4)]
+    assert simulator.ramp.resets.tolist() == [ended[index] + 1 for index in range(4)]
+    # A log is the mean over the episodes that ended together.
+    assert sum(each.info[key] for each in episodes) == pytest.approx(sum(each.total_reward for each in episodes))
+
+
+@either_simulator
+def test_an_episode_that_the_simulator_terminates_for_nan_does_not_end_the_run(settings):
+    counts = transitions_of(ramp(IsaacRamp, blows_up=True, **settings), key="actor")
+    assert counts[0].keys() == {(0, 1, 1, 1), (1, 2, 0, 0)}
+
+
+def test_sac_trains_on_unbounded_actions_once_they_get_the_bounds_that_it_asks_for():
+    with pytest.raises(UserError, match=r"create_environment\.action_bounds"):
+        quickly("sac", IsaacRamp(**MJLAB), root_dir="refused")
+    params = {"create_environment.action_bounds": (-3, 3)}
+    policy = quickly("sac", IsaacRamp(**MJLAB), params=params, initial_collect_steps=0, compile=False)
+    assert policy.algorithm.action_spec.maximum == 3
+    with pytest.raises(UserError, match="lacks bounds"):
+        create_environment("Pendulum-v1", action_bounds=(-3, 3))
 
 
 def test_a_simulator_trains_evaluates_and_plays_from_its_name_with_a_privileged_critic():

@@ -14,7 +14,7 @@ from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.environments import create_environment
 from alf_lite.ops import devices
 from alf_lite.replay import ReplayBuffer
-from alf_lite.transformers import FrameStacker, ObservationNormalizer, RewardNormalizer
+from alf_lite.transformers import ObservationNormalizer, RewardNormalizer
 from tests.algorithms.test_conformance import ALGORITHMS, OFF_POLICY, case, counter_for
 from tests.building import build, mean_return, metrics_of, quickly, rows_of, trained, trainer_for, world
 from tests.second_device import stand_in
@@ -34,7 +34,7 @@ CASES = {
 every_case = pytest.mark.parametrize("each", CASES.values(), ids=CASES)
 
 
-def simulator_for(each, mode="SameStep"):
+def simulator_for(each, mode="NextStep"):
     space = None if "discrete" in each.actions else spaces.Box(-1, 1, (1,))
     return create_environment(Ramp, 4, env_kwargs={"mode": mode, "device": DEVICE, "action_space": space})
 
@@ -86,11 +86,13 @@ def test_with_a_simulator_on_the_device_the_host_waits_once_an_iteration_for_its
     assert not compile or (engine.learner.program.replays and engine.local.collector.program.replays)
 
 
-@pytest.mark.parametrize("mode", ["NextStep", "Disabled"])
-def test_that_holds_for_the_other_reset_conventions(mode):
-    each = CASES["ppo"]
-    algorithm = build(each.made(), simulator_for(each, mode), **{**ON_DEVICE, "data_transformer_ctor": FrameStacker})
-    assert waits_in(algorithm, 2) == {"to_host": {"devices.py:moved": 2}}
+@pytest.mark.parametrize("mode", ["SameStep", "Disabled"])
+@pytest.mark.parametrize("name", ["lstm", "sac"])
+def test_a_simulator_that_pauses_on_the_device_is_trained_on_and_captured(name, mode):
+    each = CASES[name]
+    algorithm = trained(each.made(), simulator_for(each, mode), 12, compile=True, **ON_DEVICE, **each.config)
+    engine = engine_of(algorithm)
+    assert engine.learner.program.replays and engine.local.collector.program.replays
 
 
 @pytest.mark.parametrize("name", ["ppo", "sac", "rainbow"])
