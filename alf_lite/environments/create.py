@@ -16,7 +16,8 @@ from gymnasium.envs.registration import EnvSpec
 from alf_lite.checks.errors import UserError
 from alf_lite.checks.ranges import Count, Range, Size
 from alf_lite.data import nest
-from alf_lite.environments import atari, boundary, given, retro
+from alf_lite.environments import atari, autoreset, boundary, given, retro
+from alf_lite.environments.access import layers_of
 from alf_lite.environments.batched import LIVES, BatchedEnvironment
 from alf_lite.environments.recipe import Recipe, refuse_options_of_one
 from alf_lite.environments.remote.client import RemoteShard
@@ -25,8 +26,9 @@ from alf_lite.environments.tensor_batch import TensorBatch
 from alf_lite.environments.vector_shard import VectorShard
 from alf_lite.processes.machine import available_cores
 from alf_lite.processes.seeds import derive_seeds
+from alf_lite.runtime.model_version import model_version_of
 from alf_lite.settings.declaring import configurable
-from alf_lite.settings.trainer_config import TrainerConfig
+from alf_lite.settings.trainer_config import LATEST_MODEL_VERSION, TrainerConfig
 
 _MOST_ENVIRONMENTS = 65_536
 _MOST_WORKERS = 512
@@ -50,6 +52,8 @@ def create_environment(
     short_episode_share: Annotated[float, Range(0, 1, below=True)] = 0.0,
     short_episode_steps: Size = 100,
     lives_as_episodes: bool = False,
+    action_bounds: tuple[float, float] | None = None,
+    model_version: int = LATEST_MODEL_VERSION,
 ) -> BatchedEnvironment:
     """A batch of Gymnasium environments.
 
@@ -69,7 +73,7 @@ def create_environment(
         render_mode: ``"rgb_array"`` makes ``render()`` return the first environment's picture.
         batch_size: for evaluation and play: make this many, in the caller's process, cycling
             through ``env_kwargs``.
-        addresses: ``host:port`` of environment servers, which take the place of all the above but ``seed``.
+        addresses: ``host:port`` of environment servers, which take the place of the environment and its settings.
         eval_addresses: servers for evaluation and play, which otherwise make ``env_name`` here.
         share: ``(rank, size)`` of this batch among a run's; each gets an equal part of ``addresses``.
         short_episode_share, short_episode_steps: in training, this share of the environments is truncated after that
@@ -77,6 +81,8 @@ def create_environment(
             environments' episodes out.
         lives_as_episodes: in training, a step on which ``info["lives"]`` falls has a discount of 0, so that no value
             reaches past it. The game goes on, and metrics report its whole score.
+        action_bounds: ``(low, high)`` for a ``Box`` action, in place of its infinite bounds. SAC and TD3 need them.
+        model_version: that of the run. One that began under an older version keeps the environment that it had.
     """
     counts_lives = lives_as_episodes and not batch_size
     info_keys = [*dict.fromkeys([*info_keys, LIVES])] if counts_lives else info_keys
@@ -117,16 +123,18 @@ def create_environment(
         return found
     if not isinstance(found, EnvSpec) or found.entry_point is None or atari.is_atari(found):
         _refuse_short_episodes(short_episode_share, str(getattr(found, "id", found)))
+    recipe = Recipe(found, max_episode_steps, gym_env_wrappers, info_keys, render_mode, action_bounds, model_version)
     if not isinstance(found, EnvSpec):
         refuse_options_of_one(f"{found} is a batch", gym_env_wrappers, max_episode_steps, len(kwargs) > 1)
         if not isinstance(found, gym.vector.VectorEnv):
+            if action_bounds:
+                raise UserError(f"action_bounds cannot be used with {found}. Put the bounds in its action_spec.")
             return finished(found)
-        return finished(_from_vector(found, seed, info_keys))
+        return finished(_from_vector(recipe.finished(found), seed, info_keys))
     if isinstance(found, given.Sole):
         count, processes, num_workers = 1, 1, 0
     if found.entry_point == retro.ENTRY_POINT:  # A process can hold only one emulator.
         processes = num_workers = count
-    recipe = Recipe(found, max_episode_steps, gym_env_wrappers, info_keys, render_mode)
     if found.entry_point is None and processes == 1 and not num_workers:
         vector = recipe.make_vector([kwargs[i % len(kwargs)] for i in range(count)])
         return finished(_from_vector(vector, seed, info_keys))
@@ -154,6 +162,7 @@ def make_environment(config: TrainerConfig, **options: Any) -> Any:
     """A batch from ``config.environment_ctor``, or else from the conf; ``options`` are ``create_environment``'s."""
     ctor = create_environment if config.environment_ctor is None else config.environment_ctor
     is_ours = inspect.unwrap(getattr(ctor, "func", ctor)) is inspect.unwrap(create_environment)
+    options["model_version"] = model_version_of(config)
     return ctor(**options) if is_ours else create_environment(ctor, **options)
 
 
@@ -164,16 +173,19 @@ def has_no_environment(config: TrainerConfig) -> bool:
 
 
 def _from_vector(env: Any, seed: int, info_keys: Sequence[str]) -> Any:
-    """Only what it returns shows whether it works on tensors, so it is reset once here."""
+    """Gymnasium's plain lists are seeded as ours are. Of another, only a reset shows whether it works on tensors."""
     seeds = _seeds(seed, env.num_envs)
+    is_a_list = type(env.unwrapped) in (gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv)
+    seed_each = is_a_list and all(type(each).__module__.startswith("alf_lite.") for each in layers_of(env)[:-1])
     try:
-        first = nest.flatten(boundary.reset_result(env.reset(seed=seeds[0]))[0])
+        env = env if seed_each else autoreset.AlreadyReset(env, seeds[0])
     except (TypeError, ValueError) as error:
         boundary.explain_old_api(error, "reset")
         raise
+    first = [] if seed_each else nest.flatten(env.first[0])
     if first and isinstance(first[0], torch.Tensor):
         return TensorBatch(env, first[0].device, seeds[0], info_keys)
-    shard = functools.partial(VectorShard, lambda: env, seeds, info_keys, seed_each=False)
+    shard = functools.partial(VectorShard, lambda: env, seeds, info_keys, seed_each)
     return BatchedEnvironment([(range(env.num_envs), shard)], step_in_caller=True)
 
 

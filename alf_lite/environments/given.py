@@ -1,26 +1,22 @@
 """From whatever names an environment, an id, a class, a function or an instance, to what a batch is made from."""
 
-import copy
 import functools
 import inspect
-import logging
-import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import cloudpickle
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from alf_lite.checks.errors import UserError
+from alf_lite.environments.autoreset import without_pauses
 from alf_lite.environments.isaac import IsaacLabAdapter, has_isaac_api
 from alf_lite.environments.multi_agent import ParallelEnvAdapter
 from alf_lite.environments.registry import Factory, find_spec, reporting_mistakes, takes_render_mode
 from alf_lite.environments.turns import TurnsAdapter
+from alf_lite.processes.copying import independent_copy, why_not_copyable
 
 _BATCH_MEMBERS = ("batch_size", "observation_spec", "action_spec", "reward_spec", "reset", "step")
-
-_log = logging.getLogger(__name__)
 
 
 class Sole(EnvSpec):
@@ -45,7 +41,7 @@ def resolve(given: Any, kwargs: Mapping[str, Any], offers: Mapping[str, Any]) ->
     if kwargs:
         raise UserError(f"env_kwargs cannot reach {given}, which is already made. Give its class, or no env_kwargs.")
     given = IsaacLabAdapter(given) if has_isaac_api(given) else given
-    return _from_instance(given, name, needs_copy=bool(offers.get("batch_size")))
+    return _from_instance(given, name, offers["num_envs"], needs_copy=bool(offers.get("batch_size")))
 
 
 def _from_factory(factory: Callable[..., Any], name: str, kwargs: Mapping[str, Any], offers: Mapping[str, Any]) -> Any:
@@ -57,7 +53,7 @@ def _from_factory(factory: Callable[..., Any], name: str, kwargs: Mapping[str, A
     made = IsaacLabAdapter(made) if has_isaac_api(made) else made
     if not _is_single(made, name):
         return made
-    made.close()
+    getattr(made, "close", lambda: None)()
     make = factory if takes_render_mode(factory) else functools.partial(_without_render_mode, factory)
     return EnvSpec(_as_id(name), Factory(make) if isinstance(made, gym.Env) else Factory(_adapter_for(made), make))
 
@@ -67,26 +63,20 @@ def _without_render_mode(factory: Callable[..., Any], render_mode: str | None = 
     return factory(**kwargs)
 
 
-def _from_instance(env: Any, name: str, needs_copy: bool) -> Any:
+def _from_instance(env: Any, name: str, count: int, needs_copy: bool) -> Any:
     """The caller keeps its instance, which is never closed. Evaluation ``needs_copy``, or it would end episodes."""
     is_single = _is_single(env, name)
     if not (is_single or needs_copy):
         return _borrowed(env)
-    try:
-        cloudpickle.dumps(env)
-    except (TypeError, ValueError, RuntimeError, NotImplementedError, pickle.PicklingError) as error:
-        if needs_copy:
-            raise UserError(
-                f"evaluation needs a second environment, but {env} cannot be copied ({error}). Give its class, or a "
-                "function that makes one."
-            ) from None
-        _log.warning("%s cannot be copied (%s), so it runs as a batch of one.", env, error)
-        return Sole(_as_id(name), Factory(_lent, env))
-    if not is_single:
-        return copy.deepcopy(env)
-    if isinstance(getattr(env, "unwrapped", env), gym.utils.EzPickle) and not needs_copy:
-        _log.warning("copies of %s are made from its arguments, without later changes. A function can make those.", env)
-    return EnvSpec(_as_id(name), Factory(_copy_of, env))
+    if not (reason := why_not_copyable(env)):
+        return EnvSpec(_as_id(name), Factory(_copy_of, env)) if is_single else independent_copy(env)
+    if needs_copy or count > 1:
+        wanted = "evaluation needs a second environment" if needs_copy else f"the batch needs {count} environments"
+        other = "" if needs_copy else ", or set create_environment.num_parallel_environments = 1"
+        raise UserError(
+            f"{wanted}, but {env} cannot be copied ({reason}). Give its class or a function that makes one{other}."
+        )
+    return Sole(_as_id(name), Factory(_lent, env))
 
 
 def _is_single(env: Any, name: str) -> bool:
@@ -95,6 +85,11 @@ def _is_single(env: Any, name: str) -> bool:
         return True
     if isinstance(env, gym.vector.VectorEnv) or all(hasattr(env, member) for member in _BATCH_MEMBERS):
         return False
+    if hasattr(env, "step_wait") and hasattr(env, "env_method"):
+        raise UserError(
+            f"{type(env).__name__} is Stable-Baselines3's kind of batch. Give the function that makes one environment. "
+            "ObservationNormalizer and RewardNormalizer take the place of VecNormalize."
+        )
     raise UserError(
         "an environment must be a Gymnasium id, Env or VectorEnv, a PettingZoo environment, a batch with "
         f"{', '.join(_BATCH_MEMBERS)}, or a class or function that makes one; not {type(env).__name__}."
@@ -102,7 +97,7 @@ def _is_single(env: Any, name: str) -> bool:
 
 
 def _copy_of(env: Any, render_mode: str | None = None) -> gym.Env[Any, Any]:
-    return _as_gymnasium(copy.deepcopy(env))
+    return _as_gymnasium(independent_copy(env))
 
 
 def _lent(env: Any, render_mode: str | None = None) -> gym.Env[Any, Any]:
@@ -110,7 +105,7 @@ def _lent(env: Any, render_mode: str | None = None) -> gym.Env[Any, Any]:
 
 
 def _borrowed(batch: Any) -> Any:
-    return _VectorLeftOpen(batch) if isinstance(batch, gym.vector.VectorEnv) else _Borrowed(batch)
+    return _VectorLeftOpen(without_pauses(batch)) if isinstance(batch, gym.vector.VectorEnv) else _Borrowed(batch)
 
 
 def _as_gymnasium(env: Any) -> gym.Env[Any, Any]:

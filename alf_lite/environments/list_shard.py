@@ -10,7 +10,7 @@ from alf_lite.checks.errors import UserError
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import StepType
 from alf_lite.environments import boundary
-from alf_lite.environments.access import Request
+from alf_lite.environments.access import Request, layers_of
 from alf_lite.environments.shards import Shard, common_description, describe
 from alf_lite.environments.spaces import assembler
 from alf_lite.processes.seeds import seed_generators
@@ -24,6 +24,11 @@ class ListShard(Shard):
     ) -> None:
         seed_generators(seeds[0])
         self._envs = [make() for make in makers]
+        if len({id(layers_of(env)[-1]) for env in self._envs}) < len(self._envs):
+            raise UserError(
+                "the function returned the same environment twice. Have it make a new one each time, or give the "
+                "instance itself, which is copied."
+            )
         descriptions = [describe(env, env.observation_space, env.action_space, info_keys) for env in self._envs]
         super().__init__(common_description(descriptions), seeds)
         self._assemble = assembler(self.description.action_space)

@@ -10,9 +10,12 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from alf_lite.checks.errors import UserError
-from alf_lite.environments import atari, bullet, registry
+from alf_lite.environments import atari, autoreset, bullet, registry
+from alf_lite.environments.access import layers_of
+from alf_lite.environments.agent_infos import with_masks_from_infos
 from alf_lite.environments.list_shard import ListShard
 from alf_lite.environments.shards import Shard
+from alf_lite.environments.statistics import refuse_running_statistics
 from alf_lite.environments.vector_shard import VectorShard
 
 Kwargs = Mapping[str, Any]
@@ -33,6 +36,8 @@ class Recipe:
     wrappers: Sequence[Callable[..., Any]]
     info_keys: Sequence[str]
     render_mode: str | None
+    action_bounds: tuple[float, float] | None
+    model_version: int
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -44,7 +49,7 @@ class Recipe:
         Where an environment has a cap, its time limit is at most that.
         """
         limits = [min(self.time_limit or _NO_LIMIT, cap) if cap else self.time_limit for cap in caps]
-        alike = not self.wrappers and all(each is kwargs[0] for each in kwargs)
+        alike = not (self.wrappers or self.action_bounds) and all(each is kwargs[0] for each in kwargs)
         if self.spec.entry_point is None:
             return VectorShard(lambda: self.make_vector(kwargs), seeds, self.info_keys, seed_each=False)
         if atari.is_atari(self.spec) and alike:
@@ -78,19 +83,46 @@ class Recipe:
         )
         arguments = {**self.spec.kwargs, **kwargs[0], **rendering}
         with registry.reporting_mistakes(self.spec.id, arguments):
-            return creator(num_envs=len(kwargs), **arguments)
+            return self.finished(creator(num_envs=len(kwargs), **arguments))
+
+    def finished(self, env: Any) -> Any:
+        """The last that is done to an environment or a vector environment."""
+        if self.model_version >= 3:
+            refuse_running_statistics(env)
+        return with_action_bounds(autoreset.without_pauses(env), self.action_bounds)
 
     def _make_one(self, kwargs: Kwargs, limit: int | None) -> gym.Env[Any, Any]:
         rendering = {"render_mode": self.render_mode} if self.render_mode else {}
         env = registry.make(self.spec, **{"max_episode_steps": limit or -1, **kwargs, **rendering})
+        if self.max_episode_steps is not None and isinstance(self.spec.entry_point, registry.Factory):
+            for layer in layers_of(env)[bool(limit) :]:  # Ours takes the place of a limit that it was made with.
+                if isinstance(layer, gym.wrappers.TimeLimit):
+                    layer._max_episode_steps = _NO_LIMIT
         if self.spec.id in bullet.ROBOTS and not env.has_wrapper_attr("mirror_map"):
             env.set_wrapper_attr("mirror_map", bullet.ROBOTS[self.spec.id].mirror_map)
         for wrap in self.wrappers:
             env = wrap(env)
-        return env
+        return self.finished(with_masks_from_infos(env) if self.model_version >= 3 else env)
 
 
 def refuse_options_of_one(reason: str, wrappers: Sequence[Any], time_limit: int | None, kwargs_differ: bool) -> None:
     """These apply to each environment by itself, which is out of reach inside a batch."""
     if wrappers or time_limit or kwargs_differ:
         raise UserError(f"{reason}: it takes no gym_env_wrappers, max_episode_steps or list of env_kwargs.")
+
+
+def with_action_bounds(env: Any, bounds: tuple[float, float] | None) -> Any:
+    """An environment or a vector environment, with these bounds where its action has none."""
+    if not bounds:
+        return env
+    is_vector = isinstance(env, gym.vector.VectorEnv)
+    space = env.single_action_space if is_vector else env.action_space
+    if not isinstance(space, gym.spaces.Box) or space.is_bounded():
+        raise UserError(f"action_bounds is for a Box action that lacks bounds, not for {space}.")
+    low = np.where(space.bounded_below, space.low, bounds[0]).astype(space.dtype)
+    high = np.where(space.bounded_above, space.high, bounds[1]).astype(space.dtype)
+    if not (low < high).all():
+        raise UserError(f"action_bounds of {bounds} leave no range in {space}.")
+    env = gym.vector.VectorWrapper(env) if is_vector else gym.Wrapper(env)
+    setattr(env, "single_action_space" if is_vector else "action_space", gym.spaces.Box(low, high, dtype=space.dtype))
+    return env

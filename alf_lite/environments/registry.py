@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from alf_lite.checks.errors import UserError, import_extra, install_hint
+from alf_lite.checks.errors import UserError, did_you_mean, import_extra, install_hint
 from alf_lite.environments import bullet, isaac, retro, tasks
 
 _OWN = bullet.SPECS | tasks.SPECS
@@ -45,7 +46,7 @@ def find_spec(env_name: str) -> Any:
     module, _, env_id = env_name.rpartition(":")
     if module:
         constructor = getattr(_import_named(module, env_name), env_id, None)
-        if env_id not in gym.registry and callable(constructor):
+        if env_id not in gym.registry and (callable(constructor) or hasattr(constructor, "step")):
             return constructor
     elif env_id not in gym.registry:
         for pattern, package, extra in _FAMILIES:
@@ -57,6 +58,9 @@ def find_spec(env_name: str) -> Any:
     try:
         return gym.spec(env_id)
     except gym.error.Error as error:
+        if module and env_id.isidentifier():
+            hint = did_you_mean(env_id, dir(sys.modules[module]))
+            raise UserError(f"the module {module!r} neither defines nor registers {env_id!r}.{hint}") from None
         raise UserError(f"unknown environment {env_name!r}: {error}") from None
 
 
@@ -100,6 +104,11 @@ def import_entry_point(spec: EnvSpec) -> None:
 
 
 def _import_named(module: str, env_name: str) -> ModuleType:
+    if module.endswith(".py") or not all(re.fullmatch(r"[^/\\]+", part) for part in module.split(".")):
+        raise UserError(
+            f"environment {env_name!r} must name a module, as in 'my_module:Task', and not a path. Work in the file's "
+            "folder, or add that to PYTHONPATH."
+        )
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
