@@ -4,15 +4,15 @@ import contextlib
 import json
 import logging
 import secrets
-import struct
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from alf_lite.checks.errors import UserError, WorkerError, import_extra
+from alf_lite.checks.members import stray_value
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import StepType
@@ -52,7 +52,7 @@ class _Server:
             deadline = threading.Timer(self._options.deadline_seconds + _HOLD_SECONDS, self._hold.cancel)
             deadline.start()
             try:
-                self._answer(lambda: next(self._hold), optional=True)
+                self._answer(lambda: next(self._hold, b""), optional=True)
             finally:
                 deadline.cancel()
 
@@ -63,12 +63,20 @@ class _Server:
     def receive(self) -> bytes:
         return self._answer(self._pending.result)
 
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Around reading its message."""
+        try:
+            yield
+        except UserError as error:
+            raise UserError(f"{self.name}: {error}") from None
+
     def _answer(self, result: Callable[[], bytes], optional: bool = False) -> bytes:
         """A server of protocol version 1 lacks the ``optional`` methods."""
         try:
             return result()
         except self._grpc.RpcError as error:
-            code, details = error.code().name, str(error.details()).rstrip(".")
+            code, details = error.code().name, " ".join(str(error.details())[:1000].split()).rstrip(".")
         if optional and code == "UNIMPLEMENTED":
             return b""
         if code in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "NOT_FOUND", "CANCELLED"):
@@ -122,7 +130,8 @@ class RemoteShard(Shard):
 
     def _render(self) -> Any:
         reply = self._servers[0].insist("Render")
-        return np.frombuffer(reply, np.uint8, offset=8).reshape(*struct.unpack_from("<2i", reply), 3)
+        with self._servers[0].blamed():
+            return wire.decode_picture(reply)
 
     def let_go(self) -> None:
         for server in self._servers:
@@ -147,7 +156,7 @@ class RemoteShard(Shard):
             self._servers[index].send("Step", wire.join_arrays([leaf[index] for leaf in nest.flatten(actions)]))
         for index in stepping:
             try:
-                self._write(index, self._servers[index].receive())
+                self._write(index, self._servers[index].receive(), self._arrays.step_type[index] == StepType.LAST)
             except _AwayError as error:
                 _log.warning("%s was lost (%s), and its episode is truncated.", self._servers[index].name, error)
                 self._lost.add(index)
@@ -162,19 +171,23 @@ class RemoteShard(Shard):
         if index in self._lost:
             self._check_specs(self._servers[index])
             seed = int(self._later_seeds.integers(2**30))
-        self._write(index, self._servers[index].insist("Reset", json.dumps({"seed": seed}).encode()))
+        self._write(index, self._servers[index].insist("Reset", json.dumps({"seed": seed}).encode()), True)
 
-    def _write(self, index: int, reply: bytes) -> None:
-        wire.fill_arrays([array[index : index + 1] for array in self._replied], reply)
+    def _write(self, index: int, reply: bytes, starts: bool) -> None:
+        with self._servers[index].blamed():
+            wire.fill_arrays([array[index : index + 1] for array in self._replied], reply)
+            kind, discount = self._arrays.step_type[index], self._arrays.discount[index]
+            if kind not in ((StepType.FIRST,) if starts else (StepType.MID, StepType.LAST)) or not 0 <= discount <= 1:
+                where = "at the start of" if starts else "within"
+                raise UserError(f"a step {where} an episode has the step_type {kind} and the discount {discount}.")
+            for leaf, array in self._observations:
+                if leaf.may_reject(array.dtype) and (stray := stray_value(array[index, ...], leaf.low, leaf.high)):
+                    raise UserError(f"{leaf.name!r} has the value {stray}.")
 
     def _describe(self, server: _Server) -> Description:
         message = server.insist("Describe")
-        try:
+        with server.blamed():
             return wire.decode_description(message, self._options)
-        except UserError:
-            raise
-        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-            raise UserError(f"{server.name} sent a description that cannot be read ({error!r}).") from None
 
     def _check_specs(self, server: _Server) -> None:
         description = self._describe(server)

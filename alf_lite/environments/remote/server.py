@@ -1,8 +1,6 @@
 """``EnvironmentServer``: one replica of an environment, for one client at a time."""
 
-import json
 import logging
-import struct
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -106,25 +104,22 @@ class EnvironmentServer:
         return self._description
 
     def _reset(self, request: bytes, client: str) -> bytes:
-        try:
-            seed = json.loads(request)["seed"]
-            seed = seed if seed is None else int(np.uint32(seed))
-        except (ValueError, KeyError, TypeError, OverflowError):
-            raise UserError('Reset takes {"seed": N}, where N is null or a whole number below 2**32.') from None
-        if seed is not None:
+        if (seed := wire.decode_seed(request)) is not None:
             self._env.reseed(seed)
         self._client = client
         return _encoded(self._env.reset())
 
     def _step(self, request: bytes, client: str) -> bytes:
         wire.fill_arrays(nest.flatten(self._action), request)
+        if not all(np.isfinite(leaf).all() for leaf in nest.flatten(self._action)):
+            raise UserError("an action must be finite.")
         return _encoded(self._env.step(self._action))
 
     def _render(self, request: bytes, client: str) -> bytes:
         picture = self._env.render()
         if picture is None:
             raise UserError("it was started without --render, so it has no pictures.")
-        return struct.pack("<2i", *picture.shape[:2]) + picture.tobytes()
+        return wire.encode_picture(picture)
 
 
 def _encoded(step: TimeStep) -> bytes:

@@ -1,7 +1,9 @@
 """What passes between an environment's server and its client: JSON and raw arrays, never pickle."""
 
+import contextlib
 import json
 import math
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +22,9 @@ from alf_lite.environments.spaces import Leaf, leaves_of
 SERVICE = "alf_lite.Environment1"
 
 _DTYPES = ("float32", "int64", "uint8")
+# With the limit of a message, these bound the time and memory that a description can ask for.
+_MOST_PARTS, _MOST_DIMENSIONS, _LONGEST_PATH = 10_000, 16, 500
+_SIZES = struct.Struct("<2i")
 
 
 def encode_description(description: Description) -> bytes:
@@ -37,26 +42,40 @@ def encode_description(description: Description) -> bytes:
 
 def decode_description(message: bytes, options: RemoteOptions) -> Description:
     """Every leaf becomes a ``Box``, which has the same spec as the space that the server has."""
+    try:
+        fields = json.loads(message)
+        keys, mirror, fps = fields["info_keys"], fields["mirror_map"], fields["render_fps"]
+        _require(_is_list_of(keys, str) and len(set(keys)) == len(keys) <= _MOST_PARTS, "info_keys must be names")
+        _require(fps is None or (type(fps) in (int, float) and 0 <= fps < 1e9), "render_fps must be a rate")
+        if mirror is not None:
+            _require(_is_list_of(mirror, list) and len(mirror) in (3, 4), "mirror_map must be lists")
+            _require(all(_is_list_of(part, int, float) for part in mirror), "mirror_map must hold numbers")
+        reward_shape = _shape(fields["reward_shape"])
+        observation = _SpaceReader(options, 4 * (2 + math.prod(reward_shape) + len(keys))).read(fields["observation"])
+        action = _SpaceReader(options, 0).read(fields["action"])
+    except UserError:
+        raise
+    except (ValueError, KeyError, TypeError, ArithmeticError, RecursionError) as error:
+        raise UserError(f"the description cannot be read ({error!r:.200}).") from None
+    return Description(observation, action, reward_shape, tuple(keys), mirror and MirrorMap(*mirror), fps)
 
-    def space(node: dict[str, Any]) -> spaces.Space[Any]:
-        if "dict" in node:
-            return spaces.Dict({key: space(part) for key, part in node["dict"].items()})
-        if "tuple" in node:
-            return spaces.Tuple(map(space, node["tuple"]))
-        dtype: Any = np.dtype(_DTYPES[_DTYPES.index(node["dtype"])])
-        options.check_size(f"an array of shape {node['shape']}", math.prod(node["shape"]) * dtype.itemsize)
-        low, high = (np.broadcast_to(np.array(node[end], dtype), node["shape"]).copy() for end in ("low", "high"))
-        return spaces.Box(low, high, low.shape, dtype)
 
-    fields = json.loads(message)
-    return Description(
-        space(fields["observation"]),
-        space(fields["action"]),
-        tuple(fields["reward_shape"]),
-        tuple(fields["info_keys"]),
-        fields["mirror_map"] and MirrorMap(*fields["mirror_map"]),
-        fields["render_fps"],
-    )
+def decode_seed(request: bytes) -> int | None:
+    with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
+        if (seed := json.loads(request)["seed"]) is None or (type(seed) is int and 0 <= seed < 2**32):
+            return seed
+    raise UserError('Reset takes {"seed": N}, where N is null or a whole number below 2**32.')
+
+
+def encode_picture(picture: np.ndarray) -> bytes:
+    return _SIZES.pack(*picture.shape[:2]) + picture.tobytes()
+
+
+def decode_picture(message: bytes) -> np.ndarray:
+    height, width = _SIZES.unpack_from(message) if len(message) >= _SIZES.size else (0, 0)
+    if min(height, width) < 1 or len(message) != _SIZES.size + 3 * height * width:
+        raise UserError(f"a message of {len(message):,} bytes is no picture of {height} by {width}.")
+    return np.frombuffer(message, np.uint8, offset=_SIZES.size).reshape(height, width, 3)
 
 
 def reply_fields(step: TimeStep | StepArrays, info: Nest) -> list[Any]:
@@ -80,9 +99,66 @@ def fill_arrays(arrays: Sequence[np.ndarray], message: bytes) -> None:
 
 def _encoded(leaves: Nest) -> dict[str, Any]:
     if isinstance(leaves, dict):
+        if not all(isinstance(key, str) for key in leaves):  # As text, they would sort in another order.
+            raise UserError(f"a served Dict space needs strings as its keys, not {list(leaves)}.")
         return {"dict": {key: _encoded(part) for key, part in leaves.items()}}
     if isinstance(leaves, tuple):
         return {"tuple": [_encoded(part) for part in leaves]}
     assert isinstance(leaves, Leaf)
     low, high = (bound.tolist() for bound in leaves.short_bounds())
     return {"shape": leaves.shape, "dtype": leaves.dtype.name, "low": low, "high": high}
+
+
+class _SpaceReader:
+    """Reads one space. Each array is counted against the limit of a message before it is made."""
+
+    def __init__(self, options: RemoteOptions, size: int) -> None:
+        self._options, self._size, self._parts = options, size, 0
+        options.check_size("a step", size)
+
+    def read(self, node: Any, path: str = "") -> spaces.Space[Any]:
+        self._parts += 1
+        _require(self._parts <= _MOST_PARTS and len(path) <= _LONGEST_PATH, "a space has too many or too deep parts")
+        _require(type(node) is dict, "a space must be an object")
+        if "dict" in node:
+            _require(type(node["dict"]) is dict, "a dict must be an object")
+            return spaces.Dict({key: self.read(part, f"{path}/{key:20}") for key, part in node["dict"].items()})
+        if "tuple" in node:
+            _require(type(node["tuple"]) is list, "a tuple must be a list")
+            return spaces.Tuple([self.read(part, f"{path}/{place:20}") for place, part in enumerate(node["tuple"])])
+        _require(node["dtype"] in _DTYPES, f"a dtype must be one of {_DTYPES}")
+        dtype, shape = np.dtype(node["dtype"]), _shape(node["shape"])
+        self._size += math.prod(shape) * dtype.itemsize
+        self._options.check_size("a step", self._size)
+        low, high = (_bound(node[end], shape, dtype) for end in ("low", "high"))
+        _require(bool((low <= high).all()), "low must not lie above high")
+        return spaces.Box(low, high, shape, dtype)
+
+
+def _shape(sizes: Any) -> tuple[int, ...]:
+    is_short = _is_list_of(sizes, int) and len(sizes) <= _MOST_DIMENSIONS
+    # NumPy must be able to index even an empty array.
+    _require(
+        is_short and min(sizes, default=0) >= 0 and math.prod(filter(None, sizes)) < 2**31, "a shape must be sizes"
+    )
+    return tuple(sizes)
+
+
+def _bound(given: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+    """One number, or one for each entry. As objects, they take no more memory than the message did."""
+    numbers = np.array(given, object)
+    fits = numbers.shape in ((), shape) or numbers.size == 0 == math.prod(shape)
+    _require(
+        fits and _is_list_of(numbers.ravel().tolist(), int, float if dtype.kind == "f" else int), "a bound must fit"
+    )
+    with np.errstate(over="raise"):
+        return np.full(shape, numbers.astype(dtype) if numbers.size else 0, dtype)
+
+
+def _is_list_of(value: Any, *kinds: type) -> bool:
+    return type(value) is list and all(type(each) in kinds for each in value)
+
+
+def _require(holds: bool, rule: str) -> None:
+    if not holds:
+        raise UserError(f"the description cannot be read: {rule}.")
