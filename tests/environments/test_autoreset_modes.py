@@ -147,7 +147,10 @@ def test_saved_trajectories_hold_no_waiting():
     episodes = [np.load(path) for path in root.rglob("*.npz")]
     assert {tuple(each["reward"]) for each in episodes} == {(10, 1), (10, 1, 1, 1, 1)}
     taken = {step[:2] for each in vector.envs for step in each.log}
-    assert all({*zip(each["observation"].flat, each["action"].clip(-1e6, 1e6).flat, strict=False)} <= taken for each in episodes)
+    assert all(
+        {*zip(each["observation"].flat, each["action"].clip(-1e6, 1e6).flat, strict=False)} <= taken
+        for each in episodes
+    )
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,9 @@ import torch
 
 import alf_lite
 from alf_lite import UserError
+from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.environments import create_environment
+from tests.building import Spy, build, quickly
 
 pytest.importorskip("mjlab")
 TASK = "Mjlab-Cartpole-Balance"
@@ -28,6 +30,41 @@ def test_the_critic_reads_its_own_group_and_the_policy_does_not_need_it():
     algorithm.evaluate(observation, algorithm.get_initial_train_state(1))[0].value.sum().backward()
     assert observation["actor"].grad is None and observation["critic"].grad.any()
     assert alf_lite.load("run")({"actor": torch.zeros(5)}).shape == (1,)
+
+
+def short_task(**terminations):
+    from mjlab.envs import ManagerBasedRlEnv
+    from mjlab.managers import TerminationTermCfg
+    from mjlab.tasks import registry
+
+    settings = registry.load_env_cfg(TASK)
+    settings.scene.num_envs, settings.episode_length_s = 2, 0.5
+    settings.terminations |= {name: TerminationTermCfg(func=each) for name, each in terminations.items()}
+    return ManagerBasedRlEnv(settings, "cpu")
+
+
+def test_an_episode_that_nan_ends_is_one_among_others_and_each_has_its_reward_log():
+    from mjlab.envs.mdp import nan_detection
+
+    simulator = short_task(nan=nan_detection)
+    keys = [f"Episode_Reward/{name}" for name in simulator.reward_manager.active_terms]
+    algorithm, episodes = build(Spy, create_environment(simulator, info_keys=keys), unroll_length=4), []
+    engine_of(algorithm).observers.append(episodes.append)
+    algorithm.train_iter()
+    simulator.sim.data.qvel[0] = torch.nan
+    for _ in range(4):
+        algorithm.train_iter()
+    assert [(each.env_id, each.length) for each in episodes[:3]] == [(0, 5), (1, 10), (0, 10)]
+    # mjlab logs each term's sum for a second of the time limit.
+    assert [0.5 * sum(each.info.values()) for each in episodes] == pytest.approx(
+        [each.total_reward for each in episodes]
+    )
+
+
+def test_sac_trains_with_action_bounds():
+    params = {"create_environment.action_bounds": (-1, 1)}
+    policy = quickly("sac", short_task(), params=params, num_iterations=3, initial_collect_steps=0, compile=False)
+    assert policy({"actor": torch.zeros(5), "critic": torch.zeros(5)}).abs() <= 1
 
 
 def test_a_misspelt_task_gets_a_hint():
