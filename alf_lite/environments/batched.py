@@ -1,6 +1,7 @@
 """``BatchedEnvironment``: shards, here or in workers, behind the ``Environment`` protocol."""
 
 import contextlib
+import itertools
 import mmap
 import os
 import tempfile
@@ -76,7 +77,8 @@ class BatchedEnvironment(Reachable, Rendering):
 
         self.mirror_map, self.render_fps = description.mirror_map, description.render_fps
         #: Whether the call of ``step`` after any LAST only starts those episodes, while the other environments wait.
-        self.pauses = description.pauses
+        self.pauses = any(each.pauses for each in descriptions)
+        self._rows = [slice(rows.start, rows.stop) for rows, _ in shards]
         self.gym_spaces = description.observation_space, description.action_space
         self._observation_spec = nest.map_structure(spec_of, leaves_of(description.observation_space, "observation"))
         self._action_spec = nest.map_structure(spec_of, leaves_of(description.action_space, "action"))
@@ -172,11 +174,17 @@ class BatchedEnvironment(Reachable, Rendering):
 
     def _advance(self, method: str) -> None:
         self._check_open()
-        for worker in self._workers:
+        local, workers = self._local, self._workers
+        if self.pauses and method == "step" and (ended := self._arrays.step_type == StepType.LAST).any():
+            # A shard pauses for its own episodes, so one without any to start is held back.
+            starts = [ended[rows].any() for rows in self._rows]
+            local, workers = local if starts[0] else None, [*itertools.compress(workers, starts[bool(local) :])]
+            self._arrays.reward[:] = 0
+        for worker in workers:
             worker.send(method)
-        if self._local:
-            getattr(self._local, method)()
-        for worker in self._workers:
+        if local:
+            getattr(local, method)()
+        for worker in workers:
             worker.receive()
         if StepType.FIRST in self._arrays.step_type.tolist():
             for _, array in self._actions:

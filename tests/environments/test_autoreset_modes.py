@@ -131,6 +131,19 @@ def test_levels_that_alternate_are_all_played_and_pay_for_their_first_steps(mode
     assert collections.Counter(own[:20]) == {(5, 14): 10, (3, 12): 10}
 
 
+@pytest.mark.slow
+def test_simulators_in_several_workers_pause_together():
+    class Staggered(Lockstep):
+        def __init__(self, num_envs):
+            makers = [functools.partial(Levels, (num_envs + 1 + index,)) for index in range(num_envs)]
+            super().__init__(makers, autoreset_mode="SameStep")
+
+    env = create_environment(Staggered, 3, 2)
+    rows = collected(build(Remembering, env, data_transformer_ctor=FrameStacker), 30, False, bootstrap=True).raw
+    assert [transitions_in(rows, column) for column in range(3)] == env.get_attr("log")
+    env.close()
+
+
 @pytest.mark.parametrize("mode", MODES[1:])
 def test_evaluation_and_complete_episodes_see_whole_episodes(mode):
     envs, env = batch_of([(5,), (2,), (3,)], mode)
