@@ -18,10 +18,11 @@ from torch.testing import assert_close
 from alf_lite import Callback, Checkpointer, StepType, UserError, nest
 from alf_lite.bin import play, serve_env, train
 from alf_lite.checks.errors import WorkerError
+from alf_lite.data.steps import STORED_FIELDS
 from alf_lite.environments import RemoteOptions, create_environment
 from alf_lite.environments.remote.connections import Listener, channel_to
 from alf_lite.environments.remote.server import EnvironmentServer
-from tests.building import Spy, metrics_of, quickly, start_python, trainer_for, world
+from tests.building import Spy, build, collected, metrics_of, quickly, start_python, trainer_for, world
 
 ZERO = torch.zeros(1, dtype=torch.int64)
 
@@ -57,10 +58,10 @@ def test_a_served_environment_has_the_specs_and_steps_of_a_local_one(serve):
     remote = client(*(serve("Echo", copy.deepcopy(kwargs)).address for _ in range(2)))
     local = world("Echo", 2, [kwargs, copy.deepcopy(kwargs)], seed=3)
     assert (remote.observation_spec(), remote.action_spec()) == (local.observation_spec(), local.action_spec())
-    assert_close(remote.reset(), local.reset())
+    assert_close(remote.reset()[STORED_FIELDS], local.reset()[STORED_FIELDS])
     for _ in range(6):
         action = nest.map_structure(lambda spec: spec.sample((2,)), local.action_spec())
-        assert_close(remote.step(action), local.step(action))
+        assert_close(remote.step(action)[STORED_FIELDS], local.step(action)[STORED_FIELDS])
 
 
 def test_training_evaluation_and_play_each_use_their_own_servers(serve):
@@ -122,6 +123,14 @@ def test_a_call_past_its_deadline_cuts_the_episode_off(serve):
     assert env.step(ZERO).step_type == StepType.LAST
     release.set()
     assert env.step(ZERO).step_type == StepType.FIRST
+
+
+def test_a_step_that_got_no_answer_is_not_trained_on(serve):
+    server = serve()
+    algorithm = build(Spy, client(server.address))
+    assert collected(algorithm, 1, False).raw.valid.item()
+    server.close()
+    assert not collected(algorithm, 1, False).raw.valid.item()
 
 
 def test_only_the_right_token_is_let_in(serve, monkeypatch):

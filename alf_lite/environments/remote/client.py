@@ -15,7 +15,7 @@ from alf_lite.checks.errors import UserError, WorkerError, import_extra
 from alf_lite.checks.members import stray_value
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
-from alf_lite.data.steps import StepType
+from alf_lite.data.steps import LOST_OBSERVATION, StepType
 from alf_lite.environments.remote import connections, wire
 from alf_lite.environments.remote.options import RemoteOptions
 from alf_lite.environments.shards import Description, Shard, StepArrays
@@ -119,14 +119,15 @@ class RemoteShard(Shard):
         self._lost, self._later_seeds = set[int](), np.random.default_rng(seeds)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
-            super().__init__(self._describe(self._servers[0]), seeds)
+            self._served = served = self._describe(self._servers[0])
+            super().__init__(served._replace(info_keys=(*dict.fromkeys([*served.info_keys, LOST_OBSERVATION]),)), seeds)
             for server in self._servers[1:]:
                 self._check_specs(server)
             on_failure.pop_all()
 
     def attach(self, arrays: StepArrays, rows: range) -> None:
         super().attach(arrays, rows)
-        self._replied = wire.reply_fields(self._arrays, self._arrays.info)
+        self._replied = wire.reply_fields(self._arrays, {key: self._arrays.info[key] for key in self._served.info_keys})
 
     def _render(self) -> Any:
         reply = self._servers[0].insist("Render")
@@ -166,6 +167,7 @@ class RemoteShard(Shard):
                 else:
                     arrays = self._arrays
                     arrays.step_type[index], arrays.reward[index], arrays.discount[index] = StepType.LAST, 0, 1
+                    arrays.info[LOST_OBSERVATION][index] = 1  # So the step that got no answer is not trained on.
 
     def _start_episode(self, index: int, seed: int | None) -> None:
         if index in self._lost:
@@ -174,6 +176,7 @@ class RemoteShard(Shard):
         self._write(index, self._servers[index].insist("Reset", json.dumps({"seed": seed}).encode()), True)
 
     def _write(self, index: int, reply: bytes, starts: bool) -> None:
+        self._arrays.info[LOST_OBSERVATION][index] = 0
         with self._servers[index].blamed():
             wire.fill_arrays([array[index : index + 1] for array in self._replied], reply)
             kind, discount = self._arrays.step_type[index], self._arrays.discount[index]
@@ -192,6 +195,6 @@ class RemoteShard(Shard):
     def _check_specs(self, server: _Server) -> None:
         description = self._describe(server)
         for field in ("observation_space", "action_space", "reward_shape", "info_keys"):
-            theirs, ours = getattr(description, field), getattr(self.description, field)
+            theirs, ours = getattr(description, field), getattr(self._served, field)
             if theirs != ours:
                 raise UserError(f"{server.name} has the {field} {theirs}, but this run's is {ours}.")
