@@ -24,6 +24,7 @@ from alf_lite.environments.remote.client import RemoteShard
 from alf_lite.environments.remote.options import RemoteOptions
 from alf_lite.environments.tensor_batch import TensorBatch
 from alf_lite.environments.vector_shard import VectorShard
+from alf_lite.processes import copying
 from alf_lite.processes.machine import available_cores
 from alf_lite.processes.seeds import derive_seeds
 from alf_lite.runtime.model_version import model_version_of
@@ -98,6 +99,7 @@ def create_environment(
         return env
 
     seed = int(torch.randint(2**31, ())) if seed is None else seed
+    copying.reseed_arrived(seed)
     short_episode_share = 0.0 if batch_size else short_episode_share
     if servers := _servers(addresses, eval_addresses, batch_size, share):
         _refuse_short_episodes(short_episode_share, "an environment behind a server")

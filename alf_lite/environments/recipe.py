@@ -17,6 +17,7 @@ from alf_lite.environments.list_shard import ListShard
 from alf_lite.environments.shards import Shard
 from alf_lite.environments.statistics import refuse_running_statistics
 from alf_lite.environments.vector_shard import VectorShard
+from alf_lite.processes import copying
 
 Kwargs = Mapping[str, Any]
 
@@ -48,6 +49,7 @@ class Recipe:
 
         Where an environment has a cap, its time limit is at most that.
         """
+        copying.reseed_arrived(seeds[0])
         limits = [min(self.time_limit or _NO_LIMIT, cap) if cap else self.time_limit for cap in caps]
         alike = not (self.wrappers or self.action_bounds) and all(each is kwargs[0] for each in kwargs)
         if self.spec.entry_point is None:

@@ -5,14 +5,19 @@ that can be copied. Nothing here imports torch.
 """
 
 import copy
+import io
 import pickle
 import random
 import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import cloudpickle
 import numpy as np
 from gymnasium.utils import EzPickle
+
+# The random generators that this process was sent. Each other worker was sent the same ones.
+_arrived: list[Any] = []
 
 
 def why_not_copyable(value: Any) -> str | None:
@@ -31,9 +36,20 @@ def independent_copy(env: Any) -> Any:
     for original in memo[id(memo)]:
         if is_rebuilt(original):
             _take_over(memo[id(original)], copy.deepcopy(_copyable_attributes(original), memo))
-    for each in memo.values():
-        _reseed(each)
+    _reseed(filter(_is_generator, memo.values()), np.random.randint)
     return result
+
+
+def unpickled(content: bytes) -> Any:
+    """In a worker: a value whose random generators ``reseed_arrived`` will set apart from the other workers'."""
+    result = (reader := pickle.Unpickler(io.BytesIO(content))).load()
+    _arrived.extend(filter(_is_generator, reader.memo.copy().values()))
+    return result
+
+
+def reseed_arrived(seed: int) -> None:
+    _reseed(_arrived, np.random.default_rng([seed, 1]).integers)
+    _arrived.clear()
 
 
 def is_rebuilt(value: Any) -> bool:
@@ -70,14 +86,15 @@ def _has_identity(value: Any) -> bool:
     return not isinstance(value, int | float | str | tuple | None)
 
 
-def _reseed(value: Any) -> None:
-    if isinstance(value, np.random.Generator):
-        value.bit_generator.state = type(value.bit_generator)(_new_seed()).state
-    elif isinstance(value, np.random.RandomState | random.Random):
-        value.seed(_new_seed())
-    elif "torch" in sys.modules and isinstance(value, sys.modules["torch"].Generator):
-        value.manual_seed(_new_seed())
+def _is_generator(value: Any) -> bool:
+    torchs = (sys.modules["torch"].Generator,) if "torch" in sys.modules else ()
+    return isinstance(value, (np.random.Generator, np.random.RandomState, random.Random, *torchs))
 
 
-def _new_seed() -> int:
-    return int(np.random.randint(2**31))
+def _reseed(generators: Iterable[Any], draw: Callable[[int], Any]) -> None:
+    for each in generators:
+        seed = int(draw(2**31))
+        if isinstance(each, np.random.Generator):
+            each.bit_generator.state = type(each.bit_generator)(seed).state
+        else:
+            getattr(each, "manual_seed", each.seed)(seed)

@@ -64,7 +64,7 @@ class PortableCall:
             importlib.import_module(module)
         for name in self._adopted:
             gin_state.adopt(name)
-        (function, unwritten), configurables = pickle.loads(self._content)
+        (function, unwritten), configurables = copying.unpickled(self._content)
         for configurable, name, module in configurables:
             if isinstance(configurable, type):  # A function is registered as it is unpickled.
                 _registered(configurable, name, module)

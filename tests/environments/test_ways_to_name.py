@@ -93,6 +93,16 @@ def test_copies_of_an_instance_draw_their_own_episodes_which_the_seed_fixes():
     assert_close(first, again)
 
 
+@pytest.mark.slow
+def test_workers_do_not_repeat_a_generator_that_a_function_holds():
+    generator = np.random.default_rng()
+
+    def make():
+        return gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda _: generator.random(4), None)
+
+    assert len(steps_of(create_environment(make, 2, 2), 1).observation.unique()) == 16
+
+
 def test_an_instance_that_cannot_be_copied_is_refused_unless_one_is_enough():
     env = Walk()
     env.lock = threading.Lock()
