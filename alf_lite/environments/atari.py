@@ -12,6 +12,7 @@ from alf_lite.settings.declaring import configurable
 
 #: What an id may be registered with, beside the settings that every id has.
 _OF_THE_GAME = ("mode", "difficulty", "full_action_space", "continuous")
+_ENDLESS_FRAMES = 2**30
 
 
 def is_atari(spec: EnvSpec) -> bool:
@@ -58,8 +59,8 @@ class AtariVectorEnv:
             "img_width": size,
             **given,
         }
-        if max_episode_steps:
-            settings["max_num_frames_per_episode"] = max_episode_steps * frame_skip
+        if max_episode_steps is not None:
+            settings["max_num_frames_per_episode"] = max_episode_steps * frame_skip or _ENDLESS_FRAMES
         self._games = [native(**settings)]
         if render_mode:
             # The native environment cannot render, so a twin plays along at full size and in colour.

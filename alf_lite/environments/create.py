@@ -66,7 +66,7 @@ def create_environment(
         num_workers: processes that share the environments. 0 keeps them in the caller's;
             ``None`` uses one process a core, the caller's among them.
         env_kwargs: the constructor's arguments: one dict, or one for each environment.
-        max_episode_steps: the time limit. ``None`` keeps the registered one and 0 removes it, except on Atari.
+        max_episode_steps: the time limit. ``None`` keeps the registered one and 0 removes it.
         gym_env_wrappers: applied to each environment, innermost first.
         info_keys: numbers of ``info`` to put in ``env_info``; NaN on a step that lacks one.
         seed: fixes every environment's random stream, and Python's, NumPy's and torch's own.

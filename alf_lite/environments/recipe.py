@@ -95,6 +95,8 @@ class Recipe:
 
     def _make_one(self, kwargs: Kwargs, limit: int | None) -> gym.Env[Any, Any]:
         rendering = {"render_mode": self.render_mode} if self.render_mode else {}
+        if self.max_episode_steps is not None and atari.is_atari(self.spec):  # The emulator has a limit of its own.
+            kwargs = {"max_num_frames_per_episode": None, **kwargs}
         env = registry.make(self.spec, **{"max_episode_steps": limit or -1, **kwargs, **rendering})
         if self.max_episode_steps is not None and isinstance(self.spec.entry_point, registry.Factory):
             for layer in layers_of(env)[bool(limit) :]:  # Ours takes the place of a limit that it was made with.

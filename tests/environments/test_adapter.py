@@ -1,3 +1,4 @@
+import dataclasses
 import os
 
 import gin
@@ -149,6 +150,17 @@ def test_atari_gives_single_frames_true_scores_and_a_picture_of_the_same_game():
 
     picture = np.asarray(Image.fromarray(env.render()).convert("L").resize((84, 84), Image.Resampling.BOX))
     assert np.corrcoef(picture.flatten(), env.current_time_step().observation.flatten())[0, 1] > 0.97
+
+
+@pytest.mark.parametrize("chain", [[], [wrappers.RepeatAction]], ids=["native", "plain"])
+def test_a_time_limit_of_zero_removes_ataris_own(chain):
+    import ale_py  # noqa: F401
+
+    spec = gym.spec("PongNoFrameskip-v4")
+    short = dataclasses.replace(spec, kwargs={**spec.kwargs, "max_num_frames_per_episode": 80})
+    for limit in (None, 0):
+        steps = steps_of(create_environment(short, max_episode_steps=limit, gym_env_wrappers=chain), 45)
+        assert steps.is_last().any() == (limit is None)
 
 
 def test_panda_judges_goals_for_hindsight():
