@@ -59,6 +59,6 @@ def _policy_of(agent: str, mapping: AgentToPolicy) -> str:
     if not isinstance(mapping, Mapping):
         return mapping(agent) if mapping else agent.replace(".", "_")
     for pattern, policy in mapping.items():
-        if fnmatch.fnmatchcase(agent, pattern):
+        if agent == str(pattern) or fnmatch.fnmatchcase(agent, str(pattern)):
             return policy
     raise UserError(f"agent_to_policy has no pattern that matches the agent {agent!r}.")

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from alf_lite import UserError
+from alf_lite.algorithms.mappings import Mappings
 from alf_lite.algorithms.team import Team
 from alf_lite.environments import create_environment
 from tests.building import metrics_of, quickly
@@ -136,6 +137,11 @@ def test_the_trained_weights_do_not_depend_on_the_type_or_the_listed_order_of_id
         for i, game in enumerate(games)
     )
     assert all(first.equal(each) for each in others)
+
+
+def test_any_id_works_as_a_pattern():
+    mappings = Mappings(["0", "(1, 2)", "a[0]"], {0: "x", (1, 2): "y", "a[0]": "z"}, None)
+    assert mappings.members == {"x": ["0"], "y": ["(1, 2)"], "z": ["a[0]"]}
 
 
 def test_one_policy_for_a_whole_game_takes_dicts_by_agent():
