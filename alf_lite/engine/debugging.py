@@ -27,9 +27,13 @@ def watching_for_nan(algorithm: nn.Module) -> Iterator[None]:
             )
             if hasattr(module, "rollout_step"):
                 for hook in _HOOKS:
-                    stack.enter_context(_then(module, hook, functools.partial(_check, f"what {name}.{hook} returned")))
+                    stack.enter_context(
+                        after_each_call(module, hook, functools.partial(_check, f"what {name}.{hook} returned"))
+                    )
         weights = dict(algorithm.named_parameters())
-        stack.enter_context(_then(algorithm, "update", lambda _: _check("the weights after an update", weights)))
+        stack.enter_context(
+            after_each_call(algorithm, "update", lambda _: _check("the weights after an update", weights))
+        )
         stack.enter_context(torch.autograd.set_detect_anomaly(True))
         try:
             yield
@@ -42,8 +46,9 @@ def watching_for_nan(algorithm: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _then(owner: Any, method: str, check: Callable[[Any], None]) -> Iterator[None]:
-    original = getattr(owner, method)
+def after_each_call(owner: Any, method: str, check: Callable[[Any], None]) -> Iterator[None]:
+    """Within the block, ``check`` sees each result of the method."""
+    original, is_own = getattr(owner, method), method in vars(owner)
 
     def checked(*arguments: Any, **keywords: Any) -> Any:
         result = original(*arguments, **keywords)
@@ -54,7 +59,7 @@ def _then(owner: Any, method: str, check: Callable[[Any], None]) -> Iterator[Non
     try:
         yield
     finally:
-        delattr(owner, method)
+        setattr(owner, method, original) if is_own else delattr(owner, method)
 
 
 def _check(source: str, values: Nest) -> None:

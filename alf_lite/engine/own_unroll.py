@@ -1,5 +1,7 @@
 """``OwnUnroll``: the supplier for an algorithm that overrides ``unroll``."""
 
+import contextlib
+import functools
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from alf_lite.checks.errors import UserError
 from alf_lite.data import nest, specs
 from alf_lite.data.steps import STORED_FIELDS, AlgStep, Experience, TimeStep
 from alf_lite.engine.arrivals import Arrivals
+from alf_lite.engine.bootstrap_row import BootstrapRow, are_equal
 from alf_lite.engine.collector import Row
 from alf_lite.engine.protocol import Trainable
 from alf_lite.engine.suppliers import LocalSupplier, StepCounts
@@ -37,8 +40,9 @@ class OwnUnroll(LocalSupplier):
     ) -> tuple[Unroll, list[StepCounts]]:
         self._options, self._collected = (with_graph, bootstrap, complete_episodes), []
         self._steps, self._rows = [], []
+        watching = self._bootstrap_row.watching() if bootstrap else contextlib.nullcontext()
         try:
-            with self._run.active(), torch.set_grad_enabled(with_graph):
+            with self._run.active(), torch.set_grad_enabled(with_graph), watching:
                 returned = self._algorithm.unroll(length)
         finally:
             self._options = None
@@ -48,10 +52,13 @@ class OwnUnroll(LocalSupplier):
             raise UserError(f"{self._name} calls super().unroll, which already observes its steps.")
         if complete_episodes and not self._collected:
             raise UserError(f"{self._name} must call super().unroll for TrainerConfig.complete_episodes to apply.")
+        if not self._collected:
+            with torch.set_grad_enabled(with_graph):
+                return self._written(returned, bootstrap)
         graph = returned.rollout_info if with_graph else None
         if with_graph:
             returned = returned._replace(rollout_info=tensors.detach(graph))
-        unroll, counts = self._changed(returned, bootstrap) if self._collected else self._written(returned, bootstrap)
+        unroll, counts = self._changed(returned, bootstrap)
         return unroll._replace(train_info=graph), counts
 
     def unroll(self, length: int) -> tuple[Unroll, list[StepCounts]]:
@@ -67,6 +74,10 @@ class OwnUnroll(LocalSupplier):
     def observe_for_replay(self, experience: Experience) -> None:
         if self._options:
             self._rows.append(self._kept(experience))
+
+    @functools.cached_property
+    def _bootstrap_row(self) -> BootstrapRow:
+        return BootstrapRow(self._algorithm, self._run.env, self._kept)
 
     def _kept(self, values: Any) -> Any:
         """A copy, because an environment may write its next step into the same tensors."""
@@ -94,12 +105,29 @@ class OwnUnroll(LocalSupplier):
 
     def _written(self, returned: Experience, bootstrap: bool) -> tuple[Unroll, list[StepCounts]]:
         """Whatever the override did not observe is taken from the rows that it returned."""
-        seen = _with_valid(tensors.detach(returned), bootstrap)
-        raw = _with_valid(tensors.stack(self._rows), bootstrap) if self._rows else seen
-        if bootstrap and len(seen.valid) < 2:
-            raise UserError(f"{self._name} returned one row, which only bootstraps. Raise TrainerConfig.unroll_length.")
+        if getattr(self._run.env, "pauses", False):
+            raise UserError(
+                f"{self._name} steps a simulator that pauses between episodes. Call super().unroll, which leaves the "
+                "pauses out, or use the autoreset mode NEXT_STEP."
+            )
+        seen = _with_valid(returned)
+        raw = _with_valid(tensors.stack(self._rows)) if self._rows else tensors.detach(seen)
         if len(getattr(self._algorithm.data_transformer, "stages", ())):
             self._refuse_transformed(raw, seen)
+        first = int(bootstrap and not self._rows and self._bootstrap_row.opens_with_a_repeat())
+        self._count(select_rows(raw, slice(first, None)))
+        length = len(raw.valid)
+        if bootstrap:
+            raw, seen = self._bootstrap_row.added(raw, seen)
+            if len(seen.valid) < 2:
+                raise UserError(
+                    f"{self._name} returned one row, which only bootstraps. Raise TrainerConfig.unroll_length."
+                )
+            raw, seen, length = _closed(raw), _closed(seen), min(length, len(seen.valid) - 1)
+        graph = seen.rollout_info if torch.is_grad_enabled() else None
+        return Unroll(raw, tensors.detach(seen), length, graph), self._counts(self._arrivals)
+
+    def _count(self, raw: Experience) -> None:
         rows = [select_rows(raw, row) for row in range(len(raw.valid))] if self._recorder or not self._steps else []
         steps = self._steps or [row.time_step() for row in rows]
         for step in steps:
@@ -110,7 +138,6 @@ class OwnUnroll(LocalSupplier):
             for row, info in zip(rows, infos, strict=True):
                 step = row.time_step()._replace(env_info=info)
                 self._recorder(Row(step, step, row.state, AlgStep(row.action, (), row.rollout_info)))
-        return Unroll(raw, seen, len(raw.valid)), self._counts(self._arrivals)
 
     @torch.no_grad()
     def _refuse_transformed(self, raw: Experience, seen: Experience) -> None:
@@ -120,7 +147,7 @@ class OwnUnroll(LocalSupplier):
         if self._rows and not specs.mismatches(given.observation, env.observation_spec(), (env.batch_size,), ""):
             expected, _ = algorithm.transform_timestep(given, algorithm.get_initial_transform_state(env.batch_size))
             fields = zip(given[STORED_FIELDS], returned[STORED_FIELDS], expected[STORED_FIELDS], strict=True)
-            if all(_same(own, wanted) or not _same(own, theirs) for own, theirs, wanted in fields):
+            if all(are_equal(own, wanted) or not are_equal(own, theirs) for own, theirs, wanted in fields):
                 return
         raise UserError(
             f"with data transformers, {self._name} must return the steps that transform_timestep gives, and pass the "
@@ -128,12 +155,9 @@ class OwnUnroll(LocalSupplier):
         )
 
 
-def _with_valid(rows: Experience, bootstrap: bool) -> Experience:
-    valid = rows.valid.clone() if isinstance(rows.valid, Tensor) else ~rows.is_last()
-    valid[-1] &= not bootstrap
-    return rows._replace(valid=valid)
+def _with_valid(rows: Experience) -> Experience:
+    return rows if isinstance(rows.valid, Tensor) else rows._replace(valid=~rows.is_last())
 
 
-def _same(first: Any, second: Any) -> bool:
-    ours, theirs = nest.flatten(first), nest.flatten(second)
-    return len(ours) == len(theirs) and all(map(torch.equal, ours, theirs))
+def _closed(rows: Experience) -> Experience:
+    return rows._replace(valid=torch.cat([rows.valid[:-1], torch.zeros_like(rows.valid[-1:])]))

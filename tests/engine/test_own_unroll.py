@@ -90,12 +90,9 @@ def test_replay_is_never_given_transformed_steps(stores, transformer):
         spy.train_iter()
 
 
-@pytest.mark.parametrize(
-    ("config", "cause"), [({"complete_episodes": True}, "complete_episodes"), ({"unroll_length": 1}, "one row")]
-)
-def test_a_setting_that_it_would_ignore_is_refused(config, cause):
-    with pytest.raises(UserError, match=cause):
-        trained(OwnSpy, world("Counter"), 1, **config)
+def test_a_setting_that_it_would_ignore_is_refused():
+    with pytest.raises(UserError, match="complete_episodes"):
+        trained(OwnSpy, world("Counter"), 1, complete_episodes=True)
 
 
 def test_steps_cannot_be_observed_twice():
