@@ -70,8 +70,8 @@ class _Squashed(nn.Module):
     def __init__(self, layer: nn.Module, spec: TensorSpec) -> None:
         super().__init__()
         self.layer, self.range, self._shape = layer, ActionRange(spec, "a deterministic actor"), spec.shape
-        self.model_version = run.current().model_version
+        self._recovers = run.current().model_version > 2
 
     def forward(self, features: Tensor) -> Tensor:
-        tanh = recovering_tanh if self.model_version > 2 else Tensor.tanh
+        tanh = recovering_tanh if self._recovers else Tensor.tanh
         return self.range.from_unit(tanh(self.layer(features)).reshape(*features.shape[:-1], *self._shape))
