@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests import stored_runs
 from tests.building import ROOT
@@ -30,3 +31,4 @@ def test_a_stored_run_takes_the_actions_that_it_did(folder):
 
 def test_a_stored_run_resumes_as_it_did(folder):
     assert stored_runs.resumed(folder) == pytest.approx(PINNED[folder.name]["resumed"], **CLOSE)
+    assert torch.load(folder / "train/algorithm/ckpt-6/model.pt", weights_only=True)["model_version"] == 2

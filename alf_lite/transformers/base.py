@@ -78,10 +78,9 @@ class SequentialDataTransformer(DataTransformer):
                 experience = stage.transform_experience(experience)
 
 
-def presence(experience: Experience) -> Tensor:
-    """For each of the ``T * B`` steps, whether it is not that of an absent agent."""
-    ids = experience.env_id if isinstance(experience.env_id, Tensor) else torch.zeros_like(experience.step_type)
-    return ids.flatten() >= 0
+def presence(steps: Experience | TimeStep) -> Tensor:
+    """For each step, whether it is not that of an absent agent."""
+    return (steps.env_id if isinstance(steps.env_id, Tensor) else torch.zeros_like(steps.step_type)) >= 0
 
 
 def create_data_transformer(ctor: Any, observation_spec: Nest) -> SequentialDataTransformer:

@@ -12,6 +12,8 @@ from alf_lite.data.specs import TensorSpec
 from alf_lite.data.steps import ACTION_MASK
 from alf_lite.transformers.base import DataTransformer
 
+Fields = Sequence[str | int] | None
+
 
 class LeafTransformer(DataTransformer):
     """Works on some leaves of the observation: those named, else those that ``suits`` it."""
@@ -19,8 +21,8 @@ class LeafTransformer(DataTransformer):
     def __init__(
         self,
         observation_spec: Nest,
-        fields: Sequence[str] | None,
-        suits: Callable[[TensorSpec], bool],
+        fields: Fields,
+        suits: Callable[[str, TensorSpec], bool],
         new_spec: Callable[[TensorSpec], TensorSpec],
     ) -> None:
         super().__init__()
@@ -34,7 +36,7 @@ class LeafTransformer(DataTransformer):
             if (
                 any(_lies_under(path, field) for field in fields)
                 if fields
-                else suits(spec) and not _lies_under(path, ACTION_MASK)
+                else suits(path, spec) and not _lies_under(path, ACTION_MASK)
             )
         }
         self._layout = nest.structure(observation_spec)
@@ -53,5 +55,7 @@ class LeafTransformer(DataTransformer):
         return self._layout.unflatten(leaves)
 
 
-def _lies_under(path: str, field: str) -> bool:
+def _lies_under(path: str, field: str | int) -> bool:
+    """A field that is no string is a key or an index of the observation itself."""
+    field = field if isinstance(field, str) else f"[{field}]"
     return path == field or path.startswith((f"{field}.", f"{field}["))

@@ -9,11 +9,10 @@ from torch import Tensor
 from alf_lite.checks.errors import UserError
 from alf_lite.checks.ranges import Interval, Positive, Share
 from alf_lite.data.nest import Nest
-from alf_lite.data.steps import Experience
 from alf_lite.ops.returns import discounted_sums, total_reward
 from alf_lite.settings.declaring import configurable
-from alf_lite.transformers.base import DataTransformer, presence
-from alf_lite.transformers.statistics import RunningMoments
+from alf_lite.transformers.base import DataTransformer
+from alf_lite.transformers.running import Normalizer
 
 
 @configurable
@@ -55,34 +54,39 @@ class RewardClipping(DataTransformer):
 
 
 @configurable
-class RewardNormalizer(DataTransformer):
+class RewardNormalizer(Normalizer):
     """Divide rewards by the standard deviation of their discounted sum so far in the episode, then clip.
 
-    Nothing is subtracted, since that would change whether ending an episode pays.
+    Nothing is subtracted, since that would change whether ending an episode pays. An outlier stays out of the
+    deviation. While there is no deviation, as when the first reward arrives, a reward becomes its sign.
 
     Args:
         clip_value: the limit, after dividing.
     """
 
-    learns = True
-
     def __init__(self, observation_spec: Nest = (), gamma: Share = 0.99, clip_value: Positive = 10.0) -> None:
         super().__init__(observation_spec)
-        self.moments = RunningMoments(())
+        self.moments = self._new_moments((), torch.float32, is_clipped=clip_value < torch.inf, is_centered=False)
         self._gamma, self._limit = gamma, clip_value
         self._running: Tensor | None = None
 
     def transform(self, steps: Any) -> Any:
-        # Until a reward has been seen the standard deviation is 0, and says nothing about their size.
-        deviation = torch.where(self.moments.variance > 0, self.moments.deviation, 1.0)
-        return steps._replace(reward=(steps.reward / deviation).clamp_(-self._limit, self._limit))
+        reward, moments = steps.reward, self.moments
+        unscaled = reward.sign() if self._is_robust else reward
+        scaled = torch.where(moments.variance > 0, reward / moments.deviation, unscaled)
+        return steps._replace(reward=scaled.clamp_(-self._limit, self._limit))
 
-    def observe(self, experience: Experience) -> None:
-        decay = self._gamma * ~experience.is_first()
-        rewards = total_reward(experience.reward).clone()
+    def _readings(self, steps: Any) -> list[Tensor]:
+        return [steps.is_first(), steps.reward]
+
+    def _take(self, readings: Sequence[Tensor], afresh: bool, alone: bool = False) -> None:
+        present, is_first, reward = readings
+        rewards, decay = self._screened(self.moments, total_reward(reward), present, afresh), self._gamma * ~is_first
         if self._running is None or self._running.shape != rewards[0].shape:
             self._running = torch.zeros_like(rewards[0])
-        rewards[0] += decay[0] * self._running
-        sums = discounted_sums(rewards.flip(0), decay.flip(0))
+        rewards = rewards.flip(0)
+        if not afresh:
+            rewards[-1] += decay[0] * self._running
+        sums = discounted_sums(rewards, decay.flip(0))
         self._running.copy_(sums[0])
-        self.moments.update(sums.flip(0).flatten(), presence(experience))
+        self.moments.update(sums.flip(0).flatten(), present.flatten(), alone)

@@ -14,7 +14,7 @@ from alf_lite.data.steps import Experience, TimeStep
 from alf_lite.ops.sequences import episode_start_rows
 from alf_lite.runtime import run
 from alf_lite.settings.declaring import configurable_in
-from alf_lite.transformers.leaves import LeafTransformer
+from alf_lite.transformers.leaves import Fields, LeafTransformer
 
 
 class _Layout(NamedTuple):
@@ -52,10 +52,10 @@ class FrameStacker(LeafTransformer):
         stack_size: the number of observations.
     """
 
-    def __init__(self, observation_spec: Nest, stack_size: Size = 4, fields: Sequence[str] | None = None) -> None:
+    def __init__(self, observation_spec: Nest, stack_size: Size = 4, fields: Fields = None) -> None:
         version = run.current().model_version
         super().__init__(
-            observation_spec, fields, lambda _: True, lambda spec: _Layout.of(spec, stack_size, version).spec
+            observation_spec, fields, lambda *_: True, lambda spec: _Layout.of(spec, stack_size, version).spec
         )
         self._layouts = [_Layout.of(spec, stack_size, version) for spec in self.specs.values()]
         if any(_Layout.of(spec, stack_size, 1) != _Layout.of(spec, stack_size, 2) for spec in self.specs.values()):

@@ -33,12 +33,15 @@ class RunningMoments(nn.Module):
         self.register_buffer("variance", torch.ones(tuple(shape), dtype=dtype))
         self.register_buffer("center", torch.zeros(tuple(shape)), persistent=False)
         self.register_buffer("deviation", torch.ones(tuple(shape)), persistent=False)
-        self.register_load_state_dict_post_hook(RunningMoments._refresh)
+        self.register_load_state_dict_post_hook(type(self)._refresh)
 
     @torch.no_grad()
-    def update(self, values: Tensor, present: Tensor | None = None) -> None:
-        """Take in every learner's ``[N, ...]`` values, or those that are ``present``, by Chan's parallel formula."""
-        total, values = learners.in_force.total, values.to(self.mean.dtype)
+    def update(self, values: Tensor, present: Tensor | None = None, alone: bool = False) -> None:
+        """Take in every learner's ``[N, ...]`` values, or those that are ``present``, by Chan's parallel formula.
+
+        With ``alone``, only this learner's count.
+        """
+        total, values = torch.as_tensor if alone else learners.in_force.total, values.to(self.mean.dtype)
         present = torch.ones(len(values), dtype=torch.bool, device=values.device) if present is None else present
         count, present = total(present.sum()), present.view(-1, *[1] * self.mean.ndim)
         mean = total(torch.where(present, values, 0).sum(0)) / count.clamp(min=1)

@@ -12,7 +12,7 @@ from alf_lite.transformers import FrameStacker, ObservationNormalizer, RewardNor
 from tests.building import rows_of, world
 
 ONE = TensorSpec((1,))
-SPEC = {"a": {"x": ONE}, "ab": ONE, "b": ONE, "choice": TensorSpec((1,), "int64"), "action_mask": ONE}
+SPEC = {"a": {"x": ONE}, "ab": ONE, "b": ONE, "choice": BoundedTensorSpec((1,), "int64", 0, 99), "action_mask": ONE}
 
 
 @pytest.mark.parametrize(("fields", "changed"), [(None, [0, 1, 3]), (["a"], [0]), (["a", "b"], [0, 3])])
@@ -39,8 +39,8 @@ def test_a_constant_observation_normalises_to_zero():
     assert moments.normalize(torch.tensor([1.0, 1.5])).tolist() == pytest.approx([0, 5000])
 
 
-@pytest.mark.parametrize(("rewards", "scaled"), [([0.0, 0.0], 0.25), ([0.0, 0.5], 1.0)])
-def test_rewards_keep_their_size_until_one_has_been_seen(rewards, scaled):
+@pytest.mark.parametrize(("rewards", "scaled"), [([0.0, 0.0], 1.0), ([0.0, 0.25], 2.0)])
+def test_a_reward_is_its_sign_until_one_has_been_seen(rewards, scaled):
     normalizer = RewardNormalizer()
     normalizer.observe(rows_of([1, 1], rewards=rewards))
     assert normalizer.transform(TimeStep(reward=torch.tensor(0.25))).reward.item() == pytest.approx(scaled)
@@ -77,7 +77,7 @@ def test_previous_steps_join_a_dict_as_they_are_asked_for():
 
 def test_a_stacker_has_a_model_version_only_where_that_changes_it():
     picture = BoundedTensorSpec((8, 8, 3), "uint8", 0, 255)
-    assert [getattr(FrameStacker(spec), "model_version", None) for spec in (ONE, (ONE, picture))] == [None, 2]
+    assert [getattr(FrameStacker(spec), "model_version", None) for spec in (ONE, (ONE, picture))] == [None, 3]
 
 
 def test_weights_for_a_vector_reward_are_not_spread_over_the_environments():
