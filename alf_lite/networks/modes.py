@@ -1,21 +1,19 @@
 """The one rule for module modes.
 
-Dropout and batch statistics are on only in an update that computes its batch anew. They are off while collecting, in
-on-policy updates and in target networks. Every other module, such as a noisy layer, is in training mode throughout
-training. In evaluation, ``play``, a ``Policy`` and an export, all are in evaluation mode. A module that you have put
-in evaluation mode stays there.
+Dropout and batch statistics are on only in an update that computes its batch anew. They are off while collecting and
+in target networks, and an on-policy algorithm refuses them. Every other module, such as a noisy layer, is in training
+mode throughout training. In evaluation, ``play``, a ``Policy`` and an export, all are in evaluation mode. A module
+that you have put in evaluation mode stays there.
 """
 
 import contextlib
-import functools
-import inspect
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
 
-_REGULARIZES = re.compile("drop|batch_norm|instance_norm|rrelu")
+from alf_lite.networks.regularizing import regularizes
+
 # The modules that ``steady`` has switched off, and that ``regularized`` may switch on.
 _resting: list[nn.Module] = []
 _NO_CHANGE = contextlib.nullcontext()
@@ -61,7 +59,7 @@ def evaluating(module: Any) -> Iterator[None]:
 def regularizers(module: Any) -> list[nn.Module]:
     """The modules inside it that apply dropout or batch statistics, as layers or as functions."""
     if (found := vars(module).get("_regularizers")) is None:
-        found = vars(module)["_regularizers"] = [each for each in module.modules() if _regularizes(each)]
+        found = vars(module)["_regularizers"] = [each for each in module.modules() if regularizes(each)]
     return found
 
 
@@ -74,18 +72,3 @@ def _in_mode(modules: Iterable[nn.Module], training: bool) -> Iterator[None]:
     finally:
         for each in modules:
             each.training = not training
-
-
-def _regularizes(module: nn.Module) -> bool:
-    if isinstance(module, nn.RNNBase):  # cuDNN has no backward pass in evaluation mode.
-        return module.dropout > 0
-    names = _names_beside_training(type(module)) - dict(module.named_children()).keys()  # type: ignore[arg-type]
-    return any(map(_REGULARIZES.search, names))
-
-
-@functools.cache
-def _names_beside_training(kind: type) -> frozenset[str]:
-    """The names in those methods of a class that read ``self.training``."""
-    methods = [each for base in kind.__mro__ for each in vars(base).values() if inspect.isfunction(each)]
-    codes = [getattr(inspect.unwrap(each), "__code__", each.__code__) for each in methods]
-    return frozenset(name for code in codes if "training" in code.co_names for name in code.co_names)

@@ -49,8 +49,10 @@ def spread(algorithm):
 @pytest.mark.parametrize("middle", [nn.Dropout(), FunctionalDropout(), nn.BatchNorm1d(16), nn.RReLU()], ids=str)
 def test_one_observation_gets_one_policy_while_collecting_with_one_environment(kind, middle):
     ctor = with_adam(kind, actor_network_ctor=network(middle))
-    assert spread(trained(ctor, still(), 2)) < 1e-6
-    assert check_algorithm(ctor, world("Counter"), TrainerConfig(None)) == [] or kind is algorithms.TrpoAlgorithm
+    version = None if kind is algorithms.PPOAlgorithm else 2  # A new on-policy run refuses these layers.
+    assert spread(trained(ctor, still(), 2, model_version=version)) < 1e-6
+    config = TrainerConfig(None, model_version=version)
+    assert check_algorithm(ctor, world("Counter"), config) == [] or kind is algorithms.TrpoAlgorithm
 
 
 def test_noisy_layers_still_explore_and_play_has_no_noise():
@@ -90,11 +92,6 @@ def test_a_module_that_the_user_froze_stays_frozen_through_updates_and_evaluatio
     mean_return(algorithm, 1)
     algorithm.train_iter()
     assert [each.num_batches_tracked for each in algorithm.modules() if isinstance(each, nn.BatchNorm1d)] == [0]
-
-
-def test_an_on_policy_algorithm_says_that_its_dropout_is_idle(caplog):
-    trained(with_adam(algorithms.ActorCriticAlgorithm, actor_network_ctor=network(nn.Dropout())), still(), 1)
-    assert "stay in evaluation mode: Dropout" in caplog.text
 
 
 def test_a_trust_region_is_measured_without_dropout():
