@@ -6,6 +6,7 @@ from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.checks.errors import UserError
 from alf_lite.environments.turns import is_game_of_turns
 from alf_lite.processes.machine import resolve_device, torch_threads
+from alf_lite.runtime.own_inputs import with_inputs_that_suit
 from alf_lite.runtime.run import Run
 from alf_lite.settings.trainer_config import TrainerConfig
 from alf_lite.transformers.base import create_data_transformer
@@ -16,17 +17,19 @@ def build_algorithm(config: TrainerConfig, env: Any) -> Algorithm:
     if config.algorithm_ctor is None:
         raise UserError("TrainerConfig.algorithm_ctor is not set. Bind it, for example to @PPOAlgorithm.")
     device = resolve_device(config.device)
-    with Run(config, env).active(), torch_threads(1):
-        spec = create_data_transformer(
-            config.data_transformer_ctor, env.observation_spec()
-        ).transformed_observation_spec
-        algorithm = config.algorithm_ctor(
-            observation_spec=spec,
+    ctor, stages = config.algorithm_ctor, config.data_transformer_ctor
+
+    def build() -> Any:
+        return ctor(
+            observation_spec=create_data_transformer(stages, env.observation_spec()).transformed_observation_spec,
             action_spec=env.action_spec(),
             env=env,
             config=config,
             debug_summaries=config.debug_summaries,
         )
+
+    with Run(config, env).active(), torch_threads(1):
+        algorithm = with_inputs_that_suit(build)
     if not isinstance(algorithm, Algorithm):
         raise UserError(f"TrainerConfig.algorithm_ctor made a {type(algorithm).__name__}, not an Algorithm.")
     if algorithm.env is not env or algorithm.config is None:

@@ -20,7 +20,7 @@ from alf_lite.runtime import run
 #: A class, a function that makes a module, or a module to copy.
 NetworkCtor = Callable[..., nn.Module] | nn.Module
 #: One key of a dict observation, for that entry; several, for a dict of those; or ``None``, for all of it.
-Keys = str | Sequence[str] | None
+Keys = str | int | Sequence[str | int] | None
 
 
 def build_network(
@@ -45,6 +45,9 @@ def build_network(
     critic has ``forward(observation, action)``, or gets the two as one joined vector. A module with memory has a
     ``state_spec``, and ``forward(inputs, state)`` returns ``(output, state)``; a critic's ``inputs`` are the pair.
 
+    **Pictures and integers** reach it as the environment gave them, under every conf: a picture is bytes from 0 to
+    255. Only a module that fails on those gets ``ObservationNormalizer``'s standardised floats in their place.
+
     **What it returns**, by ``role``:
 
     - ``encoder``: features of any shape.
@@ -61,8 +64,8 @@ def build_network(
     Args:
         keys: what it reads of a dict observation. An actor always gets the ``action_mask`` too.
         encoder_ctor: makes an encoder of its own, whose features it reads in place of the observation.
-        owner: the algorithm that it is for. A subclass of yours may read a module with memory in its own way, so
-            there an unexpected output is only a warning.
+        owner: the algorithm that it is for. A subclass that overrides a step or the loss may read a module with
+            memory in its own way, so there an unexpected output is only a warning.
         options: further arguments of ``ctor``.
         ctor, role: what makes it, and what it is for; see above.
     """
@@ -78,8 +81,8 @@ def build_network(
     return network if keys is None and encoder is None else _Reading(network, role, keys, encoder)
 
 
-def key_list(keys: Keys) -> list[str] | None:
-    return None if keys is None else [keys] if isinstance(keys, str) else sorted(keys)
+def key_list(keys: Keys) -> list[Any] | None:
+    return None if keys is None else [keys] if isinstance(keys, str | int) else sorted(keys, key=str)
 
 
 def refuse_copies(ctor: NetworkCtor, name: str, why: str) -> None:
@@ -123,18 +126,19 @@ class _Reading(nn.Module):
 def _selected(observation: Nest, keys: Keys) -> Nest:
     if keys is None:
         return observation
-    return observation[keys] if isinstance(keys, str) else {key: observation[key] for key in keys}
+    return observation[keys] if isinstance(keys, str | int) else {key: observation[key] for key in keys}
 
 
 def _checked(keys: Keys, spec: Nest) -> Keys:
     if keys is None:
         return None
-    if not (isinstance(keys, Sequence) and keys and all(isinstance(key, str) for key in keys)):
+    listed = keys if isinstance(keys, list | tuple) else [keys]
+    if not (listed and all(isinstance(key, str | int) for key in listed)):
         raise UserError(f"observation keys must be a name or a list of names, not {keys!r}.")
     if not isinstance(spec, dict):
         raise UserError(f"the observation keys {keys!r} need a Dict observation, but it is {spec}.")
     for key in key_list(keys) or ():
         if key not in spec:
-            hint = did_you_mean(key, spec, nearest=True)
-            raise UserError(f"the observation has no key {key!r}; it has {sorted(spec)}.{hint}")
+            hint = did_you_mean(str(key), map(str, spec), nearest=True)
+            raise UserError(f"the observation has no key {key!r}; it has {sorted(spec, key=str)}.{hint}")
     return keys

@@ -1,7 +1,6 @@
 """Combiners: from a nest of features to one tensor."""
 
-import functools
-import operator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,18 +14,18 @@ from alf_lite.settings.declaring import configurable
 
 @configurable
 class NestConcat:
-    """Joins the leaves along ``dim``, in the order of ``nest.flatten``."""
+    """Joins the leaves along ``dim``, in the order of ``nest.flatten``. A scalar counts as one entry."""
 
     def __init__(self, dim: int = -1) -> None:
         self._dim = dim
 
     def __call__(self, features: Nest) -> Tensor:
-        return torch.cat(nest.flatten(features), self._dim)
+        return torch.cat(torch.atleast_1d(nest.flatten(features)), self._dim)
 
 
 @configurable
 class NestSum:
-    """Adds the leaves, which have one shape.
+    """Adds the leaves, whose shapes broadcast.
 
     Args:
         average: take their mean instead.
@@ -38,9 +37,14 @@ class NestSum:
 
     def __call__(self, features: Nest) -> Tensor:
         leaves = nest.flatten(features)
-        if len({leaf.shape[-1:] for leaf in leaves}) > 1:
-            sizes = {path: leaf.shape[-1] for path, leaf in nest.flatten_with_paths(features)}
-            raise UserError(f"NestSum needs features of one size, not {sizes}. Give each an EmbeddingPreprocessor.")
-        total = functools.reduce(operator.add, leaves)
+        try:
+            total: Any = sum(leaves)  # It starts from 0, so an activation that works in place gets a new tensor.
+        except RuntimeError:
+            sizes = {
+                path: leaf.shape[-1] for path, leaf in nest.flatten_with_paths(features) if getattr(leaf, "ndim", 0)
+            }
+            raise UserError(
+                f"NestSum needs features of one size, not {sizes}. Give each an EmbeddingPreprocessor."
+            ) from None
         total = total / len(leaves) if self._average else total
         return self._activation(total) if self._activation else total

@@ -17,10 +17,14 @@ from alf_lite.networks.modes import evaluating
 from alf_lite.networks.network import state_spec_of
 from alf_lite.networks.plain import Distributions, Plain, Reshaped, parameters_shape
 from alf_lite.networks.roles import ACTORS, Role, without_mask
+from alf_lite.runtime import own_inputs
 
 _BATCH = 3
 # These say only how wide the output is, which a module may know by itself.
 _SIZES = ("num_outputs", "num_atoms")
+# Only an algorithm that overrides one of these can read a network in a way of its own.
+_HOOKS = ("rollout_step", "predict_step", "train_step", "train_sequence", "calc_loss")
+_OPEN_ENDED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 _CONTRACT = "See help(alf_lite.networks.build_network)."
 
 _log = logging.getLogger(__name__)
@@ -35,6 +39,8 @@ def fitted(ctor: Any, role: Role, spec: Nest, action_spec: Nest, owner: nn.Modul
             raise
         # It expects the features alone, as a module without state gets them.
         module = _made(ctor, role, without_mask(spec), action_spec, options)
+    if not any(_is_ours(kind) for kind in type(module).__mro__):
+        own_inputs.note_own_module(spec)
     name = f"{type(module).__name__}, as the {role.replace('_', ' ')} network,"
     inputs = _example((spec, action_spec) if role == "critic" else spec, 1.0)
     network, output, state = _tried(module, role, inputs, name)
@@ -50,14 +56,18 @@ def fitted(ctor: Any, role: Role, spec: Nest, action_spec: Nest, owner: nn.Modul
     if role == "deterministic_actor" and isinstance(network, Plain) and not problems:
         problems += _out_of_bounds(network, spec, action_spec)
     for problem in problems:
-        if isinstance(network, Plain) or owner is None or _is_ours(owner):
+        if isinstance(network, Plain) or not _has_own_hooks(owner):
             raise UserError(f"{name} returned {problem}. {_CONTRACT}")
         _log.warning("%s returned %s. %s", name, problem, _CONTRACT)
     return network
 
 
-def _is_ours(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("alf_lite.")
+def _is_ours(code: Any) -> bool:
+    return code.__module__.startswith("alf_lite.")
+
+
+def _has_own_hooks(algorithm: nn.Module | None) -> bool:
+    return not all(_is_ours(getattr(type(algorithm), name)) for name in _HOOKS if hasattr(algorithm, name))
 
 
 def _made(ctor: Any, role: Role, spec: Nest, action_spec: Nest, options: dict[str, Any]) -> nn.Module:
@@ -82,7 +92,13 @@ def _made(ctor: Any, role: Role, spec: Nest, action_spec: Nest, options: dict[st
             given = given[:index]
     else:
         given = given[: len(parameters)]
-    if not isinstance(module := ctor(*given, **options), nn.Module):
+    try:
+        module = ctor(*given, **options)
+    except TypeError:
+        if not kinds or options.keys() - _SIZES or any(each not in _OPEN_ENDED for each in kinds):
+            raise
+        module = ctor()  # It names no parameter. Such is ``nn.Module.__init__``, which takes none.
+    if not isinstance(module, nn.Module):
         raise UserError(f"the {role} network's constructor made a {type(module).__name__}, not an nn.Module.")
     return module
 
@@ -91,17 +107,19 @@ def _tried(module: nn.Module, role: Role, inputs: Nest, name: str) -> tuple[Any,
     """The module itself if it takes and returns a state, else a ``Plain``; and what that returns for the inputs."""
     parameters = inspect.signature(module.forward).parameters
     takes_two = len(parameters) > 1 or any(each.kind is each.VAR_POSITIONAL for each in parameters.values())
-    plain = Plain(module, role, joins=not takes_two)
+    # The observation's own keys may be those under which features travel beside a mask.
+    plain = [Plain(module, role, not takes_two, unwraps) for unwraps in (True, False)]
+    plain = plain[: 1 + (without_mask(inputs) is not inputs)]
     has_state = "state" in list(parameters)[1:] or hasattr(module, "state_spec")
     failure: Exception | None = None
-    for network in [module] if has_state else [module, plain] if takes_two else [plain]:
+    for network in [module] if has_state else [module, *plain] if takes_two else plain:
         try:
             result = _run(network, inputs)
             if not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError("a forward that takes a state must return (output, state)")
             return network, result[0], result[1]
         except Exception as error:
-            failure = error
+            failure = error if network is module or network is plain[0] else failure
     shapes = nest.map_structure(lambda leaf: f"{leaf.dtype}{list(leaf.shape)}", inputs)
     raise UserError(f"{name} failed on the input {shapes}: {failure!r}. {_CONTRACT}") from failure
 

@@ -13,7 +13,6 @@ from alf_lite.data.images import LARGE_SIDE, side_axes
 from alf_lite.data.specs import BoundedTensorSpec, TensorSpec
 from alf_lite.networks.layers import Activation, initialized
 from alf_lite.runtime import run
-from alf_lite.settings.trainer_config import LATEST_MODEL_VERSION
 
 ConvParams = Annotated[
     Sequence[Sequence[Count]],
@@ -117,7 +116,7 @@ class _Image(nn.Module):
 
 
 def input_encoder(spec: TensorSpec, convolutions: ConvParams | None, activation: Activation, gain: float | None) -> Any:
-    """A module with a ``size``. One that other model versions would build differently has a ``model_version``."""
+    """A module with a ``size``. One that model version 1 would build differently has a ``model_version``."""
     version = run.current().model_version
     plan = _plan(spec, convolutions, version)
     if plan.convolutions:
@@ -126,7 +125,7 @@ def input_encoder(spec: TensorSpec, convolutions: ConvParams | None, activation:
         encoder: Any = _Image(spec, plan, activation, gain)
     else:
         encoder = (_Digits if plan.digits > 1 else _OneHot if plan.digits else _Flat)(spec, plan)
-    if _plan(spec, convolutions, 1) != _plan(spec, convolutions, LATEST_MODEL_VERSION):
+    if _plan(spec, convolutions, 1) != _plan(spec, convolutions, 2):
         encoder.model_version = version
     return encoder
 

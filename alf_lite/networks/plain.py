@@ -17,16 +17,19 @@ from alf_lite.networks.roles import Role, without_mask
 
 
 class Plain(nn.Module):
-    """``joins`` gives a critic's observation and action to the module as one vector."""
+    """``joins`` gives a critic's observation and action to the module as one vector.
 
-    def __init__(self, module: nn.Module, role: Role, joins: bool) -> None:
+    ``unwraps`` takes away an action mask that has been put beside its features.
+    """
+
+    def __init__(self, module: nn.Module, role: Role, joins: bool, unwraps: bool = True) -> None:
         super().__init__()
-        self.module, self._role, self._joins = module, role, joins
+        self.module, self._role, self._joins, self._unwraps = module, role, joins, unwraps
         self.head: nn.Module | None = None
 
     def forward(self, inputs: Nest, state: Nest = ()) -> tuple[Nest, Nest]:
         if self._role != "critic":
-            output = self.module(without_mask(inputs))
+            output = self.module(without_mask(inputs) if self._unwraps else inputs)
         elif self._joins:
             output = self.module(torch.cat([leaf.reshape(leaf.shape[0], -1) for leaf in nest.flatten(inputs)], -1))
         else:

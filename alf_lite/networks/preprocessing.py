@@ -33,7 +33,8 @@ def for_each_field(given: Nest, spec: Nest, path: str = "input_preprocessors") -
         return [given] * len(nest.flatten(spec))
     if isinstance(given, dict) and isinstance(spec, dict):
         for key in given.keys() - spec.keys():
-            raise UserError(f"{path} names {key!r}, but the input has {sorted(spec)}.{did_you_mean(str(key), spec)}")
+            hint = did_you_mean(str(key), map(str, spec))
+            raise UserError(f"{path} names {key!r}, but the input has {sorted(spec, key=str)}.{hint}")
         keys = nest.structure(spec).entries()
         return [each for key in keys for each in for_each_field(given.get(key), spec[key], f"{path}[{key!r}]")]
     if isinstance(given, list | tuple) and isinstance(spec, list | tuple) and len(given) == len(spec):

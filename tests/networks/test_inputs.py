@@ -130,31 +130,31 @@ def test_version_1_builds_what_it_did():
         assert channels_of(picture(48, 48)) is None
 
 
-def test_a_run_keeps_its_model_version_only_where_that_matters():
+def test_a_run_keeps_its_model_version():
     def versions(root):
         paths = sorted(Path(root).glob("train/algorithm/ckpt-*/model.pt"))
         saved = [torch.load(path, weights_only=True) for path in paths]
         return [(each["format_version"], each.get("model_version")) for each in saved]
 
     more = "--conf_param=TrainerConfig.num_iterations=5"
-    for name, version in (("senses", 1), ("recurrent_ppo", 2)):
-        assert train.main([f"--root_dir={shutil.copytree(V1 / name, name)}", more]) == 0
+    for name, version in (("senses", 1), ("recurrent_ppo", 1)):
+        assert train.main([f"--root_dir={shutil.copytree(V1 / name, name)}", more, "--trust"]) == 0
         assert versions(name) == [(1, None), (2, version)]
-    for root, start, version in (("new", None, 2), ("continued", "senses", 1)):
-        flags = "--conf=senses/config.gin", f"--conf_param=TrainerConfig.init_from={start!r}"
+    for root, start, version in (("new", None, 3), ("continued", "senses", 1)):
+        flags = "--conf=senses/config.gin", f"--conf_param=TrainerConfig.init_from={start!r}", "--trust"
         assert train.main([f"--root_dir={root}", *flags]) == 0
         assert versions(root) == [(2, version)]
     assert export.main(["--root_dir=new"]) == 0
 
 
-def test_weights_of_another_model_version_say_how_to_build_for_them(caplog):
+def test_weights_of_another_model_version_say_how_to_build_for_them():
     with Conf(V1 / "senses/config.gin").applied():
-        new, old = (build_algorithm(TrainerConfig(None, model_version=v), create_environment()) for v in (None, 1))
+        env = create_environment("tests.worlds:Senses")
+        new, old = (build_algorithm(TrainerConfig(None, model_version=v), env) for v in (None, 1))
     load = functools.partial(Checkpointer, V1 / "senses/train/algorithm")
-    assert load(algorithm=old).load() == 4 and "model version" not in caplog.text
-    with pytest.raises(UserError, match="does not fit"):
+    assert load(algorithm=old).load() == 4
+    with pytest.raises(UserError, match=r"set TrainerConfig\.model_version = 1"):
         load(algorithm=new).load()
-    assert "set TrainerConfig.model_version = 1" in caplog.text
 
 
 def test_a_run_takes_the_model_version_of_a_pretrained_run_that_it_starts_from(monkeypatch):

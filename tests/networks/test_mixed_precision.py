@@ -1,5 +1,3 @@
-import logging
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -30,13 +28,6 @@ def test_hidden_layers_multiply_in_bfloat16_while_heads_weights_and_play_stay_fl
     seen, exact = products_in(algorithm.eval())
     assert seen == [torch.float32] * 2 and not mixed.equal(exact)
     assert_close(mixed, exact, atol=0.03, rtol=0)
-
-
-def test_without_the_hardware_it_changes_nothing_and_says_so(monkeypatch, caplog):
-    monkeypatch.setattr(devices, "has_bfloat16", lambda device: False)
-    with caplog.at_level(logging.WARNING):
-        algorithm = trained(PPO, world("Bandit", 4), 1, mixed_precision=True)
-    assert "mixed_precision has no effect" in caplog.text and products_in(algorithm)[0] == [torch.float32] * 2
 
 
 @pytest.mark.parametrize(

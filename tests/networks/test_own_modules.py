@@ -17,6 +17,7 @@ from alf_lite.playback.export import export_onnx
 from tests.building import REPLAY, build, mean_return, trained, with_adam, world
 
 OFF_POLICY = {**REPLAY, "initial_collect_steps": 50, "unroll_length": 2, "num_updates_per_train_iter": 2}
+OFF_POLICY |= {"mini_batch_length": 2}
 LSTM = functools.partial(networks.EncodingNetwork, fc_layer_params=(8,), lstm_hidden_size=8)
 
 
@@ -172,13 +173,19 @@ def test_a_broken_contract_is_refused_at_the_start(kind, task, parts, message):
         build(with_adam(kind, **parts), world(task))
 
 
-def test_a_subclass_may_read_its_own_network_in_its_own_way(caplog):
-    class TwoValues(PPOAlgorithm):
+def test_only_a_subclass_with_a_hook_of_its_own_may_read_its_network_in_its_own_way(caplog):
+    class Renamed(PPOAlgorithm):
         pass
+
+    class TwoValues(PPOAlgorithm):
+        def calc_loss(self, experience, train_info):
+            return super().calc_loss(experience, train_info._replace(value=train_info.value[..., 0]))
 
     with caplog.at_level(logging.WARNING):
         assert type(build(with_adam(TwoValues, value_network_ctor=Wide), world("Aim")).value) is Wide
     assert "output of shape (3, 2)" in caplog.text
+    with pytest.raises(UserError, match=r"output of shape \(3, 2\)"):
+        build(with_adam(Renamed, value_network_ctor=Wide), world("Aim"))
 
 
 WITH_CRITICS = [
