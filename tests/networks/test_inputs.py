@@ -141,7 +141,8 @@ def test_a_run_keeps_its_model_version():
         assert train.main([f"--root_dir={shutil.copytree(V1 / name, name)}", more, "--trust"]) == 0
         assert versions(name) == [(1, None), (2, version)]
     for root, start, version in (("new", None, 3), ("continued", "senses", 1)):
-        flags = "--conf=senses/config.gin", f"--conf_param=TrainerConfig.init_from={start!r}", "--trust"
+        flags = "--conf=senses/config.gin", "--conf_param=TrainerConfig.replay_buffer_length=1024"
+        flags += f"--conf_param=TrainerConfig.init_from={start!r}", "--trust"
         assert train.main([f"--root_dir={root}", *flags]) == 0
         assert versions(root) == [(2, version)]
     assert export.main(["--root_dir=new"]) == 0
