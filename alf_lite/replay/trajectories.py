@@ -156,11 +156,6 @@ def written_after(folder: Path, iteration: int) -> list[Path]:
     return later
 
 
-def drop_after(folder: Path, iteration: int) -> None:
-    for file in written_after(folder, iteration):
-        file.unlink()
-
-
 def _numbered(folder: Path) -> dict[int, Path]:
     named = ((path.stem.removeprefix("episode-"), path) for path in folder.glob("episode-*.npz"))
     return {int(number): path for number, path in named if number.isdecimal()}
