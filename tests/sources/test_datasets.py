@@ -122,7 +122,7 @@ def test_datasets_that_cannot_serve_are_refused_by_name():
             alf_lite.train(conf, env, dataset=dataset, root_dir="refused", **SMALL)
 
     refused("names data, which does not exist")
-    refused("no environment is named", dataset=None)
+    refused("names no task", dataset=None)
     quickly(env="tests.worlds:Aim", save_trajectories=True)
     shutil.copytree("run/trajectories", "data")
     refused(r"episode-000000.npz does not fit this environment: observation is", env="Pendulum-v1")
