@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
@@ -78,14 +79,11 @@ class BootstrapRow:
         if len(self._results("step")) != count or len(acted) != count or len(transformed) not in (0, count):
             return False
         given = [*self._latest, *self._results("reset", "step")][-count - 1 : -1]
-        pairs = [
-            (raw[STORED_FIELDS], [step[STORED_FIELDS] for step in given]),
-            (seen[STORED_FIELDS], [step[STORED_FIELDS] for step in [step for step, _ in transformed] or given]),
-            (seen.rollout_info, [step.info for step in acted]),
-        ]
-        has_state = nest.is_empty(seen.state) or nest.structure(seen.state) == nest.structure(acted[-1].state)
-        return has_state and all(
-            are_equal(select_rows(own, slice(-len(rows), None)), tensors.stack(rows)) for own, rows in pairs if rows
+        steps = (raw, given), (seen, [step for step, _ in transformed] or given)
+        return (
+            (nest.is_empty(seen.state) or nest.structure(seen.state) == nest.structure(acted[-1].state))
+            and are_equal(seen.rollout_info, tensors.stack([step.info for step in acted]), _are_close)
+            and all(_ends_with(rows, own) for rows, own in steps if own)
         )
 
     def _next(self, rows: Experience) -> tuple[Experience, Experience]:
@@ -101,11 +99,21 @@ class BootstrapRow:
 
     @torch.no_grad()
     def _refuse_an_info_that_cannot_be_recomputed(self, row: Experience) -> None:
-        if not are_equal(self._info_of(row), row.rollout_info, functools.partial(torch.allclose, rtol=1e-3, atol=1e-3)):
+        if not are_equal(self._info_of(row), row.rollout_info, _are_close):
             raise UserError(
                 f"{type(self._algorithm).__name__}.unroll changes its steps, and train_step does not give their info "
                 "again, so its last transition would be lost. Return one more row, whose action is not executed."
             )
+
+
+def _ends_with(rows: Experience, steps: list[TimeStep]) -> bool:
+    last = select_rows(rows[STORED_FIELDS], slice(-len(steps), None))
+    return are_equal(last, tensors.stack([step[STORED_FIELDS] for step in steps]))
+
+
+def _are_close(first: Tensor, second: Tensor) -> bool:
+    """A distribution normalises its parameters anew whenever it is stacked."""
+    return torch.allclose(first.float(), second.float(), rtol=1e-3, atol=1e-3, equal_nan=True)
 
 
 def are_equal(first: Nest, second: Nest, equal: Callable[..., bool] = torch.equal) -> bool:
