@@ -9,7 +9,7 @@ from torch import Tensor
 
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
-from alf_lite.data.steps import TimeStep
+from alf_lite.data.steps import LOST_OBSERVATION, Experience, TimeStep
 from alf_lite.engine import step_checks
 from alf_lite.ops import devices
 from alf_lite.runtime.metrics import Episode, EpisodeTracker
@@ -20,7 +20,8 @@ class Arrivals:
 
     def __init__(self, describe: Callable[[Episode], dict[str, float]], unreported: Container[int] = ()) -> None:
         self._unreported = unreported
-        self._describe, self._steps_seen, self._has_warned = describe, 0, False
+        self._describe, self._steps_seen, self._huge_reward = describe, 0, ""
+        self._info: Nest = ()
         self._waiting: list[tuple[TimeStep, TimeStep]] = []
         self._latest: TimeStep | None = None
         self._infos = step_checks.InfoWatch()
@@ -51,13 +52,20 @@ class Arrivals:
                 is_ordinary = bool(brief.observation.isfinite().all())
                 self._take(step, brief.step_type.numpy(), brief.reward.numpy(), brief.env_info, is_ordinary)
 
+    def suspect_in(self, steps: Experience, reads_infos: bool) -> str:
+        """What would be to blame if training on these steps diverged, if anything is known to be."""
+        return self._huge_reward or (self.missing_info_in(steps) if reads_infos else "")
+
+    def missing_info_in(self, steps: Nest) -> str:
+        keys = [path for path, _ in nest.flatten_with_paths(self._info) if path != LOST_OBSERVATION]
+        return step_checks.missing_info(steps, keys)
+
     def _take(self, step: TimeStep, step_type: np.ndarray, reward: np.ndarray, info: Nest, is_ordinary: bool) -> None:
         if not is_ordinary:
             step_checks.refuse_infinite(step, self._steps_seen)
-            if not self._has_warned and (size := float(np.abs(reward).max())) > step_checks.HUGE_REWARD:
-                step_checks.warn_of_huge_reward(size, self._steps_seen)
-                self._has_warned = True
-        self._steps_seen += 1
+            if not self._huge_reward and (size := float(np.abs(reward).max())) > step_checks.HUGE_REWARD:
+                self._huge_reward = step_checks.huge_reward(size, self._steps_seen)
+        self._steps_seen, self._info = self._steps_seen + 1, info
         for episode in self.tracker.add_arrays(step_type, reward, info):
             if episode.env_id not in self._unreported:
                 self._infos.see(episode.info)

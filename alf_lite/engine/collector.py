@@ -15,6 +15,7 @@ from alf_lite.data.nest import Nest
 from alf_lite.data.steps import LOST_OBSERVATION, STORED_FIELDS, AlgStep, Experience, StepType, TimeStep
 from alf_lite.engine import step_checks
 from alf_lite.engine.arrivals import Arrivals
+from alf_lite.engine.clipping import Clipping, needs_clipping
 from alf_lite.engine.patience import Patience
 from alf_lite.engine.protocol import Acts
 from alf_lite.ops import devices, tensors
@@ -79,11 +80,13 @@ class Collector:
         self._hook = f"{type(policy).__name__}.{'rollout_step' if epsilon_greedy is None else 'predict_step'}"
         # An environment may reuse or change the tensors that it returns and gets, unless it says otherwise.
         self._copies = not getattr(env, "shares_no_tensors", False)
+        self._clipping = Clipping(env.action_spec(), self._device) if needs_clipping(env) else None
         self._checked = self._started = False
         self._patience = Patience("complete_episodes", is_hurried=lambda: run.current().is_hurried())
         self._arrivals = Arrivals(policy.describe_episode, getattr(env, "unreported", ()))
         #: ``episodes`` are those that have ended; whoever drives the collector empties this.
         self.tracker, self.episodes = self._arrivals.tracker, self._arrivals.episodes
+        self.suspect_in = self._arrivals.suspect_in
         #: Functions that see each row before its action is executed.
         self.observers: list[Callable[[Row], None]] = []
         #: The time spent in the environment's ``step``; whoever drives the collector resets this.
@@ -94,7 +97,7 @@ class Collector:
         (self._transform_state, self._state), self._started = self._acting.initial, True
         first = self._env.reset()
         if not self._checked:
-            step_checks.compare_with_specs(first, self._env)
+            step_checks.refuse_other_specs(first, self._env)
         self._arrive(self._received(first))
         self._arrivals.settle()
 
@@ -107,7 +110,12 @@ class Collector:
         """Run the policy on the current step."""
         if not self._started:
             self.restart()
-        policy_step = self._acting.act(self._time_step, self._state)
+        try:
+            policy_step = self._acting.act(self._time_step, self._state)
+        except (RuntimeError, ValueError) as error:  # A distribution refuses NaN.
+            if suspect := self._arrivals.missing_info_in(TimeStep(*self._time_step[STORED_FIELDS])):
+                raise UserError(suspect) from error
+            raise
         if not self._checked:
             if problems := self.problems_with(policy_step):
                 raise UserError(problems[0])
@@ -166,13 +174,15 @@ class Collector:
         self._arrive(self._step_env(row.policy_step.output, torch.is_grad_enabled(), truncated))
 
     def _step_env(self, action: Nest, has_graph: bool, truncated: np.ndarray | None = None) -> TimeStep:
+        given = self._clipping.clipped(action) if self._clipping else action
         if self._copies or has_graph or self._env_device != self._device:
-            action = devices.moved(action, self._env_device)
-        step = self._timed(self._env.step, action)
+            given = devices.moved(given, self._env_device)
+        step = self._timed(self._env.step, given)
         if truncated is not None:
             ends = torch.as_tensor(truncated, device=self._env_device)
             step = step._replace(step_type=step.step_type.masked_fill(ends, StepType.LAST))
-        return self._received(step)
+        raw = self._received(step)
+        return self._clipping.with_unclipped(raw, action) if self._clipping else raw
 
     def _timed(self, step: Callable[[Nest], Any], action: Nest) -> Any:
         start = time.perf_counter()

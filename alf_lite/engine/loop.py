@@ -1,14 +1,17 @@
 """``Engine``: the training loop. A supplier brings unrolls, a source cuts batches, and a learner trains on them."""
 
+import contextlib
 import functools
 import itertools
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from alf_lite.capture import traceable
+from alf_lite.checks.errors import UserError
 from alf_lite.data.steps import Experience
 from alf_lite.engine.learner import Learner
 from alf_lite.engine.model_changes import ModelChanges
@@ -40,6 +43,7 @@ class Engine:
         self.observers: list[Callable[[Episode], None]] = [self.metrics.record]
         self.trajectory_observers: list[Callable[[Arrays], None]] = []
         self._store_seconds: float | None = None
+        self._suspect = ""
 
     def iterate(self) -> int:
         """One iteration; returns the environment steps that it took."""
@@ -54,7 +58,7 @@ class Engine:
                 unroll, counts = self.supplier.take()
             if unroll := self._counted(unroll, counts):
                 self.is_updating, collected = True, time.perf_counter()
-                with torch_threads(run.config.num_threads), torch.enable_grad():
+                with torch_threads(run.config.num_threads), torch.enable_grad(), self._blaming():
                     self.algorithm.train_on(unroll)  # This is the method below, unless it is overridden.
                 if summary.should_record_summaries():
                     self._summarize_times(collected - start, time.perf_counter() - collected, counts)
@@ -103,7 +107,8 @@ class Engine:
         """Count what all learners took; returns the unroll only if each of them has one."""
         with self.run.waiting():
             reports = self.run.learners.gather((unroll is not None, counts))
-        for steps, episodes, _, trajectories in (each for _, theirs in reports for each in theirs):
+        for steps, episodes, _, trajectories, suspect in (each for _, theirs in reports for each in theirs):
+            self._suspect = self._suspect or suspect
             for trajectory, keep in itertools.product(trajectories, self.trajectory_observers):
                 keep(trajectory)
             for episode in episodes:
@@ -111,6 +116,19 @@ class Engine:
                     observer(episode._replace(env_steps=self.run.env_steps + episode.env_steps))
             self.run.env_steps += steps
         return unroll if all(has_one for has_one, _ in reports) else None
+
+    def _blaming(self) -> contextlib.AbstractContextManager[None]:
+        """Once the steps hold something that can ruin the weights, a divergence is reported with that as its cause."""
+        return self._blaming_the_suspect() if self._suspect else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _blaming_the_suspect(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            losses = [value for name, value in self.learner.losses().items() if name.startswith("loss/")]
+            if not (all(map(math.isfinite, losses)) and all(p.isfinite().all() for p in self.algorithm.parameters())):
+                raise UserError(f"training diverged: {self._suspect}")
 
     def _summarize_times(self, unroll: float, train: float, counts: Sequence[StepCounts]) -> None:
         known = [each.env_seconds for each in counts if each.env_seconds is not None]

@@ -125,7 +125,8 @@ class OwnUnroll(LocalSupplier):
                 )
             raw, seen, length = _closed(raw), _closed(seen), min(length, len(seen.valid) - 1)
         graph = seen.rollout_info if torch.is_grad_enabled() else None
-        return Unroll(raw, tensors.detach(seen), length, graph), self._counts(self._arrivals)
+        unroll = Unroll(raw, tensors.detach(seen), length, graph)
+        return unroll, self._counts(self._arrivals, unroll)
 
     def _count(self, raw: Experience) -> None:
         rows = [select_rows(raw, row) for row in range(len(raw.valid))] if self._recorder or not self._steps else []

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -48,13 +49,23 @@ def refuse_infinite(step: TimeStep, number: int) -> None:
             raise UserError(f"environment {index[0]} {verb} {value} in {path} at step {number}.")
 
 
-def warn_of_huge_reward(size: float, number: int) -> None:
-    _log.warning(
-        "the environment returned a reward of size %g at step %d, which overflows a loss and swamps a normaliser. "
-        "Correct it, or clip it with RewardClipping.",
-        size,
-        number,
+def huge_reward(size: float, number: int) -> str:
+    return (
+        f"the environment returned a reward of size {size:g} at step {number}, which overflows a loss. Correct it, or "
+        "clip it with RewardClipping."
     )
+
+
+def missing_info(steps: Nest, keys: Collection[str]) -> str:
+    """What to say if these steps, which the user's code has had a part in, hold a NaN; else nothing."""
+    for path, leaf in nest.flatten_with_paths(steps) if keys else ():
+        parts = tensors.take_apart(leaf)[0] if isinstance(leaf, Tensor | Distribution) else ()
+        if any(part.isnan().any() for part in parts):
+            return (
+                f"{path} holds NaN, as env_info does on a step whose info lacks {' or '.join(map(repr, keys))}. Put "
+                "the key in every info, that of reset too, or read it with torch.nan_to_num."
+            )
+    return ""
 
 
 class InfoWatch:
@@ -77,9 +88,9 @@ class InfoWatch:
             )
 
 
-def compare_with_specs(step: TimeStep, env: Any) -> None:
-    """A batch of the user's own has passed through no boundary, and may suit an algorithm of their own."""
+def refuse_other_specs(step: TimeStep, env: Any) -> None:
+    """A batch of the user's own has passed through no boundary."""
     given, wanted = (step.observation, step.reward), (env.observation_spec(), env.reward_spec())
     for name, values, spec in zip(("observation", "reward"), given, wanted, strict=True):
         for problem in specs.mismatches(values, spec, (env.batch_size,), name):
-            _log.warning("the environment returned %s.", problem)
+            raise UserError(f"the environment returned {problem}. Correct that, or its {name}_spec().")

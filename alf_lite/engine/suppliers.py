@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from alf_lite.capture import traceable
 from alf_lite.data.steps import TimeStep
 from alf_lite.engine.arrivals import Arrivals
 from alf_lite.engine.captured_collector import CapturedCollector
@@ -32,6 +33,8 @@ class StepCounts(NamedTuple):
     env_seconds: float | None = None
     #: With ``save_trajectories``, the steps of those episodes.
     trajectories: Sequence[Arrays] = ()
+    #: What in these steps is to blame if training diverges.
+    suspect: str = ""
 
 
 class Supplier(Protocol):
@@ -53,6 +56,7 @@ class LocalSupplier:
         self.needs_graph: Callable[[], bool] = lambda: True
         #: Whether anything may hold on to an unroll after its iteration.
         self.is_kept = True
+        self._reads_infos = not traceable.is_built_in(algorithm.modules())
         self._pauses, config = getattr(run.env, "pauses", False), run.config
         self._recorder = (
             TrajectoryRecorder(config.save_trajectory_infos, self._pauses) if config.save_trajectories else None
@@ -124,10 +128,14 @@ class LocalSupplier:
     def _with_counts(self, unroll: Unroll) -> tuple[Unroll, list[StepCounts]]:
         collector = self.collector
         seconds, collector.env_seconds = collector.env_seconds, 0.0
-        return unroll, self._counts(collector, seconds, collector.current)
+        return unroll, self._counts(collector, unroll, seconds, collector.current)
 
     def _counts(
-        self, counter: Collector | Arrivals, env_seconds: float | None = None, current: TimeStep | None = None
+        self,
+        counter: Collector | Arrivals,
+        unroll: Unroll,
+        env_seconds: float | None = None,
+        current: TimeStep | None = None,
     ) -> list[StepCounts]:
         """Takes what has been counted since the last call."""
         episodes = []
@@ -136,7 +144,9 @@ class LocalSupplier:
             episodes = [episode._replace(env_id=first_id + episode.env_id) for episode in counter.episodes]
             counter.episodes.clear()
         steps, counter.tracker.env_steps = counter.tracker.env_steps, 0
-        return [StepCounts(steps, episodes, env_seconds, self._recorder.finished(current) if self._recorder else ())]
+        trajectories = self._recorder.finished(current) if self._recorder else ()
+        suspect = counter.suspect_in(unroll.experience, self._reads_infos)
+        return [StepCounts(steps, episodes, env_seconds, trajectories, suspect)]
 
 
 class NoSteps(LocalSupplier):
