@@ -134,6 +134,18 @@ def test_a_layer_that_began_frozen_is_trained_once_it_is_unfrozen(compile):
     assert moved(algorithm, algorithm.value.value) == {True}
 
 
+@both_ways
+def test_a_target_network_follows_a_new_layer_and_is_never_trained(compile):
+    q = functools.partial(networks.QNetwork, fc_layer_params=(4,))
+    ctor = with_adam(algorithms.DqnAlgorithm, q_network_ctor=q, target_update_tau=1.0, target_update_period=1)
+    algorithm = warmed(compile, ctor, **REPLAY)
+    algorithm.q.values = nn.Linear(4, algorithm.q.values.out_features)
+    algorithm.requires_grad_(True)
+    algorithm.train_iter()
+    assert algorithm.target_q.network.values.weight.allclose(algorithm.q.values.weight, atol=1e-6)
+    assert not any(each.requires_grad for each in algorithm.target_q.parameters())
+
+
 def test_a_copy_that_is_kept_on_the_algorithm_is_left_alone():
     algorithm = warmed(False, with_adam(algorithms.SacAlgorithm), "Aim", **REPLAY)
     algorithm.best_actor = copy.deepcopy(algorithm.actor)
