@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import cloudpickle
+import gymnasium as gym
 import numpy as np
 from gymnasium.utils import EzPickle
 
@@ -22,7 +23,7 @@ _arrived: list[Any] = []
 
 def why_not_copyable(value: Any) -> str | None:
     try:
-        cloudpickle.dumps(value)
+        _Trial(io.BytesIO()).dump(value)
     except (TypeError, ValueError, RuntimeError, NotImplementedError, pickle.PicklingError) as error:
         return str(error)
     return None
@@ -59,6 +60,18 @@ def is_rebuilt(value: Any) -> bool:
 def reduced(env: Any) -> tuple[Any, ...]:
     """What a pickler writes for one that ``is_rebuilt``."""
     return _built, (type(env), env.__getstate__()), _copyable_attributes(env), None, None, _take_over
+
+
+class _Trial(cloudpickle.Pickler):
+    """What frees something when it is deleted, as pybullet's client does, holds a handle that copies would share."""
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if hasattr(kind, "__del__") and not isinstance(value, gym.Env | gym.vector.VectorEnv):
+            ways = "__reduce__", "__reduce_ex__", "__getstate__"
+            if all(getattr(kind, name) is getattr(object, name) for name in ways):
+                raise TypeError(f"its copies would share one {kind.__name__}")
+        return super().reducer_override(value)
 
 
 def _built(kind: Any, arguments: Any) -> Any:

@@ -111,6 +111,16 @@ def test_an_instance_that_cannot_be_copied_is_refused_unless_one_is_enough():
     assert create_environment(env, 1).get_attr("lock") == [env.lock]
 
 
+def test_an_instance_whose_copies_would_share_one_physics_server_is_refused():
+    import pybullet
+    from pybullet_utils.bullet_client import BulletClient
+
+    env = Walk()
+    env.client = BulletClient(pybullet.DIRECT)
+    with pytest.raises(UserError, match="share one BulletClient"):
+        create_environment(env, 2)
+
+
 def test_a_function_that_returns_one_instance_again_is_refused():
     env = Walk()
     with pytest.raises(UserError, match="same environment twice"):
