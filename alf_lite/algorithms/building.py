@@ -4,6 +4,9 @@ from typing import Any
 
 from alf_lite.algorithms.algorithm import Algorithm
 from alf_lite.checks.errors import UserError
+from alf_lite.data.nest import get_field
+from alf_lite.data.steps import ACTION_MASK
+from alf_lite.environments.multi_agent import is_parallel_game
 from alf_lite.environments.turns import is_game_of_turns
 from alf_lite.processes.machine import resolve_device, torch_threads
 from alf_lite.runtime.own_inputs import with_inputs_that_suit
@@ -38,5 +41,11 @@ def build_algorithm(config: TrainerConfig, env: Any) -> Algorithm:
         raise UserError(
             f"this game takes turns, and {algorithm.name} would add up all players' rewards. Use it as "
             "SelfPlayAlgorithm.policy_ctor, or name the game's parallel_env."
+        )
+    agents = env.observation_spec().values() if is_parallel_game(env.observation_spec()) else ()
+    if not hasattr(algorithm, "policies_of") and any(get_field(each["observation"], ACTION_MASK) for each in agents):
+        algorithm._refuse(
+            f"this game's agents have an {ACTION_MASK}, which {algorithm.name} alone would ignore. Use the conf "
+            "'multi_agent'."
         )
     return algorithm.to(device)

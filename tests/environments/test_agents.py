@@ -79,6 +79,11 @@ def test_masks_in_the_infos_are_obeyed_and_the_agents_numbers_are_logged():
     assert policy({"a": {"observation": np.zeros(2), "action_mask": [0, 0, 1]}}) == {"a": 2}
 
 
+def test_one_policy_for_a_whole_game_with_masks_is_refused():
+    with pytest.raises(UserError, match="Use the conf 'multi_agent'"):
+        trained("ppo", Table, masks_from=0)
+
+
 def test_that_holds_for_a_game_of_turns():
     trained("self_play", MaskedTurns, ["moves"])
     assert metrics_of()[-1]["moves"] == 4
