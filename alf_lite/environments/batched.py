@@ -146,6 +146,9 @@ class BatchedEnvironment(Reachable, Rendering):
         """From now on, a step that loses a life has a discount of 0."""
         self._lives = np.full(self.batch_size, np.nan)
 
+    def check_rounding(self) -> None:
+        self._ask_first_shard("check_rounding")
+
     def reseed(self, seed: int) -> None:
         """Have the next ``reset`` of a batch of one start as it would in a new one with this seed."""
         self._ask_first_shard("reseed", [seed])

@@ -67,6 +67,8 @@ def store(target: np.ndarray, value: Any, name: str, leaf: Leaf | None = None) -
         value = value.reshape(target.shape)
     if leaf and leaf.may_reject(value.dtype) and (stray := stray_value(value, leaf.low, leaf.high)):
         raise UserError(f"the environment returned {name} with the value {stray}.")
+    if leaf and leaf.rounding:
+        leaf.rounding = leaf.rounding.see(value)
     target[...] = value
 
 

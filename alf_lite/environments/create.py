@@ -89,6 +89,8 @@ def create_environment(
     info_keys = [*dict.fromkeys([*info_keys, LIVES])] if counts_lives else info_keys
 
     def finished(env: Any) -> Any:
+        if isinstance(env, BatchedEnvironment) and not batch_size and model_version >= 3:
+            env.check_rounding()
         if counts_lives:
             if not (isinstance(env, BatchedEnvironment) and LIVES in env.description.info_keys):
                 env.close()

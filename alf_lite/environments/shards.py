@@ -15,6 +15,7 @@ from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.environments import boundary
 from alf_lite.environments.access import Request
+from alf_lite.environments.rounding import RoundingCheck
 from alf_lite.environments.spaces import Leaf, leaves_of
 from alf_lite.processes.worker import Portable
 
@@ -81,6 +82,11 @@ class Shard:
         """In a worker: use these rows of the arrays that an open file holds."""
         dtype, views = StepArrays.layout(self.description, batch_size)
         self.attach(views(mmap.mmap(descriptor, dtype.itemsize)), rows)
+
+    def check_rounding(self) -> None:
+        """Refuse observations that lose their digits as float32, once the first steps show that."""
+        for leaf, array in self._observations:
+            leaf.rounding = RoundingCheck(leaf.name, leaf.shape, len(array))
 
     def reseed(self, seeds: Sequence[int]) -> None:
         """Use these seeds at the next ``reset``."""

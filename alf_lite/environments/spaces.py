@@ -10,6 +10,7 @@ from alf_lite.checks.errors import UserError
 from alf_lite.data import nest
 from alf_lite.data.nest import Nest
 from alf_lite.data.text import code_points
+from alf_lite.environments.rounding import RoundingCheck
 
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -34,6 +35,7 @@ class Leaf:
             high = np.minimum(high, np.iinfo(np.int64).max)
         with np.errstate(over="ignore"):
             self.low, self.high = low.astype(self.dtype), high.astype(self.dtype)
+        self.rounding: RoundingCheck | None = None
         self._is_whole = self.dtype.kind != "f"
         self._takes_any_byte = is_bytes and not self.low.any() and bool((self.high == 255).all())
 
