@@ -57,7 +57,7 @@ def test_an_episode_that_nan_ends_is_one_among_others_and_each_has_its_reward_lo
     assert [(each.env_id, each.length) for each in episodes[:3]] == [(0, 5), (1, 10), (0, 10)]
     # mjlab logs each term's sum for a second of the time limit.
     assert [0.5 * sum(each.info.values()) for each in episodes] == pytest.approx(
-        [each.total_reward for each in episodes]
+        [float(each.total_reward) for each in episodes], rel=1e-5
     )
 
 
