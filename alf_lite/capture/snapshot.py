@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from alf_lite.capture.traceable import is_users
 
 _OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
+_MEMBERS = ("_parameters", "_buffers", "_modules")
 _CONTAINERS = (dict, list, set, collections.deque)
 # A larger container holds data, not settings, and only its length is watched.
 _MOST_ENTRIES = 1000
@@ -32,6 +33,7 @@ class Snapshot:
         parts = [each for part in parts for each in (part.modules() if isinstance(part, nn.Module) else [part])]
         self._places: list[tuple[str, Any, Any]] = []
         self._owned: list[tuple[str, Any]] = []
+        self._empty: list[Any] = []
         self._seen = {id(each) for part in parts for each in (part, vars(part).get("env"))}
         for part in parts:
             self._add_part(part)
@@ -44,6 +46,8 @@ class Snapshot:
 
     def is_current(self) -> bool:
         if [*map(len, self._containers)] != self._sizes or [*map(_REQUIRES_GRAD, self._weights)] != self._flags:
+            return False
+        if any(self._empty):
             return False
         if (addresses := [*map(Tensor.data_ptr, self._weights)]) != self._addresses:  # Somebody has set ``data``.
             if self._present_layouts() != self._layouts:
@@ -75,8 +79,8 @@ class Snapshot:
         self._watch(name, own, [key for key in own if key not in _OF_EVERY_MODULE])
         for key, value in own.items():
             if key in _OF_EVERY_MODULE:
-                if value and isinstance(value, dict):
-                    self._watch(name, value, value)
+                if key in _MEMBERS:
+                    self._watch(name, value, value) if value else self._empty.append(value)
             # A function of no arguments is a schedule, which each replay calls anyway.
             elif value.__code__.co_argcount if _is_code(value) else is_users(type(part)):
                 self._follow(name, value)

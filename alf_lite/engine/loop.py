@@ -44,15 +44,14 @@ class Engine:
         self.trajectory_observers: list[Callable[[Arrays], None]] = []
         self._store_seconds: float | None = None
         self._suspect = ""
+        self._followed: object = None
 
     def iterate(self) -> int:
         """One iteration; returns the environment steps that it took."""
         run, before = self.run, self.run.env_steps
         run.summary_due = (run.iteration + 1) % run.config.summary_interval == 0 or run.iteration == 0
-        if self._changes.follow():
-            self.learner.refuse_idle_settings()
         # While collecting, other threads would only take cores from the environment's workers.
-        with run.active(), torch_threads(1), steady(self.algorithm):
+        with run.active(), torch_threads(1), self._steady_after_changes():
             start = time.perf_counter()
             with run.waiting():
                 unroll, counts = self.supplier.take()
@@ -97,7 +96,7 @@ class Engine:
         self.learner = Learner(self.algorithm, self.run, self.source, self.local.capture)
         self.local.needs_graph = lambda: not self.learner.recomputes
         self.local.is_kept = not traceable.is_built_in([self.source, *self.algorithm.modules()])
-        self._changes, self.is_built = ModelChanges(self.algorithm), True
+        self.changes, self.is_built = ModelChanges(self.algorithm), True
 
     @functools.cached_property
     def source(self) -> BatchSource:
@@ -116,6 +115,15 @@ class Engine:
                     observer(episode._replace(env_steps=self.run.env_steps + episode.env_steps))
             self.run.env_steps += steps
         return unroll if all(has_one for has_one, _ in reports) else None
+
+    def _steady_after_changes(self) -> contextlib.AbstractContextManager[None]:
+        """Follow what has been changed since the last iteration. A capture's snapshot, if there is one, shows that."""
+        capture = self.local.capture
+        snapshot = capture.snapshot if capture and capture.is_unchanged(self.run) else None
+        if (snapshot is None or snapshot is not self._followed) and self.changes.follow():
+            self.learner.refuse_idle_settings()
+        self._followed = snapshot
+        return steady(self.algorithm)
 
     def _blaming(self) -> contextlib.AbstractContextManager[None]:
         """Once the steps hold something that can ruin the weights, a divergence is reported with that as its cause."""

@@ -4,11 +4,14 @@ import itertools
 import operator
 from typing import Any
 
+import numpy as np
+
 from alf_lite.capture.traceable import is_users
 from alf_lite.checks.errors import UserError, did_you_mean
 from alf_lite.ops import torch_private
 from alf_lite.settings.parameters import parameters_of
 
+_PLAIN = (int, float, str, type(None))
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _OPTIMIZER = operator.attrgetter("default_optimizer")
 
@@ -17,7 +20,8 @@ class ModelChanges:
     """Optimizers and target networks hold on to parts of the model. Their ``relink`` hands them the successors."""
 
     def __init__(self, algorithm: Any) -> None:
-        self._algorithm = algorithm
+        self._algorithm, self._as_built = algorithm, _plain_attributes(algorithm)
+        self._changed: dict[str, Any] = {}
         self._note()
 
     def follow(self) -> bool:
@@ -42,6 +46,13 @@ class ModelChanges:
                 module.relink(replaced)
         self._note()
         return True
+
+    def changed_attributes(self) -> dict[str, Any]:
+        """The numbers, flags and strings that have ever been changed, for ``set_attributes`` in a collector."""
+        for path, value in _plain_attributes(self._algorithm).items():
+            if value is not ... and (path in self._changed or value != self._as_built.get(path, value)):
+                self._changed[path] = value
+        return dict(self._changed)
 
     def _present(self) -> list[int]:
         return [*map(id, itertools.chain(*self._tables, map(_OPTIMIZER, self._owners)))]
@@ -70,3 +81,21 @@ class ModelChanges:
                     )
                 names.add(name)
         self._attribute_count = sum(map(len, self._attributes))
+
+
+def set_attributes(algorithm: Any, values: dict[str, Any]) -> None:
+    """Of its modules, by path. Only attributes that it has are set."""
+    known = _plain_attributes(algorithm) if values else {}
+    for path in values.keys() & known.keys():
+        owner, _, name = path.rpartition(".")
+        setattr(algorithm.get_submodule(owner), name, values[path])
+
+
+def _plain_attributes(algorithm: Any) -> dict[str, Any]:
+    """The public ones. Anything but a number, a flag or a string, such as a schedule, is given as ``...``."""
+    return {
+        f"{path}.{name}": value.item() if isinstance(value, np.generic) else value if isinstance(value, _PLAIN) else ...
+        for path, module in algorithm.named_modules()
+        for name, value in vars(module).items()
+        if not name.startswith("_")
+    }

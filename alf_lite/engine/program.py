@@ -14,6 +14,7 @@ from alf_lite.capture.recording import Recording, record
 from alf_lite.capture.snapshot import Snapshot
 from alf_lite.checks.errors import UserError, WorkerError
 from alf_lite.data.nest import Nest
+from alf_lite.networks import modes
 from alf_lite.ops import torch_private
 from alf_lite.runtime import run
 
@@ -36,6 +37,7 @@ class Capture:
         self.device, self.is_forced = algorithm.device, compile is True
         self._algorithm, self._settings = algorithm, settings
         self.snapshot: Snapshot | None = None
+        self._modes: list[bool] = []
         self._checked_at: object = None
         self.is_built_in = traceable.is_built_in(algorithm.modules())
         self._objection: str | None = None
@@ -59,10 +61,27 @@ class Capture:
         self._checked_at = current.activation
         if self.has_hooks or self._hooks_registered != torch_private.hooks_registered():
             self._look_for_hooks()
-        if not self.refusal and not (self.snapshot and self.snapshot.is_current()):
-            self.snapshot = Snapshot([self._algorithm, *self._settings()])
+        if not self.refusal and not self._is_current():
+            self.snapshot, self._modes = Snapshot([self._algorithm, *self._settings()]), self._present_modes()
             self._look_for_objections()
             self._look_for_hooks()
+
+    def is_unchanged(self, current: run.Run) -> bool:
+        """Whether all is as it was recorded. If so, ``check`` need not look again."""
+        if self.refusal or self._hooks_registered != torch_private.hooks_registered() or not self._is_current():
+            return False
+        self._checked_at = current.activation
+        return True
+
+    def _is_current(self) -> bool:
+        return self.snapshot is not None and self.snapshot.is_current() and self._modes == self._present_modes()
+
+    def _present_modes(self) -> list[bool]:
+        """Those of dropout and batch statistics in an update. A snapshot is taken while all of them are off."""
+        if not (found := modes.regularizers(self._algorithm)):
+            return []
+        with modes.regularized(self._algorithm):
+            return [each.training for each in found]
 
     def _look_for_hooks(self) -> None:
         #: A hook is Python that must run at each call, so nothing is compiled until it is removed.

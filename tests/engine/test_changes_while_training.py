@@ -10,7 +10,9 @@ from torch import nn
 from torch.nn.modules import module as every_module
 
 from alf_lite import Callback, UserError, algorithms, networks, optimizers
+from alf_lite.algorithms.algorithm import training_engine_of
 from alf_lite.capture import backends
+from alf_lite.engine.model_changes import set_attributes
 from tests.building import REPLAY, build, quickly, trained, with_adam, world
 from tests.engine.test_capture import Greedy, programs_of
 
@@ -150,6 +152,36 @@ def test_a_copy_that_is_kept_on_the_algorithm_is_left_alone():
     algorithm = warmed(False, with_adam(algorithms.SacAlgorithm), "Aim", **REPLAY)
     algorithm.best_actor = copy.deepcopy(algorithm.actor)
     assert moved(algorithm, algorithm.best_actor) == {False} and moved(algorithm, algorithm.actor) == {True}
+
+
+def test_a_dropout_that_is_switched_off_and_on_again_is_followed():
+    def losses_under(compile):
+        torch.manual_seed(0)
+        value = nn.Sequential(nn.Linear(1, 8), nn.Dropout(), nn.Linear(8, 1))
+        algorithm = warmed(compile, with_adam(algorithms.PPOAlgorithm, 0.0, value_network_ctor=value), "Counter")
+        for training in (False, False, False, False, True):
+            next(each for each in algorithm.modules() if isinstance(each, nn.Dropout)).train(training)
+            algorithm.train_iter()
+            yield algorithm._run.engines[algorithm].statistics()["extra/value_loss"]
+
+    assert [*losses_under("auto")] == pytest.approx([*losses_under(False)], rel=1e-4)
+
+
+def test_a_layer_that_is_appended_to_an_empty_list_is_trained():
+    value = functools.partial(networks.ValueNetwork, fc_layer_params=())
+    algorithm = warmed("auto", with_adam(algorithms.PPOAlgorithm, value_network_ctor=value))
+    algorithm.value.layers.append(layer := nn.Linear(3, 3))
+    assert moved(algorithm, layer) == {True}
+
+
+def test_changed_numbers_can_be_handed_to_a_copy():
+    first, second = (build(with_adam(algorithms.DqnAlgorithm), world("Bandit"), **REPLAY) for _ in range(2))
+    changes, before = training_engine_of(first).changes, first.gamma
+    assert changes.changed_attributes() == {}
+    for gamma in (0.5, before):
+        first.gamma, first.epsilon, first.target_q.tau = gamma, 0.25, 0.75
+        set_attributes(second, changes.changed_attributes())
+        assert (second.gamma, second.epsilon, second.target_q.tau) == (gamma, 0.25, 0.75)
 
 
 def test_a_new_dropout_is_off_while_collecting():
