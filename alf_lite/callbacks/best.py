@@ -40,7 +40,10 @@ class BestKeeper(Callback):
 
     def on_start(self, trainer: Any) -> None:
         if (saved := Checkpointer(self._folder, best=self)).has_checkpoint():
-            saved.load()
+            try:
+                saved.load()
+            except UserError as error:
+                raise UserError(f"{error} To resume without the best weights so far, remove {self._folder}.") from None
 
     def on_metrics(self, trainer: Any, metrics: dict[str, Any]) -> None:
         score = metric_in(metrics, self._metric, "TrainerConfig.keep_best")

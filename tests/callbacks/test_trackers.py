@@ -64,7 +64,8 @@ json.dump(seen, open("seen.json", "w"))
     ids=["wandb", "mlflow"],
 )
 def test_a_tracker_holds_the_settings_and_every_line_under_one_run(logger, read):
-    run_isolated("python", "-c", TRAIN_AND_RESUME.format(logger) + read)
+    run_isolated("python", "-c", TRAIN_AND_RESUME.format(logger) + read, "--uri=postgresql://me:hunter2@host/db")
+    assert not [path for path in Path("run").rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
     seen, lines = json.loads(Path("seen.json").read_text()), metrics_of()
     assert seen["runs"] == 1 and seen["returns"] == [[line["env_steps"], line["return"]] for line in lines]
     assert len(lines) == 3 and set(lines[-1]) <= set(seen["names"])

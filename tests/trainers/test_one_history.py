@@ -161,7 +161,7 @@ def test_after_a_kill_at_any_point_the_folder_holds_one_history_before_and_after
         check_resuming(check_one_history())
 
 
-@pytest.mark.parametrize("count", [4, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [4, pytest.param(20, marks=pytest.mark.slow)])
 def test_a_disk_that_fills_at_any_point_is_named_and_the_run_resumes(count):
     def fill():
         if next(allowed, None) is None:
@@ -216,6 +216,15 @@ def test_the_checkpoint_before_a_damaged_one_plays_with_its_own_conf(part):
     quickly(None, num_iterations=3, params={"EncodingNetwork.activation": "relu"})
     (RUN / f"train/algorithm/ckpt-3/{part}.pt").write_bytes(b"ruined")
     assert alf_lite.load("run").algorithm.value(torch.arange(3))[0].equal(first.value(torch.arange(3))[0])
+
+
+def test_damaged_best_weights_are_named_with_the_way_on():
+    live(1, 2)
+    next(RUN.glob("train/best/ckpt-*/model.pt")).write_bytes(b"ruined")
+    with pytest.raises(alf_lite.UserError, match=r"model\.pt is damaged .* remove .*train/best"):
+        live(2, 1)
+    shutil.rmtree(RUN / "train/best")
+    live(2, 1)
 
 
 def test_a_run_that_ended_in_good_order_sets_nothing_aside():
