@@ -8,6 +8,7 @@ import torch
 from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.algorithms.building import build_algorithm
 from alf_lite.distributed.packing import pack, unpack
+from alf_lite.engine.model_changes import set_attributes
 from alf_lite.engine.suppliers import StepCounts
 from alf_lite.environments.access import Request, reach
 from alf_lite.networks.modes import steady
@@ -56,6 +57,7 @@ class CollectorProcess:
         if weights is not None:
             self._algorithm.load_state_dict(weights)
         self.engine.run.load_state_dict(counters)
+        set_attributes(self._algorithm, counters.get("attributes", {}))
         config, supplier = self._config, self.engine.local
         with self.engine.run.active(), steady(self._algorithm):
             options = False, not self._for_replay, config.complete_episodes

@@ -90,7 +90,8 @@ class Fleet:
 
     def take(self) -> tuple[Unroll | None, list[StepCounts]]:
         """Hand out the present weights, then wait for a batch of unrolls that are fresh enough."""
-        release = _Release(self._run.iteration, pack(self._algorithm.state_dict()), self._run.state_dict())
+        counters = {**self._run.state_dict(), "attributes": engine_of(self._algorithm).changes.changed_attributes()}
+        release = _Release(self._run.iteration, pack(self._algorithm.state_dict()), counters)
         with self._changed:
             self._release, self._is_taking = release, True
             self._changed.notify_all()
