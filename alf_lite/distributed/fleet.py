@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from alf_lite.algorithms.algorithm import engine_of
+from alf_lite.algorithms.algorithm import training_engine_of
 from alf_lite.checks.errors import UserError, WorkerError, WorkerLostError
 from alf_lite.distributed.deliveries import Delivery, side_by_side
 from alf_lite.distributed.joining import Door, JoinedCollector
@@ -50,8 +50,9 @@ class Fleet:
     """
 
     def __init__(self, options: Any, builder: PortableCall, algorithm: Any, remote: Any = None) -> None:
-        engine = engine_of(algorithm)
+        engine = training_engine_of(algorithm)
         self._options, self._algorithm, self._run, self._source = options, algorithm, engine.run, engine.source
+        self._changes = engine.changes
         # Every call and the latest value of each attribute, for a collector that joins or replaces a dead one.
         self._requests: dict[object, Portable] = {}
         self._reaching, self._first_iteration = threading.Lock(), self._run.iteration
@@ -90,7 +91,7 @@ class Fleet:
 
     def take(self) -> tuple[Unroll | None, list[StepCounts]]:
         """Hand out the present weights, then wait for a batch of unrolls that are fresh enough."""
-        counters = {**self._run.state_dict(), "attributes": engine_of(self._algorithm).changes.changed_attributes()}
+        counters = {**self._run.state_dict(), "attributes": self._changes.changed_attributes()}
         release = _Release(self._run.iteration, pack(self._algorithm.state_dict()), counters)
         with self._changed:
             self._release, self._is_taking = release, True
