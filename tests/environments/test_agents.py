@@ -133,6 +133,7 @@ def test_each_agent_gets_its_own_steps_whatever_the_ids_and_their_order(ids, ord
     assert_close(by_seat(other), by_seat(Table(("a", "b", "c"), (1, 2, 3))), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_the_trained_weights_do_not_depend_on_the_type_or_the_listed_order_of_ids():
     games = [{"ids": ("a", "b")}, {"ids": (0, 1), "listed": lambda ids: ids[::-1]}, {"ids": ((0, "x"), (1, "x"))}]
     first, *others = (

@@ -53,6 +53,7 @@ def test_every_way_to_name_it_gives_the_same_steps(seed, count):
     assert_close(others, [first] * len(others), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_every_way_to_name_it_trains_the_same_weights():
     options = {"params": {"create_environment.num_parallel_environments": 2}, "compile": False, "num_iterations": 1}
     first, *others = (
