@@ -109,4 +109,5 @@ def _keys(accessor: optree.PyTreeAccessor) -> list[Any]:
 
 
 def _path(root: str, accessor: optree.PyTreeAccessor) -> str:
-    return (root + "".join(f".{key}" if isinstance(key, str) else f"[{key}]" for key in _keys(accessor))).lstrip(".")
+    below = "".join(f".{key}" if isinstance(key, str) else f"[{key}]" for key in _keys(accessor))
+    return root + below if root else below.removeprefix(".")
