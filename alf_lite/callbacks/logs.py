@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +31,8 @@ class RunLogs(Callback):
         self._columns = header if rows else []
         if not rows:
             self._episodes.truncate(0)
-        elif (
-            as_text := [info_name(name, _FORMULA) for name in header]
-        ) != header:  # Earlier releases wrote such names.
-            self._set_columns(as_text)
+        elif formulas := {name for name in header if re.match(_FORMULA, name)}:  # Earlier releases wrote those.
+            self._set_columns([info_name(name, _FORMULA) if name in formulas else name for name in header])
 
     def on_episode(self, trainer: Any, episode: Episode) -> None:
         reward = episode.total_reward

@@ -11,22 +11,8 @@ from alf_lite.runtime.metrics import MetricSet
 from tests import worlds
 from tests.building import REPLAY, OffPolicySpy, metrics_of, trainer_for
 
-ODD = [
-    "=1+1",
-    "+1",
-    "-1",
-    "@SUM(A1)",
-    "\t=1",
-    "a\nb",
-    "a\rb",
-    "a\u2028b",
-    'a,"b"',
-    "../../x",
-    "/x",
-    "[red]",
-    "a[0]",
-    "a(0)",
-]
+FORMULAS = ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1"]
+ODD = [*FORMULAS, "a\nb", "a\rb", "a\u2028b", 'a,"b"', "../../x", "/x", "[red]", "a[0]", "a(0)"]
 TAKEN = ["return", "return_std", "seconds", "iteration", "env_steps", "episode_length", "steps_per_second"]
 TAKEN += ["eval_return", "loss/loss", "extra/x", "replay_ratio", "info_seconds"]
 COLUMNS = ["length", "env_id", "info_length"]
@@ -57,9 +43,10 @@ def test_each_key_is_logged_beside_the_runs_own_numbers_and_the_run_resumes():
     own = "iteration", "env_steps", "return", "return_std", "episode_length", "eval_return"
     assert [line[name] for name in own] == [2, 12, 3, 0, 3, 3] and line["replay_ratio"] < 1000
 
-    assert [list(map(float, row.values())) for row in rows] == [[3 * n, 0, 3, 3, *VALUES.values()] for n in range(1, 5)]
-    assert not [name for name in rows[0] if name.strip()[0] in "=+-@"]
-    assert all(key in name for key, name in zip(KEYS, list(rows[0])[4:], strict=True))
+    renamed = {*FORMULAS, *COLUMNS, "return", "env_steps"}
+    columns = {"env_id": 0, "return": 3, "length": 3} | {"info_" * (key in renamed) + key: VALUES[key] for key in KEYS}
+    numbers = [{name: float(text) for name, text in row.items()} for row in rows]
+    assert numbers == [{"env_steps": 3 * number, **columns} for number in range(1, 5)]
 
     events = EventAccumulator("run/train").Reload()
     for key in KEYS:
