@@ -45,8 +45,10 @@ class Learner:
         algorithm, name = self._algorithm, type(self._algorithm).__name__
         if self._model_version < 3 or not algorithm.update_rules():
             return
-        # An on-policy update must see the policy that acted.
-        if algorithm.is_on_policy() and (idle := [each for each in modes.regularizers(algorithm) if each.training]):
+        # An on-policy update must see the policy that acted. A child with an environment has a learner of its own.
+        apart = {each for child in algorithm.child_algorithms().values() if child.config for each in child.modules()}
+        idle = [each for each in modes.regularizers(algorithm) if each.training and each not in apart]
+        if idle and algorithm.is_on_policy():
             raise UserError(
                 f"{name} is on-policy, so it cannot train with {type(idle[0]).__name__}'s dropout or batch statistics. "
                 "Remove that layer, call .eval() on it, or use PPO."

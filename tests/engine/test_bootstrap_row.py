@@ -66,7 +66,9 @@ def test_an_unroll_that_changes_its_steps_is_trained_on_its_own_steps_alone(on_p
     assert {reward for batch in spy.batches for reward in batch.reward[1:][batch.valid[:-1]].tolist()} == {11}
 
 
-@pytest.mark.parametrize("kind", [algorithms.ActorCriticAlgorithm, algorithms.PPOAlgorithm])
+@pytest.mark.parametrize(
+    "kind", [algorithms.ActorCriticAlgorithm, pytest.param(algorithms.PPOAlgorithm, marks=pytest.mark.slow)]
+)
 def test_it_trains_as_the_built_in_unroll_does_with_memory_and_transformers(kind):
     def after(ctor):
         torch.manual_seed(0)

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 from torch.nn.modules import module as every_module
 
-from alf_lite import Callback, UserError, algorithms, networks, optimizers
+from alf_lite import Callback, Collectors, UserError, algorithms, networks, optimizers
 from alf_lite.algorithms.algorithm import training_engine_of
 from alf_lite.capture import backends
 from alf_lite.engine.model_changes import set_attributes
-from tests.building import REPLAY, build, quickly, trained, with_adam, world
+from tests.building import REPLAY, build, quickly, trained, trainer_for, with_adam, world
 from tests.engine.test_capture import Greedy, programs_of
 
 pytestmark = pytest.mark.compiles
@@ -84,6 +84,17 @@ def test_a_hook_reaches_a_declared_or_on_policy_algorithm_under_compile_true(cto
         assert not any(each.grad.any() for each in algorithm.actor.parameters())
 
 
+@pytest.mark.slow
+def test_hooks_reach_an_update_that_torch_compile_has_traced():
+    undeclared, calls = type("Mine", (algorithms.PPOAlgorithm,), {"describe_episode": lambda self, episode: {}}), []
+    with torch.compiler.set_stance(force_backend="eager"):
+        algorithm = trained(with_adam(undeclared, **SMALL), world("Bandit", 4), 1, compile=True)
+        HOOKS["forward"](algorithm.value.value, lambda *_: calls.append(1) if torch.is_grad_enabled() else None)
+        algorithm.value.value.bias.register_hook(lambda gradient: gradient * 0)
+        algorithm.train_iter()
+    assert len(calls) == 4 and not algorithm.value.value.bias.grad.any()
+
+
 def test_a_callbacks_hook_is_called_in_each_iteration_of_a_run():
     class Hooking(Callback):
         def on_iteration(self, trainer):
@@ -103,7 +114,7 @@ REPLACEMENTS = {
 }
 
 
-@both_ways
+@pytest.mark.parametrize("compile", [False, pytest.param("auto", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("replace", REPLACEMENTS.values(), ids=REPLACEMENTS)
 def test_a_new_parameter_is_trained_and_the_others_keep_their_moments(replace, compile):
     algorithm = warmed(compile)
@@ -154,6 +165,7 @@ def test_a_copy_that_is_kept_on_the_algorithm_is_left_alone():
     assert moved(algorithm, algorithm.best_actor) == {False} and moved(algorithm, algorithm.actor) == {True}
 
 
+@pytest.mark.slow
 def test_a_dropout_that_is_switched_off_and_on_again_is_followed():
     def losses_under(compile):
         torch.manual_seed(0)
@@ -184,6 +196,20 @@ def test_changed_numbers_can_be_handed_to_a_copy():
         assert (second.gamma, second.epsilon, second.target_q.tau) == (gamma, 0.25, 0.75)
 
 
+@pytest.mark.slow
+def test_a_number_that_a_callback_changes_reaches_the_collectors():
+    class Greedier(Callback):
+        def on_iteration(self, trainer):
+            trainer.algorithm.epsilon = 0.0
+
+    ctor = with_adam(algorithms.DqnAlgorithm, 0.0, epsilon=1.0)
+    options = {"collectors": Collectors(1, synchronous=True), "callbacks": [Greedier()], "unroll_length": 20, **REPLAY}
+    trainer = trainer_for(lambda: world("Counter", 1, {"step": 0.0}), ctor, None, num_iterations=2, **options)
+    trainer.train(show_progress=False)
+    actions = training_engine_of(trainer.algorithm).source.shards.buffers[0].everything().action
+    assert [len(each.unique()) for each in (actions[:20], actions[-15:])] == [2, 1]
+
+
 def test_a_new_dropout_is_off_while_collecting():
     algorithm, modes = warmed(False), set()
     algorithm.value.value = nn.Sequential(dropout := nn.Dropout(), algorithm.value.value)
@@ -196,6 +222,7 @@ ADAPTIVE = with_adam(algorithms.PPOAlgorithm, kl_target=0.01, adaptive_lr=True, 
 WRAPPED = with_adam(algorithms.Agent, rl_algorithm_cls=functools.partial(algorithms.PPOAlgorithm, **SMALL))
 
 
+@pytest.mark.slow
 @both_ways
 @pytest.mark.parametrize("ctor", [ADAPTIVE, WRAPPED])
 def test_another_default_optimizer_moves_all_that_the_first_did(ctor, compile):
