@@ -140,9 +140,10 @@ def test_a_run_keeps_its_model_version():
     for name, version in (("senses", 1), ("recurrent_ppo", 1)):
         assert train.main([f"--root_dir={shutil.copytree(V1 / name, name)}", more, "--trust"]) == 0
         assert versions(name) == [(1, None), (2, version)]
+    lines = Path("senses/config.gin").read_text().splitlines()
+    Path("own.gin").write_text("\n".join(each for each in lines if not ("Critic" in each or "replay" in each)))
     for root, start, version in (("new", None, 3), ("continued", "senses", 1)):
-        flags = "--conf=senses/config.gin", "--conf_param=TrainerConfig.replay_buffer_length=1024"
-        flags += f"--conf_param=TrainerConfig.init_from={start!r}", "--trust"
+        flags = "--conf=own.gin", f"--conf_param=TrainerConfig.init_from={start!r}", "--trust"
         assert train.main([f"--root_dir={root}", *flags]) == 0
         assert versions(root) == [(2, version)]
     assert export.main(["--root_dir=new"]) == 0
