@@ -9,7 +9,7 @@ from alf_lite.runtime.run import Run
 from alf_lite.settings import record
 from alf_lite.settings.trainer_config import CONFIG_FILE
 from alf_lite.storage.run_folder import SETTINGS_FILE, UNSAVED, write_atomically
-from alf_lite.storage.run_record import replace_conf
+from alf_lite.storage.run_record import replace_conf, replace_specs
 from alf_lite.storage.stored_specs import StoredSpecs
 
 
@@ -34,7 +34,7 @@ class RecordKeeper(Callback):
     def write(self) -> None:
         if not self._is_written:
             replace_conf(self._root, self._conf_text, self._resumed_at)
+            replace_specs(self._root, StoredSpecs.of(self._run.env).text(), self._resumed_at)
             used = {"settings": self._settings, "versions": record.versions()}
             write_atomically(self._root / SETTINGS_FILE, json.dumps(used, indent=1) + "\n")
-            StoredSpecs.of(self._run.env).write(self._root)
             self._is_written = True

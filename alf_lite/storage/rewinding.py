@@ -41,10 +41,11 @@ def rewind(root: Path, run: Run) -> None:
         for step in reversed(checkpointer.steps()):
             if step > iteration:
                 checkpointer.move(step, place(folder))
-    if confs := [path for until, path in run_folder.earlier_confs(root) if until > iteration]:
-        if iteration:
-            _copy(confs[0], run_folder.earlier_conf(root, iteration))
-        for path in reversed(confs):
+    for present in (root / CONFIG_FILE, root / run_folder.SPECS_FILE):
+        later = [path for until, path in run_folder.earlier_versions(present) if until > iteration]
+        if later and iteration:
+            _copy(later[0], run_folder.earlier_version(present, iteration))
+        for path in reversed(later):
             path.rename(place(path))
     for path in written_after(root / run_folder.TRAJECTORIES, iteration):
         path.rename(place(path))

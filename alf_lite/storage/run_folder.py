@@ -24,11 +24,11 @@ SET_ASIDE = "set-aside"
 EVENT_FILES = ("train/events.out.tfevents.*", "eval/events.out.tfevents.*")
 CHECKPOINT_FOLDERS = ("train/algorithm", "train/best", "train/best/earlier", "train/learners/*")
 
-_EARLIER_CONFS = "config-until-*.gin"
 # The folders that a run writes in, and all that it writes, moves or deletes.
 _FOLDERS = ("train", "eval", "train/learners", *CHECKPOINT_FOLDERS, TRAJECTORIES, SET_ASIDE, "wandb")
 _WRITTEN = (
-    *(CONFIG_FILE, _EARLIER_CONFS, SETTINGS_FILE, SPECS_FILE, METRICS_FILE, EPISODES_FILE, UNSAVED),
+    *(CONFIG_FILE, SETTINGS_FILE, SPECS_FILE, METRICS_FILE, EPISODES_FILE, UNSAVED),
+    *("config-until-*.gin", "specs-until-*.txt"),
     *("wandb_run.txt", "mlflow_run.txt", f"{TRAJECTORIES}/episode-*", *EVENT_FILES),
     *(f"{folder}/*" for folder in (*CHECKPOINT_FOLDERS, SET_ASIDE)),
 )
@@ -57,14 +57,15 @@ def learner_dir(root_dir: str | os.PathLike[str], rank: int) -> Path:
     return Path(root_dir, "train", "learners", str(rank))
 
 
-def earlier_conf(root_dir: Path, until: int) -> Path:
-    return root_dir / _EARLIER_CONFS.replace("*", str(until))
+def earlier_version(path: Path, until: int | str) -> Path:
+    """Where the conf or the specs of the checkpoints up to that iteration are kept, once they have been replaced."""
+    return path.with_stem(f"{path.stem}-until-{until}")
 
 
-def earlier_confs(root_dir: Path) -> list[tuple[int, Path]]:
-    """Oldest first, each with the last iteration that it trained."""
-    named = ((path.stem.rpartition("-")[2], path) for path in root_dir.glob(_EARLIER_CONFS))
-    return sorted((int(until), path) for until, path in named if until.isdecimal())
+def earlier_versions(path: Path) -> list[tuple[int, Path]]:
+    """Oldest first, each with its last iteration."""
+    named = ((each.stem.rpartition("-")[2], each) for each in path.parent.glob(earlier_version(path, "*").name))
+    return sorted((int(until), each) for until, each in named if until.isdecimal())
 
 
 def holds_run(root_dir: str | os.PathLike[str]) -> bool:

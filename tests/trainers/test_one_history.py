@@ -12,6 +12,7 @@ import sys
 import threading
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -20,7 +21,8 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 import alf_lite
 from alf_lite import Checkpointer
 from alf_lite.storage.checkpointer import checkpoint_path
-from alf_lite.storage.run_record import conf_file
+from alf_lite.storage.run_record import conf_file, specs_file
+from alf_lite.storage.stored_specs import StoredSpecs
 from tests.building import Spy, metrics_of, quickly, trainer_for, world
 
 RUN = Path("run")
@@ -216,6 +218,20 @@ def test_the_checkpoint_before_a_damaged_one_plays_with_its_own_conf(part):
     quickly(None, num_iterations=3, params={"EncodingNetwork.activation": "relu"})
     (RUN / f"train/algorithm/ckpt-3/{part}.pt").write_bytes(b"ruined")
     assert alf_lite.load("run").algorithm.value(torch.arange(3))[0].equal(first.value(torch.arange(3))[0])
+
+
+def test_each_checkpoint_keeps_the_specs_that_it_was_trained_on():
+    def train(iterations, high):
+        space = gym.spaces.Box(0, high, (1,))
+        quickly(env="tests.worlds:Counter", num_iterations=iterations, params={"Counter.action_space": space})
+
+    def high_of(checkpoint):
+        return StoredSpecs.parse(specs_file(RUN, checkpoint).read_text(), "").action.maximum
+
+    train(2, 1), train(3, 50)
+    assert (high_of(2), high_of("latest")) == (1, 50)
+    damage(3), damage(2), train(2, 7)
+    assert (high_of(1), high_of(2)) == (1, 7)
 
 
 def test_damaged_best_weights_are_named_with_the_way_on():
