@@ -62,7 +62,7 @@ class Capture:
         if self.has_hooks or self._hooks_registered != torch_private.hooks_registered():
             self._look_for_hooks()
         if not self.refusal and not self._is_current():
-            self.snapshot, self._modes = Snapshot([self._algorithm, *self._settings()]), self._present_modes()
+            self._modes, self.snapshot = self._present_modes(), Snapshot([self._algorithm, *self._settings()])
             self._look_for_objections()
             self._look_for_hooks()
 
