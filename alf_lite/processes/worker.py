@@ -24,6 +24,8 @@ import cloudpickle
 from alf_lite.checks.errors import UserError, WorkerError, WorkerLostError, message_of
 
 EXIT_SECONDS = 2.0
+#: Whether this process is a worker.
+is_serving = False
 
 #: The class of the error to raise, or ``None``; and its message, or the result.
 Answer = tuple[type[Exception] | None, Any]
@@ -153,6 +155,8 @@ class ProcessWorker(Worker):
 
 
 def serve(socket_fd: int, spin_seconds: float, caller: int) -> None:
+    global is_serving
+    is_serving = True
     # Ctrl-C, SIGTERM and SIGHUP reach the whole process group; the trainer saves first, then closes the socket.
     # SIG_IGN would pass on to the programs that an environment starts, and it could not stop them.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -1,5 +1,6 @@
 """Environments in which an episode makes one choice for each node, and is paid the score of the result."""
 
+import functools
 import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,7 @@ from alf_lite.checks.errors import UserError
 from alf_lite.checks.ranges import Count, Size
 from alf_lite.data.steps import ACTION_MASK
 from alf_lite.distributed.ray_workers import Placement
+from alf_lite.processes import worker
 from alf_lite.runtime import run
 from alf_lite.settings.declaring import configurable
 from alf_lite.tuning.evaluations import Architecture, Evaluations, Evaluator
@@ -110,6 +112,11 @@ class ArchitectureSearchEnv(gym.vector.VectorEnv[Any, Any, Any]):
             for row in self._choices.tolist()
         ]
         current = run.current()
+        if worker.is_serving and current.env is None and not self._output_dir:
+            raise UserError(
+                "a search in a worker does not know the run folder, and its results would be lost. Set its "
+                "output_dir, or use num_evaluators in place of create_environment.num_workers."
+            )
         folder = self._output_dir or (current.config.root_dir if current.env is not None else None)
         scores = self.evaluations.scores(architectures, Path(folder) if folder else None)
         if None in scores and not self._warned:
@@ -146,12 +153,12 @@ class MathEnv(ArchitectureSearchEnv):
         function: Callable[[np.ndarray], float] | None = None,
         **kwargs: Any,
     ) -> None:
-        names, chosen = [f"x{index}" for index in range(size)], function or _coupled_bowl
+        space = {f"x{index}": values for index in range(size)}
+        super().__init__(num_envs, space, functools.partial(_of_the_vector, function or _coupled_bowl), **kwargs)
 
-        def evaluate(architecture: Architecture) -> float:
-            return chosen(np.array([architecture[name] for name in names], float))
 
-        super().__init__(num_envs, dict.fromkeys(names, values), evaluate, **kwargs)
+def _of_the_vector(function: Callable[[np.ndarray], float], architecture: Architecture) -> float:
+    return function(np.array([*architecture.values()], float))
 
 
 def _coupled_bowl(vector: np.ndarray) -> float:

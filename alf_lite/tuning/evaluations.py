@@ -1,5 +1,8 @@
 """``Evaluations``: scores of architectures, each computed once, here or in workers."""
 
+import functools
+import hashlib
+import inspect
 import json
 import math
 import queue
@@ -8,12 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import gin
 import torch
 
 from alf_lite.checks.errors import UserError, WorkerLostError
 from alf_lite.distributed.ray_workers import Placement
 from alf_lite.processes.generators import Generators
 from alf_lite.processes.restarting import RestartingWorker
+from alf_lite.settings import gin_state
 from alf_lite.settings.portable_call import PortableCall
 from alf_lite.storage.run_folder import write_atomically
 
@@ -23,6 +28,8 @@ Evaluator = Callable[[Architecture], float]
 Outcome = dict[str, Any]
 
 _BEST_KEPT = 10
+_PLAIN = int | float | str
+_LINE_START = b'{"architecture": '
 
 
 class Evaluations:
@@ -34,6 +41,7 @@ class Evaluations:
         self._idle: queue.SimpleQueue[RestartingWorker] = queue.SimpleQueue()
         self._workers: list[RestartingWorker] = []
         self._read_up_to = 0
+        self._evaluator = hashlib.sha256(_described(evaluator).encode()).hexdigest()[:12]
         self.outcomes: dict[str, Outcome] = {}
 
     def scores(self, architectures: Sequence[Architecture], folder: Path | None) -> list[float | None]:
@@ -61,23 +69,32 @@ class Evaluations:
         import fcntl  # Only Unix has it.
 
         folder.mkdir(parents=True, exist_ok=True)
-        with (folder / "evaluations.jsonl").open("a+b") as file:
+        cache, ranking = folder / "evaluations.jsonl", folder / "best_architectures.json"
+        for path in (cache, ranking):
+            if path.is_symlink() or (path.exists() and not cache.exists()):
+                raise UserError(f"no search wrote {path}, and this one would change it. Move it away.")
+        with cache.open("a+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             file.seek(self._read_up_to)
-            # A line that a crash cut short is dropped.
-            for line in (line for line in file.readlines() if line.endswith(b"\n")):
+            for line in file.readlines():
+                if not line.endswith(b"\n") and line.startswith(_LINE_START[: len(line)]):
+                    break  # A crash cut it short, and it is dropped.
                 try:
                     outcome = json.loads(line)
-                    if outcome["score"] is not None:  # Another's failure may have been fixed since.
+                    # Another's failure may have been fixed since.
+                    has_score = outcome["score"] is not None and math.isfinite(outcome["score"])
+                    if has_score and outcome.get("evaluator", self._evaluator) == self._evaluator:
                         self.outcomes.setdefault(_key(outcome["architecture"]), outcome)
                 except (ValueError, KeyError, TypeError):
                     raise UserError(f"{file.name} has a line that no search wrote. Fix it or move it away.") from None
                 self._read_up_to += len(line)
             if outcomes:
                 file.truncate(self._read_up_to)
-                file.write("".join(json.dumps(each) + "\n" for each in outcomes).encode())
+                file.write(
+                    "".join(json.dumps({**each, "evaluator": self._evaluator}) + "\n" for each in outcomes).encode()
+                )
                 best = [{"score": each["score"], "architecture": each["architecture"]} for each in self.best()]
-                write_atomically(folder / "best_architectures.json", json.dumps(best, indent=1))
+                write_atomically(ranking, json.dumps(best, indent=1))
 
     def _in_workers(self, architectures: list[Architecture]) -> list[Outcome]:
         assert self._builder
@@ -113,6 +130,23 @@ class _Judge:
         except Exception as error:
             return {"architecture": architecture, "score": None, "error": repr(error)}
         return {"architecture": architecture, "score": score, "error": None}
+
+
+def _described(evaluator: Any) -> str:
+    """Its name and plain settings, so that the cache never answers with another evaluator's scores."""
+    if isinstance(evaluator, functools.partial):
+        parts = (evaluator.func, *evaluator.args, *sorted(evaluator.keywords.items()))
+    elif isinstance(evaluator, list | tuple):
+        parts = tuple(evaluator)
+    elif isinstance(evaluator, _PLAIN):
+        return repr(evaluator)
+    elif inspect.isroutine(evaluator):
+        settings = gin.get_bindings(evaluator, resolve_references=False) if gin_state.is_wrapper(evaluator) else {}
+        return f"{evaluator.__qualname__}{sorted(settings.items())}"
+    else:
+        plain = {name: each for name, each in getattr(evaluator, "__dict__", {}).items() if isinstance(each, _PLAIN)}
+        return f"{type(evaluator).__qualname__}{sorted(plain.items())}"
+    return str([*map(_described, parts)])
 
 
 def _key(architecture: Architecture) -> str:

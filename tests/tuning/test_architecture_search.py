@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -10,6 +11,7 @@ import pytest
 from alf_lite import UserError
 from alf_lite.bin import play, train
 from alf_lite.tuning import ArchitectureSearchEnv, DigitsEvaluator, MathEnv
+from tests.building import SHORT
 from tests.isolation import run_isolated
 
 SPACE = {"a": [1, 2], "b": [10, 20, 30]}
@@ -46,6 +48,32 @@ def test_an_architecture_is_evaluated_once_even_across_runs_and_the_best_are_wri
     assert list(map(total, calls)) == [11, 32, 12]
     best = json.loads(Path("out/best_architectures.json").read_text())
     assert [each["score"] for each in best] == [32, 12, 11] and best[0]["architecture"] == {"a": 2, "b": 30}
+
+
+def test_the_cache_answers_only_for_the_evaluator_that_filled_it():
+    def scaled(architecture, factor):
+        return factor * total(architecture)
+
+    for factor in (1, 2):
+        assert searched([[0, 0]], functools.partial(scaled, factor=factor), output_dir="out")[-1] == [11 * factor]
+    Path("out/evaluations.jsonl").write_text('{"architecture": {"a": 1, "b": 10}, "score": 5, "error": null}\n')
+    assert searched([[0, 0]], total, output_dir="out")[-1] == [5]  # Earlier releases did not name the evaluator.
+
+
+@pytest.mark.parametrize("name", ["evaluations.jsonl", "best_architectures.json"])
+def test_a_users_file_is_left_alone(name):
+    Path(name).write_text("precious")
+    with pytest.raises(UserError, match="no search wrote"):
+        searched([[0, 0]], total, output_dir=".")
+    assert Path(name).read_text() == "precious"
+
+
+@pytest.mark.slow
+def test_a_search_in_a_worker_must_be_told_where_to_write(capsys):
+    flags = ["--conf=ppo_math", "--root_dir=run", "--conf_param=create_environment.num_workers=1", *SHORT]
+    assert train.main(flags) == 2 and "Set its output_dir" in capsys.readouterr().err
+    assert train.main([*flags, "--conf_param=ArchitectureSearchEnv.output_dir='out'"]) == 0
+    assert json.loads(Path("out/best_architectures.json").read_text())
 
 
 def test_a_later_run_tries_a_failed_architecture_again():
