@@ -7,7 +7,6 @@ from pathlib import Path
 
 from alf_lite.bin import command
 from alf_lite.checks.errors import UserError, import_extra
-from alf_lite.settings.trainer_config import CONFIG_FILE
 
 _SWEEPS = Path("sweeps")
 _MAY_CHANGE = (
@@ -25,7 +24,10 @@ def make_parser() -> argparse.ArgumentParser:
 
 def tune(flags: argparse.Namespace) -> None:
     from alf_lite.settings.starting import bind_seed, new_folder, saved_conf
+    from alf_lite.tuning.sweep_folder import BEST_FILE, refuse_others_files, write_conf
 
+    if flags.root_dir:
+        refuse_others_files(flags.root_dir)
     conf, before = command.starting_conf(flags), saved_conf(flags.root_dir)
     bind_seed(conf, flags.seed, before)
     root = flags.root_dir or new_folder(_SWEEPS, flags.conf[0])
@@ -48,7 +50,8 @@ def tune(flags: argparse.Namespace) -> None:
     with locked(str(root)):
         record = Record(root)
         runner = SweepRunner(sweep, conf, root, record)
-        write_atomically(root / CONFIG_FILE, conf.text())
+        record.save()  # It marks the folder as a sweep's, so it comes first.
+        write_conf(root, conf)
         print(f"Sweep folder: {root}", flush=True)
         if runner.waiting:
             resources = connect(flags.ray_address).cluster_resources()
@@ -61,8 +64,9 @@ def tune(flags: argparse.Namespace) -> None:
         best = next((name for name in record.ranking(sweep.mode) if record.trials[name].score is not None), None)
         if best is None:
             raise UserError("no trial has a score. Fix what failed, or give the trials more time.")
-        write_atomically(root / "best.gin", Trial(sweep, root, best).conf().text())
-        print(f"Best run: {root / best}\nIts conf: {root / 'best.gin'}")
+        best_conf = sweep.trial_conf(conf, Trial(sweep, root, best).setting())
+        write_atomically(root / BEST_FILE, best_conf.without("Sweep").text())
+        print(f"Best run: {root / best}\nIts conf: {root / BEST_FILE}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

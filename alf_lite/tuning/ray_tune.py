@@ -16,19 +16,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import ray
 from ray import tune
 from ray.tune import schedulers, search
 
 from alf_lite.checks.errors import UserError, WorkerError, message_of
 from alf_lite.settings.conf import Conf
 from alf_lite.settings.reading import written
+from alf_lite.settings.redaction import masked, redacted_settings
 from alf_lite.settings.trainer_config import CONFIG_FILE, SEED
 from alf_lite.tuning.record import Entry, Record
+from alf_lite.tuning.space import Setting
 from alf_lite.tuning.suggesting import suggest
-from alf_lite.tuning.sweep import Sweep
+from alf_lite.tuning.sweep import Sweep, trials_that_fit
+from alf_lite.tuning.sweep_folder import SCRATCH, TRACEBACK_FILE
 from alf_lite.tuning.trial import Trial
 
-_ORIGIN, _TRACEBACK = "origin.json", "error.txt"
+_ORIGIN = "origin.json"
 # What made a trial fail, such as a full disk, may have been fixed since.
 _TO_RUN = ("unfinished", "failed")
 
@@ -41,20 +45,28 @@ class SweepRunner:
         names = (f"trial-{number:03}" for number in range(len(sweep.grid) or sweep.num_trials))
         self.waiting = [name for name in names if record.trials.get(name, Entry()).status in _TO_RUN]
         self._done_before = {name: len(record.trials.get(name, Entry()).scores) for name in self.waiting}
+        # These are read now, so that a folder which is no trial is refused before anything starts.
+        trials = (Trial(sweep, self._root, name) for name in dict.fromkeys([*self.waiting, *record.trials]))
+        self._settings = {each.name: each.setting() for each in trials if (each.folders[0] / CONFIG_FILE).exists()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Tune writes its searcher and callbacks to disk, and we never read them back."""
+        return {}
 
     def run(self, gpus_per_trial: float) -> None:
-        sweep, scratch = self.sweep, self._root / ".tune"
+        sweep, scratch = self.sweep, self._root / SCRATCH
         for switch in ("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS", "TUNE_DISABLE_STRICT_METRIC_CHECKING"):
             os.environ.setdefault(switch, "1")
         os.environ.setdefault("RAY_AIR_NEW_OUTPUT", "0")  # The newer reporter is never silent.
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # Its errors are tracebacks of what the record has.
+        resources = {"CPU": sweep.cpus_per_trial, "GPU": gpus_per_trial}
         # Tune refuses a searcher beside population-based training, so that gets its trials as a grid.
         at_once = sweep.scheduler == "pbt"
         space = {"job": tune.grid_search([self.next_job() for _ in self.waiting[:]])} if at_once else {}
         options = tune.TuneConfig(
             metric="score",
             mode=sweep.mode,
-            search_alg=None if at_once else _Searcher(self),
+            search_alg=None if at_once else _Searcher(self, resources),
             scheduler=self._scheduler(),
             num_samples=1 if at_once else len(self.waiting),
             time_budget_s=sweep.max_seconds or None,
@@ -70,30 +82,31 @@ class SweepRunner:
             checkpoint_config=tune.CheckpointConfig(num_to_keep=3, checkpoint_at_end=False),
             failure_config=tune.FailureConfig(fail_fast=at_once),
         )
-        trainable = tune.with_resources(_Trainable, {"cpu": sweep.cpus_per_trial, "gpu": gpus_per_trial})
+        # The conf travels through Ray's memory, since the one in the folder lacks its passwords.
+        trainable = tune.with_resources(tune.with_parameters(_Trainable, conf=self._conf), {**resources})
         shutil.rmtree(scratch, ignore_errors=True)
         try:
             tune.Tuner(trainable, param_space=space, tune_config=options, run_config=running).fit()
         finally:
+            self.record.save()
             shutil.rmtree(scratch, ignore_errors=True)
 
     def next_job(self) -> dict[str, Any]:
         """Write the next trial's folders, unless an earlier start has; returns what its ``_Trainable`` needs."""
         sweep, name = self.sweep, self.waiting.pop(0)
-        ended = {name: entry for name, entry in self.record.trials.items() if entry.status != "unfinished"}
-        history = [
-            (Trial(sweep, self._root, name).setting(), entry.score)
-            for name, entry in ended.items()
-            if sweep.search not in ("grid", "random")
-        ]
         trial, seed = Trial(sweep, self._root, name), self._conf.get(SEED)
-        started = (trial.folders[0] / CONFIG_FILE).exists()
-        setting = trial.setting() if started else suggest(sweep, seed, int(name.partition("-")[2]), history)
-        trial.create(sweep.trial_conf(self._conf, setting))
+        if name not in self._settings:
+            self._settings[name] = suggest(sweep, seed, int(name.partition("-")[2]), self._history())
+        trial.create(sweep.trial_conf(self._conf, self._settings[name]))
         # A population reports in step, so after a kill those that were ahead report again.
         reports = min(self._done_before.values()) if sweep.scheduler == "pbt" else self._done_before[name]
         reports = min(reports, sweep.num_reports - 1)
         return {"name": name, "root": str(self._root), "cwd": os.getcwd(), "reports": reports, "seed": seed}
+
+    def _history(self) -> list[tuple[Setting, float | None]]:
+        trials = self.record.trials if self.sweep.reads_history else {}
+        ended = (name for name, entry in trials.items() if entry.status != "unfinished" and name in self._settings)
+        return [(dict(self._settings[name]), trials[name].score) for name in ended]
 
     def _scheduler(self) -> Any:
         sweep = self.sweep
@@ -126,18 +139,24 @@ class SweepRunner:
 
 
 class _Searcher(search.Searcher):
-    def __init__(self, runner: SweepRunner) -> None:
+    def __init__(self, runner: SweepRunner, resources: dict[str, float]) -> None:
         super().__init__()
-        self._runner = runner
+        self._runner, self._resources, self._running = runner, resources, set[str]()
 
-    def suggest(self, trial_id: str) -> dict[str, Any]:
+    def suggest(self, trial_id: str) -> dict[str, Any] | None:
+        """Tune asks before it has room for a trial. By the time that it has, one more score is known."""
+        if self._runner.sweep.reads_history and self._running:
+            nodes = (node["Resources"] for node in ray.nodes() if node["Alive"])
+            if len(self._running) >= sum(trials_that_fit(self._resources, node) for node in nodes):
+                return None
+        self._running.add(trial_id)
         return {"job": self._runner.next_job()}
 
     def set_search_properties(self, *arguments: Any, **options: Any) -> bool:
         return True
 
-    def on_trial_complete(self, *arguments: Any, **options: Any) -> None:
-        """The record has it."""
+    def on_trial_complete(self, trial_id: str, *arguments: Any, **options: Any) -> None:
+        self._running.discard(trial_id)
 
     def get_state(self) -> dict[str, Any]:
         return {}
@@ -145,32 +164,36 @@ class _Searcher(search.Searcher):
 
 class _Recorder(tune.Callback):
     def __init__(self, runner: SweepRunner) -> None:
-        self._sweep, self._record = runner.sweep, runner.record
+        self._runner = runner
 
     def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any) -> None:
         report, score = result["report"], result["score"]
-        self._record.add_report(str(trial), report, score, json.loads(result["setting"]), result["error"])
-        outcome = f"failed: {result['error']}" if result["error"] else f"{self._sweep.metric} {score:.5g}"
-        _log.info("%s at %d/%d: %s", trial, report, self._sweep.num_reports, outcome)
+        self._runner.record.add_report(str(trial), report, score, json.loads(result["setting"]), result["error"])
+        outcome = f"failed: {result['error']}" if result["error"] else f"{self._runner.sweep.metric} {score:.5g}"
+        _log.info("%s at %d/%d: %s", trial, report, self._runner.sweep.num_reports, outcome)
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        entry = self._record.trials[str(trial)]
-        whole = len(entry.scores) == self._sweep.num_reports
-        self._record.end(str(trial), "failed" if entry.error else "finished" if whole else "stopped")
+        entry = self._runner.record.trials[str(trial)]
+        whole = len(entry.scores) == self._runner.sweep.num_reports
+        self._runner.record.end(str(trial), "failed" if entry.error else "finished" if whole else "stopped")
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         """Its process died, perhaps with its machine. It stays unfinished, and the next start takes it up."""
-        self._record.end(str(trial), "unfinished", "its process was lost")
+        self._runner.record.end(str(trial), "unfinished", "its process was lost")
         _log.info("%s failed: its process was lost, as when it is killed or runs out of memory.", trial)
 
 
 class _Trainable(tune.Trainable):
-    def setup(self, config: dict[str, Any]) -> None:
-        self._job = job = config["job"]
+    def setup(self, config: dict[str, Any], conf: Any = None) -> None:
+        self._conf: Conf = conf
+        self._take(config["job"])
+
+    def _take(self, job: dict[str, Any]) -> None:
         os.chdir(job["cwd"])
-        self._sweep = Sweep.of(Conf(Path(job["root"], CONFIG_FILE)))
+        self._job, self._sweep = job, Sweep.of(self._conf)
         # After a clone, the config is the parent's, and only Tune's name for the trial is its own.
         self._trial = Trial(self._sweep, Path(job["root"]), self.trial_name)
+        self._trial.create(self._sweep.trial_conf(self._conf, self._trial.setting()))
         self._report = job["reports"]
         self._error: str | None = None
 
@@ -180,10 +203,10 @@ class _Trainable(tune.Trainable):
         try:
             score = score if self._error else self._trial.train_until(self._report / sweep.num_reports)
         except Exception as error:
-            self._error = self._cause(error)
+            self._error = masked(self._cause(error))
         # In a population, a failed trial stays on with the worst score, to be replaced by a clone.
         done = self._report == sweep.num_reports or bool(self._error and sweep.scheduler != "pbt")
-        setting = json.dumps({key: written(value) for key, value in self._trial.setting().items()})
+        setting = json.dumps({key: written(value) for key, value in redacted_settings(self._trial.setting()).items()})
         return {"report": self._report, "score": score, "setting": setting, "error": self._error, "done": done}
 
     def _cause(self, error: Exception) -> str:
@@ -191,10 +214,11 @@ class _Trainable(tune.Trainable):
         if isinstance(error, UserError):
             return message_of(error)
         with contextlib.suppress(OSError):
-            (self._trial.folders[0] / _TRACEBACK).write_text("".join(traceback.format_exception(error)), "utf-8")
+            text = masked("".join(traceback.format_exception(error)))
+            (self._trial.folders[0] / TRACEBACK_FILE).write_text(text, "utf-8")
         # A worker's error holds its traceback, which ends with the cause. gin adds its calls after another's.
         cause = str(error).splitlines()[-1] if isinstance(error, WorkerError) else repr(error)
-        return f"{cause.rstrip('.')}. See {self._trial.name}/{_TRACEBACK}."
+        return f"{cause.rstrip('.')}. See {self._trial.name}/{TRACEBACK_FILE}."
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         # A paused trial may go on in another actor, while this one lives on and would hold its folders.
@@ -210,7 +234,7 @@ class _Trainable(tune.Trainable):
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.cleanup()
-        self.setup(new_config)
+        self._take(new_config["job"])
         return True
 
     def cleanup(self) -> None:

@@ -1,14 +1,19 @@
 """``Record``: ``sweep.json``, which is all that a sweep needs besides its trials' folders in order to resume."""
 
+import contextlib
 import dataclasses
 import json
 import math
+import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from alf_lite.checks.errors import UserError
 from alf_lite.storage.run_folder import write_atomically
 
 FORMAT_VERSION = 1
+RECORD_FILE, JOURNAL_FILE = "sweep.json", "sweep.jsonl"
 
 
 @dataclasses.dataclass
@@ -27,28 +32,35 @@ class Entry:
 
 
 class Record:
+    """Each change is appended to a journal, so that it costs the same in a sweep of any size. ``save`` folds it in."""
+
     def __init__(self, root: Path) -> None:
-        self._path = root / "sweep.json"
+        self._path, self._journal = root / RECORD_FILE, root / JOURNAL_FILE
         self.trials: dict[str, Entry] = {}
+        self._is_appending = False
         if self._path.exists():
-            try:
+            with _reading(self._path):
                 saved = json.loads(self._path.read_text(encoding="utf-8-sig"))
                 if saved["format_version"] > FORMAT_VERSION:
                     raise ValueError("a newer alf_lite wrote it")
                 self.trials = {name: Entry(**fields) for name, fields in saved["trials"].items()}
-            except (ValueError, KeyError, TypeError) as error:
-                raise UserError(f"{self._path} cannot be read: {error}.") from None
+                self._check()
+            with _reading(self._journal), contextlib.suppress(FileNotFoundError):
+                for line in self._journal.read_bytes().split(b"\n")[:-1]:  # A kill may have cut the last one short.
+                    self._apply(**json.loads(line))
+                self._check()
 
     def add_report(self, name: str, report: int, score: float, setting: dict[str, str], error: str | None) -> None:
-        entry = self.trials.setdefault(name, Entry())
-        entry.scores[report - 1 :], entry.settings[report - 1 :] = [score if math.isfinite(score) else None], [setting]
-        entry.error = error
-        self._save()
+        self._change(name=name, error=error, report=[report, score if math.isfinite(score) else None, setting])
 
     def end(self, name: str, status: str, error: str | None = None) -> None:
-        entry = self.trials.setdefault(name, Entry())
-        entry.status, entry.error = status, error or entry.error
-        self._save()
+        self._change(name=name, error=error or self.trials.get(name, Entry()).error, status=status)
+
+    def save(self) -> None:
+        """After a kill between these two steps, the journal's changes are made again, with the same result."""
+        trials = {name: vars(entry) for name, entry in self.trials.items()}
+        write_atomically(self._path, json.dumps({"format_version": FORMAT_VERSION, "trials": trials}))
+        self._journal.unlink(missing_ok=True)
 
     def ranking(self, mode: str) -> list[str]:
         """Trials that ran to the end come first, since a score from earlier on is no match for theirs."""
@@ -65,12 +77,43 @@ class Record:
         rows = [["rank", "trial", metric, "status", "reports", *keys, ""]]
         for rank, (name, entry) in enumerate(entries.items(), 1):
             score = "-" if entry.score is None else f"{entry.score:.5g}"
-            values = [entry.settings[-1][key] if entry.settings else "" for key in keys]
+            values = [entry.settings[-1].get(key, "") if entry.settings else "" for key in keys]
             note = " ".join((entry.error or "").split())
             rows.append([str(rank), name, score, entry.status, str(len(entry.scores)), *values, note])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
-    def _save(self) -> None:
-        trials = {name: dataclasses.asdict(entry) for name, entry in self.trials.items()}
-        write_atomically(self._path, json.dumps({"format_version": FORMAT_VERSION, "trials": trials}))
+    def _change(self, **change: Any) -> None:
+        if not self._is_appending:  # An earlier start's journal may end within a line.
+            self.save()
+            self._is_appending = True
+        self._apply(**change)
+        with self._journal.open("a", encoding="utf-8") as journal:
+            journal.write(json.dumps(change) + "\n")
+
+    def _apply(self, name: str, error: str | None, status: str | None = None, report: Any = None) -> None:
+        entry = self.trials.setdefault(name, Entry())
+        entry.error, entry.status = error, status or entry.status
+        if report:
+            number, score, setting = report
+            entry.scores[number - 1 :], entry.settings[number - 1 :] = [score], [setting]
+
+    def _check(self) -> None:
+        """A name becomes a path, so somebody else's record could otherwise point anywhere."""
+        for name, entry in self.trials.items():
+            texts = [entry.error or "", *(text for setting in entry.settings for text in setting.values())]
+            if not (
+                re.fullmatch(r"trial-[0-9]{3,9}", name)
+                and entry.status in ("unfinished", "finished", "stopped", "failed")
+                and all(isinstance(score, int | float | None) for score in entry.scores)
+                and all(isinstance(text, str) for text in texts)
+            ):
+                raise ValueError(f"no sweep wrote its entry {name!r:.80}")
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise UserError(f"{path} cannot be read: {error}.") from None

@@ -77,9 +77,11 @@ class Space:
         return [dict(zip(self.dimensions, values, strict=True)) for values in itertools.product(*lists)]
 
     def examples(self) -> list[Setting]:
-        """A few settings that between them hold every choice."""
-        first = self.sample(np.random.default_rng(0))
-        lists = {key: each for key, each in self.dimensions.items() if isinstance(each, list)}
+        """A few settings that between them hold every choice, and both ends of each range of whole numbers."""
+        first, lists = self.sample(np.random.default_rng(0)), {}
+        for key, each in self.dimensions.items():
+            if isinstance(each, list) or each.kind == "int":
+                lists[key] = each if isinstance(each, list) else [first[key], int(each.low), int(each.high)]
         count = max(map(len, lists.values()), default=1)
         return [{**first, **{key: each[index % len(each)] for key, each in lists.items()}} for index in range(count)]
 

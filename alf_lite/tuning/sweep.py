@@ -4,13 +4,17 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 from alf_lite.checks.arguments import only_warning
 from alf_lite.checks.errors import UserError
 from alf_lite.checks.ranges import Count, NonNegative, Positive, Range, Share, Size, one_of
-from alf_lite.settings.conf import Conf
+from alf_lite.settings import usage
+from alf_lite.settings.conf import Conf, bindings_of, refuse_missing
 from alf_lite.settings.declaring import configurable
+from alf_lite.settings.reading import written
+from alf_lite.settings.redaction import redacted_settings
 from alf_lite.settings.trainer_config import TrainerConfig
 from alf_lite.trainers.rl_trainer import RLTrainer
 from alf_lite.tuning.space import Setting, Space
@@ -72,7 +76,8 @@ class Sweep:
             raise UserError(f"a sweep has at most {_MOST_TRIALS:,} runs.")
         if isinstance(self.search, type):
             raise UserError(f"Sweep.search needs a function, or @{self.search.__name__}() with the parentheses.")
-        if self.scheduler == "pbt" and self.search not in ("grid", "random"):
+        self.reads_history = self.search not in ("grid", "random")
+        if self.scheduler == "pbt" and self.reads_history:
             raise UserError(
                 "population-based training starts its whole population at once, so Optuna cannot help it, "
                 "nor can a suggester."
@@ -84,35 +89,89 @@ class Sweep:
             raise UserError("Sweep.start may name only bindings that Sweep.space has.")
         self.first_space = Space({**self.space, **(self.start or {})})
         self.grid = self.first_space.grid() if self.search == "grid" else []
+        for key in self.space:
+            choices = {written(each): written(_as_stored(key, each)) for each in self._choices(key)}
+            if len(set(choices.values())) < len(choices):
+                raise UserError(f"the choices for {key} differ only in a password or token, which no trial records.")
 
     @classmethod
     def of(cls, conf: Conf) -> "Sweep":
         """The conf's sweep. Its spaces keep their ``@references`` as written."""
         with conf.applied():
+            refuse_missing()
             return cls(space=conf.get("Sweep.space"), start=conf.get("Sweep.start"))
 
     def trial_conf(self, conf: Conf, setting: Setting) -> Conf:
-        trial = conf.without("Sweep")
+        trial = conf.without("")
         trial.bind("TrainerConfig.keep_checkpoints", self.keep_checkpoints)
-        for key, value in setting.items():
-            trial.bind(key, value, f"Sweep.space[{key!r}]")
-        return trial
+        return trial.with_choices(setting, "Sweep.space")
+
+    def setting_in(self, file: Path) -> Setting:
+        """The member of the space that a trial's conf records."""
+        stored, setting = Conf.stored(file), {}
+        for key in self.space:
+            value = stored.get(key, file)
+            found = [each for each in self._choices(key) if value in (each, _as_stored(key, each))]
+            found += [value for each in self._dimensions(key) if not isinstance(each, list) and value in each]
+            if not found:
+                raise UserError(f"{file} is no trial of this sweep: its {key} lies outside Sweep.space.")
+            setting[key] = found[0]
+        return setting
 
     def check(self, conf: Conf) -> None:
-        """Refuse a space with a binding that does not exist, or that building a trainer never reads."""
-        unread = list(self.space)
-        for setting in self.whole_space.examples():
-            trial = self.trial_conf(conf, setting)
+        """Refuse bindings that do not exist or that no trial reads, and weights that PBT could not copy."""
+        idle, refusal, shapes = {each.key for each in bindings_of(conf)} | {*self.space}, "", None
+        for setting in (*self.whole_space.examples(), *self.first_space.examples() * bool(self.start)):
+            trial, is_open = self.trial_conf(conf, setting).without("Sweep"), shapes is None or refusal
             # A later choice that is out of range fails its own trial, and leaves the others to run.
-            with contextlib.nullcontext() if unread else only_warning(of_kinds=False), trial.applied():
-                if unread:
-                    config = TrainerConfig(None)
-                    RLTrainer(config).close()
-                    unread = [key for key in unread if not trial.is_used(key)]
-                    if self.metric.startswith("eval_") and not config.evaluate:
-                        raise UserError(f"Sweep.metric {self.metric!r} needs TrainerConfig.evaluate = True.")
-        if unread:
-            raise UserError(f"Sweep.space names {unread[0]!r}, which nothing in this conf reads. Check its scope.")
+            with contextlib.nullcontext() if is_open else only_warning(of_kinds=False), trial.applied():
+                refuse_missing()
+                if not (is_open or self.scheduler == "pbt"):
+                    continue
+                with contextlib.closing(RLTrainer(TrainerConfig(None))) as trainer:
+                    own = {name: getattr(each, "shape", ()) for name, each in trainer.algorithm.state_dict().items()}
+                idle &= {line.rpartition(": ")[2] for line in trial.unused()}
+                refusal = self._refusal(trial, idle)
+            if self.metric.startswith("eval_") and not trainer.config.evaluate:
+                raise UserError(f"Sweep.metric {self.metric!r} needs TrainerConfig.evaluate = True.")
+            shapes = own if shapes is None else shapes
+            if self.scheduler == "pbt" and (changed := own.items() ^ shapes.items()):
+                raise UserError(
+                    f"Sweep.space changes the shape of {min(name for name, _ in changed)}, so a copy could not load "
+                    "its parent's weights. Search over that with Sweep.scheduler = 'asha' or None."
+                )
+        if refusal:
+            raise UserError(refusal)
+
+    def _refusal(self, trial: Conf, idle: set[str]) -> str:
+        """Why a conf with those unread bindings is refused, unless another choice comes to read them."""
+        for key in filter(idle.__contains__, self.space):
+            return f"Sweep.space names {key!r}, which nothing in this conf reads. Check its scope."
+        try:
+            usage.refuse_unused([each for each in bindings_of(trial) if each.key in idle], bindings_of(trial))
+        except UserError as error:
+            return str(error)
+        return ""
+
+    def _dimensions(self, key: str) -> list[Any]:
+        return [space.dimensions[key] for space in (self.whole_space, self.first_space)]
+
+    def _choices(self, key: str) -> list[Any]:
+        return [choice for each in self._dimensions(key) if isinstance(each, list) for choice in each]
+
+
+def _as_stored(key: str, value: Any) -> Any:
+    return redacted_settings({key: value})[key]
+
+
+def trials_that_fit(wanted: Mapping[str, float], node: Mapping[str, float]) -> float:
+    """How many trials, each of which reserves ``wanted``, run at once on a node with those resources."""
+    fits = [math.inf]
+    for kind in filter(wanted.get, wanted):
+        # Ray counts in ten-thousandths, and a share of one GPU does not reach over into the next.
+        each, total = max(round(wanted[kind] * 10_000), 1), node.get(kind, 0)
+        fits.append(total * (10_000 // each) if kind == "GPU" and each < 10_000 else total * 10_000 // each)
+    return min(fits)
 
 
 def share_of_gpus(sweep: Sweep, device: str, resources: Mapping[str, float]) -> float:

@@ -1,6 +1,8 @@
 """``Trial``: one setting, trained in an ordinary run folder for each seed. The folders hold all of its state."""
 
 import contextlib
+import itertools
+import os
 import shutil
 import statistics
 from pathlib import Path
@@ -8,46 +10,55 @@ from typing import Any
 
 import numpy as np
 
+from alf_lite.checks.arguments import only_warning
 from alf_lite.runtime.metrics import metric_in
-from alf_lite.settings.conf import Conf
+from alf_lite.settings.conf import Conf, refuse_missing
 from alf_lite.settings.trainer_config import CONFIG_FILE, SEED, TrainerConfig
 from alf_lite.storage.checkpointer import Checkpointer
-from alf_lite.storage.run_folder import checkpoint_dir, write_atomically
-from alf_lite.storage.run_record import UNSAVED, replace_conf
+from alf_lite.storage.run_folder import (
+    SET_ASIDE,
+    TRAJECTORIES,
+    UNSAVED,
+    checkpoint_dir,
+    refuse_others_files,
+    write_atomically,
+)
+from alf_lite.storage.run_record import replace_conf
 from alf_lite.tuning.inner_trainer import InnerTrainer
 from alf_lite.tuning.space import Setting
 from alf_lite.tuning.sweep import Sweep
 
 
 class Trial:
+    """Its conf is the sweep's with its setting. A folder's conf is read only for that setting, and never applied."""
+
+    _conf: Conf
+
     def __init__(self, sweep: Sweep, root: Path, name: str) -> None:
         self._sweep, self.name = sweep, name
         self.folders = [root / (f"{name}-seed-{seed}" if seed else name) for seed in range(sweep.num_seeds)]
         self._trainers: list[InnerTrainer] = []
 
     def create(self, conf: Conf) -> None:
-        """Write the folders that do not exist yet. Seeds count up from the conf's."""
+        """Take that conf, and write the folders that do not exist yet."""
+        self._conf = conf
         for index, folder in enumerate(self.folders):
-            if not (folder / CONFIG_FILE).exists():
-                own = conf.without("Sweep")
-                own.bind(SEED, conf.get(SEED) + index)
+            if is_new := not (folder / CONFIG_FILE).exists():
+                refuse_others_files(folder)
                 folder.mkdir(parents=True, exist_ok=True)
-                write_atomically(folder / CONFIG_FILE, own.text())
-
-    def conf(self) -> Conf:
-        return Conf(self.folders[0] / CONFIG_FILE)
+            if not checkpoint_dir(folder).exists():
+                (folder / UNSAVED).touch()
+            if is_new:
+                write_atomically(folder / CONFIG_FILE, self._conf_of_seed(index).text())
 
     def setting(self) -> Setting:
-        conf = self.conf()
-        return {key: conf.get(key) for key in self._sweep.space}
+        return self._sweep.setting_in(self.folders[0] / CONFIG_FILE)
 
     def train_until(self, progress: float) -> float:
         """Train every seed that far, and save; returns their mean score, or NaN before any episode has ended."""
-        for folder in self.folders[len(self._trainers) :]:
-            if not checkpoint_dir(folder).exists():  # A trial of format version 1 has no marker for this.
-                (folder / UNSAVED).touch()
-            with Conf(folder / CONFIG_FILE).applied():
-                self._trainers.append(InnerTrainer(TrainerConfig(str(folder))))
+        for index in range(len(self._trainers), len(self.folders)):
+            with self._conf_of_seed(index).applied():
+                self._trainers.append(InnerTrainer(TrainerConfig(str(self.folders[index]))))
         for trainer in self._trainers:
             trainer.train_until(progress)
             trainer.save()
@@ -55,29 +66,41 @@ class Trial:
 
     def copy_to(self, target: Path) -> None:
         for index, folder in enumerate(self.folders):
-            shutil.copytree(folder, target / str(index), ignore=shutil.ignore_patterns("trajectories"))
+            ignored = shutil.ignore_patterns(TRAJECTORIES, SET_ASIDE)
+            shutil.copytree(folder, target / str(index), symlinks=True, ignore=ignored)
 
     def become_mutant_of(self, copy: Path, rng: np.random.Generator) -> None:
         """Take another trial's weights, optimizer state and logs, then mutate its setting."""
         self.close()
-        sweep, parent = self._sweep, Conf(copy / "0" / CONFIG_FILE)
-        setting = {key: parent.get(key) for key in sweep.space}
+        sweep, setting = self._sweep, self._sweep.setting_in(copy / "0" / CONFIG_FILE)
         setting = sweep.whole_space.mutated(setting, sweep.factors, sweep.resample_probability, rng)
+        self._conf = sweep.trial_conf(self._conf, setting)
+        with only_warning(of_kinds=False), self._conf.applied():  # Nothing that would be refused may be signed.
+            refuse_missing()
         for index, folder in enumerate(self.folders):
-            new, old = (folder.with_name(f".{folder.name}.{age}") for age in ("new", "old"))
-            for leftover in (new, old):
-                shutil.rmtree(leftover, ignore_errors=True)
-            shutil.copytree(copy / str(index), new)
+            new = folder.with_name(f".{folder.name}.new")
+            shutil.rmtree(new, ignore_errors=True)
+            shutil.copytree(copy / str(index), new, symlinks=True)
             iteration = max(Checkpointer(checkpoint_dir(new)).steps(), default=0)
-            replace_conf(new, sweep.trial_conf(Conf(new / CONFIG_FILE), setting).text(), iteration)
-            folder.rename(old)
+            replace_conf(new, self._conf_of_seed(index).text(), iteration)
+            places = (folder.parent / SET_ASIDE / f"{folder.name}-{count}" for count in itertools.count(1))
+            old = next(each for each in places if not each.exists())
+            os.renames(folder, old)
             new.rename(folder)
-            shutil.rmtree(old)
+            # A population gives up its worst weights at each report, which would soon fill a disk.
+            for checkpoint in checkpoint_dir(old).glob("ckpt-*"):
+                shutil.rmtree(checkpoint)
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
             while self._trainers:
                 stack.callback(self._trainers.pop().close)
+
+    def _conf_of_seed(self, index: int) -> Conf:
+        """Seeds count up from the conf's."""
+        own = self._conf.without("Sweep")
+        own.bind(SEED, self._conf.get(SEED) + index)
+        return own
 
     def _score(self, metrics: dict[str, Any]) -> float:
         return metric_in(metrics, self._sweep.metric, "Sweep.metric")

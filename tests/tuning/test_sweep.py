@@ -14,7 +14,7 @@ from alf_lite.tuning.ray_tune import SweepRunner
 from alf_lite.tuning.record import Record
 from alf_lite.tuning.space import Space
 from alf_lite.tuning.suggesting import suggest
-from alf_lite.tuning.sweep import share_of_gpus
+from alf_lite.tuning.sweep import share_of_gpus, trials_that_fit
 from alf_lite.tuning.trial import Trial
 from tests.building import ROOT, metrics_of
 from tests.isolation import isolated, run_isolated
@@ -47,6 +47,12 @@ def write(*lines):
         ("Sweep.space = {'Adam.lr': (1, 2)}", "[list] of choices"),
         ("Sweep.space = {'Adam.lr': ('uniform', 0, 1)}\nSweep.search = 'grid'", "needs a list"),
         ("Sweep.space = {'Adam.lr': [1]}\nSweep.metric = 'eval_return'", "evaluate = True"),
+        (
+            "Sweep.space = {'EncodingNetwork.fc_layer_params': [(4,), (8,)]}\nSweep.scheduler = 'pbt'",
+            "could not load its parent's weights",
+        ),
+        ("Sweep.space = {'MlflowLogger.tracking_uri': ['a://b:1@c', 'a://b:2@c']}", "differ only in a password"),
+        ("Sweep.space = {'Adam.eps': [1, 2]}\nLR/LinearScheduler.progress_type = 'percent'", "would have no effect"),
         ("", "Sweep.space must be a dict"),
     ],
 )
@@ -92,9 +98,12 @@ def test_a_clone_has_its_parents_weights_and_moments_and_steps_at_the_mutated_ra
         trial.create(sweep.trial_conf(conf, {"SGD.lr": lr}))
         trial.train_until(0.25)
     parent.copy_to(Path("copy"))
+    Path("sweep/child/notes.txt").write_text("mine")
     child.become_mutant_of(Path("copy"), np.random.default_rng(0))
     child.train_until(0.25)
     assert child.setting() == {"SGD.lr": 0.002}
+    assert Path("sweep/set-aside/child-1/notes.txt").read_text() == "mine"
+    assert len(Path("sweep/set-aside/child-1/episodes.csv").read_text().splitlines()) > 1
     ours, theirs = ([each._trainer.algorithm for each in trial._trainers] for trial in (child, parent))
     for own, other in zip(ours, theirs, strict=True):
         torch.testing.assert_close(own.state_dict(), other.state_dict())
@@ -161,6 +170,13 @@ def test_trials_are_spread_over_the_gpus_by_default(settings, device, gpus, shar
     assert share_of_gpus(Sweep({"Adam.lr": [0.1, 0.2]}, **settings), device, {"CPU": 8, "GPU": gpus}) == share
 
 
+@pytest.mark.parametrize(
+    ("cpus", "gpus", "count"), [(3, 0, 2), (0.1, 0, 80), (1, 0.4, 4), (1, 2, 1), (9, 0, 0), (0, 0, math.inf)]
+)
+def test_a_suggester_waits_for_room_on_a_node(cpus, gpus, count):
+    assert trials_that_fit({"CPU": cpus, "GPU": gpus}, {"CPU": 8.0, "GPU": 2.0}) == count
+
+
 OWN_SEARCH = """
 import gin
 
@@ -179,7 +195,8 @@ def test_a_users_suggester_chooses_the_trials_and_failed_ones_show_one_line():
     task = "import mine", "import tests.worlds", "create_environment.env_name = 'tests.worlds:Counter'"
     write(*task, space, "Sweep.search = @next_fault", "Sweep.num_trials = 4", "Sweep.num_reports = 1")
     output = run_isolated(*TUNE, "--conf=sweep.gin", "--conf_param=Sweep.cpus_per_trial=2")
-    assert "history [(None, 3.0)" in output and "Traceback" not in output and "ray::" not in output, output
+    assert "history []\n" in output and "history [(None, 3.0)]\n" in output, output
+    assert "Traceback" not in output and "ray::" not in output, output
     assert "failed: RuntimeError('the gearbox broke'). See trial-001/error.txt." in output
     assert "trial-003 failed: its process was lost" in output and "failed: environment 0 returned NaN" in output
     assert "worlds.py" in Path("sweep/trial-001/error.txt").read_text()
