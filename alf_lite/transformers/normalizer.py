@@ -54,7 +54,7 @@ class ObservationNormalizer(LeafTransformer, Normalizer):
 
         new_spec = (lambda spec: TensorSpec(spec.shape)) if fields or is_old else own_inputs.standardized
         super().__init__(observation_spec, fields, is_number, new_spec)
-        self._limit = clipping or torch.inf
+        self._limit, self.learns = clipping or torch.inf, bool(self.specs)
         self.moments: Any = nn.ModuleList(
             self._new_moments(spec.shape, spec.dtype, is_clipped=self._limit < torch.inf)
             for spec in self.specs.values()
