@@ -16,6 +16,7 @@ from alf_lite.data import nest, specs
 from alf_lite.data.nest import Nest
 from alf_lite.data.steps import StepType, TimeStep
 from alf_lite.engine.collector import Acting
+from alf_lite.environments.multi_agent import is_parallel_game
 from alf_lite.networks.modes import evaluating
 from alf_lite.ops.choosing import reset_state_if_necessary
 from alf_lite.playback.conversion import Conversion, keys_not_needed
@@ -146,8 +147,9 @@ class AgentsPolicy(Policy):
         entries = {}
         for name, spec in self._env.observation_spec().items():
             here, blank = name in agents, nest.map_structure(lambda each: np.zeros(each.shape), spec["observation"])
-            readers = self.algorithm.policies_of(name)  # type: ignore[operator]
-            unread = set.intersection(*(set(keys_not_needed(each, spec["observation"])) for each in readers))
+            readers = self.algorithm.policies_of(name) if isinstance(self.algorithm, MultiAgentAlgorithm) else []
+            unneeded = [set(keys_not_needed(each, spec["observation"])) for each in readers]
+            unread = set.intersection(*unneeded or [set[str]()])
             entries[name] = {
                 "observation": _completed(observation[agents[name]], blank, unread) if here else blank,
                 "step_type": StepType.LAST if not here else StepType.MID if name in self._present else StepType.FIRST,
@@ -175,5 +177,5 @@ def policy_for(algorithm: Algorithm, root_dir: str | os.PathLike[str] | None) ->
     if isinstance(algorithm, SelfPlayAlgorithm):  # It plays one side, from the game's own observations.
         engine_of(algorithm.policy).run.load_state_dict(engine_of(algorithm).run.state_dict())
         return Policy(algorithm.policy, root_dir)
-    has_agents = isinstance(algorithm, MultiAgentAlgorithm) and getattr(algorithm.env, "gym_spaces", None)
+    has_agents = is_parallel_game(algorithm.env.observation_spec()) and getattr(algorithm.env, "gym_spaces", None)
     return (AgentsPolicy if has_agents else Policy)(algorithm, root_dir)
