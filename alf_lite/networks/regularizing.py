@@ -65,7 +65,7 @@ def _loaded_by(function: Any, owner: Any) -> Iterator[Any]:
     known = {**inspect.getclosurevars(function).nonlocals, **dict.fromkeys(function.__code__.co_varnames[:1], owner)}
     for code in _codes_in(function.__code__):
         value = _UNKNOWN
-        for step in dis.get_instructions(code):
+        for step in _instructions_of(code):
             if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
                 value = _attribute(value, step.argval)
             elif step.opname == "LOAD_GLOBAL":
@@ -75,6 +75,11 @@ def _loaded_by(function: Any, owner: Any) -> Iterator[Any]:
             else:
                 value = _UNKNOWN
             yield value
+
+
+@functools.cache
+def _instructions_of(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
 
 
 def _attribute(value: Any, name: str) -> Any:
