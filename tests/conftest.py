@@ -1,3 +1,6 @@
+import gc
+import sys
+
 import gin
 import hypothesis
 import pytest
@@ -16,6 +19,11 @@ def pytest_collectstart():
     seed_generators(0)
 
 
+def pytest_collection_finish():
+    """The garbage collector would otherwise walk all of torch and of the collected tests again and again."""
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _own_signing_key(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
@@ -31,6 +39,10 @@ def _fresh_state(tmp_path, monkeypatch, request):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
     if not request.node.get_closest_marker("compiles"):  # Otherwise a conf's compile = 'auto' could take a minute.
         monkeypatch.setenv("CXX", "no-such-compiler")
+    modules = set(sys.modules)
     yield
     gin.clear_config()
+    for name in sys.modules.keys() - modules:  # A later test's workers could not import what this one wrote.
+        if str(vars(sys.modules[name]).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]
     Run()

@@ -57,6 +57,6 @@ def isolated(*command):
 
 def run_isolated(*command):
     with isolated(*command) as process:
-        output, _ = process.communicate(timeout=600)
+        output, _ = process.communicate(timeout=200)
     assert process.returncode == 0, output
     return output

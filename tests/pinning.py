@@ -108,9 +108,9 @@ def returns_of(folder, *flags):
         return json.loads(Path(scratch, "r").read_text())["returns"]
 
 
-def resumed(folder):
+def resumed(folder, *flags):
     """The size of each tensor after two more iterations."""
-    assert train.main([f"--root_dir={folder}", "--conf_param=TrainerConfig.num_iterations=6"]) == 0
+    assert train.main([f"--root_dir={folder}", "--conf_param=TrainerConfig.num_iterations=6", *flags]) == 0
     saved = torch.load(f"{folder}/train/algorithm/ckpt-6/model.pt", weights_only=True)["state"]["algorithm"]
     return [value.double().norm().item() for value in saved.values()]
 

@@ -82,8 +82,8 @@ def test_the_algorithm_shown_learns():
 def test_the_conf_examples_train(page, index, capsys):
     Path("my_envs.py").write_text("import gymnasium\ngymnasium.register('MyTask-v0', 'tests.worlds:Bandit')")
     Path("mine.gin").write_text(blocks(f"docs/{page}.md", "gin")[index])
-    assert train.main(["--conf=ppo", "--conf=mine.gin", "--root_dir=run", *SHORT]) == 0
-    assert metrics_of()[-1]["iteration"] == 2 and "has not been used" not in capsys.readouterr().err
+    assert train.main(["--conf=ppo_cartpole", "--conf=mine.gin", "--root_dir=run", *SHORT]) == 0
+    assert metrics_of()[-1]["iteration"] == 2 and not capsys.readouterr().err
 
 
 def test_the_sweep_example_is_accepted():

@@ -83,7 +83,9 @@ def weights(conf, form, **config):
     return parameters_to_vector(train(conf, env, params, **config).algorithm.parameters()).detach()
 
 
-@pytest.mark.parametrize("conf", [pytest.param(each, marks=[pytest.mark.slow] * (each not in QUICK)) for each in GENERAL])
+@pytest.mark.parametrize(
+    "conf", [pytest.param(each, marks=[pytest.mark.slow] * (each not in QUICK)) for each in GENERAL]
+)
 def test_the_units_dtypes_and_keys_of_observations_do_not_matter(conf):
     usual = weights(conf, USUAL)
     for form in (RESCALED, INTEGERS):

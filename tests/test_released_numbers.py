@@ -29,11 +29,12 @@ def test_a_seeded_run_has_the_released_losses_and_weights(family):
 @pytest.mark.parametrize(("family", "name"), pinning.FOLDERS.items())
 def test_a_released_run_plays_and_resumes_as_it_did(family, name):
     folder = shutil.copytree(V1 / name, Path(name))
-    assert np.array(pinning.returns_of(folder)) == pytest.approx(np.array(PINNED[family]["returns"]), **CLOSE)
+    trust = ["--trust"] * name.startswith("senses")  # These name a module of the tests.
+    assert np.array(pinning.returns_of(folder, *trust)) == pytest.approx(np.array(PINNED[family]["returns"]), **CLOSE)
     # Corrected updates take other steps, but from the same weights.
     close = {"rel": 0.05, "abs": 0.05} if family in ("apex", "senses sac") else CLOSE
-    assert pinning.resumed(folder) == pytest.approx(PINNED[family]["resumed"], **close)
-    earlier = pinning.returns_of(folder, "--checkpoint_step=4")
+    assert pinning.resumed(folder, *trust) == pytest.approx(PINNED[family]["resumed"], **close)
+    earlier = pinning.returns_of(folder, "--checkpoint_step=4", *trust)
     assert np.array(earlier) == pytest.approx(np.array(PINNED[family]["returns"]), **CLOSE)
 
 

@@ -14,7 +14,7 @@ import torch
 from gymnasium.envs.registration import EnvSpec
 
 from alf_lite.checks.errors import UserError
-from alf_lite.checks.ranges import Count, Range, Size
+from alf_lite.checks.ranges import Count, Interval, Range, Size
 from alf_lite.data import nest
 from alf_lite.environments import atari, autoreset, boundary, given, retro
 from alf_lite.environments.access import layers_of
@@ -53,8 +53,8 @@ def create_environment(
     short_episode_share: Annotated[float, Range(0, 1, below=True)] = 0.0,
     short_episode_steps: Size = 100,
     lives_as_episodes: bool = False,
-    action_bounds: tuple[float, float] | None = None,
-    model_version: int = LATEST_MODEL_VERSION,
+    action_bounds: Interval | None = None,
+    model_version: Annotated[int, Range(1, LATEST_MODEL_VERSION)] = LATEST_MODEL_VERSION,
 ) -> BatchedEnvironment:
     """A batch of Gymnasium environments.
 

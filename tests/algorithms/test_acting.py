@@ -239,5 +239,8 @@ def test_trac_refuses_train_info_that_is_only_partly_a_policy():
         def train_sequence(self, experience, state):
             return super().train_sequence(experience, state).action_distribution, experience.reward
 
+        def calc_loss(self, experience, train_info):
+            return super().calc_loss(experience, algorithms.actor_critic.ActorCriticInfo(train_info[0]))
+
     with pytest.raises(UserError, match="needs an action_distribution"):
         trained(with_adam(algorithms.TracAlgorithm, ac_algorithm_cls=Mixed), counter(), 1, complete_episodes=True)

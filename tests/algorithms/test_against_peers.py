@@ -200,7 +200,8 @@ def off_policy_pair(kind, peer_kind, action_space, options, peer_options, **poli
     )
     peer.learn(STEPS).set_logger(Logger(None, []))
     peer.replay_buffer.sample = lambda *_, **__: peer.replay_buffer._get_samples(np.arange(STEPS))
-    ctor = functools.partial(kind, gamma=0.9, target_update_tau=0.3, optimizer=optimizers.SGD(RATE), **options)
+    options = options if kind is algorithms.CrossQAlgorithm else {"target_update_tau": 0.3, **options}
+    ctor = functools.partial(kind, gamma=0.9, optimizer=optimizers.SGD(RATE), **options)
     ours = build(ctor, create_environment(Track(action_space)))
     engine_of(ours).build()
     rows = env.experience(env.actions)

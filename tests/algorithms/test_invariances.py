@@ -154,4 +154,5 @@ def test_stopping_and_resuming_between_episodes_changes_nothing(subject):
 
     whole, part = run("whole"), run("parts", stop_at=12)
     assert any(not torch.equal(whole[name], part[name]) for name in whole)
-    assert_close(run("parts"), whole, atol=0, rtol=0)
+    # The early statistics are fitted as a whole, and after a resume step by step. Only float64 shows that.
+    assert_close(run("parts"), whole, atol=0, rtol=1e-12)

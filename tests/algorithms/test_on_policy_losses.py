@@ -155,6 +155,7 @@ def test_behaviour_cloning(action_space, monkeypatch):
 @pytest.mark.parametrize("max_kl", [0.01, 3.0])
 def test_trpo(max_kl):
     options = {**ACTOR_CRITIC, "max_kl": max_kl, "cg_iterations": 50, "cg_damping": 0.03, "value_steps": 1}
+    del options["td_loss_weight"]
     trpo, rows = prepared(algorithms.TrpoAlgorithm, BOX, drift=0, **options)
     own, value = list(trpo.actor.parameters()), trpo.value(rows.observation)[0]
     old, advantage = rows.rollout_info.action_distribution, gae(rows, value)

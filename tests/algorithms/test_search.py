@@ -30,11 +30,11 @@ def test_the_choices_so_far_are_observed():
 
 @pytest.mark.parametrize("rule", ["last", "every_step"])
 def test_a_controller_with_no_memory_beats_random_search_from_the_same_command(rule):
-    params = {"MathEnv.observe_choices": True, "EncodingNetwork.lstm_hidden_size": None}
-    params |= {"SearchController.reward_rule": rule}
-    search = functools.partial(alf_lite.train, seed=0, params=params, num_env_steps=12_000)
-    search("ppo_math", root_dir="controller", algorithm_ctor=SearchController)
-    search(["ppo_math", "random_search"], root_dir="random")
+    task = {"MathEnv.observe_choices": True}
+    own = {"EncodingNetwork.lstm_hidden_size": None, "SearchController.reward_rule": rule}
+    search = functools.partial(alf_lite.train, seed=0, num_env_steps=12_000)
+    search("ppo_math", root_dir="controller", algorithm_ctor=SearchController, params=task | own)
+    search(["ppo_math", "random_search"], root_dir="random", params=task)
     controller, random = metrics_of("controller")[-1], metrics_of("random")[-1]
     assert controller["return"] > 0.8 and random["return"] < 0.3 and controller["env_steps"] == random["env_steps"]
 

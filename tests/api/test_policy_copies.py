@@ -46,7 +46,7 @@ def test_copies_go_on_with_the_episode_and_share_nothing():
 
     chain = [transformers.ObservationNormalizer, transformers.FrameStacker, transformers.PreviousStepInputs]
     params = {"EncodingNetwork.lstm_hidden_size": 8, "EncodingNetwork.activation": lambda each: each.sin()}
-    options = {"callbacks": [Locked()], "data_transformer_ctor": chain}
+    options = {"callbacks": [Locked()], "data_transformer_ctor": chain, "mini_batch_length": 4}
     fresh = quickly(env=lambda: SteeredRecall(), params=params, **options)
     for policy in (fresh, alf_lite.load("run", params=params)):
         from_the_start = episode(policy)
@@ -94,7 +94,7 @@ def test_a_function_keeps_its_bindings_in_a_policy():
 @pytest.mark.slow
 def test_a_pickle_acts_alike_in_another_process():
     Path("sloped.gin").write_text(SLOPED + "EncodingNetwork.lstm_hidden_size = 8")
-    episode(policy := quickly("sloped.gin", SteeredRecall))
+    episode(policy := quickly("sloped.gin", SteeredRecall, mini_batch_length=4))
     Path("policy.pickle").write_bytes(pickle.dumps(policy))
     program = f"import pickle; print(pickle.load(open('policy.pickle', 'rb'))({CUE}, 1.0).tolist())"
     assert run_python("-c", program).strip() == str(episode(policy)[0])

@@ -69,7 +69,7 @@ def test_a_second_call_keeps_no_setting_of_the_first():
     after = quickly(root_dir="after")
     assert_close(after.algorithm.state_dict(), before.algorithm.state_dict(), rtol=0, atol=0)
     assert settings_of("after") == {**settings_of("before"), "TrainerConfig.root_dir": str(after.root_dir)}
-    assert metrics_of()[-1]["episode_length"] == 7 and settings_of("after")["ActorCriticAlgorithm.gamma"] == 0.99
+    assert metrics_of()[-1]["episode_length"] == 7 and settings_of("after")["ActorCriticAlgorithm.gamma"] == 0.997
     assert gin.query_parameter("PPOAlgorithm.gamma") == 0.1 and Counter().length == 3
 
 

@@ -16,6 +16,7 @@ from alf_lite.settings import gin_state
 from alf_lite.settings.parameters import parameters_of
 from tests.building import SHORT, build, quickly, trained, with_adam, world
 
+PPO = ["--conf=ppo", "--env=CartPole-v1", "--root_dir=run"]
 WRONG = [
     ("ppo", "Adam.gradient_clipping", 0, "a number above 0"),
     ("ppo", "Adam.gradient_clipping", -1, "a number above 0"),
@@ -41,9 +42,10 @@ WRONG = [
 
 @pytest.mark.parametrize(("conf", "key", "value", "allowed"), WRONG)
 def test_the_message_names_the_setting_the_value_and_what_is_allowed(conf, key, value, allowed, capsys):
-    assert train.main([f"--conf={conf}", "--root_dir=run", f"--conf_param={key}={value!r}"]) == 2
+    env = "Pendulum-v1" if conf == "sac" else "CartPole-v1"
+    assert train.main([f"--conf={conf}", f"--env={env}", "--root_dir=run", f"--conf_param={key}={value!r}"]) == 2
     with pytest.raises(UserError) as from_python:
-        quickly(conf, None, params={key: value})
+        quickly(conf, env, params={key: value})
     for message in (capsys.readouterr().err, str(from_python.value)):
         assert repr(value) in message and len(message.strip().splitlines()) == 1
         assert not allowed or (f"{key.partition('.')[2]} must be" in message and allowed in message)
@@ -76,7 +78,7 @@ def test_the_message_names_the_setting_the_value_and_what_is_allowed(conf, key, 
     ],
 )
 def test_a_reference_or_schedule_that_cannot_be_meant_gets_one_line(binding, words, capsys):
-    assert train.main(["--conf=ppo", "--root_dir=run", *(f"--conf_param={each}" for each in binding.splitlines())]) == 2
+    assert train.main([*PPO, *(f"--conf_param={each}" for each in binding.splitlines())]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert re.search(words.replace("()", r"\(\)"), line)
 
@@ -116,7 +118,7 @@ def test_a_users_class_declares_a_range_in_the_same_way():
 
 
 def test_a_run_that_was_trained_with_such_a_value_still_plays(capsys):
-    assert train.main(["--conf=ppo", "--root_dir=run", *SHORT]) == 0
+    assert train.main([*PPO, *SHORT]) == 0
     with Path("run/config.gin").open("a") as file:
         file.write("PPOAlgorithm.gamma = 99\n")
     assert play.main(["--root_dir=run", "--norender", "--num_episodes=1"]) == 0
@@ -127,6 +129,7 @@ def test_every_number_that_has_a_range_declares_it():
     # These may have any sign.
     free = {"entropy_regularization", "initial_log_alpha", "target_entropy", "initial_value", "scale", "min", "max"}
     free |= {"intrinsic_reward_coef", "extrinsic_reward_coef", "min_action", "max_action"}
+    free |= {"fields", "actor_observation_keys", "critic_observation_keys"}  # A key may be any integer.
     with Conf().applied():
         undeclared = {
             f"{entry.name}.{name}"

@@ -75,7 +75,7 @@ class Look(alf_lite.Callback):
             trainer.stop()
 
 collectors = alf_lite.Collectors(2, on_ray=True, ray_memory=1e8, ray_gpus=0.25)
-alf_lite.train("a2c", root_dir="run", collectors=collectors, callbacks=[look := Look()], max_seconds=60)
+alf_lite.train("a2c", "CartPole-v1", root_dir="run", collectors=collectors, callbacks=[look := Look()], max_seconds=60)
 print(look.taken)
 """
 

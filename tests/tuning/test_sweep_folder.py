@@ -160,7 +160,8 @@ def test_a_password_reaches_the_trials_and_no_file(capsys):
 @pytest.mark.slow
 def test_ray_writes_no_password_either():
     write(*SECRET)
-    keeping = "import shutil, sys; shutil.rmtree = lambda *_, **__: 0; from alf_lite.bin import tune; tune.main()"
+    keeping = "from alf_lite.tuning import ray_tune; from unittest import mock; ray_tune.shutil = mock.Mock()\n"
+    keeping += "from alf_lite.bin import tune; tune.main()"
     assert "has 7 letters" in run_isolated("python", "-c", keeping, *TUNE[3:], "--conf=sweep.gin")
     assert contents("sweep/.tune") and "hunter2" not in str(contents("sweep"))
 
