@@ -40,7 +40,7 @@ class Snapshot:
         _, self._holders, self._keys = map(list, zip(*self._places, strict=True))
         self._containers = [container for _, container in self._owned]
         self._values, self._sizes = [*map(operator.getitem, self._holders, self._keys)], [*map(len, self._containers)]
-        self._weights = [each for each in self._values if isinstance(each, nn.Parameter)]
+        self._weights: list[Any] = [each for each in self._values if isinstance(each, nn.Parameter)]
         self._flags, self._addresses = [*map(_REQUIRES_GRAD, self._weights)], [*map(Tensor.data_ptr, self._weights)]
         self._layouts = self._present_layouts()
 

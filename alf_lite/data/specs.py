@@ -137,7 +137,7 @@ def _bound(given: ArrayLike, dtype: np.dtype[Any]) -> np.ndarray:
         bound = np.array(given, dtype)
         if (~np.isnan(bound) if dtype.kind == "f" else abs(bound - np.asarray(given, np.float64)) < 1).all():
             return bound
-    raise UserError(f"a spec of {dtype} cannot have the bound {given}.")
+    raise UserError(f"a spec of {dtype} cannot have the bound {given!s}.")
 
 
 def zeros(spec: Nest, outer_dims: OuterDims = None, device: torch.device | None = None) -> Nest:

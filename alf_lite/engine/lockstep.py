@@ -45,6 +45,7 @@ class LockstepCollector(Collector):
         self._for_replay = for_replay
         self._waiting: Tensor | None = None
         self._held: list[Nest] = []
+        self._transform_state_before: Nest = ()
         self._held_rows = np.zeros(env.batch_size, np.int64)
 
     def execute(self, row: Row, truncated: np.ndarray | None = None) -> None:

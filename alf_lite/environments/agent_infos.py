@@ -33,7 +33,8 @@ def with_masks_from_infos(env: Any) -> Any:
     space, actions = env.observation_space, env.action_space
     names = getattr(env.unwrapped, "agent_names", ())
     if names and isinstance(space, spaces.Dict) and "views" in space.keys() - names:
-        views, sizes = space["views"], {name: _size_of(actions) for name in names}
+        views: Any = space["views"]
+        sizes = {name: _size_of(actions) for name in names}
     elif names and isinstance(space, spaces.Dict) and space.keys() == set(names):
         views, sizes = [space[name]["observation"] for name in names], {name: _size_of(actions[name]) for name in names}
     else:

@@ -97,7 +97,8 @@ class NextStepReset(gym.vector.VectorWrapper):
         return observation, reward, terminated, truncated, {**info, LOST_OBSERVATION: lost}
 
     def _start_episodes(self) -> Any:
-        ended, self._ended, info = self._ended, None, self._info
+        ended: Any = self._ended
+        self._ended, info = None, self._info
         if self.mode is AutoresetMode.DISABLED:
             info = copied(info)
             first, first_info = boundary.reset_result(self.env.reset(options={"reset_mask": copied(ended)}))

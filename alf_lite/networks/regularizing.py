@@ -26,13 +26,14 @@ _UNKNOWN = object()
 
 def regularizes(module: nn.Module) -> bool:
     """Whether one of its methods reads ``training`` and calls such a function of torch's, itself or through others."""
+    kind: type = type(module)
     if isinstance(module, nn.RNNBase | nn.MultiheadAttention):  # cuDNN has no backward pass in evaluation mode.
         return module.dropout > 0
-    if type(module) in _DROPOUTS:
-        return module.p != 0
-    if type(module) in _INSTANCE_NORMS:
+    if kind in _DROPOUTS:
+        return bool(module.p != 0)
+    if kind in _INSTANCE_NORMS:
         return bool(module.track_running_stats)
-    return any(_calls_one(method, module, set()) for method in _methods_that_read_training(type(module)))
+    return any(_calls_one(method, module, set()) for method in _methods_that_read_training(kind))
 
 
 @functools.cache

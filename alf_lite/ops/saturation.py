@@ -16,7 +16,7 @@ class _RecoveringTanh(torch.autograd.Function):
         return squashed
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
         (squashed,) = ctx.saved_tensors
         slope = 1 - squashed.square()
         return gradient * torch.where(gradient * squashed > 0, slope.clamp(min=_LEAST_SLOPE), slope)

@@ -63,7 +63,8 @@ class Optimizer:
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A name that the rule never reads would change nothing."""
-        if not is_users(type(self)) and name not in (known := _settings_of(type(self))):
+        kind: type = type(self)
+        if not is_users(kind) and name not in (known := _settings_of(kind)):
             raise UserError(f"{type(self).__name__} has no setting {name!r}. It has {', '.join(known)}.")
         super().__setattr__(name, value)
 

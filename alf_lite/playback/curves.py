@@ -56,7 +56,7 @@ def band_of(curves: Sequence[np.ndarray]) -> Band:
         return Band(curves[0][:, 0], curves[0][:, 1], np.zeros(len(curves[0])))
     ends = np.concatenate([curve[[0, -1], 0] for curve in curves])
     x = np.union1d(np.linspace(ends.min(), ends.max(), _POINTS), ends)
-    values = np.array([np.interp(x, *curve.T, left=np.nan, right=np.nan) for curve in curves])
+    values = np.array([np.interp(x, curve[:, 0], curve[:, 1], left=np.nan, right=np.nan) for curve in curves])
     is_covered = ~np.isnan(values).all(0)
     x, values = x[is_covered], values[:, is_covered]
     freedom = np.maximum((~np.isnan(values)).sum(0) - 1, 1)

@@ -63,6 +63,6 @@ def _config_for_acting(root_dir: Path | None, conf: Conf, device: str | None) ->
         conf = conf.without(f"TrainerConfig.{field}")
     # A run that was trained with a value which is now refused still opens.
     with only_warning(), conf.applied():
-        config = TrainerConfig(root_dir=root_dir and str(root_dir))
+        config = TrainerConfig(root_dir=str(root_dir) if root_dir else None)
         config.device, config.data_parallel = device or config.device, False
         yield config

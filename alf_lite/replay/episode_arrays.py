@@ -99,9 +99,9 @@ def _tensor(name: str, array: LazyArray, spec: TensorSpec) -> torch.Tensor:
         values = code_points(values, spec.numel, name)
     if not np.isfinite(values).all():
         raise UserError(f"{name} holds NaN or infinity.")
-    has_levels = spec.is_discrete and isinstance(spec, BoundedTensorSpec)
-    if has_levels and (stray := stray_value(values, spec.minimum, spec.maximum)):
-        raise UserError(f"{name} holds {stray}.")
+    if isinstance(spec, BoundedTensorSpec) and spec.is_discrete:  # noqa: SIM102
+        if stray := stray_value(values, spec.minimum, spec.maximum):
+            raise UserError(f"{name} holds {stray}.")
     with np.errstate(all="ignore"):  # NumPy has no bfloat16, whose range is that of float32.
         cast = values.astype(
             np.float32 if spec.dtype == torch.bfloat16 else str(spec.dtype).removeprefix("torch."), "C"

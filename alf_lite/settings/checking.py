@@ -55,7 +55,7 @@ def refuse_loops(bindings: Collection[Binding]) -> None:
     for binding in bindings:
         built = (each.target for each in references_in(binding.value) if each.text[0] == "%" or each.text[-1] == ")")
         uses[binding.target] += built
-    counts, last = dict.fromkeys(uses, 0), {}
+    counts, last = dict.fromkeys(uses, 0), dict[str, int]()
     for _ in range(_MOST_DEPTH):
         if counts != last:
             counts, last = {name: sum(1 + counts.get(each, 0) for each in uses[name]) for name in uses}, counts

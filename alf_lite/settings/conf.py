@@ -244,9 +244,9 @@ class Conf:
         if binding.held or not values.names_in(binding.value):
             return binding
         before = len(missing)
-        value = values.decode(binding.value, binding.key, missing)
-        value = next((each for each in missing[before:] if not each.was_callable), value)
-        return dataclasses.replace(binding, held=values.Held(value, binding.value))
+        found = values.decode(binding.value, binding.key, missing)
+        found = next((each for each in missing[before:] if not each.was_callable), found)
+        return dataclasses.replace(binding, held=values.Held(found, binding.value))
 
 
 class _Application(NamedTuple):
