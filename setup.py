@@ -73,7 +73,7 @@ setup(
     extras_require=EXTRAS,
     entry_points={
         "console_scripts": [
-            "alf-lite = alf_lite.bin.main:main",
+            "alf-lite = alf_lite.bin.command:main",
             *(f"alf-lite-{name.replace('_', '-')} = alf_lite.bin.{name}:main" for name in COMMANDS),
         ]
     },

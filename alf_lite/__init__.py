@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from alf_lite.processes.lazy_imports import lazy_exports
+from alf_lite.system.lazy_imports import lazy_exports
 
 if TYPE_CHECKING:
     from alf_lite import (
@@ -22,25 +22,23 @@ if TYPE_CHECKING:
         transformers,
         tuning,
     )
-    from alf_lite.algorithms.algorithm import Algorithm
-    from alf_lite.algorithms.checking import check_algorithm
+    from alf_lite.algorithm import Algorithm
     from alf_lite.api.distillation import DistillationAlgorithm
-    from alf_lite.api.loading import load
     from alf_lite.api.policy import Policy
-    from alf_lite.api.training import train
+    from alf_lite.api.training import load, train
     from alf_lite.callbacks.callback import Callback
-    from alf_lite.checks.errors import UserError
-    from alf_lite.checks.ranges import Range
-    from alf_lite.data.specs import BoundedTensorSpec, TensorSpec
-    from alf_lite.data.steps import AlgStep, Experience, LossInfo, StepType, TimeStep
-    from alf_lite.distributed.collectors import Collectors
-    from alf_lite.playback.player import play
-    from alf_lite.playback.recorder import VideoRecorder
-    from alf_lite.settings.conf import Conf
-    from alf_lite.settings.declaring import configurable
-    from alf_lite.settings.trainer_config import TrainerConfig
+    from alf_lite.config.arguments import Range, configurable
+    from alf_lite.config.conf import Conf
+    from alf_lite.config.trainer_config import TrainerConfig
+    from alf_lite.data_structures import AlgStep, Experience, LossInfo, StepType, TimeStep
+    from alf_lite.distributed.pool import Collectors
+    from alf_lite.errors import UserError
+    from alf_lite.playback.play import play
+    from alf_lite.playback.video import VideoRecorder
+    from alf_lite.specs import BoundedTensorSpec, TensorSpec
     from alf_lite.storage.checkpointer import Checkpointer
-    from alf_lite.trainers.rl_trainer import RLTrainer
+    from alf_lite.trainer.rl_trainer import RLTrainer
+    from alf_lite.training.debug import check_algorithm
 else:
     __getattr__ = lazy_exports(__name__, __file__)
 

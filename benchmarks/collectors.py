@@ -12,8 +12,8 @@ import psutil
 from gymnasium.envs.classic_control import CartPoleEnv
 
 from alf_lite import Conf, RLTrainer, TrainerConfig
-from alf_lite.algorithms.algorithm import engine_of
-from alf_lite.distributed.packing import pack, unpack
+from alf_lite.distributed.worker import pack, unpack
+from alf_lite.training.loop import loop_of
 
 CARTPOLE = "create_environment.env_name = 'CartPole-v1'"
 SLEEPY = [
@@ -101,7 +101,7 @@ def _costs_of(algorithm: Any) -> str:
         return 1e3 * statistics.median(times)
 
     def collect() -> Any:
-        return engine_of(algorithm).local.collect(algorithm.config.unroll_length, with_graph=False, bootstrap=True)
+        return loop_of(algorithm).collect(algorithm.config.unroll_length, with_graph=False, bootstrap=True)
 
     message = pack(collect())
     collecting = milliseconds(lambda: pack(collect()))

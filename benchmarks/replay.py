@@ -8,8 +8,8 @@ import psutil
 import torch
 
 from alf_lite import Conf, Experience, RLTrainer, TrainerConfig
-from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.replay import ReplayBuffer
+from alf_lite.training.loop import loop_of
 
 
 def atari_gigabytes() -> float:
@@ -17,8 +17,8 @@ def atari_gigabytes() -> float:
     with tempfile.TemporaryDirectory() as folder, Conf("dqn_pong").applied():
         algorithm = RLTrainer(TrainerConfig(folder)).algorithm
     rows, buffer = (
-        engine_of(algorithm).local.collect(50, with_graph=False)[0].raw,
-        engine_of(algorithm).source.shards.buffer,
+        loop_of(algorithm).collect(50, with_graph=False)[0].raw,
+        loop_of(algorithm).source.shards.buffer,
     )
     before = psutil.Process().memory_info().rss
     while buffer.position < buffer.capacity:

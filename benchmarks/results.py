@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 
 import alf_lite
-from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.playback.curves import band_of, read_curve
 from alf_lite.storage.run_folder import checkpoint_dir
 from alf_lite.storage.weights import WeightsAndCounters
+from alf_lite.training.loop import loop_of
 
 ROOT = Path(__file__).parent.parent
 RUNS, PAGE, PICTURE = ROOT / "benchmarks/runs", ROOT / "docs/results.md", ROOT / "docs/curves.png"
@@ -48,7 +48,7 @@ def ship(run: Path, name: str) -> None:
     folder.mkdir()
     for file in ("config.gin", "specs.txt", "metrics.jsonl"):
         shutil.copyfile(run / file, folder / file)
-    counters = engine_of(algorithm).run
+    counters = loop_of(algorithm).run
     saved = WeightsAndCounters(algorithm, counters)
     alf_lite.Checkpointer(checkpoint_dir(folder), algorithm=saved).save(counters.iteration)
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from alf_lite import Conf
 from alf_lite.algorithms import RandomAlgorithm
 from alf_lite.bin import play, train
-from alf_lite.engine.evaluation import run_episodes
 from alf_lite.environments import create_environment
 from alf_lite.ops import devices
+from alf_lite.training.evaluation import run_episodes
 
 
 def measure(conf: str, seed: int, params: list[str], episodes: int, root_dir: Path) -> str:

@@ -13,10 +13,10 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from alf_lite.config.portable_call import PortableCall
 from alf_lite.environments import create_environment
-from alf_lite.processes.machine import available_cores
-from alf_lite.processes.worker import ProcessWorker
-from alf_lite.settings.portable_call import PortableCall
+from alf_lite.system.machine import available_cores
+from alf_lite.system.worker import ProcessWorker
 from benchmarks.contenders import Baselines, Ours, RslRl
 from benchmarks.jobs import JOBS, Job
 

@@ -10,7 +10,7 @@ from typing import Any
 from mkdocs.structure.files import File, Files
 
 import alf_lite
-from alf_lite.settings.parameters import description_of, parameters_of, written_default
+from alf_lite.config.parameters import description_of, parameters_of, written_default
 
 ROOT = Path(__file__).parent.parent
 _LINK = re.compile(r"(?<=\]\()(?!https?:|#)([^)#]+)")

@@ -5,16 +5,17 @@ import json
 import os
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import torch
 
 import alf_lite
 from alf_lite import Algorithm, AlgStep, Experience, LossInfo, RLTrainer, TrainerConfig, optimizers
-from alf_lite.algorithms.algorithm import engine_of
-from alf_lite.algorithms.building import build_algorithm
-from alf_lite.engine.evaluation import run_episodes
 from alf_lite.environments import create_environment
+from alf_lite.training.building import build_algorithm
+from alf_lite.training.evaluation import run_episodes
+from alf_lite.training.loop import loop_of
 
 ROOT = Path(__file__).parent.parent
 SHORT = ["--conf_param=TrainerConfig.num_iterations=2", "--conf_param=TrainerConfig.unroll_length=16"]
@@ -41,7 +42,7 @@ def trained(ctor, env, iterations, **config):
 
 
 def collected(algorithm, length, with_graph, **options):
-    return engine_of(algorithm).local.collect(length, with_graph, **options)[0]
+    return loop_of(algorithm).collect(length, with_graph, **options)[0]
 
 
 def mean_return(algorithm, episodes=20, epsilon=0.0):
@@ -56,13 +57,15 @@ def first_prediction(algorithm):
 
 
 def trainer_for(make_env, ctor, root_dir="run", **config):
-    class Trainer(RLTrainer):
-        def _create_environment(self, nonparallel=False, random_seed=None, register=True):
-            env = make_env()
-            self._register_env(env)
-            return env
+    config = {"random_seed": 0, "device": "cpu", "environment_ctor": lambda: make_env(), **config}
+    return RLTrainer(TrainerConfig(root_dir, algorithm_ctor=ctor, **config))
 
-    return Trainer(TrainerConfig(root_dir, algorithm_ctor=ctor, **{"random_seed": 0, "device": "cpu", **config}))
+
+def episodes_of(algorithm):
+    """A list that gains each episode that its loop counts from now on."""
+    episodes = []
+    loop_of(algorithm).finished = types.SimpleNamespace(append=lambda stats: episodes.extend(stats.episodes))
+    return episodes
 
 
 def quickly(conf="ppo", env="tests.worlds:Bandit", **arguments):

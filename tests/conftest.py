@@ -6,8 +6,8 @@ import hypothesis
 import pytest
 import torch
 
-from alf_lite.processes.seeds import seed_generators
-from alf_lite.runtime.run import Run
+from alf_lite.context import Run
+from alf_lite.system.seeds import seed_generators
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("quick")

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from alf_lite import Checkpointer, Conf, TensorSpec
-from alf_lite.bin import main, train
-from alf_lite.capture import traceable
-from alf_lite.settings.parameters import parameters_of
+from alf_lite.bin import command, train
+from alf_lite.compile import snapshot
+from alf_lite.config.parameters import parameters_of
 from alf_lite.tuning import Sweep
 from docs import hooks
 from tests.building import ROOT, SHORT, mean_return, metrics_of, trained, world
@@ -69,7 +69,7 @@ def test_the_dotted_names_that_alfs_are_mapped_to_exist():
 
 def test_the_traceable_example_passes_its_check():
     exec(blocks("docs/compiling.md", "python")[0], names := {"__name__": "mine"})
-    assert traceable.is_declared(names["CautiousPPO"](observation_spec=TensorSpec((1,)), action_spec=TensorSpec((1,))))
+    assert snapshot.is_declared(names["CautiousPPO"](observation_spec=TensorSpec((1,)), action_spec=TensorSpec((1,))))
 
 
 def test_the_algorithm_shown_learns():
@@ -125,7 +125,7 @@ def test_the_reference_gives_inherited_parameters_their_nearest_default_and_thei
 @pytest.mark.slow
 def test_the_tutorial_runs_as_written_and_both_of_its_policies_learn():
     for line in "".join(blocks("docs/tutorial.md", "sh")).splitlines():
-        assert main.main(shlex.split(line)[1:]) == 0
+        assert command.main(shlex.split(line)[1:]) == 0
     assert Path("pole.mp4").exists() and Path("humanoid.mp4").exists() and metrics_of("runs/pole")[-1]["return"] > 100
     exec("".join(blocks("docs/tutorial.md", "python")), names := {"__name__": "__main__"})
     for policy in (names["policy"], names["improver"]):

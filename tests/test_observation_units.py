@@ -11,8 +11,8 @@ from torch.nn.utils import parameters_to_vector
 
 import alf_lite
 from alf_lite import Conf, UserError
+from alf_lite.config import catalogue, reading
 from alf_lite.environments import create_environment
-from alf_lite.settings import catalogue, reading
 from tests.games import InTurns, SideBySide
 
 GENERAL = sorted(

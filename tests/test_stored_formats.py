@@ -13,10 +13,10 @@ import torch
 from torch.testing import assert_close
 
 from alf_lite import Checkpointer, Conf, RLTrainer, TensorSpec, TrainerConfig
-from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.bin import play, plot, train
-from alf_lite.playback.opening import opened_run
+from alf_lite.playback.play import opened_run
 from alf_lite.replay import load_trajectories
+from alf_lite.training.loop import loop_of
 from tests.building import ROOT, metrics_of
 
 V1 = ROOT / "tests/fixtures/v1"
@@ -52,7 +52,7 @@ def test_replay_moments_and_counters_are_restored(run, caplog):
     with Conf(run / "config.gin").applied():
         trainer = RLTrainer(TrainerConfig(run))
     with trainer.started():
-        buffer, groups = engine_of(trainer.algorithm).source.shards.buffer, trainer.algorithm._ownership.groups
+        buffer, groups = loop_of(trainer.algorithm).source.shards.buffer, trainer.algorithm._ownership.groups
         assert (buffer.position, trainer.metrics()["env_steps"]) == (49, 45)
         assert trainer.metrics()["return"] == pytest.approx(-49.000773)
         # Rows 22 to 32 are the third episode.

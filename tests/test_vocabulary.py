@@ -3,8 +3,8 @@ import torch
 
 import alf_lite
 from alf_lite import BoundedTensorSpec, TensorSpec, TimeStep, TrainerConfig, UserError, common, metrics, nest, schedules
-from alf_lite.data.mirror import MirrorMap
-from alf_lite.runtime.run import Run
+from alf_lite.context import Run
+from alf_lite.data_structures import MirrorMap
 
 
 def test_every_export_resolves():

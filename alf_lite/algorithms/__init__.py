@@ -1,33 +1,31 @@
 """The built-in algorithms. Each uses only the hooks that a user's own has."""
 
-from alf_lite.algorithms.actor_critic import ActorCriticAlgorithm
-from alf_lite.algorithms.agent import Agent
-from alf_lite.algorithms.algorithm import Algorithm
-from alf_lite.algorithms.ars import ArsAlgorithm
-from alf_lite.algorithms.checking import check_algorithm
-from alf_lite.algorithms.cql import CqlAlgorithm
-from alf_lite.algorithms.crossq import CrossQAlgorithm
-from alf_lite.algorithms.curiosity import ICMAlgorithm, RNDAlgorithm
-from alf_lite.algorithms.ddpg import DdpgAlgorithm, Td3Algorithm
-from alf_lite.algorithms.dqn import DqnAlgorithm
-from alf_lite.algorithms.impala import AsyncPPOAlgorithm, ImpalaAlgorithm
-from alf_lite.algorithms.iql import IqlAlgorithm
-from alf_lite.algorithms.multi_agent import MultiAgentAlgorithm
-from alf_lite.algorithms.muzero import MuZeroAlgorithm
-from alf_lite.algorithms.policy_only import BehaviorCloningAlgorithm, PolicyGradientAlgorithm
-from alf_lite.algorithms.ppo import PPOAlgorithm
-from alf_lite.algorithms.pqn import PqnAlgorithm
-from alf_lite.algorithms.random_policy import RandomAlgorithm
-from alf_lite.algorithms.sac import SacAlgorithm
-from alf_lite.algorithms.search import SearchController
-from alf_lite.algorithms.self_play import SelfPlayAlgorithm
-from alf_lite.algorithms.td3_bc import Td3BcAlgorithm
-from alf_lite.algorithms.tdmpc2 import TdMpc2Algorithm
-from alf_lite.algorithms.temporal_difference import Rows, TemporalDifferenceAlgorithm
-from alf_lite.algorithms.tqc import TqcAlgorithm
-from alf_lite.algorithms.trac import TracAlgorithm
-from alf_lite.algorithms.trpo import TrpoAlgorithm
+from alf_lite.algorithm import Algorithm
+from alf_lite.algorithms.curiosity import Agent, ICMAlgorithm, RNDAlgorithm
+from alf_lite.algorithms.model_based.muzero import MuZeroAlgorithm
+from alf_lite.algorithms.model_based.tdmpc2 import TdMpc2Algorithm
+from alf_lite.algorithms.multi_agent.parallel import MultiAgentAlgorithm
+from alf_lite.algorithms.multi_agent.self_play import SelfPlayAlgorithm
+from alf_lite.algorithms.off_policy.crossq import CrossQAlgorithm
+from alf_lite.algorithms.off_policy.ddpg import DdpgAlgorithm, Td3Algorithm
+from alf_lite.algorithms.off_policy.dqn import DqnAlgorithm
+from alf_lite.algorithms.off_policy.pqn import PqnAlgorithm
+from alf_lite.algorithms.off_policy.sac import SacAlgorithm
+from alf_lite.algorithms.off_policy.temporal_difference import Rows, TemporalDifferenceAlgorithm
+from alf_lite.algorithms.off_policy.tqc import TqcAlgorithm
+from alf_lite.algorithms.offline.cql import CqlAlgorithm
+from alf_lite.algorithms.offline.iql import IqlAlgorithm
+from alf_lite.algorithms.offline.td3_bc import Td3BcAlgorithm
+from alf_lite.algorithms.on_policy.actor_critic import ActorCriticAlgorithm
+from alf_lite.algorithms.on_policy.ars import ArsAlgorithm
+from alf_lite.algorithms.on_policy.impala import AsyncPPOAlgorithm, ImpalaAlgorithm
+from alf_lite.algorithms.on_policy.policy_gradient import BehaviorCloningAlgorithm, PolicyGradientAlgorithm
+from alf_lite.algorithms.on_policy.ppo import PPOAlgorithm
+from alf_lite.algorithms.on_policy.search import RandomAlgorithm, SearchController
+from alf_lite.algorithms.on_policy.trac import TracAlgorithm
+from alf_lite.algorithms.on_policy.trpo import TrpoAlgorithm
 from alf_lite.algorithms.wrapper import AlgorithmWrapper
+from alf_lite.training.debug import check_algorithm
 
 __all__ = [
     "ActorCriticAlgorithm",

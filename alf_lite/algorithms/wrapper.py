@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from alf_lite.algorithms.algorithm import Algorithm
-from alf_lite.data.nest import Nest
-from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
-from alf_lite.runtime.metrics import Episode
-from alf_lite.settings.trainer_config import TrainerConfig
+from alf_lite.algorithm import Algorithm
+from alf_lite.config.trainer_config import TrainerConfig
+from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.metrics import Episode
+from alf_lite.nest import Nest
 from alf_lite.sources import BatchSource
 
 
@@ -15,7 +15,7 @@ class AlgorithmWrapper(Algorithm):
     """Hands every hook to ``inner``, which gets ``optimizer=`` if it has none of its own.
 
     An algorithm with a loss for each network, such as SAC, needs an optimizer of its own.
-    The ``after_*`` hooks are not handed on, because the engine finds a child's by itself.
+    The ``after_*`` hooks are not handed on, because the learner finds a child's by itself.
 
     Args:
         inner_ctor: makes ``inner``.
@@ -28,14 +28,12 @@ class AlgorithmWrapper(Algorithm):
         self.inner = inner = self.adopt(inner_ctor)
         self.bootstrap_rows, self.train_state_spec = inner.bootstrap_rows, inner.train_state_spec
         self.rollout_state_spec, self.predict_state_spec = inner.rollout_state_spec, inner.predict_state_spec
+        self.env_info_keys = [*self.env_info_keys, *inner.env_info_keys]
         if self.config:
             self._check_config(self.config)
 
     def _check_config(self, config: TrainerConfig) -> None:
         self.inner._check_config(config)
-
-    def _has_own_train_step(self) -> bool:
-        return super()._has_own_train_step() or self.inner._has_own_train_step()
 
     def adopt(self, child: Algorithm | Callable[..., Algorithm]) -> Algorithm:
         """A child for this algorithm's specs, built if it is a constructor."""
@@ -61,6 +59,9 @@ class AlgorithmWrapper(Algorithm):
     def describe_episode(self, episode: Episode) -> dict[str, float]:
         children = self.child_algorithms().values()
         return {name: value for child in children for name, value in child.describe_episode(episode).items()}
+
+    def describe_training(self) -> dict[str, Any]:
+        return self.inner.describe_training()
 
     def get_initial_train_state(self, batch_size: int) -> Nest:
         return self.inner.get_initial_train_state(batch_size)

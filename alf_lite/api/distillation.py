@@ -5,21 +5,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from alf_lite.algorithms.actor_critic import ActorCriticInfo
-from alf_lite.algorithms.algorithm import Algorithm
-from alf_lite.algorithms.policy_only import PolicyAlgorithm
-from alf_lite.api.loading import load
-from alf_lite.checks.errors import UserError, did_you_mean
-from alf_lite.checks.ranges import ShareSchedule
-from alf_lite.data import nest, specs
-from alf_lite.data.nest import Nest
-from alf_lite.data.steps import AlgStep, Experience, LossInfo, TimeStep
-from alf_lite.engine.collector import Acting
-from alf_lite.networks.action_range import ActionRange
+from alf_lite import nest, specs
+from alf_lite.algorithm import Algorithm
+from alf_lite.algorithms.on_policy.actor_critic import ActorCriticInfo
+from alf_lite.algorithms.on_policy.policy_gradient import PolicyAlgorithm
+from alf_lite.api.training import load
+from alf_lite.config.arguments import ShareSchedule, configurable
+from alf_lite.config.trainer_config import TrainerConfig
+from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.errors import UserError, did_you_mean
+from alf_lite.nest import Nest
+from alf_lite.networks.heads import ActionRange
 from alf_lite.ops import distributions
-from alf_lite.runtime.schedules import value_of
-from alf_lite.settings.declaring import configurable
-from alf_lite.settings.trainer_config import TrainerConfig
+from alf_lite.schedules import value_of
+from alf_lite.training.rollout import PolicyRunner
 
 
 class DistillationState(NamedTuple):
@@ -67,7 +66,7 @@ class DistillationAlgorithm(PolicyAlgorithm):
         return "epochs", "buffer", "replay"
 
     def get_initial_rollout_state(self, batch_size: int) -> Nest:
-        teacher = Acting(self._teacher, batch_size, 0.0).initial
+        teacher = PolicyRunner(self._teacher, batch_size, 0.0).initial
         return self.get_initial_train_state(batch_size)._replace(teacher=teacher)
 
     def predict_step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float) -> AlgStep:

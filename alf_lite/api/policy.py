@@ -9,19 +9,18 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from alf_lite import nest, specs
+from alf_lite.algorithm import run_of
 from alf_lite.algorithms import Algorithm, MultiAgentAlgorithm, SelfPlayAlgorithm
-from alf_lite.algorithms.algorithm import engine_of
-from alf_lite.checks.errors import UserError, did_you_mean
-from alf_lite.data import nest, specs
-from alf_lite.data.nest import Nest
-from alf_lite.data.steps import StepType, TimeStep
-from alf_lite.engine.collector import Acting
-from alf_lite.environments.multi_agent import is_parallel_game
+from alf_lite.data_structures import StepType, TimeStep
+from alf_lite.environments.suites.pettingzoo_games import is_parallel_game
+from alf_lite.errors import UserError, did_you_mean
+from alf_lite.nest import Nest
 from alf_lite.networks.modes import evaluating
-from alf_lite.ops.choosing import reset_state_if_necessary
+from alf_lite.ops.tensors import reset_state_if_necessary
 from alf_lite.playback.conversion import Conversion, keys_not_needed
-from alf_lite.playback.export import export_onnx
-from alf_lite.playback.random_steps import RandomSteps
+from alf_lite.playback.onnx import RandomSteps, export_onnx
+from alf_lite.training.rollout import PolicyRunner
 
 # What a copy of a policy takes from its own copy of the algorithm.
 _DERIVED = ("_run", "_env", "_unread", "_conversion", "_acting")
@@ -48,11 +47,11 @@ class Policy:
 
     def __init__(self, algorithm: Algorithm, root_dir: str | os.PathLike[str] | None = None) -> None:
         self.algorithm, self.root_dir = algorithm, Path(root_dir) if root_dir else None
-        self._run = engine_of(algorithm).run
+        self._run = run_of(algorithm)
         self._env = env = self._run.env
         self._unread = keys_not_needed(algorithm, env.observation_spec())
         self._conversion = Conversion(env, self._unread)
-        self._acting: dict[float, Acting] = {}
+        self._acting: dict[float, PolicyRunner] = {}
         self.reset()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -89,7 +88,7 @@ class Policy:
         device = self.algorithm.device
         if size != self._size:
             self._start(size)
-        self._acting = self._acting or {each: Acting(self.algorithm, size, each) for each in (0.0, 1.0)}
+        self._acting = self._acting or {each: PolicyRunner(self.algorithm, size, each) for each in (0.0, 1.0)}
         shape = size, *self._env.reward_spec().shape
         try:
             reward = torch.as_tensor(reward, dtype=torch.float32, device=device).broadcast_to(shape)
@@ -115,7 +114,7 @@ class Policy:
         return step.output
 
     def _start(self, size: int) -> None:
-        acting, device = Acting(self.algorithm, size, 0.0), self.algorithm.device
+        acting, device = PolicyRunner(self.algorithm, size, 0.0), self.algorithm.device
         if self._size and acting.has_state:
             raise UserError(
                 f"this policy remembers {self._size} episodes, but got {size} observations. Call reset() first."
@@ -175,7 +174,7 @@ def _completed(observation: Any, blank: Nest, unread: set[str]) -> Any:
 
 def policy_for(algorithm: Algorithm, root_dir: str | os.PathLike[str] | None) -> Policy:
     if isinstance(algorithm, SelfPlayAlgorithm):  # It plays one side, from the game's own observations.
-        engine_of(algorithm.policy).run.load_state_dict(engine_of(algorithm).run.state_dict())
+        run_of(algorithm.policy).load_state_dict(run_of(algorithm).state_dict())
         return Policy(algorithm.policy, root_dir)
     has_agents = is_parallel_game(algorithm.env.observation_spec()) and getattr(algorithm.env, "gym_spaces", None)
     return (AgentsPolicy if has_agents else Policy)(algorithm, root_dir)

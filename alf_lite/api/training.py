@@ -1,4 +1,4 @@
-"""``train``: from a conf and an environment to a trained ``Policy``."""
+"""``train`` and ``load``: from a conf and an environment, or from a run folder, to a ``Policy``."""
 
 import contextlib
 import dataclasses
@@ -11,17 +11,22 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from alf_lite.algorithms.algorithm import Algorithm
+from alf_lite import context
+from alf_lite.algorithm import Algorithm
 from alf_lite.api.policy import Policy, policy_for
-from alf_lite.checks.errors import UserError, did_you_mean, message_of
-from alf_lite.processes.learners import Learners, started_by_torchrun
-from alf_lite.settings import catalogue, gin_state, pretrained, reading, starting, usage
-from alf_lite.settings.conf import Conf, refuse_unused
-from alf_lite.settings.parameters import parameters_of
-from alf_lite.settings.trainer_config import CONFIG_FILE, RUNS, SEED, TrainerConfig
+from alf_lite.config import catalogue, checking, gin_state, reading, record
+from alf_lite.config.conf import Conf, refuse_unused
+from alf_lite.config.parameters import parameters_of
+from alf_lite.config.trainer_config import CONFIG_FILE, RUNS, SEED, TrainerConfig, refuse_training_in, saved_run_at
+from alf_lite.errors import UserError, did_you_mean, message_of
+from alf_lite.playback.play import algorithm_for, opened_run
 from alf_lite.storage.checkpointer import Checkpointer
 from alf_lite.storage.run_folder import checkpoint_dir, refuse_others_files
-from alf_lite.trainers.rl_trainer import RLTrainer
+from alf_lite.storage.stored_specs import StoredSpecs
+from alf_lite.storage.weights import conf_file, load_weights
+from alf_lite.system.learners import LearnerGroup, started_by_torchrun
+from alf_lite.system.seeds import ForkedGenerators
+from alf_lite.trainer.rl_trainer import RLTrainer
 
 Name = str | os.PathLike[str]
 
@@ -68,21 +73,23 @@ def train(
         for keyword, value in trainer_config.items():
             whole.bind(f"TrainerConfig.{keyword}", value, f"{keyword}=")
         if env is not None:
-            starting.bind_environment(whole, env)
-        trainer = train_conf(whole, root_dir, seed, _name_for(conf or ""), show_progress=show_progress)
+            record.bind_environment(whole, env)
+        with prepared(whole, root_dir, seed, _name_for(conf or ""), show_progress=show_progress) as (trainer, on_start):
+            trainer.train(show_progress, on_start)
     return policy_for(trainer.algorithm.eval(), trainer.config.root_dir)
 
 
-def train_conf(
+@contextlib.contextmanager
+def prepared(
     conf: Conf, root_dir: Name | None, seed: int | None, name: str, debug: bool = False, show_progress: bool = True
-) -> RLTrainer:
-    """Run a conf to its end. ``name`` is for a new folder."""
+) -> Iterator[tuple[RLTrainer, Callable[[], None]]]:
+    """A conf's trainer, and the ``on_start`` to train it with. ``name`` is for a new folder."""
     catalogue.refuse_fragment(name, conf)
-    folder = Path(root_dir or conf.get("TrainerConfig.root_dir") or starting.new_folder(RUNS, name)).expanduser()
+    folder = Path(root_dir or conf.get("TrainerConfig.root_dir") or record.new_folder(RUNS, name)).expanduser()
     before = saved_conf(folder)
-    starting.refuse_no_task(conf, before)
-    starting.bind_seed(conf, seed, before)
-    learners = Learners(started_by_torchrun())
+    record.refuse_no_task(conf, before)
+    record.bind_seed(conf, seed, before)
+    learners = LearnerGroup(started_by_torchrun())
     folder, seed = learners.gather((folder, conf.get(SEED)))[0]
     conf.bind(SEED, seed)
     if learners.rank:
@@ -96,23 +103,22 @@ def train_conf(
 
             def on_start() -> None:
                 if before and Checkpointer(checkpoint_dir(str(config.root_dir))).has_checkpoint():
-                    starting.refuse_changes(conf, before, folder, is_finished=trainer.progress() >= 1)
+                    record.refuse_changes(conf, before, folder, is_finished=trainer.progress() >= 1)
                 for change in conf.changes_from(before) if before else ():
                     _log.info("changed since this run's last start: %s", change)
                 if show_progress:
                     print(f"Run folder: {folder}", flush=True)
 
-            trainer.train(show_progress, on_start)
-        for binding in itertools.filterfalse(usage.is_used, undecided):
+            yield trainer, on_start
+        for binding in itertools.filterfalse(checking.is_used, undecided):
             _log.warning("%s: nothing in this process has read %s.", binding.place, binding.key)
-    return trainer
 
 
 def saved_conf(root_dir: Name) -> Conf | None:
     """The conf of the run in a folder that may be trained in, if it holds one."""
-    pretrained.refuse_training_in(root_dir)
+    refuse_training_in(root_dir)
     refuse_others_files(folder := Path(root_dir).expanduser())
-    return starting.saved_conf(folder)
+    return record.saved_conf(folder)
 
 
 def bind_params(conf: Conf, params: Mapping[str, Any]) -> None:
@@ -172,3 +178,34 @@ def _name_in_a_conf(keyword: str) -> str:
             if each.module.startswith("alf_lite") and keyword in parameters_of(each.wrapped)[0]
         ]
     return f" Give it by its name in a conf, as in params={{'{owners[0]}.{keyword}': ...}}." if owners else ""
+
+
+def load(
+    root_dir: str | os.PathLike[str],
+    checkpoint: int | str = "latest",
+    device: str = "cpu",
+    *,
+    params: Mapping[str, Any] | None = None,
+    trust: bool = False,
+) -> Policy:
+    """The policy of a saved run. It makes no environment, unless the run stored no specs.
+
+    Args:
+        root_dir: the run folder, or a name such as ``"pretrained:ppo_humanoid"``.
+        checkpoint: ``"latest"``, ``"best"`` or an iteration.
+        device: where the policy runs, such as ``"cuda"``.
+        params: as for ``train``. Pass here again what the run recorded as having no importable name.
+        trust: let a run that somebody else wrote import the code that it names. Your own runs need none.
+    """
+    folder = saved_run_at(root_dir)
+    # Loading leaves the caller's current run and random streams as they were.
+    with plain_errors(), context.kept(), ForkedGenerators():
+        conf = Conf.stored(conf_file(folder, checkpoint), trust=trust)
+        bind_params(conf, params or {})
+        if specs := StoredSpecs.read(folder):
+            algorithm = algorithm_for(folder, conf, specs, device)
+        else:
+            with opened_run(folder, conf, device=device) as (_, algorithm):
+                pass
+        load_weights(folder, algorithm, checkpoint)
+    return policy_for(algorithm.eval(), folder)

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 
 from alf_lite.bin import command
-from alf_lite.checks.errors import UserError
-from alf_lite.settings.trainer_config import CONFIG_FILE
+from alf_lite.config.trainer_config import CONFIG_FILE
+from alf_lite.errors import UserError
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -28,7 +28,7 @@ def collect(flags: argparse.Namespace) -> None:
     if not (address := flags.address or conf.get("Collectors.listen")):
         raise UserError("give the learner's --address. Its conf needs Collectors.listen, as in the mixin joinable.")
 
-    from alf_lite.distributed.guest import join
+    from alf_lite.distributed.elastic import join
 
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -1,6 +1,7 @@
 """What the commands share: common flags, finding a run, and reporting errors."""
 
 import argparse
+import importlib
 import logging
 import sys
 import traceback
@@ -8,12 +9,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from alf_lite.checks.errors import UserError, WorkerError, message_of
-from alf_lite.settings.pretrained import refuse_training_in, saved_run_at
-from alf_lite.settings.trainer_config import CONFIG_FILE, RUNS
+from alf_lite.config.trainer_config import CONFIG_FILE, RUNS, refuse_training_in, saved_run_at
+from alf_lite.errors import UserError, WorkerError, message_of
 
 if TYPE_CHECKING:
-    from alf_lite.settings.conf import Conf
+    from alf_lite.config.conf import Conf
 
 
 def parser_for(name: str, description: str | None, root_dir_help: str | None = None) -> argparse.ArgumentParser:
@@ -58,8 +58,8 @@ def checkpoint_step(text: str) -> int | str:
 
 def read_conf(files: Sequence[str | Path], flags: argparse.Namespace, stored: Path | None = None) -> "Conf":
     """The user's own ``files`` or, with none, the conf that a run has ``stored``; and then the flags."""
-    from alf_lite.settings.conf import Conf
-    from alf_lite.settings.starting import bind_environment
+    from alf_lite.config.conf import Conf
+    from alf_lite.config.record import bind_environment
 
     conf = Conf.stored(stored, flags.conf_param, flags.trust) if stored and not files else Conf(files, flags.conf_param)
     if flags.env:
@@ -138,3 +138,20 @@ def _raised_here(error: Exception) -> bool:
         for frame, _ in traceback.walk_tb(error.__traceback__)
     }
     return all(module.partition(".")[0] in {"alf_lite", *sys.stdlib_module_names} for module in modules)
+
+
+COMMANDS = ("train", "play", "plot", "export", "tune", "collect", "serve_env")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    name, *flags = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    parser = argparse.ArgumentParser("alf-lite", description=__doc__)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    modules = {each.replace("_", "-"): importlib.import_module(f"alf_lite.bin.{each}") for each in COMMANDS}
+    for each, module in modules.items():
+        commands.add_parser(each, help=str(module.__doc__).replace("%", "%%"))
+    return modules[parser.parse_args([name if name.startswith("-") else name.replace("_", "-")]).command].main(flags)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from alf_lite.bin import command
-from alf_lite.settings import pretrained
+from alf_lite.config import trainer_config
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -24,14 +24,12 @@ def make_parser() -> argparse.ArgumentParser:
 def export(flags: argparse.Namespace) -> None:
     root_dir = command.find_run(flags.root_dir)
 
-    from alf_lite.playback.export import export_onnx
-    from alf_lite.playback.opening import algorithm_for, names_its_environment, opened_run
-    from alf_lite.playback.random_steps import RandomSteps
-    from alf_lite.storage.run_record import conf_file
-    from alf_lite.storage.weights import load_weights
+    from alf_lite.playback.onnx import RandomSteps, export_onnx
+    from alf_lite.playback.play import algorithm_for, names_its_environment, opened_run
+    from alf_lite.storage.weights import conf_file, load_weights
 
     conf = command.read_conf([], flags, conf_file(root_dir, flags.checkpoint_step))
-    path = flags.out or (Path.cwd() if root_dir.parent == pretrained.FOLDER else root_dir) / "policy.onnx"
+    path = flags.out or (Path.cwd() if root_dir.parent == trainer_config.PRETRAINED else root_dir) / "policy.onnx"
     with contextlib.ExitStack() as stack:
         if not names_its_environment(conf) and (stored := RandomSteps.read(root_dir)):
             env: Any = dataclasses.replace(stored, batch_size=1)

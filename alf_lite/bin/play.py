@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from alf_lite.bin import command
-from alf_lite.checks.errors import UserError
+from alf_lite.errors import UserError
 
 _OWN_FLAGS = ("root_dir", "conf_param", "env", "seed", "result_file", "trust")
 
@@ -72,12 +72,11 @@ def play_run(flags: argparse.Namespace) -> None:
     import numpy as np
 
     from alf_lite.environments.window import can_open_window
-    from alf_lite.playback.opening import opened_run
-    from alf_lite.playback.player import play
-    from alf_lite.playback.recorder import NO_DISPLAY
-    from alf_lite.runtime.metrics import finite
+    from alf_lite.metrics import finite
+    from alf_lite.playback.play import opened_run, play
+    from alf_lite.playback.video import NO_DISPLAY
     from alf_lite.storage.run_folder import write_atomically
-    from alf_lite.storage.run_record import conf_file
+    from alf_lite.storage.weights import conf_file
 
     if flags.render and not flags.record_file and not can_open_window():
         raise UserError(NO_DISPLAY)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from alf_lite.bin import command
-from alf_lite.settings.trainer_config import CONFIG_FILE, SEED
+from alf_lite.config.trainer_config import CONFIG_FILE, SEED
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -20,7 +20,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 def grouped(folders: Sequence[Path]) -> dict[str, list[Path]]:
     """Each group is named by what its folders' names share. Confs are only read, so nothing in them runs."""
-    from alf_lite.settings.conf import Conf
+    from alf_lite.config.conf import Conf
 
     by_conf: dict[frozenset[str], list[Path]] = {}
     for folder in {folder.resolve(): folder for folder in folders}.values():

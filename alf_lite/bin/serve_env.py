@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from alf_lite.bin import command
-from alf_lite.checks.errors import UserError
+from alf_lite.errors import UserError
 
 _FILES = {
     "token_file": "holds the token that clients must send; by default it is the variable ALF_LITE_TOKEN",
@@ -36,8 +36,8 @@ def serve(flags: argparse.Namespace) -> None:
     conf = command.read_conf(flags.conf, flags)
 
     from alf_lite.environments.create import create_environment
-    from alf_lite.environments.remote.options import RemoteOptions
     from alf_lite.environments.remote.server import EnvironmentServer
+    from alf_lite.environments.remote.wire import RemoteOptions
 
     rendering = {"render_mode": "rgb_array"} if flags.render else {}
     make = functools.partial(create_environment, addresses=(), eval_addresses=(), seed=flags.seed, batch_size=1)

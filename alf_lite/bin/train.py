@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from alf_lite.bin import command
-from alf_lite.checks.errors import UserError
-from alf_lite.settings.trainer_config import SEED
+from alf_lite.config.trainer_config import SEED
+from alf_lite.errors import UserError
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -23,7 +23,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def train(flags: argparse.Namespace) -> None:
-    from alf_lite.settings import catalogue
+    from alf_lite.config import catalogue
 
     if flags.list:
         return print(catalogue.listing())
@@ -35,15 +35,16 @@ def train(flags: argparse.Namespace) -> None:
             raise UserError("--ray_address needs collectors. Add --conf collectors, or bind TrainerConfig.collectors.")
         conf.bind("Collectors.ray_address", flags.ray_address)
     if flags.show:
-        from alf_lite.playback.opening import settings_chosen
+        from alf_lite.playback.play import settings_chosen
 
         if flags.seed is not None:
             conf.bind(SEED, flags.seed)
         return print(*catalogue.settings_in(conf, settings_chosen(conf)), sep="\n")
 
-    from alf_lite.api.training import train_conf
+    from alf_lite.api.training import prepared
 
-    train_conf(conf, flags.root_dir, flags.seed, name=[*flags.conf, ""][0], debug=flags.debug)
+    with prepared(conf, flags.root_dir, flags.seed, [*flags.conf, ""][0], flags.debug) as (trainer, on_start):
+        trainer.train(on_start=on_start)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

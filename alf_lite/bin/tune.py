@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from alf_lite.bin import command
-from alf_lite.checks.errors import UserError, import_extra
+from alf_lite.errors import UserError, import_extra
 
 _SWEEPS = Path("sweeps")
 _MAY_CHANGE = (
@@ -23,8 +23,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def tune(flags: argparse.Namespace) -> None:
-    from alf_lite.settings.starting import bind_seed, new_folder, saved_conf
-    from alf_lite.tuning.sweep_folder import BEST_FILE, refuse_others_files, write_conf
+    from alf_lite.config.record import bind_seed, new_folder, saved_conf
+    from alf_lite.tuning.record import BEST_FILE, refuse_others_files, write_conf
 
     if flags.root_dir:
         refuse_others_files(flags.root_dir)
@@ -35,7 +35,7 @@ def tune(flags: argparse.Namespace) -> None:
         if not change.startswith(_MAY_CHANGE):
             raise UserError(f"{root} holds trials that this change would not match: {change}. Choose another root_dir.")
 
-    from alf_lite.distributed.ray_workers import connect
+    from alf_lite.distributed.ray import connect
     from alf_lite.storage.run_folder import locked, write_atomically
     from alf_lite.tuning.record import Record
     from alf_lite.tuning.sweep import Sweep, share_of_gpus

@@ -1,4 +1,4 @@
-"""Callbacks: code that runs as training goes on. The logs, the progress bar and saving are callbacks too."""
+"""Callbacks: code that runs as training goes on."""
 
 from alf_lite.callbacks.callback import Callback
 from alf_lite.callbacks.trackers import MlflowLogger, WandbLogger

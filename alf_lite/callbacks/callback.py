@@ -1,13 +1,29 @@
 """``Callback``: the moments of a run at which your code can take part."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from alf_lite.checks.errors import UserError, did_you_mean
-from alf_lite.runtime.metrics import Episode
+from alf_lite.algorithm import Algorithm
+from alf_lite.config.trainer_config import TrainerConfig
+from alf_lite.environments.access import TrainingEnvironments
+from alf_lite.errors import UserError, did_you_mean
+from alf_lite.metrics import Episode
 
-if TYPE_CHECKING:
-    from alf_lite.trainers.rl_trainer import RLTrainer
+
+class Trainer(Protocol):
+    """What a hook may use of the ``RLTrainer``, whose reference explains each."""
+
+    algorithm: Algorithm
+    config: TrainerConfig
+    env: TrainingEnvironments
+    eval_env: TrainingEnvironments | None
+    settings: dict[str, Any]
+    is_main: bool
+
+    def stop(self) -> None: ...
+    def save(self) -> None: ...
+    def metrics(self) -> dict[str, Any]: ...
+    def evaluate(self) -> dict[str, Any]: ...
 
 
 class Callback:
@@ -18,22 +34,22 @@ class Callback:
     hooks, and ``trainer.is_main`` says which one evaluates and writes.
     """
 
-    def on_start(self, trainer: "RLTrainer") -> None:
+    def on_start(self, trainer: Trainer) -> None:
         """Before the first iteration, once the run has resumed and its collectors are up."""
 
-    def on_episode(self, trainer: "RLTrainer", episode: Episode) -> None:
+    def on_episode(self, trainer: Trainer, episode: Episode) -> None:
         """For each training episode that ended in the last iteration."""
 
-    def on_metrics(self, trainer: "RLTrainer", metrics: dict[str, Any]) -> None:
+    def on_metrics(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
         """For each line of ``metrics.jsonl``: every ``summary_interval``, at each evaluation, and at the end."""
 
-    def on_iteration(self, trainer: "RLTrainer") -> None:
+    def on_iteration(self, trainer: Trainer) -> None:
         """After each iteration, its episodes and its metrics."""
 
-    def on_checkpoint(self, trainer: "RLTrainer", path: Path) -> None:
+    def on_checkpoint(self, trainer: Trainer, path: Path) -> None:
         """Once the checkpoint folder at ``path`` is whole."""
 
-    def on_end(self, trainer: "RLTrainer") -> None:
+    def on_end(self, trainer: Trainer) -> None:
         """When training ends, for whatever reason, and before the environments are closed."""
 
 

@@ -1,24 +1,98 @@
 """Loggers for Weights & Biases and MLflow. A run that resumes goes on under the same id there."""
 
+import atexit
 import dataclasses
 import hashlib
 import json
+import logging
 import os
 import posixpath
+import queue
 import re
 import secrets
 import sys
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from alf_lite.callbacks.callback import Callback, numbers_in
-from alf_lite.callbacks.sending import Sender
-from alf_lite.checks.errors import import_extra
-from alf_lite.settings.declaring import configurable
-from alf_lite.settings.redaction import masked
+from alf_lite.callbacks.callback import Callback, Trainer, numbers_in
+from alf_lite.config.arguments import configurable
+from alf_lite.config.trust import masked
+from alf_lite.errors import UserError, import_extra
 from alf_lite.storage.run_folder import METRICS_FILE, write_atomically
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
+# How long the end of training waits for what is still unsent, and how long the end of the process then does.
+_SECONDS_AT_THE_END, _SECONDS_AT_EXIT = 15.0, 600.0
+
+_log = logging.getLogger(__name__)
+
+
+class Sender:
+    """Each call gets what ``connect`` returned, and is repeated until it succeeds.
+
+    The first attempt to connect is made at once. Unless its error ``is_outage``, the run is refused.
+    """
+
+    def __init__(
+        self, name: str, connect: Callable[[], Any], is_outage: Callable[[Exception], bool], address: str = ""
+    ) -> None:
+        self._name, self._address, self._is_down = name, address, False
+        self._calls: queue.SimpleQueue[Callable[[Any], object] | None] = queue.SimpleQueue()
+        self._connect, self._connection, self._is_abandoned = connect, None, False
+        try:
+            self._connection = connect()
+        except Exception as error:
+            if not is_outage(error):
+                raise UserError(f"{name} cannot start ({self._cause(error)}). Check its arguments.") from None
+            self._note_outage(error)
+        self._thread = threading.Thread(target=self._send_all, daemon=True)
+        self._thread.start()
+
+    def send(self, call: Callable[[Any], object]) -> None:
+        self._calls.put(call)
+
+    def close(self, is_interrupted: bool) -> None:
+        self._calls.put(None)
+        self._thread.join(_SECONDS_AT_THE_END)
+        self._is_abandoned = is_interrupted
+        if self._thread.is_alive() and not is_interrupted:
+            _log.info(
+                "%s is behind. This process will wait up to %d s for it to catch up.", self._name, _SECONDS_AT_EXIT
+            )
+            atexit.register(self._thread.join, _SECONDS_AT_EXIT)
+
+    def _send_all(self) -> None:
+        for call in iter(self._calls.get, None):
+            pause = _FIRST_PAUSE
+            while not (self._is_abandoned or self._succeeds(call)):
+                time.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _succeeds(self, call: Callable[[Any], object]) -> bool:
+        try:
+            self._connection = self._connection or self._connect()
+            call(self._connection)
+        except Exception as error:
+            self._note_outage(error)
+            return False
+        self._is_down = False
+        return True
+
+    def _note_outage(self, error: Exception) -> None:
+        if not self._is_down:
+            _log.warning("%s cannot send (%s). Training goes on, and it will catch up.", self._name, self._cause(error))
+        self._is_down = True
+
+    def _cause(self, error: Exception) -> str:
+        """A library may quote any part of an address, so its text is left out where that holds a password."""
+        if masked(self._address) != self._address and not isinstance(error, ImportError):
+            return f"{getattr(error, 'error_code', None) or type(error).__name__} from {masked(self._address)}"
+        words = (masked(word) for word in re.split(r"(?=\bhttp)", " ".join(str(error).split())[:2000]))
+        return f"{type(error).__name__}: {''.join(words)[:300].rstrip('.')}"
+
 
 _LONGEST_MLFLOW_NAME = 250
 
@@ -38,7 +112,7 @@ class WandbLogger(Callback):
     name: str | None = None
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
 
-    def on_start(self, trainer: Any) -> None:
+    def on_start(self, trainer: Trainer) -> None:
         wandb, root_dir = import_extra("wandb", "wandb"), trainer.config.root_dir
         self._sender: Sender | None = None
         if not trainer.is_main:
@@ -63,12 +137,12 @@ class WandbLogger(Callback):
 
         self._sender = Sender("WandbLogger", connect, is_outage)
 
-    def on_metrics(self, trainer: Any, metrics: dict[str, Any]) -> None:
+    def on_metrics(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
         if self._sender:
             numbers = numbers_in(metrics)
             self._sender.send(lambda run: run.log(numbers))
 
-    def on_end(self, trainer: Any) -> None:
+    def on_end(self, trainer: Trainer) -> None:
         if self._sender:
             error = sys.exception()
             self._sender.send(lambda run: run.finish(exit_code=int(error is not None)))
@@ -90,7 +164,7 @@ class MlflowLogger(Callback):
     name: str | None = None
     tracking_uri: str | None = None
 
-    def on_start(self, trainer: Any) -> None:
+    def on_start(self, trainer: Trainer) -> None:
         self._mlflow, root_dir = import_extra("mlflow", "mlflow"), trainer.config.root_dir
         self._sender: Sender | None = None
         if not trainer.is_main:
@@ -108,19 +182,19 @@ class MlflowLogger(Callback):
         self._sender = Sender("MlflowLogger", lambda: self._connect(trainer), self._is_outage, address)
         self._sender.send(catch_up)
 
-    def on_metrics(self, trainer: Any, metrics: dict[str, Any]) -> None:
+    def on_metrics(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
         if self._sender:
             entities = self._entities(trainer, metrics)
             self._sender.send(lambda run: run.client.log_batch(run.id, entities))
 
-    def on_end(self, trainer: Any) -> None:
+    def on_end(self, trainer: Trainer) -> None:
         if self._sender:
             error = sys.exception()
             status = "FINISHED" if error is None else "KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED"
             self._sender.send(lambda run: run.client.set_terminated(run.id, status))
             self._sender.close(status == "KILLED")
 
-    def _connect(self, trainer: Any) -> "_MlflowRun":
+    def _connect(self, trainer: Trainer) -> "_MlflowRun":
         client, root_dir = self._mlflow.MlflowClient(self.tracking_uri), trainer.config.root_dir
         experiment = client.get_experiment_by_name(self.experiment)
         experiment_id = experiment.experiment_id if experiment else client.create_experiment(self.experiment)
@@ -139,7 +213,7 @@ class MlflowLogger(Callback):
         client.log_batch(run_id, params=new, tags=tags)
         return _MlflowRun(client, run_id)
 
-    def _entities(self, trainer: Any, metrics: dict[str, Any]) -> list[Any]:
+    def _entities(self, trainer: Trainer, metrics: dict[str, Any]) -> list[Any]:
         when, step, numbers = int(1000 * time.time()), metrics[_axis(trainer)], _with_mlflow_names(numbers_in(metrics))
         return [self._mlflow.entities.Metric(name, value, when, step) for name, value in numbers.items()]
 
@@ -176,7 +250,7 @@ def _name_of(root_dir: str | None) -> str | None:
     return Path(root_dir).resolve().name if root_dir else None
 
 
-def _axis(trainer: Any) -> str:
+def _axis(trainer: Trainer) -> str:
     return "iteration" if trainer.config.dataset else "env_steps"
 
 

@@ -1,5 +1,5 @@
 """Collecting in other processes and on other machines."""
 
-from alf_lite.distributed.collectors import Collectors
+from alf_lite.distributed.pool import Collectors
 
 __all__ = ["Collectors"]

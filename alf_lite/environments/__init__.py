@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING
 
-from alf_lite.processes.lazy_imports import lazy_exports
+from alf_lite.system.lazy_imports import lazy_exports
 
 if TYPE_CHECKING:
     from alf_lite.environments import wrappers
+    from alf_lite.environments.base import Environment, MirrorMap
     from alf_lite.environments.create import create_environment
-    from alf_lite.environments.protocol import Environment, MirrorMap
-    from alf_lite.environments.remote.options import RemoteOptions
+    from alf_lite.environments.remote.wire import RemoteOptions
 else:
     __getattr__ = lazy_exports(__name__, __file__)
 

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 
-from alf_lite.checks.errors import UserError, did_you_mean
-from alf_lite.environments.autoreset import AlreadyReset
-from alf_lite.environments.isaac import IsaacLabAdapter
-from alf_lite.environments.multi_agent import ParallelEnvAdapter
-from alf_lite.environments.turns import TurnsAdapter
+from alf_lite.environments.suites.isaac import IsaacLabAdapter
+from alf_lite.environments.suites.pettingzoo_games import ParallelEnvAdapter, TurnsAdapter
+from alf_lite.environments.vector.autoreset import AlreadyReset
+from alf_lite.errors import UserError, did_you_mean
 
 
 class Request(NamedTuple):
@@ -76,8 +75,8 @@ class TrainingEnvironments(Reachable):
 
     def __init__(self, env: Any, has_collectors: bool) -> None:
         self._env, self._has_collectors = env, has_collectors
-        #: While collectors run, their ``Fleet``.
-        self.fleet: Any = None
+        #: While collectors run, their ``CollectorPool``.
+        self.collectors: Any = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._env, name)
@@ -85,11 +84,11 @@ class TrainingEnvironments(Reachable):
     def _reach(self, request: Request) -> list[Any]:
         if not self._has_collectors:
             return reach(self._env, request)
-        if self.fleet is None:
+        if self.collectors is None:
             raise UserError("the collectors are not running. Reach them from a callback, or within started().")
         if request.kind == "set_attr":  # The learner's own batch takes no step, but judges hindsight's goals.
             reach(self._env, request)
-        return self.fleet.reach(request)
+        return self.collectors.reach(request)
 
 
 def reach(env: Any, request: Request) -> list[Any]:

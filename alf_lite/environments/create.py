@@ -13,23 +13,24 @@ import numpy as np
 import torch
 from gymnasium.envs.registration import EnvSpec
 
-from alf_lite.checks.errors import UserError
-from alf_lite.checks.ranges import Count, Interval, Range, Size
-from alf_lite.data import nest
-from alf_lite.environments import atari, autoreset, boundary, given, retro
+from alf_lite import nest
+from alf_lite.config.arguments import Count, Interval, Range, Size, configurable
+from alf_lite.config.trainer_config import LATEST_MODEL_VERSION, TrainerConfig
+from alf_lite.context import model_version_of
+from alf_lite.environments import boundary, resolve
 from alf_lite.environments.access import layers_of
-from alf_lite.environments.batched import LIVES, BatchedEnvironment
-from alf_lite.environments.recipe import Recipe, refuse_options_of_one
+from alf_lite.environments.factory import ShardFactory, refuse_options_of_one
 from alf_lite.environments.remote.client import RemoteShard
-from alf_lite.environments.remote.options import RemoteOptions
-from alf_lite.environments.tensor_batch import TensorBatch
-from alf_lite.environments.vector_shard import VectorShard
-from alf_lite.processes import copying
-from alf_lite.processes.machine import available_cores
-from alf_lite.processes.seeds import derive_seeds
-from alf_lite.runtime.model_version import model_version_of
-from alf_lite.settings.declaring import configurable
-from alf_lite.settings.trainer_config import LATEST_MODEL_VERSION, TrainerConfig
+from alf_lite.environments.remote.wire import RemoteOptions
+from alf_lite.environments.suites import console_games
+from alf_lite.environments.vector import autoreset
+from alf_lite.environments.vector.batched import LIVES, BatchedEnvironment
+from alf_lite.environments.vector.shards import VectorShard
+from alf_lite.environments.vector.tensor_batch import TensorBatch
+from alf_lite.errors import UserError
+from alf_lite.system import copying
+from alf_lite.system.machine import available_cores
+from alf_lite.system.seeds import derive_seeds
 
 _MOST_ENVIRONMENTS = 65_536
 _MOST_WORKERS = 512
@@ -122,12 +123,14 @@ def create_environment(
         raise UserError(f"the limits are {_MOST_ENVIRONMENTS} environments and {_MOST_WORKERS} workers.")
 
     offers = {"num_envs": count, "seed": seed, "batch_size": batch_size, "share": share, "render_mode": render_mode}
-    found = given.resolve(env_name, kwargs[0], offers)
+    found = resolve.resolve(env_name, kwargs[0], offers)
     if isinstance(found, BatchedEnvironment):  # Another call of this function made it, under the same bindings.
         return found
-    if not isinstance(found, EnvSpec) or found.entry_point is None or atari.is_atari(found):
+    if not isinstance(found, EnvSpec) or found.entry_point is None or console_games.is_atari(found):
         _refuse_short_episodes(short_episode_share, str(getattr(found, "id", found)))
-    recipe = Recipe(found, max_episode_steps, gym_env_wrappers, info_keys, render_mode, action_bounds, model_version)
+    recipe = ShardFactory(
+        found, max_episode_steps, gym_env_wrappers, info_keys, render_mode, action_bounds, model_version
+    )
     if not isinstance(found, EnvSpec):
         refuse_options_of_one(f"{found} is a batch", gym_env_wrappers, max_episode_steps, len(kwargs) > 1)
         if not isinstance(found, gym.vector.VectorEnv):
@@ -135,9 +138,9 @@ def create_environment(
                 raise UserError(f"action_bounds cannot be used with {found}. Put the bounds in its action_spec.")
             return finished(found)
         return finished(_from_vector(recipe.finished(found), seed, info_keys))
-    if isinstance(found, given.Sole):
+    if isinstance(found, resolve.Sole):
         count, processes, num_workers = 1, 1, 0
-    if found.entry_point == retro.ENTRY_POINT:  # A process can hold only one emulator.
+    if found.entry_point == console_games.ENTRY_POINT:  # A process can hold only one emulator.
         processes = num_workers = count
     if found.entry_point is None and processes == 1 and not num_workers:
         vector = recipe.make_vector([kwargs[i % len(kwargs)] for i in range(count)])

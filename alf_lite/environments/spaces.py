@@ -1,16 +1,69 @@
-"""Gymnasium spaces as nests of fixed-size arrays."""
+"""Gymnasium spaces as nests of fixed-size arrays, and checks of the values that go into those."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from alf_lite.checks.errors import UserError
-from alf_lite.data import nest
-from alf_lite.data.nest import Nest
-from alf_lite.data.text import code_points
-from alf_lite.environments.rounding import RoundingCheck
+from alf_lite import nest
+from alf_lite.errors import UserError
+from alf_lite.nest import Nest
+
+
+def stray_value(values: np.ndarray, low: Any, high: Any) -> str | None:
+    """Words for the first value that is not a whole number within its bounds, if there is one."""
+    fits = (values >= low) & (values <= high)
+    if values.dtype.kind == "f":
+        fits &= values == np.round(values)
+    if fits.all():
+        return None
+    value, low, high = (np.broadcast_to(each, fits.shape)[~fits][0] for each in (values, low, high))
+    return f"{value!s}, but its space holds whole numbers from {low} to {high}"
+
+
+def code_points(text: Any, length: int, name: str) -> np.ndarray:
+    """One string or a batch of them as ``[..., length]`` Unicode code points, padded with 0."""
+    strings = np.asarray(text)
+    if strings.dtype.kind != "U" or (np.char.str_len(strings) > length).any():
+        raise UserError(f"{name} must be text of at most {length} characters, not {text!r:.80}.")
+    return strings.astype(f"U{length}", order="C")[..., None].view(np.uint32).astype(np.int64)
+
+
+_STEPS = 32
+# An entry whose whole range has fewer float32 values than this has lost what it says.
+_FEWEST_LEVELS = 4
+# A smaller entry that barely moves is at rest, as a quaternion's 1 is. A smaller share of one is float64's own error.
+_LARGE, _NOISE = 256, 1e-14
+
+
+class RoundingCheck:
+    """Sees one leaf's float64 values in the first steps of ``width`` environments."""
+
+    def __init__(self, name: str, shape: tuple[int, ...], width: int) -> None:
+        self._name, self._size, self._left = name, math.prod(shape), _STEPS * width
+        self._low, self._high = np.full(self._size, np.inf), np.full(self._size, -np.inf)
+
+    def see(self, values: np.ndarray) -> "RoundingCheck | None":
+        """Returns itself while it wants more, and raises ``UserError`` if float32 is too coarse."""
+        if values.dtype != np.float64 or not self._size:
+            return None
+        rows = values.reshape(-1, self._size)
+        self._low, self._high = np.fmin(self._low, rows.min(0)), np.fmax(self._high, rows.max(0))
+        self._left -= len(rows)
+        if self._left > 0:
+            return self
+        with np.errstate(all="ignore"):
+            size, span = abs(self._high), self._high - self._low
+            is_lost = (size > _LARGE) & (span > _NOISE * size) & (span < _FEWEST_LEVELS * np.spacing(np.float32(size)))
+        for index in np.flatnonzero(is_lost):
+            raise UserError(
+                f"entry {index} of {self._name} varies by {span[index]:.2g} around {self._high[index]:.6g}, which "
+                "float32 cannot hold. Subtract that offset in the environment, or in a wrapper."
+            )
+        return None
+
 
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from alf_lite.checks.errors import UserError
+from alf_lite.errors import UserError
 
 
 class Window:

@@ -8,10 +8,9 @@ import numpy as np
 from gymnasium import spaces
 from PIL import Image
 
-from alf_lite.checks.errors import UserError
-from alf_lite.checks.ranges import Size
-from alf_lite.data.steps import ACTION_MASK
-from alf_lite.settings.declaring import configurable
+from alf_lite.config.arguments import Size, configurable
+from alf_lite.data_structures import ACTION_MASK
+from alf_lite.errors import UserError
 
 __all__ = [
     "ActionMaskFromInfo",

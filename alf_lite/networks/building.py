@@ -6,16 +6,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from alf_lite.checks.errors import UserError, did_you_mean
-from alf_lite.data import nest
-from alf_lite.data.nest import Nest
-from alf_lite.networks.actors import ActorDistributionNetwork
-from alf_lite.networks.fitting import fitted
+from alf_lite import context, nest
+from alf_lite.errors import UserError, did_you_mean
+from alf_lite.nest import Nest
+from alf_lite.networks.actors import ActorDistributionNetwork, squashing_heads
+from alf_lite.networks.adapter import ACTORS, Role, fitted, with_mask
+from alf_lite.networks.heads import NormalProjectionNetwork
 from alf_lite.networks.network import call, state_spec_of
-from alf_lite.networks.projections import NormalProjectionNetwork
-from alf_lite.networks.roles import ACTORS, Role, with_mask
-from alf_lite.networks.squashing import squashing_heads
-from alf_lite.runtime import run
 
 #: A class, a function that makes a module, or a module to copy.
 NetworkCtor = Callable[..., nn.Module] | nn.Module
@@ -74,7 +71,7 @@ def build_network(
         encoder = fitted(encoder_ctor, "encoder", spec, None, owner)
         spec = encoder.output_spec
     spec = with_mask(spec, observation_spec) if role in ACTORS else spec
-    squashes, is_version_1 = role == "squashed_actor", run.current().model_version == 1
+    squashes, is_version_1 = role == "squashed_actor", context.current().model_version == 1
     with squashing_heads(squashes and not is_version_1):
         ctor = _with_version_1_head(ctor) if squashes and is_version_1 else ctor
         network = fitted(ctor, role, spec, action_spec, owner, **options)

@@ -1,21 +1,18 @@
-"""Networks that estimate the values of actions."""
+"""Networks that estimate the values of observations and of actions."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from alf_lite.checks.ranges import Size
-from alf_lite.data import nest
-from alf_lite.data.nest import Nest
-from alf_lite.data.specs import TensorSpec
-from alf_lite.networks.action_range import ActionRange
-from alf_lite.networks.blocks import Block
+from alf_lite import nest
+from alf_lite.config.arguments import NonNegative, Positive, Size, configurable, configurable_in
+from alf_lite.nest import Nest
 from alf_lite.networks.encoding import EncodingNetwork, Widths, plain_encoder
+from alf_lite.networks.heads import ActionRange, choices_of
 from alf_lite.networks.inputs import ConvParams
-from alf_lite.networks.layers import Activation, ActivationName, Cell, NoisyLinear
-from alf_lite.networks.projections import choices_of
-from alf_lite.settings.declaring import configurable
+from alf_lite.networks.layers import Activation, ActivationName, Block, Cell, NoisyLinear
+from alf_lite.specs import TensorSpec
 
 
 @configurable
@@ -110,3 +107,24 @@ class QNetwork(EncodingNetwork):
             value, advantages = values.split([1, values.shape[axis] - 1], axis)
             values = value + advantages - advantages.mean(axis, keepdim=True)
         return values
+
+
+@configurable_in("alf_lite.networks.critics")
+class ValueNetwork(EncodingNetwork):
+    """The value of an observation, ``V(s)``.
+
+    Args:
+        output_scale: it is predicted in this unit, so that large returns need no large weights.
+        output_gain: the scale of the last layer's starting weights, with ``orthogonal_init``. With 0, every value
+            starts at 0, so a policy does not follow the noise of random values before it has found a reward.
+    """
+
+    def __init__(
+        self, input_tensor_spec: Nest, output_scale: Positive = 1.0, output_gain: NonNegative = 1.0, **kwargs: Any
+    ) -> None:
+        super().__init__(input_tensor_spec, **kwargs)
+        self.value, self._output_scale = self.output_layer(1, output_gain), output_scale
+
+    def head(self, features: Tensor, inputs: Nest) -> Tensor:
+        value = self.value(features).squeeze(-1)
+        return value if self._output_scale == 1 else value * self._output_scale

@@ -9,18 +9,25 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor, nn
 
-from alf_lite.checks.errors import UserError
-from alf_lite.checks.ranges import Kind, Size
-from alf_lite.data import nest
-from alf_lite.data.nest import Nest
-from alf_lite.data.specs import TensorSpec
-from alf_lite.networks.blocks import Block, normalized_stack
+from alf_lite import context, nest
+from alf_lite.config.arguments import Kind, Size, configurable
+from alf_lite.errors import UserError, did_you_mean
+from alf_lite.nest import Nest
+from alf_lite.networks.adapter import fitted
 from alf_lite.networks.inputs import ConvParams, input_encoder
-from alf_lite.networks.layers import Activation, ActivationName, Cell, Recurrent, activation_named, initialized
-from alf_lite.networks.preprocessing import Preprocessed, for_each_field
+from alf_lite.networks.layers import (
+    Activation,
+    ActivationName,
+    Block,
+    Cell,
+    Recurrent,
+    activation_named,
+    initialized,
+    normalized_stack,
+)
+from alf_lite.networks.network import state_spec_of
 from alf_lite.ops import devices
-from alf_lite.runtime import run
-from alf_lite.settings.declaring import configurable
+from alf_lite.specs import TensorSpec
 
 #: The width of one layer, or of each of several.
 Widths = Size | Sequence[Size] | None
@@ -73,7 +80,7 @@ class EncodingNetwork(nn.Module):
         super().__init__()
         self.input_tensor_spec, self.activation = input_tensor_spec, activation_named(activation)
         # Memory and heads stay in float32, where a value or a log-probability needs its digits.
-        self._orthogonal_init, self._is_mixed = orthogonal_init, run.current().config.mixed_precision
+        self._orthogonal_init, self._is_mixed = orthogonal_init, context.current().config.mixed_precision
         gain = math.sqrt(2) if orthogonal_init else None
         # With no bias, an observation of zeros would leave every ReLU without a gradient.
         bias = 0.01 if activation in ("relu", torch.relu) else 0.0
@@ -188,3 +195,33 @@ def _widths(input_size: int, name: str, sizes: int | Sequence[int] | None) -> li
     if any(before * after > _MOST_WEIGHTS for before, after in itertools.pairwise(widths)):
         raise UserError(f"{name} {sizes!r} asks for a layer of more than {_MOST_WEIGHTS} weights.")
     return widths
+
+
+class Preprocessed(nn.Module):
+    """Makes a vector of ``size`` numbers from a field, with any leading dimensions."""
+
+    def __init__(self, ctor: Any, spec: TensorSpec) -> None:
+        super().__init__()
+        self.network, self._shape = fitted(ctor, "encoder", spec, None, None), spec.shape
+        if not (isinstance(self.network.output_spec, TensorSpec) and nest.is_empty(state_spec_of(self.network))):
+            raise UserError(f"an input preprocessor must return one tensor and have no memory, unlike {ctor!r}.")
+        self.size = self.network.output_spec.numel
+
+    def forward(self, values: Tensor) -> Tensor:
+        features, _ = self.network(values.reshape(-1, *self._shape), ())
+        return features.reshape(*values.shape[: values.ndim - len(self._shape)], self.size).float()
+
+
+def for_each_field(given: Nest, spec: Nest, path: str = "input_preprocessors") -> list[Any]:
+    """The preprocessor, or ``None``, of each leaf of ``spec``. One that stands for a nest serves all its leaves."""
+    if given is None or callable(given):
+        return [given] * len(nest.flatten(spec))
+    if isinstance(given, dict) and isinstance(spec, dict):
+        for key in given.keys() - spec.keys():
+            hint = did_you_mean(str(key), map(str, spec))
+            raise UserError(f"{path} names {key!r}, but the input has {sorted(spec, key=str)}.{hint}")
+        keys = nest.structure(spec).entries()
+        return [each for key in keys for each in for_each_field(given.get(key), spec[key], f"{path}[{key!r}]")]
+    if isinstance(given, list | tuple) and isinstance(spec, list | tuple) and len(given) == len(spec):
+        return [each for at, part in enumerate(spec) for each in for_each_field(given[at], part, f"{path}[{at}]")]
+    raise UserError(f"{path} must be shaped like the input, which is {spec}; not {given!r}.")

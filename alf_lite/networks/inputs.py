@@ -7,12 +7,11 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from alf_lite.checks.errors import UserError
-from alf_lite.checks.ranges import Count, Kind
-from alf_lite.data.images import LARGE_SIDE, side_axes
-from alf_lite.data.specs import BoundedTensorSpec, TensorSpec
+from alf_lite import context
+from alf_lite.config.arguments import Count, Kind
+from alf_lite.errors import UserError
 from alf_lite.networks.layers import Activation, initialized
-from alf_lite.runtime import run
+from alf_lite.specs import LARGE_SIDE, BoundedTensorSpec, TensorSpec, side_axes
 
 ConvParams = Annotated[
     Sequence[Sequence[Count]],
@@ -117,7 +116,7 @@ class _Image(nn.Module):
 
 def input_encoder(spec: TensorSpec, convolutions: ConvParams | None, activation: Activation, gain: float | None) -> Any:
     """A module with a ``size``. One that model version 1 would build differently has a ``model_version``."""
-    version = run.current().model_version
+    version = context.current().model_version
     plan = _plan(spec, convolutions, version)
     if plan.convolutions:
         if not all(_side_after(plan.convolutions, spec.shape[axis]) for axis in plan.sides):

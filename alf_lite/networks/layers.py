@@ -1,21 +1,21 @@
-"""Layers that the networks are made of."""
+"""The layers, dense blocks and combiners that the networks are made of."""
 
+import itertools
 import math
-from collections.abc import Callable
-from typing import Annotated
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from alf_lite.capture import host
-from alf_lite.checks.arguments import checking_arguments
-from alf_lite.checks.errors import UserError
-from alf_lite.checks.ranges import one_of
-from alf_lite.data import nest
-from alf_lite.data.nest import Nest
-from alf_lite.data.specs import TensorSpec
+from alf_lite import nest
+from alf_lite.config.arguments import checking_arguments, configurable, one_of
+from alf_lite.errors import UserError
+from alf_lite.nest import Nest
+from alf_lite.ops import devices
 from alf_lite.ops.sequences import episode_start_rows, scan
+from alf_lite.specs import TensorSpec
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -74,11 +74,11 @@ class Recurrent(nn.Module):
     def forward(self, inputs: Tensor, state: Nest, is_first: Tensor | None = None) -> tuple[Tensor, Nest]:
         if nest.is_empty(state):
             raise UserError("a recurrent network was called without its state; pass on its state_spec and its state.")
-        if is_first is not None and inputs.is_cpu and not host.is_recording():
+        if is_first is not None and devices.is_free_to_read(inputs):
             return self._sequence(inputs, state, is_first), ()
-        if is_first is not None:  # Row by row, no shape depends on where episodes end.
+        if is_first is not None:  # Step by step, no shape depends on where episodes end.
             return scan(self.forward, inputs, state, is_first), ()
-        if host.is_recording() or not inputs.is_cpu:
+        if not devices.is_free_to_read(inputs):
             return self._cell(inputs, state)
         output, state = self.rnn(inputs[None], nest.map_structure(lambda leaf: leaf[None], state))
         return output[0], nest.map_structure(lambda leaf: leaf[0], state)
@@ -104,3 +104,122 @@ class Recurrent(nn.Module):
             return leaf.new_zeros(pieces, leaf.shape[-1]).index_put((column[0],), leaf * ~is_first[0, :, None])[None]
 
         return self.rnn(padded, nest.map_structure(spread, state))[0][row, column]
+
+
+Block = Annotated[str, one_of("plain", "layer_norm", "batch_norm", "residual")]
+
+_EXPANSION = 4
+
+
+def normalized_stack(kind: str, widths: Sequence[int], activation: Activation, gain: float | None) -> nn.Sequential:
+    """From ``[N, widths[0]]`` to ``[N, widths[-1]]``."""
+    layers: list[nn.Module] = [BatchRenorm(widths[0])] if kind == "batch_norm" else []
+    for index, (before, after) in enumerate(itertools.pairwise(widths)):
+        if kind != "residual" or index == 0 or before != after:
+            layers.append(layer := nn.Linear(before, after))
+            if gain is not None:  # Its bias stays random, since a layer norm would turn an equal one into zeros.
+                nn.init.orthogonal_(layer.weight, gain)
+        if kind == "residual":
+            layers.append(Residual(after, activation, gain))
+        elif kind == "layer_norm":
+            layers += [nn.LayerNorm(after), _Activated(activation)]
+        else:
+            layers += [_Activated(activation), BatchRenorm(after)]
+    return nn.Sequential(*layers, *[nn.LayerNorm(widths[-1])] * (kind == "residual"))
+
+
+class Residual(nn.Module):
+    """SimBa's block (Lee et al., 2024): ``x + W2 f(W1 LayerNorm(x))``, four times as wide inside."""
+
+    def __init__(self, width: int, activation: Activation, gain: float | None) -> None:
+        super().__init__()
+        self.norm, self.activation = nn.LayerNorm(width), activation
+        self.widen = initialized(nn.Linear(width, _EXPANSION * width), gain)
+        self.narrow = initialized(nn.Linear(_EXPANSION * width, width), gain)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features + self.narrow(self.activation(self.widen(self.norm(features))))
+
+
+class BatchRenorm(nn.Module):
+    """Batch normalisation that, after ``warm_up`` updates, corrects towards its running statistics (Ioffe, 2017).
+
+    Training and acting then see nearly the same function, while the gradient still passes through the batch's own
+    statistics.
+    """
+
+    mean: Tensor
+    variance: Tensor
+    updates: Tensor
+
+    def __init__(self, width: int, momentum: float = 0.01, warm_up: int = 100_000, eps: float = 1e-3) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("variance", torch.ones(width))
+        self.register_buffer("updates", torch.zeros((), dtype=torch.int64))
+        self._momentum, self._warm_up, self._eps = momentum, warm_up, eps
+
+    def forward(self, features: Tensor) -> Tensor:
+        features = features.float()
+        if not self.training:  # The statistics are copied, since an update moves them before its backward pass.
+            statistics = self.mean.clone(), self.variance.clone()
+            return functional.batch_norm(features, *statistics, self.weight, self.bias, eps=self._eps)
+        mean = features.mean(0)
+        variance = (features - mean).square().mean(0)
+        deviation = (variance + self._eps).sqrt()
+        with torch.no_grad():
+            usual, corrects = (self.variance + self._eps).sqrt(), self.updates >= self._warm_up
+            scale = torch.where(corrects, (deviation / usual).clamp(1 / 3, 3), 1.0)
+            shift = torch.where(corrects, ((mean - self.mean) / usual).clamp(-5, 5), 0.0)
+            self.mean.lerp_(mean, self._momentum)
+            self.variance.lerp_(variance, self._momentum)
+            self.updates.add_(1)
+        return (features - mean) * (self.weight * scale / deviation) + (self.weight * shift + self.bias)
+
+
+class _Activated(nn.Module):
+    def __init__(self, activation: Activation) -> None:
+        super().__init__()
+        self.activation = activation
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.activation(features)
+
+
+@configurable
+class NestConcat:
+    """Joins the leaves along ``dim``, in the order of ``nest.flatten``. A scalar counts as one entry."""
+
+    def __init__(self, dim: int = -1) -> None:
+        self._dim = dim
+
+    def __call__(self, features: Nest) -> Tensor:
+        return torch.cat(torch.atleast_1d(nest.flatten(features)), self._dim)
+
+
+@configurable
+class NestSum:
+    """Adds the leaves, whose shapes broadcast.
+
+    Args:
+        average: take their mean instead.
+        activation: applied to the result.
+    """
+
+    def __init__(self, average: bool = False, activation: ActivationName | Activation | None = None) -> None:
+        self._average, self._activation = average, activation and activation_named(activation)
+
+    def __call__(self, features: Nest) -> Tensor:
+        leaves = nest.flatten(features)
+        try:
+            total: Any = sum(leaves)  # It starts from 0, so an activation that works in place gets a new tensor.
+        except RuntimeError:
+            sizes = {
+                path: leaf.shape[-1] for path, leaf in nest.flatten_with_paths(features) if getattr(leaf, "ndim", 0)
+            }
+            raise UserError(
+                f"NestSum needs features of one size, not {sizes}. Give each an EmbeddingPreprocessor."
+            ) from None
+        total = total / len(leaves) if self._average else total
+        return self._activation(total) if self._activation else total

@@ -12,12 +12,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from alf_lite.capture import host
-from alf_lite.checks.arguments import checking_arguments
-from alf_lite.checks.ranges import Share, Size
-from alf_lite.data.nest import Nest
+from alf_lite.compile import markers
+from alf_lite.config.arguments import Share, Size, checking_arguments
+from alf_lite.nest import Nest
 from alf_lite.networks.modes import regularizers
-from alf_lite.ops import torch_private
+from alf_lite.ops import devices
 from alf_lite.ops.sequences import scan
 
 # torch.compile reads a plain dict, where it would look through functools.cache.
@@ -119,21 +118,17 @@ class TargetNetwork(nn.Module):
     @property
     def is_due(self) -> bool:
         """Whether the next ``soft_update`` moves it."""
-        return host.branch(lambda: self._turns.is_due)
+        return markers.branch(lambda: self._turns.is_due)
 
     def soft_update(self) -> None:
         """Polyak averaging of the weights, if it is due. Buffers are copied."""
-        self.follow()
-
-    def follow(self) -> None:
-        """Does the work of ``soft_update``. It is public, and a subclass may override it."""
-        # In a recording this is a tensor, so that one program serves the calls that move and those that do not.
-        moves = host.on_host(self._turns.take)
+        # While tracing this is a tensor, so that one trace serves the calls that move and those that do not.
+        moves = markers.on_host(self._turns.take)
         if moves is False:
             return
         with torch.no_grad():
             if moves is True or self._turns.period == 1:
-                torch_private.lerp_each(*self._parameter_lists, self.tau)
+                devices.lerp_each(*self._parameter_lists, self.tau)
             else:
                 for weights, goal in zip(*self._parameter_lists, strict=True):
                     weights.lerp_(goal, self.tau * moves)

@@ -1,10 +1,13 @@
-"""What differs from one device to another."""
+"""What differs from one device to another, and torch's kernels over many tensors at once."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from alf_lite.data.nest import Nest
+from alf_lite.nest import Nest
 from alf_lite.ops import tensors
 
 HOST = torch.device("cpu")
@@ -41,3 +44,46 @@ def has_bfloat16(device: torch.device) -> bool:
         return torch.cuda.get_device_capability(device)[0] >= 8
     capabilities = torch.cpu.get_capabilities()
     return device.type == "cpu" and any(map(capabilities.get, ("avx512_bf16", "amx_bf16", "bf16")))
+
+
+def is_free_to_read(tensor: Tensor) -> bool:
+    """Whether Python may look at its values: that waits for no device, and nothing watches the operations."""
+    return tensor.is_cpu and not (torch.overrides.has_torch_function((tensor,)) or torch.compiler.is_compiling())
+
+
+def _for_each(name: str) -> Callable[..., Any]:
+    """``Tensor.name`` over lists, in one call where torch has that. ``torch.optim`` uses the same private kernels, but
+    its Python takes twice as long as they do on a small network."""
+
+    def one_by_one(*arguments: Any) -> list[Tensor]:
+        columns = (each if isinstance(each, list) else [each] * len(arguments[0]) for each in arguments)
+        return [getattr(Tensor, name)(*row) for row in zip(*columns, strict=True)]
+
+    return getattr(torch, f"_foreach_{name}", one_by_one)
+
+
+add_to_each, copy_each, lerp_each, multiply_each, norm_of_each = map(
+    _for_each, ("add_", "copy_", "lerp_", "mul_", "norm")
+)
+
+
+def adam_step(decoupled: bool, *tensors: list[Tensor], fused: bool = True, **settings: Any) -> None:
+    """Move parameters, given with their gradients, means, squares and step counts. ``decoupled`` is AdamW.
+
+    Torch's fused kernel takes no tensor as a setting but ``lr``. Written out, a compiler can join it with the rest.
+    """
+    lr, beta1, beta2, decay, eps = (settings[name] for name in ("lr", "beta1", "beta2", "weight_decay", "eps"))
+    kernel = getattr(torch, "_fused_adamw_" if decoupled else "_fused_adam_", None)
+    if fused and kernel and Tensor not in map(type, (beta1, beta2, decay, eps)):
+        return kernel(*tensors[:4], [], tensors[4], amsgrad=False, maximize=False, **settings)
+    # Powers as exp are computed once, not for every weight.
+    log_betas = [(beta + tensors[4][0].new_zeros(())).log() for beta in (beta1, beta2)]
+    for parameter, gradient, mean, square, step in zip(*tensors, strict=True):
+        if decoupled:
+            parameter.mul_(1 - lr * decay)
+        else:
+            gradient = gradient + decay * parameter
+        mean.add_((1 - beta1) * (gradient - mean))
+        square.add_((1 - beta2) * (gradient.square() - square))
+        first, second = (1 / (1 - (step * log_beta).exp()) for log_beta in log_betas)
+        parameter.sub_(lr * first * mean / ((second * square).sqrt() + eps))

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from alf_lite.data import nest
-from alf_lite.data.nest import Nest
+from alf_lite import nest
+from alf_lite.nest import Nest
 from alf_lite.ops import tensors
-from alf_lite.ops.choosing import reset_state_if_necessary
+from alf_lite.ops.tensors import reset_state_if_necessary
 
 __all__ = ["scan", "select_rows"]
 

@@ -9,13 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from alf_lite.capture import host
-from alf_lite.checks.errors import UserError, did_you_mean
-from alf_lite.checks.ranges import NonNegativeSchedule, PositiveSchedule
-from alf_lite.optimizers.groups import ParameterGroup
-from alf_lite.optimizers.rules import Optimizer
-from alf_lite.runtime.schedules import value_of
-from alf_lite.settings.declaring import configurable
+from alf_lite.config.arguments import NonNegativeSchedule, PositiveSchedule, configurable
+from alf_lite.errors import UserError, did_you_mean
+from alf_lite.optimizers.base import Optimizer, ParameterGroup
+from alf_lite.schedules import value_of
 
 #: One of our rules, or a class or function that makes a ``torch.optim.Optimizer`` from a list of parameters.
 OptimizerLike = Optimizer | Callable[..., torch.optim.Optimizer]
@@ -66,7 +63,7 @@ class TorchOptimizer(Optimizer):
         return {}
 
 
-def as_rule(given: Any) -> Optimizer | None:
+def as_optimizer(given: Any) -> Optimizer | None:
     if isinstance(given, Optimizer | None):
         return given
     if isinstance(given, torch.optim.Optimizer):
@@ -86,14 +83,9 @@ class TorchGroup(ParameterGroup):
     def __init__(self, rule: TorchOptimizer, parameters: Sequence[nn.Parameter], loss: str | None) -> None:
         super().__init__(rule, parameters, loss)
         self._options, self._kind = dict(rule.options), rule.optimizer_class
-        self._uncompiled_step = torch.compiler.disable(self._step)
 
     def prepare(self) -> None:
         _ = self._initial
-
-    def step(self) -> None:
-        host.refuse("its optimizer is one of torch.optim")
-        self._uncompiled_step()
 
     def state_by_parameter(self) -> dict[Tensor, Any]:
         """Settings come from the conf, so only those that the optimizer has changed by itself are kept."""
@@ -120,7 +112,7 @@ class TorchGroup(ParameterGroup):
                         packed.update(own["group"])
             optimizer.load_state_dict(whole)
 
-    def _step(self) -> None:
+    def step(self) -> None:
         gradients = [each.grad for each in self.parameters if each.grad is not None]
         if not gradients:
             return

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from alf_lite.capture.traceable import is_users
-from alf_lite.checks.errors import UserError
-from alf_lite.optimizers.from_torch import OptimizerLike, TorchGroup, TorchOptimizer, as_rule
-from alf_lite.optimizers.groups import ParameterGroup
-from alf_lite.optimizers.rules import Optimizer
+from alf_lite.config.parameters import is_users
+from alf_lite.errors import UserError
+from alf_lite.optimizers.base import Optimizer, ParameterGroup
+from alf_lite.optimizers.from_torch import OptimizerLike, TorchGroup, TorchOptimizer, as_optimizer
 
 
 class Default(enum.Enum):
@@ -19,7 +18,7 @@ class Default(enum.Enum):
     OPTIMIZER = enum.auto()
 
 
-class Claim(NamedTuple):
+class Assignment(NamedTuple):
     optimizer: OptimizerLike | Default | None
     modules: list[nn.Module | nn.Parameter]
     loss: str | None
@@ -29,7 +28,11 @@ class Ownership:
     """A parameter goes to a child's optimizer, else to the first claim on it, else to the default."""
 
     def __init__(
-        self, module: nn.Module, claims: Sequence[Claim], default: OptimizerLike | None, children: Sequence["Ownership"]
+        self,
+        module: nn.Module,
+        claims: Sequence[Assignment],
+        default: OptimizerLike | None,
+        children: Sequence["Ownership"],
     ) -> None:
         self._module, self._claims = module, list(claims)
         self._is_root, self._first_names = False, set(dir(module))
@@ -45,7 +48,7 @@ class Ownership:
         """
         saved = {each: state for group in self.groups for each, state in group.state_by_parameter().items()}
         self._claims = [
-            Claim(
+            Assignment(
                 _successor(optimizer, replaced),
                 [new for part in modules if (new := replaced.get(part, part)) is not None],
                 loss,
@@ -68,7 +71,7 @@ class Ownership:
             self._owned |= known - {each for path, each in named if path.partition(".")[0] in self._first_names}
         for optimizer, modules, loss in [
             *self._claims,
-            *([Claim(Default.OPTIMIZER, [module], None)] if default else []),
+            *([Assignment(Default.OPTIMIZER, [module], None)] if default else []),
         ]:
             if optimizer is Default.OPTIMIZER and not default:
                 raise UserError(f"{name} has no optimizer for its {loss}. Pass {loss}_optimizer= or optimizer=.")
@@ -96,7 +99,7 @@ class Ownership:
     def _rule(self, given: Any) -> Optimizer | None:
         """The same rule each time, since a callback may have changed the one that was made of a torch class."""
         if given not in self._rules:
-            self._rules[given] = as_rule(given)
+            self._rules[given] = as_optimizer(given)
         return self._rules[given]
 
     def check_complete(self) -> None:
@@ -127,7 +130,7 @@ class Ownership:
 
 def _successor(optimizer: Any, replaced: Mapping[Any, Any]) -> Any:
     if isinstance(optimizer, Optimizer) and "_source" in vars(optimizer):
-        source = as_rule(_successor(optimizer._source, replaced))
+        source = as_optimizer(_successor(optimizer._source, replaced))
         return optimizer if source is optimizer._source or not source else source.scaled(optimizer._factor)
     return replaced.get(optimizer, optimizer)
 

@@ -9,12 +9,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from alf_lite.checks.errors import UserError, did_you_mean
-from alf_lite.data import nest
-from alf_lite.data.nest import Nest
-from alf_lite.data.specs import BoundedTensorSpec, TensorSpec
-from alf_lite.data.steps import ACTION_MASK
+from alf_lite import nest
+from alf_lite.data_structures import ACTION_MASK
 from alf_lite.environments.spaces import Leaf, assembler, leaves_of
+from alf_lite.errors import UserError, did_you_mean
+from alf_lite.nest import Nest
+from alf_lite.specs import BoundedTensorSpec, TensorSpec
 
 
 def keys_not_needed(algorithm: Any, observation_spec: Nest) -> list[str]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from alf_lite.checks.errors import UserError, did_you_mean
+from alf_lite.errors import UserError, did_you_mean
 from alf_lite.storage.run_folder import METRICS_FILE, replacing
 
 AXES = {"env_steps": "environment steps", "seconds": "seconds of training"}

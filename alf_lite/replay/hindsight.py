@@ -6,13 +6,12 @@ from typing import Annotated, Protocol
 import torch
 from torch import Tensor
 
-from alf_lite.checks.errors import UserError
-from alf_lite.checks.ranges import Share, one_of
-from alf_lite.data.steps import Experience, StepType
-from alf_lite.ops.choosing import where
+from alf_lite.config.arguments import Share, configurable, one_of
+from alf_lite.data_structures import Experience, StepType
+from alf_lite.errors import UserError
 from alf_lite.ops.sequences import episode_start_rows
+from alf_lite.ops.tensors import where
 from alf_lite.replay.buffer import ReplayBuffer
-from alf_lite.settings.declaring import configurable
 
 _SEARCH_WIDTH = 64
 _COMPARED_BATCHES = 100

@@ -19,8 +19,8 @@ import numpy as np
 from gymnasium import spaces
 from PIL import Image
 
-from alf_lite.checks.errors import import_extra
-from alf_lite.data import nest
+from alf_lite import nest
+from alf_lite.errors import import_extra
 from alf_lite.replay.episode_files import LazyArray, OpenEpisode, refusing_damage
 
 _MAX_SPACE_SIZE = 2**24

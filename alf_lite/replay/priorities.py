@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from alf_lite.capture import host
-from alf_lite.checks.errors import UserError
+from alf_lite.errors import UserError
+from alf_lite.ops import devices
 from alf_lite.ops.devices import widest_float
 
 # A wide tree has few levels, and each level is a handful of tensor operations for the whole batch.
@@ -47,7 +47,7 @@ class Priorities:
         weights = priorities.detach().to(self._largest.dtype).abs().clamp(min=_LEAST_PRIORITY) ** self._exponent
         self._largest.copy_(torch.maximum(self._largest, weights.max()))
         self._set(slots, weights)
-        if host.is_free_to_read(weights):
+        if devices.is_free_to_read(weights):
             self.refuse_diverged()
 
     def refuse_diverged(self) -> None:
@@ -87,5 +87,7 @@ class Priorities:
             # Sums are taken afresh, so rounding errors cannot build up.
             for below, above in zip(self._levels, self._levels[1:], strict=False):
                 slots = slots // _FAN_OUT
-                slots = slots.unique_consecutive() if len(slots) > _TOP_SIZE and host.is_free_to_read(slots) else slots
+                slots = (
+                    slots.unique_consecutive() if len(slots) > _TOP_SIZE and devices.is_free_to_read(slots) else slots
+                )
                 above[slots] = below.view(-1, _FAN_OUT).index_select(0, slots).sum(1)

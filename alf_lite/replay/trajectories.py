@@ -11,16 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from alf_lite.checks.errors import UserError
-from alf_lite.data import nest
-from alf_lite.data.nest import Nest
-from alf_lite.data.specs import TensorSpec
-from alf_lite.data.steps import LOST_OBSERVATION, AlgStep, Experience, StepType, TimeStep
+from alf_lite import nest
+from alf_lite.data_structures import LOST_OBSERVATION, AlgStep, Experience, StepType, TimeStep
+from alf_lite.errors import UserError
+from alf_lite.nest import Nest
 from alf_lite.ops import tensors
-from alf_lite.processes.machine import memory_of
-from alf_lite.replay.episode_arrays import steps_of
-from alf_lite.replay.episode_files import FORMAT_VERSION, episode_files, number_in, open_episode
+from alf_lite.replay.episode_files import FORMAT_VERSION, episode_files, number_in, open_episode, steps_of
 from alf_lite.replay.minari_datasets import MinariEpisodes
+from alf_lite.specs import TensorSpec
+from alf_lite.system.machine import memory_of
 
 #: Reading takes a few copies, so an episode, or a dataset that is held whole, may fill only this share of the memory.
 SHARE_OF_MEMORY = 1 / 8

@@ -1,15 +1,15 @@
 """``BatchSource``, the unrolls that it takes in, and the windows that it hands out."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from alf_lite.data.nest import Nest
-from alf_lite.data.steps import Experience, LossInfo
+from alf_lite.config.trainer_config import TrainerConfig
+from alf_lite.data_structures import Experience, LossInfo
+from alf_lite.nest import Nest
 from alf_lite.ops.sequences import select_rows
-from alf_lite.settings.trainer_config import TrainerConfig
 
 
 class Origin(NamedTuple):
@@ -51,7 +51,7 @@ class Window(NamedTuple):
     bootstrap: int
 
     @classmethod
-    def of(cls, config: TrainerConfig, algorithm: Any) -> "Window":
+    def of(cls, config: TrainerConfig, algorithm: "Trainable") -> "Window":
         return cls(config.burn_in_length, config.mini_batch_length or config.unroll_length, algorithm.bootstrap_rows)
 
     @property
@@ -64,8 +64,25 @@ class Window(NamedTuple):
         return (rows >= self.burn_in) & (rows < self.burn_in + self.length)
 
 
+class Trainable(Protocol):
+    """What the sources see of an ``Algorithm``."""
+
+    name: str
+    env: Any
+    bootstrap_rows: int
+    train_state_spec: Nest
+    data_transformer: Any
+
+    @property
+    def device(self) -> torch.device: ...
+    def modules(self) -> Iterable[torch.nn.Module]: ...
+    def is_on_policy(self) -> bool: ...
+    def batch_sources(self) -> Sequence[Any]: ...
+    def preprocess_experience(self, experience: Experience) -> Experience: ...
+
+
 class BatchSource:
-    """In each iteration, the engine calls ``add``, trains on each of the ``batches``, and gives ``feedback`` on each.
+    """In each iteration, the loop calls ``add``, trains on each of the ``batches``, and gives ``feedback`` on each.
 
     This base class is the on-policy source: its one batch is the unroll. Name a subclass as
     ``TrainerConfig.batch_source``, or among an algorithm's ``batch_sources()``.
@@ -75,7 +92,7 @@ class BatchSource:
     #: source calls ``preprocess_experience`` on what it hands out, and checkpoints hold its ``state_dict``.
     keeps_steps = False
 
-    def __init__(self, algorithm: Any, config: TrainerConfig, env: Any) -> None:
+    def __init__(self, algorithm: Trainable, config: TrainerConfig, env: Any) -> None:
         self.algorithm, self.config, self.env = algorithm, config, env
 
     def prepare(self, example: Experience) -> None:
@@ -87,19 +104,20 @@ class BatchSource:
 
     def batches(self) -> Iterable[Experience]:
         """This iteration's ``[T, B]`` batches, with ``valid`` set."""
-        return [self.unroll.experience]
+        return [self.unroll.experience] if type(self).plans is BatchSource.plans else map(self.cut, self.plans())
 
     @property
     def is_traceable(self) -> bool:
-        """Whether ``batches`` is ``cut`` applied to ``plans``, and ``cut`` and ``feedback`` may be captured."""
+        """Whether ``cut`` and ``feedback`` may be compiled with the update."""
         return False
 
     def plans(self) -> Iterable[Nest]:
-        """For each of this iteration's batches, a tuple of the tensors that it is cut from."""
-        raise NotImplementedError
+        """For each of this iteration's batches, the tensors that it is cut from; by default the batch itself."""
+        return self.batches()
 
     def cut(self, plan: Nest) -> Experience:
-        raise NotImplementedError
+        """The batch of one of the ``plans``."""
+        return plan
 
     def feedback(self, batch: Experience, loss_info: LossInfo) -> None:
         """Write back what an update found, such as priorities."""

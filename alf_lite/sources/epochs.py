@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from alf_lite.capture import traceable
-from alf_lite.data.nest import Nest
-from alf_lite.data.steps import Experience, StepType
+from alf_lite.config.parameters import is_built_in
+from alf_lite.data_structures import Experience, StepType
+from alf_lite.nest import Nest
 from alf_lite.ops import tensors
 from alf_lite.ops.sequences import take_rows
 from alf_lite.sources.base import BatchSource, Window
@@ -34,16 +34,11 @@ class Minibatch(NamedTuple):
 class Epochs(BatchSource):
     """``num_updates_per_train_iter`` passes over each unroll, in each of which every step is valid once."""
 
+    _cut: tuple[Any, Any] = None, None
+
     @property
     def is_traceable(self) -> bool:
-        return traceable.is_built_in([self])
-
-    def batches(self) -> Iterable[Experience]:
-        before = None
-        for plan in self.plans():
-            if plan is not before:  # A sole minibatch is cut once for all epochs.
-                before, batch = plan, self.cut(plan)
-            yield batch
+        return is_built_in([self])
 
     def plans(self) -> Iterable[Minibatch]:
         return self.plans_over(self.unroll.experience)
@@ -57,7 +52,9 @@ class Epochs(BatchSource):
         return _shuffled(whole, config.num_updates_per_train_iter, config.mini_batch_size or width)
 
     def cut(self, plan: Nest) -> Experience:
-        return Minibatch(*plan).taken(self._build)
+        if plan is not self._cut[0]:  # A sole minibatch is cut once for all epochs.
+            self._cut = plan, plan.taken(self._build)
+        return self._cut[1]
 
 
 def _windows_of(experience: Experience, window: Window) -> tuple[Callable[[list[Tensor]], Experience], Minibatch]:

@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from alf_lite.checks.errors import UserError
-from alf_lite.runtime.model_version import saved_model_version
-from alf_lite.settings.trainer_config import LATEST_MODEL_VERSION
+from alf_lite.config.trainer_config import LATEST_MODEL_VERSION
+from alf_lite.context import saved_model_version
+from alf_lite.errors import UserError
 
 FORMAT_VERSION = 2
 

@@ -10,10 +10,10 @@ import struct
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from alf_lite.checks.errors import UserError
+from alf_lite.config.trainer_config import CONFIG_FILE
+from alf_lite.context import Run
+from alf_lite.errors import UserError
 from alf_lite.replay.trajectories import written_after
-from alf_lite.runtime.run import Run
-from alf_lite.settings.trainer_config import CONFIG_FILE
 from alf_lite.storage import run_folder
 from alf_lite.storage.checkpointer import Checkpointer
 from alf_lite.storage.run_folder import EPISODES_FILE, METRICS_FILE, SET_ASIDE, best_dir, earlier_best_dir, replacing

@@ -10,8 +10,8 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from alf_lite.checks.errors import UserError
-from alf_lite.settings.trainer_config import CONFIG_FILE, SEED
+from alf_lite.config.trainer_config import CONFIG_FILE, SEED
+from alf_lite.errors import UserError
 
 METRICS_FILE = "metrics.jsonl"
 EPISODES_FILE = "episodes.csv"

@@ -1,11 +1,16 @@
 """Data transformers: what happens to a step between the environment, or replay, and the algorithm."""
 
 from alf_lite.transformers.base import DataTransformer, SequentialDataTransformer
-from alf_lite.transformers.normalizer import ObservationNormalizer
-from alf_lite.transformers.observations import ImageScaleTransformer, PreviousStepInputs
-from alf_lite.transformers.rewards import RewardClipping, RewardNormalizer, RewardScaling
-from alf_lite.transformers.stacking import FrameStacker
+from alf_lite.transformers.normalizers import ObservationNormalizer
 from alf_lite.transformers.statistics import RunningMoments
+from alf_lite.transformers.steps import (
+    FrameStacker,
+    ImageScaleTransformer,
+    PreviousStepInputs,
+    RewardClipping,
+    RewardNormalizer,
+    RewardScaling,
+)
 
 __all__ = [
     "DataTransformer",

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from alf_lite import context
 from alf_lite.ops.devices import widest_float
-from alf_lite.processes import learners
-from alf_lite.processes.machine import resolve_device
-from alf_lite.runtime import run
+from alf_lite.system import learners
+from alf_lite.system.machine import resolve_device
 
 
 class RunningMoments(nn.Module):
@@ -27,7 +27,7 @@ class RunningMoments(nn.Module):
 
     def __init__(self, shape: Sequence[int]) -> None:
         super().__init__()
-        dtype = widest_float(resolve_device(run.current().config.device))
+        dtype = widest_float(resolve_device(context.current().config.device))
         self.register_buffer("count", torch.zeros((), dtype=dtype))
         self.register_buffer("mean", torch.zeros(tuple(shape), dtype=dtype))
         self.register_buffer("variance", torch.ones(tuple(shape), dtype=dtype))
@@ -59,3 +59,85 @@ class RunningMoments(nn.Module):
         """Keep float32 copies for the step loop, in the tensors that a captured one holds."""
         self.center.copy_(self.mean)
         self.deviation.copy_((self.variance + 1e-8).sqrt())
+
+
+#: Until this many time steps have been seen, their moments are too unsure to tell an outlier by.
+EARLY_STEPS = 64
+# A reading that is this many deviations off is an outlier.
+_REACH = 100.0
+# Of the early time steps, this many may hold outliers. A stack of frames repeats an episode's first one.
+_MOST_WILD_STEPS = 8
+# Dividing by this takes any change of a constant past the clipping.
+_TINY = 1e-30
+
+
+class RobustMoments(RunningMoments):
+    """The exact moments of readings among which none is an outlier. An outlier counts as an ordinary reading.
+
+    Each outlier widens the range that is let in, so rare events of the task itself soon count in full.
+
+    Args:
+        dtype: that of the readings. A spread within its rounding error is none.
+        is_clipped: whether normalised values are clipped. If not, no reading is an outlier, and a constant stays 0.
+        is_centered: whether readings lie around their mean, and not around 0.
+    """
+
+    alarms: Tensor
+    first_outlier: Tensor
+
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype, is_clipped: bool, is_centered: bool = True) -> None:
+        super().__init__(shape)
+        self._is_clipped, self._is_centered = is_clipped, is_centered
+        self._rounding = torch.finfo(torch.float32 if dtype == torch.float32 else self.mean.dtype).eps
+        # For each entry: the calls that have had an outlier, and how far off the first one was.
+        self.register_buffer("alarms", torch.zeros_like(self.mean), persistent=False)
+        self.register_buffer("first_outlier", torch.zeros_like(self.mean), persistent=False)
+
+    def screened(self, values: Tensor, present: Tensor, afresh: bool) -> Tensor:
+        """``[T, B, ...]`` values without their outliers. ``afresh`` forgets all others, and judges by these alone."""
+        if afresh:
+            for each in (self.count, self.mean, self.alarms, self.first_outlier):
+                each.zero_()
+        if not self._is_clipped:
+            return values
+        values, present = values.to(self.mean.dtype), present.view(*present.shape, *[1] * self.mean.ndim)
+        center = torch.zeros_like(self.mean)
+        if self._is_centered:
+            center = _median(values, present) if afresh else self.mean
+        distances = (values - center).abs_().masked_fill_(~present, 0)
+        if afresh:
+            reach = _REACH * _usual(distances.amax(1))
+        else:  # An entry that has been constant has only its first outlier to judge the next by.
+            varies = self.variance.sqrt() > self._rounding * self.mean.abs()
+            reach = _REACH * (1 + self.alarms).square() * torch.where(varies, self.deviation, self.first_outlier)
+        farthest = distances.amax((0, 1))
+        self.first_outlier += torch.where((farthest > reach) & (self.alarms == 0), farthest, 0)
+        self.alarms += farthest > reach
+        return torch.where(distances > reach, center, values)
+
+    def normalize(self, values: Tensor) -> Tensor:
+        """Wide values lose their offset before they lose their digits."""
+        return (values - (self.mean if values.itemsize > 4 else self.center)).float().div_(self.deviation)
+
+    def _refresh(self, *hook_arguments: Any) -> None:
+        self.center.copy_(self.mean)
+        self.deviation.copy_(self.variance.sqrt().maximum(self._rounding * self.mean.abs()).clamp_(min=_TINY))
+        if not self._is_clipped:
+            self.deviation.masked_fill_(self.variance == 0, 1 / _TINY)
+
+
+def _median(values: Tensor, present: Tensor) -> Tensor:
+    """Of a sample, since any ordinary reading serves."""
+    stride = 1 + present.numel() // 128
+    sample = values.flatten(0, 1)[::stride].masked_fill(~present.flatten(0, 1)[::stride], torch.nan)
+    return sample.nanquantile(0.5, 0, interpolation="lower").nan_to_num()
+
+
+def _usual(distances: Tensor) -> Tensor:
+    """The largest of ``[T, ...]`` distances once the few largest are left out: at most half of those that are not 0.
+
+    A sole one is left out only at the end of the early steps, after which it could not be taken back.
+    """
+    most = min(_MOST_WILD_STEPS + len(distances) // 10_000, len(distances) - 1)
+    left_out = (distances.count_nonzero(0) + (len(distances) >= EARLY_STEPS)) // 2
+    return distances.topk(most + 1, 0).values.gather(0, left_out.clamp(max=most)[None])[0]

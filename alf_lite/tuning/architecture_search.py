@@ -1,24 +1,218 @@
 """Environments in which an episode makes one choice for each node, and is paid the score of the result."""
 
 import functools
+import hashlib
+import inspect
 import json
 import logging
+import math
+import queue
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import gin
 import gymnasium as gym
 import numpy as np
+import torch
+from torch import nn
 
-from alf_lite.checks.arguments import checked
-from alf_lite.checks.errors import UserError
-from alf_lite.checks.ranges import Count, Size
-from alf_lite.data.steps import ACTION_MASK
-from alf_lite.distributed.ray_workers import Placement
-from alf_lite.processes import worker
-from alf_lite.runtime import run
-from alf_lite.settings.declaring import configurable
-from alf_lite.tuning.evaluations import Architecture, Evaluations, Evaluator
+from alf_lite import context
+from alf_lite.config import gin_state
+from alf_lite.config.arguments import Count, Size, checked, configurable
+from alf_lite.config.portable_call import PortableCall
+from alf_lite.data_structures import ACTION_MASK
+from alf_lite.distributed.ray import Placement
+from alf_lite.errors import UserError, WorkerLostError, import_extra
+from alf_lite.storage.run_folder import write_atomically
+from alf_lite.system import worker
+from alf_lite.system.seeds import ForkedGenerators
+from alf_lite.system.worker import RestartingWorker
+
+_ACTIVATIONS = {"sigmoid": nn.Sigmoid, "tanh": nn.Tanh, "relu": nn.ReLU, "gelu": nn.GELU}
+_LAYERS, _TRAINING_IMAGES, _BATCH = 3, 1000, 100
+
+
+@configurable
+class DigitsEvaluator:
+    """Validation accuracy of a small dense network after a short training, less a price for its size.
+
+    The data are the UCI handwritten digits (Alpaydin and Kaynak, 1998) that ship with scikit-learn: 1,000
+    images to train on and 797 to validate on. A score depends on the architecture alone.
+
+    Args:
+        epochs: passes over the training images.
+        price_per_parameter: taken off the accuracy.
+    """
+
+    def __init__(self, epochs: Size = 4, price_per_parameter: float = 1e-5) -> None:
+        images, labels = import_extra("sklearn.datasets", "digits").load_digits(return_X_y=True)
+        order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+        self._images, self._labels = torch.tensor(images / 8 - 1).float()[order], torch.tensor(labels)[order]
+        self._epochs, self._price = epochs, price_per_parameter
+        choices: dict[str, list[Any]] = {
+            "width": [0, 8, 16, 32, 64],
+            "norm": ["none", "batch", "layer"],
+            "activation": list(_ACTIVATIONS),
+        }
+        #: A width of 0 leaves its layer out.
+        self.search_space = {f"{part}_{layer}": each for layer in range(_LAYERS) for part, each in choices.items()}
+
+    def __call__(self, architecture: dict[str, Any]) -> float:
+        torch.manual_seed(0)
+        network, inputs = nn.Sequential(), self._images.shape[1]
+        for layer in range(_LAYERS):
+            if width := architecture[f"width_{layer}"]:
+                norm = {"none": nn.Identity, "batch": nn.BatchNorm1d, "layer": nn.LayerNorm}[
+                    architecture[f"norm_{layer}"]
+                ]
+                network.extend(
+                    [nn.Linear(inputs, width), norm(width), _ACTIVATIONS[architecture[f"activation_{layer}"]]()]
+                )
+                inputs = width
+        network.append(nn.Linear(inputs, 10))
+        optimizer = torch.optim.Adam(network.parameters(), 1e-2, fused=True)
+        for _ in range(self._epochs):
+            for batch in torch.randperm(_TRAINING_IMAGES).split(_BATCH):
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(network(self._images[batch]), self._labels[batch]).backward()
+                optimizer.step()
+        with torch.no_grad():
+            right = network.eval()(self._images[_TRAINING_IMAGES:]).argmax(1) == self._labels[_TRAINING_IMAGES:]
+        return float(right.float().mean()) - self._price * sum(each.numel() for each in network.parameters())
+
+
+Architecture = dict[str, Any]
+Evaluator = Callable[[Architecture], float]
+#: ``{"architecture": ..., "score": number or None, "error": text or None}``
+Outcome = dict[str, Any]
+
+_BEST_KEPT = 10
+_PLAIN = int | float | str
+_LINE_START = b'{"architecture": '
+
+
+class Evaluations:
+    """With a folder, the cache is its ``evaluations.jsonl``, which collectors and resumed runs share."""
+
+    def __init__(self, evaluator: Evaluator, num_workers: int, placement: Placement) -> None:
+        self._local, self._count, self._placement = _Judge(evaluator), num_workers, placement
+        self._builder = PortableCall(lambda: _Judge(evaluator)) if num_workers else None
+        self._idle: queue.SimpleQueue[RestartingWorker] = queue.SimpleQueue()
+        self._workers: list[RestartingWorker] = []
+        self._read_up_to = 0
+        self._evaluator = hashlib.sha256(_described(evaluator).encode()).hexdigest()[:12]
+        self.outcomes: dict[str, Outcome] = {}
+
+    def scores(self, architectures: Sequence[Architecture], folder: Path | None) -> list[float | None]:
+        """``None`` where the evaluation failed."""
+        keys = [_key(each) for each in architectures]
+        if folder and not self.outcomes.keys() >= set(keys):
+            self._exchange(folder, [])
+        new = [each for key, each in dict(zip(keys, architectures, strict=True)).items() if key not in self.outcomes]
+        outcomes = self._in_workers(new) if self._count and new else [self._local.judge(each) for each in new]
+        self.outcomes.update({_key(each["architecture"]): each for each in outcomes})
+        if folder and outcomes:
+            self._exchange(folder, outcomes)
+        return [self.outcomes[key]["score"] for key in keys]
+
+    def best(self) -> list[Outcome]:
+        scored = (each for each in self.outcomes.values() if each["score"] is not None)
+        return sorted(scored, key=lambda each: -each["score"])[:_BEST_KEPT]
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.pop().close()
+
+    def _exchange(self, folder: Path, outcomes: list[Outcome]) -> None:
+        """Take in what others have written, then add ours."""
+        import fcntl  # Only Unix has it.
+
+        folder.mkdir(parents=True, exist_ok=True)
+        cache, ranking = folder / "evaluations.jsonl", folder / "best_architectures.json"
+        for path in (cache, ranking):
+            if path.is_symlink() or (path.exists() and not cache.exists()):
+                raise UserError(f"no search wrote {path}, and this one would change it. Move it away.")
+        with cache.open("a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.seek(self._read_up_to)
+            for line in file.readlines():
+                if not line.endswith(b"\n") and line.startswith(_LINE_START[: len(line)]):
+                    break  # A crash cut it short, and it is dropped.
+                try:
+                    outcome = json.loads(line)
+                    # Another's failure may have been fixed since.
+                    has_score = outcome["score"] is not None and math.isfinite(outcome["score"])
+                    if has_score and outcome.get("evaluator", self._evaluator) == self._evaluator:
+                        self.outcomes.setdefault(_key(outcome["architecture"]), outcome)
+                except (ValueError, KeyError, TypeError):
+                    raise UserError(f"{file.name} has a line that no search wrote. Fix it or move it away.") from None
+                self._read_up_to += len(line)
+            if outcomes:
+                file.truncate(self._read_up_to)
+                file.write(
+                    "".join(json.dumps({**each, "evaluator": self._evaluator}) + "\n" for each in outcomes).encode()
+                )
+                best = [{"score": each["score"], "architecture": each["architecture"]} for each in self.best()]
+                write_atomically(ranking, json.dumps(best, indent=1))
+
+    def _in_workers(self, architectures: list[Architecture]) -> list[Outcome]:
+        assert self._builder
+        while len(self._workers) < self._count:
+            self._workers.append(RestartingWorker(lambda: self._placement.start("an evaluator"), self._builder))
+            self._idle.put(self._workers[-1])
+        with ThreadPoolExecutor(self._count) as pool:
+            return list(pool.map(self._in_a_worker, architectures))
+
+    def _in_a_worker(self, architecture: Architecture) -> Outcome:
+        worker = self._idle.get()
+        try:
+            worker.call()  # A worker that cannot even start says nothing about the architecture.
+            try:
+                return worker.call("judge", architecture)
+            except WorkerLostError as error:
+                return {"architecture": architecture, "score": None, "error": str(error)}
+        finally:
+            self._idle.put(worker)
+
+
+class _Judge:
+    def __init__(self, evaluator: Evaluator) -> None:
+        self._evaluator = evaluator
+
+    def judge(self, architecture: Architecture) -> Outcome:
+        try:
+            # It may be called from within an unroll, which records no gradients and has its own random stream.
+            with ForkedGenerators(), torch.enable_grad():
+                score = float(self._evaluator(dict(architecture)))
+            if not math.isfinite(score):
+                raise ValueError(f"the score is {score}")
+        except Exception as error:
+            return {"architecture": architecture, "score": None, "error": repr(error)}
+        return {"architecture": architecture, "score": score, "error": None}
+
+
+def _described(evaluator: Any) -> str:
+    """Its name and plain settings, so that the cache never answers with another evaluator's scores."""
+    if isinstance(evaluator, functools.partial):
+        parts = (evaluator.func, *evaluator.args, *sorted(evaluator.keywords.items()))
+    elif isinstance(evaluator, list | tuple):
+        parts = tuple(evaluator)
+    elif isinstance(evaluator, _PLAIN):
+        return repr(evaluator)
+    elif inspect.isroutine(evaluator):
+        settings = gin.get_bindings(evaluator, resolve_references=False) if gin_state.is_wrapper(evaluator) else {}
+        return f"{evaluator.__qualname__}{sorted(settings.items())}"
+    else:
+        plain = {name: each for name, each in getattr(evaluator, "__dict__", {}).items() if isinstance(each, _PLAIN)}
+        return f"{type(evaluator).__qualname__}{sorted(plain.items())}"
+    return str([*map(_described, parts)])
+
+
+def _key(architecture: Architecture) -> str:
+    return json.dumps(architecture, sort_keys=True)
+
 
 _log = logging.getLogger(__name__)
 
@@ -111,7 +305,7 @@ class ArchitectureSearchEnv(gym.vector.VectorEnv[Any, Any, Any]):
             {node: operations[choice] for (node, operations), choice in zip(self._space.items(), row, strict=True)}
             for row in self._choices.tolist()
         ]
-        current = run.current()
+        current = context.current()
         if worker.is_serving and current.env is None and not self._output_dir:
             raise UserError(
                 "a search in a worker does not know the run folder, and its results would be lost. Set its "

@@ -13,15 +13,14 @@ import gin
 import gymnasium as gym
 import numpy as np
 
-from alf_lite.checks.errors import UserError
-from alf_lite.checks.ranges import Positive, Size
-from alf_lite.runtime.metrics import metric_in
-from alf_lite.settings.checking import takes_schedule
-from alf_lite.settings.conf import Conf
-from alf_lite.settings.declaring import configurable
-from alf_lite.settings.trainer_config import SEED, TrainerConfig
-from alf_lite.settings.values import Held
-from alf_lite.tuning.inner_trainer import InnerTrainer
+from alf_lite.config.arguments import Positive, Size, configurable
+from alf_lite.config.checking import takes_schedule
+from alf_lite.config.conf import Conf
+from alf_lite.config.trainer_config import SEED, TrainerConfig
+from alf_lite.config.values import Held
+from alf_lite.errors import UserError
+from alf_lite.metrics import metric_in
+from alf_lite.tuning.trial import InnerTrainer
 
 
 @dataclasses.dataclass

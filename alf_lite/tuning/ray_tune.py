@@ -20,16 +20,13 @@ import ray
 from ray import tune
 from ray.tune import schedulers, search
 
-from alf_lite.checks.errors import UserError, WorkerError, message_of
-from alf_lite.settings.conf import Conf
-from alf_lite.settings.reading import written
-from alf_lite.settings.redaction import masked, redacted_settings
-from alf_lite.settings.trainer_config import CONFIG_FILE, SEED
-from alf_lite.tuning.record import Entry, Record
-from alf_lite.tuning.space import Setting
-from alf_lite.tuning.suggesting import suggest
-from alf_lite.tuning.sweep import Sweep, trials_that_fit
-from alf_lite.tuning.sweep_folder import SCRATCH, TRACEBACK_FILE
+from alf_lite.config.conf import Conf
+from alf_lite.config.reading import written
+from alf_lite.config.trainer_config import CONFIG_FILE, SEED
+from alf_lite.config.trust import masked, redacted_settings
+from alf_lite.errors import UserError, WorkerError, message_of
+from alf_lite.tuning.record import SCRATCH, TRACEBACK_FILE, Entry, Record
+from alf_lite.tuning.sweep import Setting, Sweep, suggest, trials_that_fit
 from alf_lite.tuning.trial import Trial
 
 _ORIGIN = "origin.json"

@@ -1,23 +1,133 @@
-"""``Sweep``: what a search over hyperparameters tries, and how it judges."""
+"""``Sweep``: the space that a search over hyperparameters tries, how it chooses, and how it judges."""
 
 import contextlib
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-from alf_lite.checks.arguments import only_warning
-from alf_lite.checks.errors import UserError
-from alf_lite.checks.ranges import Count, NonNegative, Positive, Range, Share, Size, one_of
-from alf_lite.settings import usage
-from alf_lite.settings.conf import Conf, bindings_of, refuse_missing
-from alf_lite.settings.declaring import configurable
-from alf_lite.settings.reading import written
-from alf_lite.settings.redaction import redacted_settings
-from alf_lite.settings.trainer_config import TrainerConfig
-from alf_lite.trainers.rl_trainer import RLTrainer
-from alf_lite.tuning.space import Setting, Space
+import numpy as np
+
+from alf_lite.config import checking
+from alf_lite.config.arguments import (
+    Count,
+    NonNegative,
+    Positive,
+    Range,
+    Share,
+    Size,
+    configurable,
+    one_of,
+    only_warning,
+)
+from alf_lite.config.conf import Conf, bindings_of, refuse_missing
+from alf_lite.config.reading import written
+from alf_lite.config.trainer_config import TrainerConfig
+from alf_lite.config.trust import redacted_settings
+from alf_lite.errors import UserError, import_extra
+from alf_lite.trainer.rl_trainer import RLTrainer
+
+Setting = dict[str, Any]
+
+_KINDS = ("uniform", "loguniform", "int")
+_MOST_GRID_POINTS = 100_000
+
+
+@dataclasses.dataclass
+class _Span:
+    kind: str
+    low: float
+    high: float
+
+    def __contains__(self, value: Any) -> bool:
+        return isinstance(value, int if self.kind == "int" else int | float) and self.low <= value <= self.high
+
+    def sample(self, rng: np.random.Generator) -> float:
+        if self.kind == "int":
+            return int(rng.integers(int(self.low), int(self.high), endpoint=True))
+        if self.kind == "uniform":
+            return self._tidied(rng.uniform(self.low, self.high))
+        return self._tidied(math.exp(rng.uniform(math.log(self.low), math.log(self.high))))
+
+    def scaled(self, value: float, factor: float) -> float:
+        if self.kind == "int":
+            return int(self._within(math.ceil(value * factor) if factor > 1 else math.floor(value * factor)))
+        return self._tidied(value * factor)
+
+    def _tidied(self, value: float) -> float:
+        return float(self._within(float(f"{value:.6g}")))
+
+    def _within(self, value: float) -> float:
+        return min(max(value, self.low), self.high)
+
+
+class Space:
+    """``{'Name.arg': [choice, ...]}`` or ``{'Name.arg': (kind, low, high)}``."""
+
+    def __init__(self, written: Mapping[str, Any], label: str = "Sweep.space") -> None:
+        if not (isinstance(written, Mapping) and written and all(isinstance(key, str) for key in written)):
+            raise UserError(f"{label} must be a dict such as {{'Adam.lr': ('loguniform', 1e-5, 0.1)}}.")
+        self.dimensions = {key: _dimension(f"{label}[{key!r}]", value) for key, value in written.items()}
+
+    def sample(self, rng: np.random.Generator) -> Setting:
+        return {
+            key: each.sample(rng) if isinstance(each, _Span) else each[rng.integers(len(each))]
+            for key, each in self.dimensions.items()
+        }
+
+    def checked(self, setting: Any) -> Setting:
+        """A suggester's setting, in plain values. One that lies outside the space is refused."""
+        if not (isinstance(setting, Mapping) and setting.keys() == self.dimensions.keys()):
+            raise UserError(f"Sweep.search must return a dict with the keys {[*self.dimensions]}, not {setting!r}.")
+        plain = {key: value.item() if isinstance(value, np.generic) else value for key, value in setting.items()}
+        for key, each in self.dimensions.items():
+            if plain[key] not in each:
+                raise UserError(f"Sweep.search chose {plain[key]!r} for {key}, which lies outside Sweep.space.")
+        return plain
+
+    def grid(self) -> list[Setting]:
+        lists = [each for each in self.dimensions.values() if isinstance(each, list)]
+        if len(lists) < len(self.dimensions):
+            raise UserError("a grid search needs a list of values for every binding, not a range.")
+        if math.prod(map(len, lists)) > _MOST_GRID_POINTS:
+            raise UserError(f"this grid has more than {_MOST_GRID_POINTS:,} points. Use a random search.")
+        return [dict(zip(self.dimensions, values, strict=True)) for values in itertools.product(*lists)]
+
+    def examples(self) -> list[Setting]:
+        """A few settings that between them hold every choice, and both ends of each range of whole numbers."""
+        first, lists = self.sample(np.random.default_rng(0)), {}
+        for key, each in self.dimensions.items():
+            if isinstance(each, list) or each.kind == "int":
+                lists[key] = each if isinstance(each, list) else [first[key], int(each.low), int(each.high)]
+        count = max(map(len, lists.values()), default=1)
+        return [{**first, **{key: each[index % len(each)] for key, each in lists.items()}} for index in range(count)]
+
+    def mutated(
+        self, setting: Setting, factors: Sequence[float], resample_probability: float, rng: np.random.Generator
+    ) -> Setting:
+        """Each value is drawn anew, or else: multiplied by one of the factors if in a range, kept if a choice."""
+        fresh, changed = self.sample(rng), dict(setting)
+        for key, each in self.dimensions.items():
+            if rng.random() < resample_probability:
+                changed[key] = fresh[key]
+            elif isinstance(each, _Span):
+                changed[key] = each.scaled(setting[key], float(rng.choice(factors)))
+        return changed
+
+
+def _dimension(label: str, written: Any) -> _Span | list[Any]:
+    if isinstance(written, list) and written:
+        return written
+    if isinstance(written, tuple) and len(written) == 3 and written[0] in _KINDS:
+        kind, low, high = written
+        numbers = all(isinstance(end, int | float) and math.isfinite(end) for end in (low, high))
+        if not numbers or low > high or (kind == "loguniform" and low <= 0):
+            raise UserError(f"{label} needs two numbers, low then high, above 0 for 'loguniform'; not {written!r}.")
+        return _Span(kind, low, high)
+    raise UserError(f"{label} must be a [list] of choices, or (kind, low, high) with a kind from {_KINDS}.")
+
 
 _MOST_TRIALS = 100_000
 
@@ -148,7 +258,7 @@ class Sweep:
         for key in filter(idle.__contains__, self.space):
             return f"Sweep.space names {key!r}, which nothing in this conf reads. Check its scope."
         try:
-            usage.refuse_unused([each for each in bindings_of(trial) if each.key in idle], bindings_of(trial))
+            checking.refuse_unused([each for each in bindings_of(trial) if each.key in idle], bindings_of(trial))
         except UserError as error:
             return str(error)
         return ""
@@ -183,3 +293,48 @@ def share_of_gpus(sweep: Sweep, device: str, resources: Mapping[str, float]) -> 
     at_once = resources.get("CPU", 1) // sweep.cpus_per_trial if sweep.cpus_per_trial else 1
     # Ray counts in ten-thousandths.
     return 10_000 // max(1, math.ceil(at_once / resources["GPU"])) / 10_000
+
+
+_RANDOM_TRIALS_BEFORE_OPTUNA = 5
+
+
+def suggest(sweep: Sweep, seed: int, number: int, history: list[tuple[Setting, float | None]]) -> Setting:
+    """The setting of trial ``number``. ``history`` holds the ended trials; a failed one has no score."""
+    if sweep.search == "grid":
+        return sweep.grid[number]
+    rng = np.random.default_rng([seed, number])
+    if sweep.search == "random":
+        return sweep.first_space.sample(rng)
+    if callable(sweep.search):
+        return sweep.whole_space.checked(sweep.search({**sweep.space, **(sweep.start or {})}, history, rng))
+    return _from_optuna(sweep, int(rng.integers(2**31)), history)
+
+
+def _from_optuna(sweep: Sweep, seed: int, history: list[tuple[Setting, float | None]]) -> Setting:
+    """The study is made anew from the history each time, so that there is nothing more to save."""
+    optuna, dimensions = import_extra("optuna", "tune"), sweep.first_space.dimensions
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+
+    def distribution(each: _Span | list[Any]) -> Any:
+        if isinstance(each, list):
+            return optuna.distributions.CategoricalDistribution(range(len(each)))
+        if each.kind == "int":
+            return optuna.distributions.IntDistribution(int(each.low), int(each.high))
+        return optuna.distributions.FloatDistribution(each.low, each.high, log=each.kind == "loguniform")
+
+    distributions = {key: distribution(each) for key, each in dimensions.items()}
+    sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS_BEFORE_OPTUNA)
+    study = optuna.create_study(sampler=sampler, direction=f"{sweep.mode}imize")
+    worst = -np.inf if sweep.mode == "max" else np.inf
+    for setting, score in history:
+        params = {
+            key: each.index(setting[key]) if isinstance(each, list) else setting[key]
+            for key, each in dimensions.items()
+        }
+        value = worst if score is None else score
+        study.add_trial(optuna.trial.create_trial(params=params, distributions=distributions, value=value))
+    params = study.ask(distributions).params
+    return {
+        key: each[params[key]] if isinstance(each, list) else each.scaled(params[key], 1)
+        for key, each in dimensions.items()
+    }

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from alf_lite.checks.arguments import only_warning
-from alf_lite.runtime.metrics import metric_in
-from alf_lite.settings.conf import Conf, refuse_missing
-from alf_lite.settings.trainer_config import CONFIG_FILE, SEED, TrainerConfig
+from alf_lite.config.arguments import only_warning
+from alf_lite.config.conf import Conf, refuse_missing
+from alf_lite.config.gin_state import KeptBindings
+from alf_lite.config.trainer_config import CONFIG_FILE, SEED, TrainerConfig
+from alf_lite.metrics import metric_in
 from alf_lite.storage.checkpointer import Checkpointer
 from alf_lite.storage.run_folder import (
     SET_ASIDE,
@@ -23,10 +24,42 @@ from alf_lite.storage.run_folder import (
     refuse_others_files,
     write_atomically,
 )
-from alf_lite.storage.run_record import replace_conf
-from alf_lite.tuning.inner_trainer import InnerTrainer
-from alf_lite.tuning.space import Setting
-from alf_lite.tuning.sweep import Sweep
+from alf_lite.storage.weights import replace_conf
+from alf_lite.system.seeds import ForkedGenerators
+from alf_lite.trainer.rl_trainer import RLTrainer
+from alf_lite.tuning.sweep import Setting, Sweep
+
+
+class InnerTrainer:
+    """Its random streams and gin bindings are its own, so it neither disturbs nor depends on whatever drives it."""
+
+    def __init__(self, config: TrainerConfig) -> None:
+        self._generators, self._resources = ForkedGenerators(), contextlib.ExitStack()
+        with self._generators:
+            self._trainer = RLTrainer(config)
+            self._resources.enter_context(self._trainer.started())
+        self._bindings = KeptBindings(lambda configurable: True)
+
+    @property
+    def progress(self) -> float:
+        return self._trainer.progress()
+
+    def train_until(self, progress: float = 1.0, most_iterations: float = float("inf")) -> None:
+        with self._generators, self._bindings.applied():
+            while self.progress < progress and most_iterations > 0:
+                self._trainer.train_iter()
+                most_iterations -= 1
+
+    def metrics(self) -> dict[str, Any]:
+        """With a fresh evaluation, if the conf asks for any."""
+        with self._generators, self._bindings.applied():
+            return {**self._trainer.evaluate(), **self._trainer.metrics()}
+
+    def save(self) -> None:
+        self._trainer.save()
+
+    def close(self) -> None:
+        self._resources.close()
 
 
 class Trial:

@@ -12,9 +12,9 @@ from gymnasium import spaces
 from torch.testing import assert_close
 
 from alf_lite import optimizers
-from alf_lite.algorithms.algorithm import engine_of
-from alf_lite.data.steps import BatchInfo
-from alf_lite.ops.reducing import reduce_losses
+from alf_lite.data_structures import BatchInfo
+from alf_lite.ops.losses import reduce_losses
+from alf_lite.training.loop import loop_of
 from tests.building import build, collected, world
 
 GAMMA, LAMBDA, RATE, ROWS = 0.9, 0.8, 0.1, 9
@@ -96,7 +96,7 @@ def check(algorithm, batch, expected, rates=None):
         for each, gradient in zip(own, gradients, strict=True):
             moved[each] = each.detach() - RATE * (rates or {}).get(each, 1) * gradient
     still = {each: each.clone() for each in algorithm.parameters() if each.requires_grad and each not in moved}
-    loss_info = engine_of(algorithm).learner.update(batch)
+    loss_info = loop_of(algorithm).learner.learn(batch)
     found = {name: loss for name, loss in reduce_losses(batch, loss_info, algorithm.bootstrap_rows).items() if loss}
     assert_close(found, {name: loss for name, (loss, _) in expected.items()}, **CLOSE)
     assert_close([*moved, *still], [*moved.values(), *still.values()], **CLOSE)
@@ -104,7 +104,7 @@ def check(algorithm, batch, expected, rates=None):
 
 
 def ready(algorithm, rows):
-    engine_of(algorithm).build()
+    loop_of(algorithm).build()
     return algorithm.preprocess_experience(rows)
 
 

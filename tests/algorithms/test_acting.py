@@ -11,10 +11,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from alf_lite import Algorithm, AlgStep, LossInfo, TensorSpec, TrainerConfig, UserError, algorithms, nest
-from alf_lite.algorithms.algorithm import engine_of
-from alf_lite.ops.losses import masked_mean
-from alf_lite.ops.reducing import reduce_losses
+from alf_lite.ops.losses import masked_mean, reduce_losses
 from alf_lite.ops.returns import total_reward
+from alf_lite.training.loop import loop_of
 from tests.building import REPLAY, ROOT, Spy, build, collected, first_prediction, rows_of, trained, with_adam, world
 
 BOX, FROM_FIVE = spaces.Box(-1, 1, (1,)), spaces.Discrete(2, start=5)
@@ -224,7 +223,7 @@ def test_an_agent_hands_its_inner_algorithm_its_own_info_and_named_losses():
     agent = trained(
         with_adam(algorithms.Agent, rl_algorithm_cls=with_adam(algorithms.SacAlgorithm)), counter(), 1, **REPLAY
     )
-    assert {"loss/actor", "loss/critic", "loss/alpha"} <= engine_of(agent).learner.losses().keys()
+    assert {"loss/actor", "loss/critic", "loss/alpha"} <= loop_of(agent).learner.losses().keys()
 
 
 def test_a_wrapper_has_its_inner_algorithms_sources_unless_it_is_of_another_kind():
@@ -240,7 +239,7 @@ def test_trac_refuses_train_info_that_is_only_partly_a_policy():
             return super().train_sequence(experience, state).action_distribution, experience.reward
 
         def calc_loss(self, experience, train_info):
-            return super().calc_loss(experience, algorithms.actor_critic.ActorCriticInfo(train_info[0]))
+            return super().calc_loss(experience, algorithms.on_policy.actor_critic.ActorCriticInfo(train_info[0]))
 
     with pytest.raises(UserError, match="needs an action_distribution"):
         trained(with_adam(algorithms.TracAlgorithm, ac_algorithm_cls=Mixed), counter(), 1, complete_episodes=True)

@@ -19,9 +19,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from alf_lite import Experience, algorithms, optimizers
-from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.environments import create_environment
 from alf_lite.sources import Unroll
+from alf_lite.training.loop import loop_of
 from tests.building import build
 from tests.worlds import Track
 
@@ -203,7 +203,7 @@ def off_policy_pair(kind, peer_kind, action_space, options, peer_options, **poli
     options = options if kind is algorithms.CrossQAlgorithm else {"target_update_tau": 0.3, **options}
     ctor = functools.partial(kind, gamma=0.9, optimizer=optimizers.SGD(RATE), **options)
     ours = build(ctor, create_environment(Track(action_space)))
-    engine_of(ours).build()
+    loop_of(ours).build()
     rows = env.experience(env.actions)
     starts = rows.valid[:, 0].nonzero()[:, 0]
     pairs = torch.stack([starts, starts + 1])
@@ -215,7 +215,7 @@ def test_dqn():
     parameters = matched(([ours.q], [peer.q_net]), ([ours.target_q], [peer.q_net_target]))
     peer.train(3, STEPS)
     for _ in range(3):
-        engine_of(ours).learner.update(batch)
+        loop_of(ours).learner.learn(batch)
     assert_same_change(parameters)
 
 
@@ -243,7 +243,7 @@ def actor_critic_pair(kind, peer_kind, held, peer_options, **policy_options):
 def assert_same_updates(ours, peer, batch, parameters, count):
     peer.train(count, STEPS)
     for _ in range(count):
-        engine_of(ours).learner.update(batch)
+        loop_of(ours).learner.learn(batch)
     assert_same_change(parameters)
     if isinstance(ours, algorithms.SacAlgorithm):
         assert ours.log_alpha[0].item() == pytest.approx(peer.log_ent_coef.item(), abs=1e-5)

@@ -8,12 +8,12 @@ from gymnasium import spaces
 from torch.testing import assert_close
 
 from alf_lite import BoundedTensorSpec, TensorSpec, TrainerConfig, UserError, algorithms, networks, optimizers
-from alf_lite.algorithms.algorithm import engine_of
+from alf_lite.algorithms.on_policy.trpo import conjugate_gradient
+from alf_lite.context import Run
 from alf_lite.ops import losses
-from alf_lite.ops.linear import conjugate_gradient
 from alf_lite.ops.sequences import select_rows
-from alf_lite.runtime.run import Run
-from alf_lite.runtime.schedules import value_of
+from alf_lite.schedules import value_of
+from alf_lite.training.loop import loop_of
 from tests.algorithms.by_hand import BOX, CENTER, RADIUS, flat, prepared, ready
 from tests.algorithms.test_model_losses import PLANNER, SMALL
 from tests.building import REPLAY, build, collected, first_prediction, with_adam, world
@@ -46,7 +46,7 @@ def test_iqls_networks_follow_their_own_optimizers(own, moved):
     iql, rows = prepared(algorithms.IqlAlgorithm, BOX, **{f"{own}_optimizer": optimizers.SGD(0.0)})
     before = [flat(each.parameters()) for each in (iql.actor, iql.critics, iql.value)]
     batch = ready(iql, rows)
-    engine_of(iql).learner.update(batch)
+    loop_of(iql).learner.learn(batch)
     after = [flat(each.parameters()) for each in (iql.actor, iql.critics, iql.value)]
     assert [not one.equal(other) for one, other in zip(before, after, strict=True)] == moved
 
@@ -113,7 +113,7 @@ def test_pqn_trains_on_rows_alone_and_its_memory_starts_afresh_in_each_episode()
     found = pqn.train_sequence(batch, pqn.get_initial_train_state(2)).prediction
     assert_close(found[first], fresh.gather(1, rows.action[first][:, None])[:, 0])
     pqn.train_iter()
-    assert len(next(iter(engine_of(pqn).source.batches())).valid) == 2
+    assert len(next(iter(loop_of(pqn).source.batches())).valid) == 2
 
 
 def test_crossq_takes_a_critic_that_knows_nothing_of_sequences():

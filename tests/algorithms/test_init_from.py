@@ -13,7 +13,7 @@ SMALL = {"EncodingNetwork.fc_layer_params": (4,), "create_environment.num_parall
 
 
 def recording(action_space, actions):
-    class Recording(gym.Env):
+    class Trace(gym.Env):
         def __init__(self):
             self.observation_space, self.action_space = spaces.Box(-1, 1, (1,)), action_space
 
@@ -24,7 +24,7 @@ def recording(action_space, actions):
             actions.append(np.asarray(action).item())
             return np.zeros(1, np.float32), 0.0, False, False, {}
 
-    return Recording
+    return Trace
 
 
 @pytest.mark.parametrize("conf", ["td3", "dqn", "pqn"])

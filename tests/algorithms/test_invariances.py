@@ -11,9 +11,9 @@ from gymnasium import spaces
 from torch.testing import assert_close
 
 from alf_lite import Callback, DistillationAlgorithm, algorithms, optimizers
-from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.environments import create_environment
 from alf_lite.ops import tensors
+from alf_lite.training.loop import loop_of
 from alf_lite.transformers import ObservationNormalizer, RewardNormalizer
 from tests.algorithms.test_conformance import ALGORITHMS, ANY, OFF_POLICY, PPO, Case, case
 from tests.building import build, collected, quickly, trained, trainer_for
@@ -106,7 +106,7 @@ def test_the_same_steps_in_twice_as_many_environments_give_the_same_update(subje
         raw, batch = tensors.map_tensors(lambda leaf: leaf.repeat_interleave(copies, 1), unroll[:2])
         if each is ALGORITHMS["ars"]:
             algorithm._directions = algorithm._directions.repeat_interleave(copies, 0)
-        engine_of(algorithm).build()
+        loop_of(algorithm).build()
         before = tensors.map_tensors(torch.clone, list(algorithm.parameters()))
         with monkeypatch.context() as patch:
             patch.setattr(torch, "randn", lambda shape, **_: torch.full(np.atleast_1d(shape).tolist(), 0.5))
@@ -115,7 +115,7 @@ def test_the_same_steps_in_twice_as_many_environments_give_the_same_update(subje
                 algorithm.train_on(unroll._replace(raw=raw, experience=batch))
             else:
                 info = () if each is ALGORITHMS["ars"] else None
-                engine_of(algorithm).learner.update(algorithm.preprocess_experience(batch), info)
+                loop_of(algorithm).learner.learn(algorithm.preprocess_experience(batch), info)
         assert not all(map(torch.equal, before, algorithm.parameters()))
         # Self-play's ratings count games, and its counts hold a random draw.
         return {
@@ -132,11 +132,11 @@ class Reseeding(Callback):
         self.stop_at = stop_at
 
     def on_start(self, trainer):
-        torch.manual_seed(engine_of(trainer.algorithm).run.iteration)
+        torch.manual_seed(loop_of(trainer.algorithm).run.iteration)
 
     def on_iteration(self, trainer):
         self.on_start(trainer)
-        if engine_of(trainer.algorithm).run.iteration == self.stop_at:
+        if loop_of(trainer.algorithm).run.iteration == self.stop_at:
             trainer.stop()
 
 

@@ -10,8 +10,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from alf_lite import UserError, algorithms, networks
-from alf_lite.algorithms.muzero import MuZeroTargets
-from alf_lite.planning.mppi import Plan
+from alf_lite.algorithms.model_based.muzero import MuZeroTargets
+from alf_lite.algorithms.model_based.tdmpc2 import Plan
 from tests.algorithms.by_hand import (
     BOX,
     CENTER,

@@ -21,9 +21,9 @@ from alf_lite import (
     schedules,
 )
 from alf_lite.algorithms import ActorCriticAlgorithm, MultiAgentAlgorithm, PPOAlgorithm
-from alf_lite.algorithms.algorithm import engine_of
-from alf_lite.algorithms.team import Team
+from alf_lite.algorithms.multi_agent.agent_groups import AgentGroup
 from alf_lite.environments import create_environment, wrappers
+from alf_lite.training.loop import loop_of
 from alf_lite.transformers import ObservationNormalizer
 from tests.building import (
     REPLAY,
@@ -103,7 +103,7 @@ def test_policies_of_different_kinds_learn_side_by_side_and_a_frozen_one_does_no
     Checkpointer("run/train/algorithm", algorithm=algorithm).save(40)
     assert play("run", env, restored, num_episodes=1, render=False)["returns"][0][:3] == [6, 6, 6]
     Checkpointer("run/train/algorithm", algorithm=restored).load()
-    assert engine_of(restored.policies["dqn"]).source.shards.buffer.position == 320
+    assert loop_of(restored.policies["dqn"]).source.shards.buffer.position == 320
 
 
 @pytest.mark.parametrize(("shared", "end"), [([], 2), (["early", "late"], 5)])
@@ -173,7 +173,7 @@ def test_each_agent_keeps_its_own_state_and_a_frozen_policy_plays_its_mode():
 def test_a_team_sees_the_time_limit_and_reports_its_mean_return_and_its_losses():
     algorithm = party(policies=Tagged)
     algorithm.train_iter()
-    batch, found = algorithm.policies["a"].batches[0], engine_of(algorithm).statistics()
+    batch, found = algorithm.policies["a"].batches[0], loop_of(algorithm).statistics()
     assert batch.step_type[:, 0].tolist() == [0, 1, 1, 2, 0] and batch.env_id[0].tolist() == [0, 1, 2, 3]
     assert found["return/a"] == 3 and "loss/a/own/loss" in found
 
@@ -257,7 +257,7 @@ def test_shared_samples_pay_where_steps_are_scarce():
 
 def test_with_a_global_state_the_critic_sees_it_and_the_policy_needs_only_each_agents_own_observation():
     policy = alf_lite.train("mappo_simple_spread", root_dir="run", num_iterations=1, unroll_length=2)
-    game = alf_lite.environments.registry.find_spec("mpe2.simple_spread_v4:parallel_env")()
+    game = alf_lite.environments.resolve.find_spec("mpe2.simple_spread_v4:parallel_env")()
     observations, ppo = game.reset(seed=0)[0], policy.algorithm.policies["team"]
     assert [next(each.parameters()).shape[1] for each in (ppo.actor, ppo.value)] == [18, 18 + 4]
     whole = {agent: {"own": own, "state": game.state()[:4]} for agent, own in observations.items()}
@@ -273,7 +273,7 @@ def test_an_agent_that_another_policy_plays_reads_as_absent():
     env = world("Party")
     env.reset()
     step = env.step(nest.map_structure(lambda spec: spec.zeros((1,)), env.action_spec()))
-    team, step = Team(env, ["early"]), step._replace(reward=step.reward + 5)
+    team, step = AgentGroup(env, ["early"]), step._replace(reward=step.reward + 5)
     seen = [team.view(step, torch.tensor([[plays]])) for plays in (False, True)]
     assert [(each.step_type, each.reward == 0, each.discount, each.env_id) for each in seen] == [
         (2, 1, 0, -1),
@@ -282,11 +282,11 @@ def test_an_agent_that_another_policy_plays_reads_as_absent():
 
 
 def test_drawn_mappings_are_not_captured_or_shown_and_an_idle_hook_watches_no_policy(monkeypatch):
-    monkeypatch.setattr("alf_lite.capture.host.refuse", (refusals := []).append)
+    monkeypatch.setattr("alf_lite.compile.markers.refuse", (refusals := []).append)
     algorithm = build(league(), world("Party"))
     assert first_prediction(algorithm).info.keys() == {"x", "y", "z"} and "mapping" in refusals[0]
     algorithm.train_iter()
-    assert not any(engine_of(each).learner.observers for each in algorithm.policies.values())
+    assert not any(loop_of(each).learner._outer for each in algorithm.policies.values())
 
 
 def test_an_agents_state_can_be_some_entries_of_the_others_observations():

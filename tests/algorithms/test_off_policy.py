@@ -9,8 +9,8 @@ from gymnasium import spaces
 from torch import nn
 
 from alf_lite import UserError, algorithms, optimizers
-from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.environments import create_environment
+from alf_lite.training.loop import loop_of
 from tests.building import REPLAY, build, first_prediction, mean_return, trained, with_adam, world
 
 
@@ -95,7 +95,7 @@ def test_replay_holds_one_action_scale_through_warm_up_and_after(algorithm_class
     algorithm = trained(
         with_adam(algorithm_class, 0.0), world("Aim"), 4, unroll_length=50, initial_collect_steps=50, **REPLAY
     )
-    actions = engine_of(algorithm).source.shards.buffer.everything().action
+    actions = loop_of(algorithm).source.shards.buffer.everything().action
     assert 10 <= actions.min() < 11 and 19 < actions[:100].max() <= actions.max() <= 20
     assert actions[100:].mean().item() == pytest.approx(15, abs=0.7)
 

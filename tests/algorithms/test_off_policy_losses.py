@@ -10,7 +10,7 @@ import torch.distributions as td
 from gymnasium import spaces
 
 from alf_lite import UserError, algorithms, networks
-from alf_lite.networks.blocks import BatchRenorm
+from alf_lite.networks.layers import BatchRenorm
 from tests.algorithms.by_hand import (
     BOX,
     CENTER,

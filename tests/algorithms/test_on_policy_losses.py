@@ -9,7 +9,7 @@ import torch.distributions as td
 from torch.testing import assert_close
 
 from alf_lite import algorithms, optimizers
-from alf_lite.algorithms.algorithm import engine_of
+from alf_lite.training.loop import loop_of
 from tests.algorithms.by_hand import (
     BOX,
     CENTER,
@@ -145,10 +145,10 @@ def test_policy_gradient(action_space):
 
 @either_action
 def test_behaviour_cloning(action_space, monkeypatch):
-    monkeypatch.setattr("alf_lite.engine.loop.source_for", lambda *_: None)  # The batch here stands for the file's.
+    monkeypatch.setattr("alf_lite.training.loop.source_for", lambda *_: None)  # The batch here stands for the file's.
     bc, rows = prepared(algorithms.BehaviorCloningAlgorithm, action_space, config={"dataset": "unread"})
     policy = bc.actor(rows.observation)[0]
-    engine_of(bc).build()
+    loop_of(bc).build()
     check(bc, rows, {"loss": (mean(-policy_at(policy, at).log_prob(rows.action[at]) for at in steps(rows)), bc)})
 
 
@@ -181,8 +181,8 @@ def test_trpo(max_kl):
     value_loss = mean((value[at] - value[at].detach() - advantage[at]) ** 2 for at in advantage)
     values = list(trpo.value.parameters())
     expected = flat(values) - RATE * flat(torch.autograd.grad(value_loss, values))
-    engine_of(trpo).build()
-    engine_of(trpo).learner.update(rows)
+    loop_of(trpo).build()
+    loop_of(trpo).learner.learn(rows)
     assert_close(flat(own) - start, step, atol=0.01 * step.abs().max().item(), rtol=0)
     assert_close(flat(values), expected, **CLOSE)
 
@@ -194,7 +194,7 @@ def test_trac_keeps_a_part_of_the_inner_step(max_kl):
     own, old = list(trac.parameters()), trac.inner.actor(rows.observation)[0]
     start, whole = flat(own).detach(), -RATE * flat(torch.autograd.grad(a2c_loss(trac.inner, rows), own))
     batch = ready(trac, rows)
-    engine_of(trac).learner.update(batch)
+    loop_of(trac).learner.learn(batch)
     share, new = (flat(own) - start) @ whole / (whole @ whole), trac.inner.actor(rows.observation)[0]
     kl = mean(td.kl_divergence(policy_at(old, at), policy_at(new, at)) for at in steps(rows))
     assert_close(flat(own) - start, share * whole, **CLOSE)
@@ -262,8 +262,8 @@ def test_ars():
     best = sorted(range(3), key=lambda k: -max(returns[k], returns[k + 3]))[:2]
     used = [returns[k + side] for k in best for side in (0, 3)]
     deviation = mean((each - mean(used)) ** 2 for each in used) ** 0.5
-    engine_of(ars).build()
-    engine_of(ars).learner.update(rows, ())
+    loop_of(ars).build()
+    loop_of(ars).learner.learn(rows, ())
     assert_close(
         ars.weights, start + RATE / (2 * deviation) * sum((returns[k] - returns[k + 3]) * directions[k] for k in best)
     )

@@ -10,9 +10,9 @@ import torch.distributions as td
 from torch import nn
 
 from alf_lite import TrainerConfig, UserError, algorithms, networks, optimizers, summary
-from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.environments import MirrorMap
 from alf_lite.ops.distributions import SquashedNormal
+from alf_lite.training.loop import loop_of
 from tests.building import REPLAY, Spy, build, collected, first_prediction, mean_return, trained, with_adam, world
 
 ACTOR = networks.ActorDistributionNetwork
@@ -56,7 +56,7 @@ ACTORS = {
 @pytest.mark.parametrize("actor", ACTORS.values(), ids=ACTORS)
 def test_sac_squashes_whatever_builds_its_actor(actor):
     sac = trained(with_adam(algorithms.SacAlgorithm, 1e-3, actor_network_ctor=actor), world("Aim", 8), 3, **REPLAY)
-    actions = engine_of(sac).source.shards.buffer.everything().action
+    actions = loop_of(sac).source.shards.buffer.everything().action
     assert 10 <= actions.min() < 13 and 17 < actions.max() <= 20 and 10 < first_prediction(sac).output[0] < 20
     assert all(parameter.isfinite().all() for parameter in sac.parameters())
 
@@ -113,7 +113,7 @@ class Describing(algorithms.ActorCriticAlgorithm):
 
 def test_a_wrapped_algorithm_describes_episodes():
     algorithm = trained(with_adam(algorithms.TracAlgorithm, ac_algorithm_cls=Describing), world("Counter"), 1)
-    assert engine_of(algorithm).statistics()["twice"] == 6
+    assert loop_of(algorithm).statistics()["twice"] == 6
 
 
 def test_a_multi_agent_algorithms_own_hooks_are_called_or_refused():
@@ -127,7 +127,7 @@ def test_a_multi_agent_algorithms_own_hooks_are_called_or_refused():
             self.calls += "i"
 
     algorithm = trained(with_adam(Hooked, policies=Describing), world("Party"), 2)
-    assert algorithm.calls == "uuiuui" and engine_of(algorithm).statistics()["twice/late"] == 10
+    assert algorithm.calls == "uuiuui" and loop_of(algorithm).statistics()["twice/late"] == 10
     with pytest.raises(UserError, match="calc_loss would never be called"):
         build(with_adam(type("Own", (Hooked,), {"calc_loss": Spy.calc_loss}), policies=Describing), world("Party"))
 

@@ -8,9 +8,9 @@ from torch.testing import assert_close
 
 import alf_lite
 from alf_lite import AlgStep, Collectors, TensorSpec, UserError, algorithms
-from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.bin import play
 from alf_lite.environments import create_environment
+from alf_lite.training.loop import loop_of
 from alf_lite.transformers import FrameStacker
 from benchmarks import games as benchmark
 from tests.algorithms.test_conformance import ALGORITHMS
@@ -68,7 +68,7 @@ def test_a_player_gets_what_it_earned_between_its_moves_and_its_own_last_view(un
     rows = seen_by(algorithm, "valid", "action", "observation", "rollout_info", "reward")
     assert [action for valid, action, *_ in rows if valid] == [0, 3, 1, 2, 4]
     assert all(seen_then == reward for *_, seen_then, reward in rows)
-    assert engine_of(algorithm).metrics.results()["return"] == [15, 150, 1500]
+    assert loop_of(algorithm).metrics.results()["return"] == [15, 150, 1500]
 
 
 def test_a_player_that_leaves_early_is_terminated_though_the_game_is_cut_off():
@@ -130,7 +130,7 @@ def test_copies_replace_the_oldest_and_only_those_held_are_drawn():
     assert [each.weight.item() for each in algorithm.pool] == [27, 18] and set(drawn) == {0, 1, 2}
     assert algorithm.counts[1] == 13 + 2
     assert (
-        engine_of(algorithm).statistics().items() >= {"rating": 270, "rating/past_0": 270, "rating/past_1": 180}.items()
+        loop_of(algorithm).statistics().items() >= {"rating": 270, "rating/past_0": 270, "rating/past_1": 180}.items()
     )
 
 
@@ -180,18 +180,18 @@ def test_a_run_resumes_with_its_pool_and_replay_and_plays_from_the_games_own_obs
     alf_lite.train("muzero_tictactoe", num_iterations=4, **options)
     before = metrics_of()[-1]
     policy = alf_lite.train("muzero_tictactoe", num_iterations=5, **options)
-    assert engine_of(policy.algorithm).source.shards.buffer.position > 4 * 30
+    assert loop_of(policy.algorithm).source.shards.buffer.position > 4 * 30
     assert (
         before.keys() >= {"rating", "rating/past_0", "loss/loss", "eval_return"} and "rating/past_0" in metrics_of()[-1]
     )
-    loaded, board = alf_lite.load("run"), alf_lite.environments.registry.find_spec(TIC_TAC_TOE)()
+    loaded, board = alf_lite.load("run"), alf_lite.environments.resolve.find_spec(TIC_TAC_TOE)()
     assert_close(loaded.algorithm.state_dict(), policy.algorithm.state_dict())
     assert benchmark.results(board, loaded, benchmark.perfect_move, 4)["won"] == 0
     assert play.main(["--root_dir=run", "--num_episodes=1", "--render_prediction", "--record_file=game.mp4"]) == 0
 
 
 def test_the_perfect_player_draws_with_itself_and_never_loses():
-    board = alf_lite.environments.registry.find_spec(TIC_TAC_TOE)()
+    board = alf_lite.environments.resolve.find_spec(TIC_TAC_TOE)()
     assert benchmark.results(board, benchmark.perfect_move, benchmark.perfect_move, 6)["drawn"] == 6
     against_random = benchmark.results(board, benchmark.perfect_move, benchmark.random_move, 40)
     assert against_random["lost"] == 0 and against_random["won"] > 25
@@ -222,7 +222,7 @@ def test_games_of_a_later_match_are_rated_and_a_checkpoint_holds_counters_replay
     alf_lite.Checkpointer("saved", algorithm=algorithm).save(3)
     alf_lite.Checkpointer("saved", algorithm=restored).load()
     assert_close(restored.state_dict(), algorithm.state_dict())
-    assert (engine_of(restored).run.iteration, engine_of(restored.policy).source.shards.buffer.position) == (3, 6)
+    assert (loop_of(restored).run.iteration, loop_of(restored.policy).source.shards.buffer.position) == (3, 6)
     assert restored.ratings.shape == (4,)
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from alf_lite import LossInfo, algorithms, optimizers
-from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.ops import distributions
+from alf_lite.training.loop import loop_of
 from tests.building import build, collected, trained, with_adam, world
 
 
@@ -23,7 +23,7 @@ def bandit(kind, **options):
 def test_ppo_adapts_outside_a_band_around_its_target_and_within_limits(share, penalty, rate, monkeypatch):
     ppo, rows = bandit(algorithms.PPOAlgorithm, kl_penalty=3.0, kl_target=0.01, adaptive_lr=True)
     monkeypatch.setattr(distributions, "kl_divergence", lambda *_: torch.full((5, 4), 0.01 * share))
-    monkeypatch.setattr("alf_lite.runtime.summary.scalar", (reported := {}).__setitem__)
+    monkeypatch.setattr("alf_lite.summary.scalar", (reported := {}).__setitem__)
     ppo.after_train_iter(rows)
     assert [float(reported[f"ppo/{name}"]) for name in ("kl_penalty", "lr_scale")] == pytest.approx([3 * penalty, rate])
     for _ in range(30):
@@ -63,7 +63,7 @@ def test_ppos_actor_follows_its_own_optimizer_and_a_huge_ratio_stays_finite():
 def test_trac_searches_until_the_divergence_is_between_half_its_limit_and_the_limit(
     divergences, shares, can_read, monkeypatch
 ):
-    monkeypatch.setattr("alf_lite.capture.host.is_free_to_read", lambda tensor: can_read)
+    monkeypatch.setattr("alf_lite.compile.markers.is_free_to_read", lambda tensor: can_read)
     inner = functools.partial(algorithms.ActorCriticAlgorithm, optimizer=optimizers.SGD(1.0))
     trac, rows = bandit(algorithms.TracAlgorithm, ac_algorithm_cls=inner, max_kl=1.0)
     bias, tried, scripted = trac.inner.value.value.bias, [], iter(divergences)
@@ -88,8 +88,8 @@ def test_trac_undoes_a_step_that_is_not_finite():
 def actor_after(rows_change=lambda rows: rows, **options):
     trpo, rows = bandit(algorithms.TrpoAlgorithm, **options)
     before = torch.nn.utils.parameters_to_vector(trpo.actor.parameters())
-    engine_of(trpo).build()
-    engine_of(trpo).learner.update(rows_change(rows))
+    loop_of(trpo).build()
+    loop_of(trpo).learner.learn(rows_change(rows))
     return torch.nn.utils.parameters_to_vector(trpo.actor.parameters()) - before, trpo
 
 
@@ -119,7 +119,7 @@ def test_trpo_tries_only_finite_steps_when_there_is_no_gradient(monkeypatch):
 def test_trpo_averages_each_gradient_over_the_learners_once(monkeypatch):
     calls = []
     monkeypatch.setattr(
-        "alf_lite.algorithms.trpo.mean_over_learners", lambda own: calls.append(own.requires_grad) or own
+        "alf_lite.algorithms.on_policy.trpo.mean_over_learners", lambda own: calls.append(own.requires_grad) or own
     )
     actor_after(cg_iterations=1)
     assert calls == [False] * 3
@@ -142,7 +142,7 @@ def test_trpo_reports_the_divergence_of_the_step_that_it_kept(can_read, monkeypa
         return real(*both) if torch.is_grad_enabled() else torch.full((5, 4), next(scripted))
 
     monkeypatch.setattr(distributions, "kl_divergence", divergence)
-    monkeypatch.setattr("alf_lite.capture.host.is_free_to_read", lambda tensor: can_read)
-    monkeypatch.setattr("alf_lite.runtime.summary.scalar", (reported := {}).__setitem__)
+    monkeypatch.setattr("alf_lite.compile.markers.is_free_to_read", lambda tensor: can_read)
+    monkeypatch.setattr("alf_lite.summary.scalar", (reported := {}).__setitem__)
     actor_after()
     assert reported["trpo/kl"].item() == pytest.approx(0.007)

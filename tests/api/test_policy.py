@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import alf_lite
 from alf_lite import Policy, UserError, networks, transformers
 from alf_lite.algorithms import PPOAlgorithm
-from alf_lite.engine.evaluation import run_episodes
+from alf_lite.training.evaluation import run_episodes
 from tests.building import quickly, trained, with_adam, world
 from tests.worlds import Counter, Echo, Recall, SteeredRecall
 

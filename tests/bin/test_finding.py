@@ -7,7 +7,7 @@ from PIL import Image
 
 import alf_lite
 from alf_lite import Conf, UserError
-from alf_lite.bin.main import COMMANDS, main
+from alf_lite.bin.command import COMMANDS, main
 from tests.building import ROOT, quickly, run_python
 
 

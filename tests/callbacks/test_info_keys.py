@@ -7,7 +7,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from alf_lite.environments import create_environment
-from alf_lite.runtime.metrics import MetricSet
+from alf_lite.metrics import MetricSet
 from tests import worlds
 from tests.building import REPLAY, OffPolicySpy, metrics_of, trainer_for
 

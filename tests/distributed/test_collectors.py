@@ -9,12 +9,11 @@ import pytest
 import torch
 
 from alf_lite import Collectors, TrainerConfig, UserError, algorithms, schedules
-from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.bin import train
-from alf_lite.distributed.collector_process import CollectorProcess
-from alf_lite.distributed.packing import pack, unpack
-from alf_lite.processes.learners import Share
-from alf_lite.settings.portable_call import PortableCall
+from alf_lite.config.portable_call import PortableCall
+from alf_lite.distributed.worker import CollectorProcess, pack, unpack
+from alf_lite.system.learners import Share
+from alf_lite.training.loop import loop_of
 from alf_lite.transformers import ObservationNormalizer
 from tests.building import REPLAY, Spy, build, metrics_of, quickly, trainer_for, with_adam, world
 
@@ -55,7 +54,7 @@ def test_initial_priorities_are_the_errors_of_the_windows_that_they_land_on():
     learner, actor = build(ctor, world("Counter", 2), **REPLAY, **options), actor_for(ctor, **options)
     for parameter in learner.parameters():
         parameter.data.zero_()
-    buffer = engine_of(learner).source.shards.buffer
+    buffer = loop_of(learner).source.shards.buffer
     for _ in range(2):
         unroll, _, priorities = unpack(actor.collect(pack(learner.state_dict()), counters()))
         buffer.add(unroll.raw, priorities)
@@ -122,7 +121,7 @@ def test_complete_episodes_of_different_lengths_are_trained_on_and_saved(config)
     spy = quickly(ctor, None, environment_ctor=uneven, data_transformer_ctor=statistics, **options, **config).algorithm
     assert spy.data_transformer.stages[0].moments[0].count.item() == 2 * (3 + 6)
     if config:
-        assert [buffer.position for buffer in engine_of(spy).source.shards.buffers] == [6, 12]
+        assert [buffer.position for buffer in loop_of(spy).source.shards.buffers] == [6, 12]
     else:
         assert spy.batches[0].valid.T.int().tolist() == [[1, 1, 0, 0, 0, 0], [1, 1, 1, 1, 1, 0]]
         assert spy.batches[0].reward.sum(0).tolist() == [2, 5]

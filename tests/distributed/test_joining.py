@@ -15,8 +15,8 @@ import pytest
 import torch
 
 from alf_lite import Collectors, Conf, RLTrainer, TrainerConfig, UserError
-from alf_lite.distributed import messages
-from alf_lite.environments.remote.connections import Listener
+from alf_lite.distributed import elastic
+from alf_lite.environments.remote.wire import Listener
 from tests.building import metrics_of, start_python
 
 PARAMS = [
@@ -108,10 +108,10 @@ def test_a_learner_that_waits_for_collectors_can_be_stopped(caplog):
 
 def test_messages_carry_plain_values_and_arrays_and_nothing_else():
     twice = torch.arange(3)
-    got = messages.decode(messages.encode({"a": (twice, twice), "b": np.ones((), bool), "c": np.float32(0.5)}))
+    got = elastic.decode(elastic.encode({"a": (twice, twice), "b": np.ones((), bool), "c": np.float32(0.5)}))
     assert got["a"][1].equal(twice) and got["b"].dtype == bool and got["c"] == 0.5
     with pytest.raises(UserError, match="a partial cannot pass"):
-        messages.encode([functools.partial(print)])
+        elastic.encode([functools.partial(print)])
 
 
 class MakesAFolder:
@@ -125,13 +125,13 @@ def test_a_message_that_is_pickled_packed_or_damaged_is_refused_in_one_line():
     np.savez_compressed(packed := io.BytesIO(), text=text, a=np.zeros(10**5))
     for message in (pickle.dumps(MakesAFolder()), pickled.getvalue(), packed.getvalue(), b""):
         with pytest.raises(UserError, match=r"^a message .* cannot be read .*$"):
-            messages.decode(message)
+            elastic.decode(message)
     assert not Path("made").exists()
-    whole, rng = messages.encode([1, np.arange(3)]), random.Random(0)
+    whole, rng = elastic.encode([1, np.arange(3)]), random.Random(0)
     for _ in range(300):
         (damaged := bytearray(whole))[rng.randrange(len(whole))] = rng.randrange(256)
         with contextlib.suppress(UserError):
-            number, array = messages.decode(bytes(damaged))
+            number, array = elastic.decode(bytes(damaged))
             assert (number, array.tolist()) == (1, [0, 1, 2])
 
 

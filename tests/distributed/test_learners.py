@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from alf_lite import UserError
-from alf_lite.processes.learners import Learners
+from alf_lite.system.learners import LearnerGroup
 from tests.building import ROOT, Spy, metrics_of, trainer_for, world
 from tests.isolation import run_isolated
 
@@ -30,4 +30,4 @@ def test_more_learners_than_gpus_is_refused_by_name(monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     with pytest.raises(UserError, match="started 4 learners here, but each needs a GPU, and there are 2"):
-        Learners(data_parallel=True)
+        LearnerGroup(data_parallel=True)

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from alf_lite import algorithms, optimizers
 from alf_lite.bin import train
 from alf_lite.ops import tensors
-from alf_lite.processes.learners import Learners
+from alf_lite.system.learners import LearnerGroup
 from alf_lite.transformers import ObservationNormalizer, RewardNormalizer
 from tests.building import REPLAY, OffPolicySpy, build, collected, trainer_for, world
 
@@ -64,8 +64,8 @@ def resume_replay(rank):
 
 if __name__ == "__main__":
     for kind, arguments in CASES.items():
-        compare(kind, arguments, Learners(data_parallel=True).rank)
-    resume_replay(Learners(data_parallel=True).rank)
+        compare(kind, arguments, LearnerGroup(data_parallel=True).rank)
+    resume_replay(LearnerGroup(data_parallel=True).rank)
     flags = ["--conf=dqn", "--env=tests.worlds:Bandit", "--conf_param=TrainerConfig.initial_collect_steps=100"]
     assert train.main([*flags, "--conf_param=TrainerConfig.num_env_steps=400"]) == 0
     (folder,) = train.command.RUNS.iterdir()

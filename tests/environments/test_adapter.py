@@ -12,11 +12,10 @@ from torch.testing import assert_close
 
 from alf_lite import UserError, nest
 from alf_lite.algorithms import PPOAlgorithm
-from alf_lite.algorithms.algorithm import engine_of
-from alf_lite.checks.errors import WorkerError
-from alf_lite.engine.evaluation import run_episodes
 from alf_lite.environments import create_environment, wrappers
-from tests.building import Spy, build, trained, with_adam, world
+from alf_lite.errors import WorkerError
+from alf_lite.training.evaluation import run_episodes
+from tests.building import Spy, build, episodes_of, trained, with_adam, world
 from tests.worlds import Counter
 
 
@@ -173,8 +172,8 @@ def test_panda_judges_goals_for_hindsight():
 @pytest.mark.parametrize(("name", "workers"), [("Pendulum-v1", 0), ("Pendulum-v1", 2), ("HalfCheetahBulletEnv-v0", 0)])
 def test_short_episodes_are_trained_on_but_neither_reported_nor_evaluated(name, workers):
     options = {"max_episode_steps": 5, "short_episode_share": 0.5, "short_episode_steps": 2}
-    algorithm, episodes = build(Spy, create_environment(name, 4, workers, **options), unroll_length=6), []
-    engine_of(algorithm).observers.append(episodes.append)
+    algorithm = build(Spy, create_environment(name, 4, workers, **options), unroll_length=6)
+    episodes = episodes_of(algorithm)
     assert algorithm.train_iter() == 2 * 5 + 2 * 4
     rows = algorithm.batches[0]
     assert (

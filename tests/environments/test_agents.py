@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from alf_lite import UserError
-from alf_lite.algorithms.mappings import Mappings
-from alf_lite.algorithms.team import Team
+from alf_lite.algorithms.multi_agent.agent_groups import AgentGroup, Mappings
 from alf_lite.environments import create_environment
 from tests.building import metrics_of, quickly
 from tests.environments.test_adapter import steps_of
@@ -127,7 +126,7 @@ IDS = [("a2", "a10", "b"), (2, 10, 0), ((0, 1), (0, 0), (1, 0)), ("views", 1.5, 
 def test_each_agent_gets_its_own_steps_whatever_the_ids_and_their_order(ids, order):
     def by_seat(game):
         env = create_environment(game, 2)
-        return Team(env, [str(agent) for agent in game.seats]).view(steps_of(env, 6))
+        return AgentGroup(env, [str(agent) for agent in game.seats]).view(steps_of(env, 6))
 
     other = Table(ids, (1, 2, 3), listed=lambda ids: [ids[place] for place in order])
     assert_close(by_seat(other), by_seat(Table(("a", "b", "c"), (1, 2, 3))), rtol=0, atol=0)

@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from alf_lite import AlgStep, StepType, UserError
-from alf_lite.algorithms.algorithm import engine_of
-from alf_lite.data.specs import TensorSpec
-from alf_lite.engine.evaluation import run_episodes
 from alf_lite.environments import create_environment
 from alf_lite.ops import tensors
+from alf_lite.specs import TensorSpec
+from alf_lite.training.evaluation import run_episodes
+from alf_lite.training.loop import loop_of
 from alf_lite.transformers import FrameStacker
 from tests.building import Spy, build, collected, quickly
 
@@ -93,7 +93,7 @@ seeded = settings(max_examples=12, deadline=None, derandomize=True, database=Non
 def test_on_policy_every_step_is_the_policys_own_and_is_trained_on_once(lengths, mode, unroll_length, lists_infos):
     envs, env = batch_of(lengths, mode, wrap=gym.wrappers.vector.DictInfoToList if lists_infos else lambda env: env)
     algorithm = build(Remembering, env, data_transformer_ctor=FrameStacker)
-    taken = [engine_of(algorithm).local.collect(unroll_length, False, bootstrap=True) for _ in range(6)]
+    taken = [loop_of(algorithm).collect(unroll_length, False, bootstrap=True) for _ in range(6)]
     episodes = [episode for _, counts in taken for episode in counts[0].episodes]
     assert {len(unroll.raw.valid) for unroll, _ in taken} == {unroll_length + 1}
     assert sum(counts[0].steps for _, counts in taken) == sum(len(each.log) for each in envs)
@@ -126,7 +126,7 @@ def test_replay_gets_unbroken_episodes_and_few_steps_wait(lengths, mode, unroll_
 @pytest.mark.parametrize("kind", [Lockstep, gym.vector.SyncVectorEnv])
 def test_levels_that_alternate_are_all_played_and_pay_for_their_first_steps(mode, kind):
     env = batch_of([(5, 3), (2,)], mode, kind)[1]
-    episodes = engine_of(build(Spy, env)).local.collect(200, False, bootstrap=True)[1][0].episodes
+    episodes = loop_of(build(Spy, env)).collect(200, False, bootstrap=True)[1].episodes
     own = [(each.length, each.total_reward.item()) for each in episodes if each.env_id == 0]
     assert collections.Counter(own[:20]) == {(5, 14): 10, (3, 12): 10}
 

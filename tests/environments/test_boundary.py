@@ -13,7 +13,7 @@ from alf_lite import Conf, UserError, algorithms, schedules
 from alf_lite.bin import play, train
 from alf_lite.environments import create_environment
 from alf_lite.environments.wrappers import ActionMaskFromInfo
-from alf_lite.runtime.metrics import EpisodeTracker
+from alf_lite.metrics import EpisodeAccumulator
 from tests import worlds
 from tests.building import SHORT, build, mean_return, metrics_of, trained, with_adam, world
 
@@ -69,7 +69,7 @@ def first_step(env_class, count=1, **options):
 
 
 def test_a_vector_environments_reward_components_stay_with_their_environment():
-    env, tracker = create_environment(Pair, 2), EpisodeTracker()
+    env, tracker = create_environment(Pair, 2), EpisodeAccumulator()
     steps = [env.reset(), *(env.step(torch.zeros(2, dtype=torch.int64)) for _ in range(7))]
     episodes = [each for step in steps for each in tracker.add(step)]
     assert [each.total_reward.tolist() for each in episodes] == [[3, 30], [5, 50], [3, 30]]

@@ -6,8 +6,8 @@ import torch
 from torch.testing import assert_close
 
 from alf_lite.environments import create_environment
-from alf_lite.environments.bullet import ROBOTS
-from alf_lite.environments.bullet.locomotion import LocomotionEnv, LocomotionVectorEnv
+from alf_lite.environments.suites.bullet import ROBOTS
+from alf_lite.environments.suites.bullet.locomotion import LocomotionEnv, LocomotionVectorEnv
 
 
 @pytest.mark.parametrize("task", ROBOTS)

@@ -5,9 +5,8 @@ import torch
 
 import alf_lite
 from alf_lite import UserError
-from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.environments import create_environment
-from tests.building import Spy, build, quickly
+from tests.building import Spy, build, episodes_of, quickly
 
 pytest.importorskip("mjlab")
 TASK = "Mjlab-Cartpole-Balance"
@@ -48,8 +47,8 @@ def test_an_episode_that_nan_ends_is_one_among_others_and_each_has_its_reward_lo
 
     simulator = short_task(nan=nan_detection)
     keys = [f"Episode_Reward/{name}" for name in simulator.reward_manager.active_terms]
-    algorithm, episodes = build(Spy, create_environment(simulator, info_keys=keys), unroll_length=4), []
-    engine_of(algorithm).observers.append(episodes.append)
+    algorithm = build(Spy, create_environment(simulator, info_keys=keys), unroll_length=4)
+    episodes = episodes_of(algorithm)
     algorithm.train_iter()
     simulator.sim.data.qvel[0] = torch.nan
     for _ in range(4):

@@ -17,11 +17,11 @@ from torch.testing import assert_close
 
 from alf_lite import Callback, Checkpointer, StepType, UserError, nest
 from alf_lite.bin import play, serve_env, train
-from alf_lite.checks.errors import WorkerError
-from alf_lite.data.steps import STORED_FIELDS
+from alf_lite.data_structures import STORED_FIELDS
 from alf_lite.environments import RemoteOptions, create_environment
-from alf_lite.environments.remote.connections import Listener, channel_to
 from alf_lite.environments.remote.server import EnvironmentServer
+from alf_lite.environments.remote.wire import Listener, channel_to
+from alf_lite.errors import WorkerError
 from tests.building import Spy, build, collected, metrics_of, quickly, start_python, trainer_for, world
 
 ZERO = torch.zeros(1, dtype=torch.int64)

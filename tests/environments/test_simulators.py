@@ -10,10 +10,10 @@ from gymnasium import spaces
 
 import alf_lite
 from alf_lite import UserError
-from alf_lite.algorithms.algorithm import engine_of
-from alf_lite.capture.backends import without_compiler
+from alf_lite.compile.backends import without_compiler
 from alf_lite.environments import create_environment
-from tests.building import OffPolicySpy, Spy, build, collected, metrics_of, quickly, trained
+from alf_lite.training.loop import loop_of
+from tests.building import OffPolicySpy, Spy, build, collected, episodes_of, metrics_of, quickly, trained
 from tests.simulators import IsaacRamp, Ramp
 from tests.worlds import Counter
 
@@ -74,7 +74,7 @@ def test_replay_never_trains_a_transition_into_a_lost_observation(compile):
     config = {"batch_source": "replay", "unroll_length": 1, "mini_batch_length": 1, "mini_batch_size": 32}
     with without_compiler():
         algorithm = trained(small_dqn(), ramp(mode="SameStep", final_key=None), 30, compile=compile, **config)
-    batch = [engine_of(algorithm).source.sample() for _ in range(20)]
+    batch = [loop_of(algorithm).source.sample() for _ in range(20)]
     pairs = {
         tuple(each.observation[:, b, 0].tolist())
         for each in batch
@@ -82,7 +82,7 @@ def test_replay_never_trains_a_transition_into_a_lost_observation(compile):
         if each.valid[0, b] and each.discount[1, b]
     }
     assert pairs == {(0, 1), (1, 2), (2, 3)}
-    assert not compile or engine_of(algorithm).local.collector.program.replays
+    assert not compile or loop_of(algorithm).rollout.compiled.runs
 
 
 def small_dqn():
@@ -91,8 +91,8 @@ def small_dqn():
 
 @pytest.mark.parametrize("mode", MODES)
 def test_episodes_have_their_returns_and_the_info_of_their_last_step(mode):
-    algorithm, episodes = build(Spy, ramp(mode=mode), unroll_length=7), []
-    engine_of(algorithm).observers.append(episodes.append)
+    algorithm = build(Spy, ramp(mode=mode), unroll_length=7)
+    episodes = episodes_of(algorithm)
     for _ in range(3):
         algorithm.train_iter()
     found = {(each.env_id, each.length, float(each.total_reward), *each.info.items()) for each in episodes}
@@ -171,8 +171,8 @@ def test_one_environments_reset_leaves_the_others_histories_alone(settings):
 @either_simulator
 def test_each_episode_is_reset_once_and_gets_the_logs_of_that_reset(settings):
     simulator, key = IsaacRamp(**settings), "Episode_Reward/count"
-    algorithm, episodes = build(Spy, create_environment(simulator, info_keys=[key]), unroll_length=40), []
-    engine_of(algorithm).observers.append(episodes.append)
+    algorithm = build(Spy, create_environment(simulator, info_keys=[key]), unroll_length=40)
+    episodes = episodes_of(algorithm)
     algorithm.train_iter()
     ended = collections.Counter(each.env_id for each in episodes)
     assert simulator.ramp.resets.tolist() == [ended[index] + 1 for index in range(4)]

@@ -15,8 +15,8 @@ from alf_lite import UserError, nest
 from alf_lite.environments import MirrorMap, RemoteOptions
 from alf_lite.environments.remote import client as client_module
 from alf_lite.environments.remote import wire
-from alf_lite.environments.shards import Description, StepArrays
 from alf_lite.environments.spaces import leaves_of
+from alf_lite.environments.vector.shards import Description, StepArrays
 from tests.environments.test_remote import client, serve  # noqa: F401
 
 OPTIONS = RemoteOptions(max_message_bytes=100_000)

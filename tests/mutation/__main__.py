@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pytest
 
-from alf_lite.processes.machine import available_cores
+from alf_lite.system.machine import available_cores
 from tests.building import ROOT
 from tests.mutation import mutants
 
@@ -33,13 +33,13 @@ SOURCES = (
 SOURCES += "planning/*.py", "api/distillation.py"
 #: These only find mistakes and report them.
 LEFT_OUT = "checking.py", "checking_capture.py", "idle_hooks.py"
-TESTS = "algorithms", "engine/test_engine.py", "engine/test_own_parts.py", "ops", "replay", "sources", "transformers"
+TESTS = "algorithms", "engine/test_loop.py", "engine/test_own_parts.py", "ops", "replay", "sources", "transformers"
 TESTS += (
     "networks",
     "engine/test_own_unroll.py",
     "planning",
     "api/test_distillation.py",
-    "engine/test_capture.py",
+    "engine/test_compiled.py",
     "test_released_numbers.py",
     "test_stored_formats.py",
     "trainers/test_nothing_lost.py",

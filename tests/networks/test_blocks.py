@@ -4,7 +4,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from alf_lite import TensorSpec, UserError, networks
-from alf_lite.networks.blocks import BatchRenorm
+from alf_lite.networks.layers import BatchRenorm
 from alf_lite.networks.modes import regularizers
 
 

@@ -12,11 +12,11 @@ from gymnasium import spaces
 from torch import nn
 
 from alf_lite import BoundedTensorSpec, Checkpointer, Conf, TensorSpec, TimeStep, TrainerConfig, UserError, algorithms
-from alf_lite.algorithms.building import build_algorithm
 from alf_lite.bin import export, train
+from alf_lite.context import Run
 from alf_lite.environments import create_environment
 from alf_lite.networks import EncodingNetwork
-from alf_lite.runtime.run import Run
+from alf_lite.training.building import build_algorithm
 from alf_lite.transformers import FrameStacker
 from tests.building import ROOT, mean_return, rows_of, trained, with_adam
 
@@ -160,7 +160,7 @@ def test_weights_of_another_model_version_say_how_to_build_for_them():
 
 
 def test_a_run_takes_the_model_version_of_a_pretrained_run_that_it_starts_from(monkeypatch):
-    monkeypatch.setattr("alf_lite.settings.pretrained.FOLDER", V1)
+    monkeypatch.setattr("alf_lite.config.trainer_config.PRETRAINED", V1)
     assert Run(TrainerConfig(None, init_from="pretrained:senses")).model_version == 1
 
 

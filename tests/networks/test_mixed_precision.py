@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from alf_lite import algorithms
-from alf_lite.capture.backends import without_compiler
+from alf_lite.compile.backends import without_compiler
 from alf_lite.ops import devices
 from tests.building import build, mean_return, trained, with_adam, world
 

@@ -10,9 +10,9 @@ from torch import nn
 
 import alf_lite
 from alf_lite import Collectors, TrainerConfig, algorithms, check_algorithm
-from alf_lite.algorithms.algorithm import engine_of
-from alf_lite.engine.evaluation import run_episodes
-from alf_lite.playback.export import export_onnx
+from alf_lite.playback.onnx import export_onnx
+from alf_lite.training.evaluation import run_episodes
+from alf_lite.training.loop import loop_of
 from tests.building import REPLAY, build, collected, mean_return, trained, trainer_for, with_adam, world
 
 
@@ -118,6 +118,4 @@ def test_a_collector_has_no_dropout():
     trainer = trainer_for(still, ctor, None, collectors=Collectors(1))
     with trainer.started():
         trainer.train_iter()
-        assert (
-            engine_of(trainer.algorithm).source.unroll.raw.rollout_info.action_distribution.logits.std(0).max() < 1e-6
-        )
+        assert loop_of(trainer.algorithm).source.unroll.raw.rollout_info.action_distribution.logits.std(0).max() < 1e-6

@@ -10,10 +10,9 @@ from torch import nn
 from torch.distributions import Categorical, Normal
 from torch.testing import assert_close
 
-from alf_lite import Policy, TensorSpec, UserError, algorithms, networks, transformers
+from alf_lite import Policy, TensorSpec, UserError, algorithms, networks, specs, transformers
 from alf_lite.algorithms import DqnAlgorithm, PPOAlgorithm, SacAlgorithm, Td3Algorithm
-from alf_lite.data import specs
-from alf_lite.playback.export import export_onnx
+from alf_lite.playback.onnx import export_onnx
 from tests.building import REPLAY, build, mean_return, trained, with_adam, world
 
 OFF_POLICY = {**REPLAY, "initial_collect_steps": 50, "unroll_length": 2, "num_updates_per_train_iter": 2}

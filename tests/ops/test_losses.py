@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from alf_lite.ops import linear, losses
+from alf_lite.algorithms.on_policy import trpo
+from alf_lite.ops import losses
 
 
 def test_the_clipped_objective_caps_gains_but_not_losses():
@@ -24,4 +25,4 @@ def test_masked_statistics_ignore_invalid_entries_even_nan():
 
 def test_conjugate_gradient_solves_a_small_system():
     matrix = torch.tensor([[4.0, 1.0], [1.0, 3.0]])
-    assert linear.conjugate_gradient(matrix.mv, torch.tensor([1.0, 2.0]), 5).tolist() == pytest.approx([1 / 11, 7 / 11])
+    assert trpo.conjugate_gradient(matrix.mv, torch.tensor([1.0, 2.0]), 5).tolist() == pytest.approx([1 / 11, 7 / 11])

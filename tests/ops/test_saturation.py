@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from alf_lite.ops.saturation import recovering_tanh
+from alf_lite.networks.actors import recovering_tanh
 
 
 @pytest.mark.parametrize(("push", "slopes"), [(2.0, [0, 0.7864, 0.7864, 0.1]), (-2.0, [0.1, 0.7864, 0.7864, 0])])

@@ -6,9 +6,9 @@ import torch
 from torch.testing import assert_close
 
 from alf_lite import Checkpointer, UserError, algorithms, optimizers
-from alf_lite.capture.backends import without_compiler
-from alf_lite.optimizers.from_torch import TorchGroup, as_rule
-from alf_lite.optimizers.groups import minimize
+from alf_lite.compile.backends import without_compiler
+from alf_lite.optimizers.base import minimize
+from alf_lite.optimizers.from_torch import TorchGroup, as_optimizer
 from tests.building import trained, world
 
 CLASSES = [
@@ -70,7 +70,7 @@ def test_muons_weight_decay_holds_for_the_parameters_that_are_no_matrices(decay)
 
 def test_a_factor_scales_the_rate_that_a_partial_set():
     weight = torch.nn.Parameter(torch.zeros(()))
-    group = TorchGroup(as_rule(functools.partial(torch.optim.SGD, lr=0.5)).scaled(lambda: 0.1), [weight], None)
+    group = TorchGroup(as_optimizer(functools.partial(torch.optim.SGD, lr=0.5)).scaled(lambda: 0.1), [weight], None)
     for _ in range(2):
         minimize([group], {"loss": weight * 1})
     assert weight.item() == pytest.approx(-0.1)

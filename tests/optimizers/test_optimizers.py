@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from alf_lite import UserError, algorithms, optimizers
-from alf_lite.optimizers.groups import ParameterGroup, minimize
+from alf_lite.optimizers.base import ParameterGroup, minimize
 from tests.building import build, with_adam, world
 
 

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from alf_lite import AlgStep, Checkpointer, UserError, algorithms, networks, play, transformers
 from alf_lite.bin import export
 from alf_lite.environments import create_environment
-from alf_lite.playback.export import export_onnx
+from alf_lite.playback.onnx import export_onnx
 from tests.building import REPLAY, ROOT, Spy, build, quickly, trained, trainer_for, with_adam, world
 from tests.worlds import Echo
 
@@ -93,7 +93,7 @@ def test_the_file_gives_the_actions_that_the_environment_gets(dtype):
 
 @pytest.mark.slow
 def test_the_check_notices_a_file_that_does_not_clip(monkeypatch):
-    monkeypatch.setattr("alf_lite.playback.export._Step._clipped", lambda self, action: action)
+    monkeypatch.setattr("alf_lite.playback.onnx._Step._clipped", lambda self, action: action)
     env = create_environment(functools.partial(Echo, spaces.Box(-0.1, 0.1, (1,))), seed=0)
     Path("policy.onnx").write_text("precious")
     with pytest.raises(UserError, match=r"differ from play's by 0\.007"):

@@ -13,7 +13,7 @@ from gymnasium import spaces
 import alf_lite
 from alf_lite import AlgStep, Checkpointer, UserError, VideoRecorder, algorithms, networks, play, transformers
 from alf_lite.environments import create_environment
-from alf_lite.playback import panels
+from alf_lite.playback import overlays as panels
 from alf_lite.playback.overlays import Moment, Overlay
 from alf_lite.schedules import StepScheduler
 from tests.building import Spy, build, quickly, trained, with_adam, world
@@ -135,7 +135,7 @@ def test_a_failed_recording_keeps_the_old_file():
     [({"render": True}, "no display"), ({"future_steps": 2}, "need a window"), ({"save_infos": True}, "needs out")],
 )
 def test_an_option_that_would_do_nothing_is_refused(options, cause, monkeypatch):
-    monkeypatch.setattr("alf_lite.playback.player.can_open_window", lambda: False)
+    monkeypatch.setattr("alf_lite.playback.play.can_open_window", lambda: False)
     env = filmed()
     with pytest.raises(UserError, match=cause):
         play("run", env, saved(build(Spy, env)), **options)

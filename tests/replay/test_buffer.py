@@ -7,14 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from alf_lite import Checkpointer, UserError
-from alf_lite.algorithms.algorithm import engine_of
-from alf_lite.data.steps import BatchInfo
+from alf_lite.data_structures import BatchInfo
 from alf_lite.ops import tensors
 from alf_lite.ops.sequences import select_rows
 from alf_lite.replay import Hindsight, ReplayBuffer
 from alf_lite.replay.buffer import with_importance_weights
 from alf_lite.replay.priorities import Priorities
 from alf_lite.sources.base import Origin
+from alf_lite.training.loop import loop_of
 from alf_lite.transformers import FrameStacker
 from tests.building import REPLAY, OffPolicySpy, build, rows_of, run_python, trained, world
 
@@ -100,13 +100,13 @@ def test_no_episode_is_spliced_across_a_restart():
     Checkpointer("saved", algorithm=before).save(1)
     Checkpointer("saved", algorithm=after).load()
     after.train_iter()
-    assert engine_of(after).source.shards.buffer.position == 10
+    assert loop_of(after).source.shards.buffer.position == 10
     assert set(after.transitions()) == {(start, start + 1, 1) for start in range(4)}
 
 
 def test_no_stack_reaches_across_a_dropped_unroll():
     stacker = functools.partial(FrameStacker, stack_size=2)
-    replay = engine_of(build(OffPolicySpy, world("Counter"), data_transformer_ctor=stacker, **REPLAY)).source.shards
+    replay = loop_of(build(OffPolicySpy, world("Counter"), data_transformer_ctor=stacker, **REPLAY)).source.shards
     replay.add(rows_of([0, 1], [1, 2]))
     replay.add(rows_of([1, 1], [7, 8]), [Origin(continues=False)])
     assert replay.transformed(replay.buffer.everything()).observation[:, 0].tolist() == [[1, 1], [1, 2], [7, 7], [7, 8]]
@@ -216,7 +216,7 @@ def test_steps_in_bfloat16_are_stored_without_their_graph():
 
 
 def test_a_priority_that_could_not_be_read_at_once_is_refused_when_asked(monkeypatch):
-    monkeypatch.setattr("alf_lite.capture.host.is_free_to_read", lambda tensor: False)
+    monkeypatch.setattr("alf_lite.compile.markers.is_free_to_read", lambda tensor: False)
     buffer = ReplayBuffer(1, 4, 2, priority_exponent=1.0)
     buffer.add(rows_of([1, 1]))
     buffer.update_priorities(buffer.sample(1).batch_info, torch.tensor([torch.nan]))

@@ -18,7 +18,7 @@ from hypothesis.extra import numpy as arrays_of
 from torch.testing import assert_close
 
 from alf_lite import AlgStep, BoundedTensorSpec, TensorSpec, UserError, play
-from alf_lite.data.steps import LOST_OBSERVATION
+from alf_lite.data_structures import LOST_OBSERVATION
 from alf_lite.environments import create_environment
 from alf_lite.ops.sequences import select_rows
 from alf_lite.replay import TrajectoryWriter, load_trajectories

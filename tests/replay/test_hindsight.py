@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from alf_lite import TensorSpec, UserError
-from alf_lite.data.steps import BatchInfo
+from alf_lite.data_structures import BatchInfo
 from alf_lite.replay import Hindsight, ReplayBuffer
 from tests.building import rows_of
 

@@ -12,10 +12,10 @@ from torch import nn
 from torch.testing import assert_close
 
 from alf_lite import AlgStep, algorithms, networks, optimizers
-from alf_lite.ops import torch_private
+from alf_lite.ops import devices
 from tests.building import trained, world
-from tests.engine.test_capture import Greedy, programs_of
 from tests.second_device import stand_in
+from tests.training.test_compiled import Greedy, programs_of
 
 ADAM = optimizers.Adam(1e-2, eps=1e-2)
 
@@ -39,9 +39,9 @@ def bandit():
 
 
 def graph_replays_in_an_iteration(algorithm):
-    before = stand_in.Graph.replays
+    before = stand_in.Graph.runs
     algorithm.train_iter()
-    return stand_in.Graph.replays - before
+    return stand_in.Graph.runs - before
 
 
 def assert_captured_as_eager(ctor, make_env, graphs=5):
@@ -57,7 +57,7 @@ def test_the_stand_in_refuses_a_gradient_with_other_strides():
     gradient, step = torch.ones(3, 2, device=stand_in.DEVICE).T, torch.ones((), device=stand_in.DEVICE)
     settings = {"lr": 1, "beta1": 0, "beta2": 0, "weight_decay": 0, "eps": 1, "amsgrad": False, "maximize": False}
     with pytest.raises(RuntimeError, match="same dtype, device, and layout"):
-        torch_private.fused_adam([weight], [gradient], [mean], [square], [], [step], **settings)
+        devices.fused_adam([weight], [gradient], [mean], [square], [], [step], **settings)
 
 
 def test_a_convolution_on_colour_frames_is_captured():

@@ -10,10 +10,10 @@ from torch.testing import assert_close
 
 import alf_lite
 from alf_lite import Collectors, UserError, algorithms, networks, optimizers, schedules
-from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.environments import create_environment
 from alf_lite.ops import devices
 from alf_lite.replay import ReplayBuffer
+from alf_lite.training.loop import loop_of
 from alf_lite.transformers import ObservationNormalizer, RewardNormalizer
 from tests.algorithms.test_conformance import ALGORITHMS, OFF_POLICY, case, counter_for
 from tests.building import build, mean_return, metrics_of, quickly, rows_of, trained, trainer_for, world
@@ -82,8 +82,8 @@ def test_with_a_simulator_on_the_device_the_host_waits_once_an_iteration_for_its
         return pytest.skip("it must see whether each episode has ended")
     algorithm = build(each.made(), simulator_for(each), compile=compile, **ON_DEVICE, **each.config)
     assert waits_in(algorithm, 3) == {"to_host": {"devices.py:moved": 3}}
-    engine = engine_of(algorithm)
-    assert not compile or (engine.learner.program.replays and engine.local.collector.program.replays)
+    loop = loop_of(algorithm)
+    assert not compile or (loop.learner.compiled.runs and loop.rollout.compiled.runs)
 
 
 @pytest.mark.parametrize("mode", ["SameStep", "Disabled"])
@@ -91,8 +91,8 @@ def test_with_a_simulator_on_the_device_the_host_waits_once_an_iteration_for_its
 def test_a_simulator_that_pauses_on_the_device_is_trained_on_and_captured(name, mode):
     each = CASES[name]
     algorithm = trained(each.made(), simulator_for(each, mode), 12, compile=True, **ON_DEVICE, **each.config)
-    engine = engine_of(algorithm)
-    assert engine.learner.program.replays and engine.local.collector.program.replays
+    loop = loop_of(algorithm)
+    assert loop.learner.compiled.runs and loop.rollout.compiled.runs
 
 
 @pytest.mark.parametrize("name", ["ppo", "sac", "rainbow"])
@@ -109,15 +109,15 @@ def test_many_agents_take_one_copy_each_way_and_are_captured():
     env = create_environment("mpe2.simple_spread_v4:parallel_env", 2)
     algorithm = build(ctor, env, compile=True, unroll_length=3, **ON_DEVICE)
     assert waits_in(algorithm, 2) == {"to_host": {"devices.py:moved": 6}, "to_device": {"devices.py:moved": 6}}
-    assert engine_of(algorithm).local.collector.program.replays
-    assert all(engine_of(policy).learner.program.replays for policy in algorithm.policies.values())
+    assert loop_of(algorithm).rollout.compiled.runs
+    assert all(loop_of(policy).learner.compiled.runs for policy in algorithm.policies.values())
 
 
 def test_replay_on_the_host_takes_one_copy_an_unroll_and_one_a_batch():
     each = CASES["dqn"]
     algorithm = build(each.made(), simulator_for(each), replay_device="cpu", compile=True, **ON_DEVICE, **each.config)
     assert waits_in(algorithm, 2) == {"to_host": {"devices.py:moved": 4}, "to_device": {"devices.py:moved": 4}}
-    assert engine_of(algorithm).learner.program.replays
+    assert loop_of(algorithm).learner.compiled.runs
 
 
 def test_nan_on_the_device_is_refused_before_it_is_trained_on():
@@ -131,7 +131,7 @@ def test_nan_on_the_device_is_refused_before_it_is_trained_on():
 
 def test_a_priority_that_is_not_finite_is_refused_at_the_next_report():
     each = CASES["rainbow"]
-    source = engine_of(trained(each.made(), simulator_for(each), 12, **ON_DEVICE, **each.config)).source
+    source = loop_of(trained(each.made(), simulator_for(each), 12, **ON_DEVICE, **each.config)).source
     source.shards.update_priorities(source.sample().batch_info, torch.full((64,), torch.nan, device=DEVICE))
     with pytest.raises(UserError, match="priority is not finite"):
         source.statistics()
@@ -168,10 +168,10 @@ def test_each_rule_is_captured_with_its_schedule(rule):
     lr = schedules.StepScheduler("iterations", [(6, 0.01), (7, 0.0)])
     ctor = functools.partial(algorithms.PPOAlgorithm, optimizer=rule(lr))
     algorithm = trained(ctor, simulator_for(CASES["ppo"]), 6, compile=True, device=DEVICE)
-    before, program = [each.clone() for each in algorithm.parameters()], engine_of(algorithm).learner.program
-    replays = program.replays
+    before, program = [each.clone() for each in algorithm.parameters()], loop_of(algorithm).learner.compiled
+    replays = program.runs
     algorithm.train_iter()
-    assert program.replays == replays + 4 > 4 and all(map(torch.equal, before, algorithm.parameters()))
+    assert program.runs == replays + 4 > 4 and all(map(torch.equal, before, algorithm.parameters()))
 
 
 def test_cloning_from_a_dataset_and_a_policy_run_on_it():

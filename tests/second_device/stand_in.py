@@ -15,7 +15,7 @@ import optree
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from alf_lite.ops import torch_private
+from alf_lite.ops import devices
 
 _setup_privateuseone_for_python_backend("standin")
 torch.autograd.set_multithreading_enabled(False)
@@ -127,12 +127,12 @@ class Graph:
             gc.collect()
         if torch.Tag.inplace_view in operation.tags or operation.is_view:
             return _call(operation, arguments, keywords)
-        self.undo += [(each, each.clone()) for each in torch_private.written_by(operation, arguments, keywords)]
+        self.undo += [(each, each.clone()) for each in devices.written_by(operation, arguments, keywords)]
         self.calls.append((operation, arguments, keywords, result := _call(operation, arguments, keywords)))
         return result
 
     def replay(self):
-        Graph.replays += 1
+        Graph.runs += 1
         for operation, arguments, keywords, result in self.calls:
             made = optree.tree_leaves(_call(operation, arguments, keywords))
             for fixed, new in zip(optree.tree_leaves(result), made, strict=True):

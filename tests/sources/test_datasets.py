@@ -11,12 +11,12 @@ from torch.testing import assert_close
 
 import alf_lite
 from alf_lite import UserError
-from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.bin import play, train
 from alf_lite.environments import wrappers
+from alf_lite.metrics import metric_in
 from alf_lite.playback.curves import axes_for, read_curve
 from alf_lite.replay import TrajectoryWriter
-from alf_lite.runtime.metrics import metric_in
+from alf_lite.training.loop import loop_of
 from alf_lite.transformers import ObservationNormalizer
 from tests.building import OffPolicySpy, metrics_of, quickly, trained, world
 from tests.worlds import Aim, Bandit
@@ -47,7 +47,7 @@ def test_a_dataset_that_does_not_fit_streams_through_and_each_transition_is_trai
     counts = collections.Counter(spy.transitions())
     assert set(counts) == {(10 * e + t, 10 * e + t + 1, float(t < 3 or e % 2)) for e in range(20) for t in range(4)}
     assert max(counts.values()) < 3 * min(counts.values())
-    (store,) = engine_of(spy).source.stores
+    (store,) = loop_of(spy).source.stores
     assert len(store.buffer.stored.reward) == 12 and store.buffer.position == 12 + 300 * 8
 
 
@@ -55,8 +55,8 @@ def test_by_default_it_streams_when_it_would_fill_much_of_the_memory(monkeypatch
     numbered()
     sizes = []
     for memory in (10**9, 8 * 36 * 30):
-        monkeypatch.setattr("alf_lite.sources.episodes.memory_of", lambda device, memory=memory: memory)
-        sizes += [store.buffer.capacity for store in engine_of(on_data(1)).source.stores]
+        monkeypatch.setattr("alf_lite.sources.stores.memory_of", lambda device, memory=memory: memory)
+        sizes += [store.buffer.capacity for store in loop_of(on_data(1)).source.stores]
     assert sizes == [100, 30]
 
 
@@ -86,14 +86,14 @@ def test_it_trains_with_no_environment_and_goes_on_in_one(conf, task):
     short = [f"--conf_param=TrainerConfig.{name}=2" for name in ("num_iterations", "num_updates_per_train_iter")]
     assert train.main([f"--conf={conf}", "--dataset=data", "--root_dir=run", *short]) == 0
     assert metrics_of()[-1]["env_steps"] == 0 and "eval_return" not in metrics_of()[-1]
-    offline, own = alf_lite.load("run"), alf_lite.environments.registry.find_spec(env)()
+    offline, own = alf_lite.load("run"), alf_lite.environments.resolve.find_spec(env)()
     assert offline(own.reset()[0]) in own.action_space
     assert [play.main(["--root_dir=run", "--norender", *flag]) for flag in ([], [f"--env={env}"])] == [2, 0]
 
     options = {"init_from": "run", "demonstrations": "data", "params": {"Adam.lr": 0.0}, "root_dir": "online"}
     online = alf_lite.train([conf, "online"], env, **SMALL, **options).algorithm
     assert metrics_of("online")[-1]["env_steps"] == 10 and "eval_return" in metrics_of("online")[-1]
-    assert engine_of(online).source.sample().batch_info.env_ids.tolist() == [0] * 4 + [-1] * 4
+    assert loop_of(online).source.sample().batch_info.env_ids.tolist() == [0] * 4 + [-1] * 4
     pairs = zip(online.parameters(), offline.algorithm.parameters(), strict=True)
     assert all(now.equal(before) for now, before in pairs if now.requires_grad)
 

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from alf_lite import Collectors, UserError
-from alf_lite.algorithms.algorithm import engine_of
-from alf_lite.replay.blocks import BlockBuffer
+from alf_lite.replay.buffer import BlockBuffer
 from alf_lite.sources.base import Origin
+from alf_lite.training.loop import loop_of
 from alf_lite.transformers import FrameStacker
 from tests.building import REPLAY, OffPolicySpy, build, metrics_of, quickly, rows_of, world
 
@@ -17,7 +17,7 @@ def shards_for(shards, n_step=1, stack=1, **config):
     stacker = functools.partial(FrameStacker, stack_size=stack) if stack > 1 else None
     ctor, collectors = functools.partial(OffPolicySpy, bootstrap_rows=n_step), Collectors(3, num_shards=shards)
     algorithm = build(ctor, world("Counter"), collectors=collectors, data_transformer_ctor=stacker, **REPLAY, **config)
-    return engine_of(algorithm).source.shards
+    return loop_of(algorithm).source.shards
 
 
 def fill(shards, ranks, length):
@@ -57,13 +57,13 @@ def test_a_ring_that_has_wrapped_round_still_splices_nothing_after_a_resume():
         with pytest.raises(UserError, match=cause):
             other.load_state_dict(shards.state_dict())
     with pytest.raises(UserError, match=r"Set Collectors\.num_shards again"):
-        engine_of(build(OffPolicySpy, world("Counter"), **REPLAY)).source.load_state_dict(shards.state_dict())
+        loop_of(build(OffPolicySpy, world("Counter"), **REPLAY)).source.load_state_dict(shards.state_dict())
 
 
 def test_a_run_resumes_with_another_number_of_collectors():
     options = {"initial_collect_steps": 0, "priority_replay": True, "params": {"DqnAlgorithm.n_step": 1}}
     quickly("dqn", collectors=Collectors(1), **options)
-    source = engine_of(
+    source = loop_of(
         quickly("dqn", collectors=Collectors(2, num_shards=1), num_iterations=3, **options).algorithm
     ).source
     assert [buffer.position for buffer in source.shards.buffers] == [32] and metrics_of()[-1]["iteration"] == 3

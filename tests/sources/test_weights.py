@@ -10,10 +10,10 @@ import torch
 from gymnasium import spaces
 
 from alf_lite import Collectors, LossInfo, UserError, algorithms
-from alf_lite.algorithms.algorithm import engine_of
 from alf_lite.environments import create_environment
 from alf_lite.replay import Hindsight, load_trajectories
 from alf_lite.sources.base import Origin
+from alf_lite.training.loop import loop_of
 from alf_lite.transformers import FrameStacker, ObservationNormalizer
 from tests import worlds
 from tests.building import REPLAY, OffPolicySpy, build, mean_return, rows_of, trained, with_adam, world
@@ -23,7 +23,7 @@ PRIORITIES = {**REPLAY, "priority_replay": True, "priority_replay_alpha": 1.0, "
 
 def test_shards_share_the_weight_equally_whatever_their_priorities():
     config = {**PRIORITIES, "mini_batch_size": 4000, "collectors": Collectors(2)}
-    source = engine_of(build(OffPolicySpy, world("Counter"), **config)).source
+    source = loop_of(build(OffPolicySpy, world("Counter"), **config)).source
     for rank, priority in enumerate((10.0, 1.0)):
         source.shards.add(rows_of([1] * 21, [rank] * 21), [Origin(rank, True, torch.full((20, 1), priority))])
     batch = source.sample()
@@ -40,7 +40,7 @@ def test_shards_share_the_weight_equally_whatever_their_priorities():
 @pytest.mark.parametrize("transformer", [None, FrameStacker])
 def test_a_window_with_nothing_to_train_does_not_set_the_scale(burn_in, transformer):
     config = {**PRIORITIES, "priority_replay_alpha": 0.2, "burn_in_length": burn_in, "unroll_length": 40}
-    source = engine_of(trained(OffPolicySpy, world("Counter"), 1, data_transformer_ctor=transformer, **config)).source
+    source = loop_of(trained(OffPolicySpy, world("Counter"), 1, data_transformer_ctor=transformer, **config)).source
     for _ in range(20):
         batch = source.sample()
         source.feedback(batch, LossInfo(priority=batch.valid.any(0).float()))
@@ -50,7 +50,7 @@ def test_a_window_with_nothing_to_train_does_not_set_the_scale(burn_in, transfor
 
 
 def test_a_priority_that_is_not_finite_is_named():
-    source = engine_of(trained(OffPolicySpy, world("Counter"), 1, **PRIORITIES)).source
+    source = loop_of(trained(OffPolicySpy, world("Counter"), 1, **PRIORITIES)).source
     with pytest.raises(UserError, match="diverged: a replay priority"):
         source.feedback(source.sample(), LossInfo(priority=torch.full((64,), torch.nan)))
 

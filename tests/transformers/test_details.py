@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from alf_lite import BoundedTensorSpec, TensorSpec, TimeStep, TrainerConfig, UserError, transformers
+from alf_lite.context import Run
 from alf_lite.replay import Hindsight
-from alf_lite.runtime.run import Run
 from alf_lite.transformers import FrameStacker, ObservationNormalizer, RewardNormalizer, RewardScaling
 from tests.building import rows_of, world
 

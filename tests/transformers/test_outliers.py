@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from alf_lite import BoundedTensorSpec, Collectors, Experience, TensorSpec, TrainerConfig, UserError, transformers
-from alf_lite.engine.evaluation import run_episodes
+from alf_lite.context import Run
 from alf_lite.environments import create_environment
 from alf_lite.ops.sequences import select_rows
-from alf_lite.runtime.run import Run
+from alf_lite.training.evaluation import run_episodes
 from alf_lite.transformers import ImageScaleTransformer, ObservationNormalizer, RewardNormalizer
 from tests.building import REPLAY, OffPolicySpy, Spy, build, quickly, rows_of, trained, world
 

@@ -9,11 +9,11 @@ from torch.testing import assert_close
 
 from alf_lite import TensorSpec, transformers
 from alf_lite.algorithms import PPOAlgorithm
-from alf_lite.algorithms.algorithm import engine_of
+from alf_lite.context import Run
 from alf_lite.environments import MirrorMap
 from alf_lite.ops.sequences import select_rows
 from alf_lite.replay import ReplayBuffer
-from alf_lite.runtime.run import Run
+from alf_lite.training.loop import loop_of
 from tests.building import REPLAY, OffPolicySpy, Spy, build, rows_of, trained, with_adam, world
 
 
@@ -55,7 +55,7 @@ def test_bytes_normalised_then_stacked_reach_the_network_as_floats_and_stay_byte
     seen = spy.batches[-1].observation
     assert (seen.dtype, seen.shape[-1], spy.unroll(1).observation.dtype) == (torch.float32, 8, torch.float32)
     assert seen.min() < 0 < seen.max() <= 5
-    assert engine_of(spy).source.shards.buffer.stored.observation.dtype == torch.uint8
+    assert loop_of(spy).source.shards.buffer.stored.observation.dtype == torch.uint8
 
 
 def test_running_moments_equal_those_of_all_the_data():

@@ -6,7 +6,7 @@ import torch
 
 from alf_lite import Conf, RLTrainer, TrainerConfig, UserError
 from alf_lite.bin import play
-from alf_lite.runtime.schedules import value_of
+from alf_lite.schedules import value_of
 from alf_lite.tuning import OnlineTuneEnv
 from tests.building import metrics_of
 

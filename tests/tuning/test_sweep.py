@@ -12,9 +12,7 @@ from alf_lite.bin import play, tune
 from alf_lite.tuning import Sweep
 from alf_lite.tuning.ray_tune import SweepRunner
 from alf_lite.tuning.record import Record
-from alf_lite.tuning.space import Space
-from alf_lite.tuning.suggesting import suggest
-from alf_lite.tuning.sweep import share_of_gpus, trials_that_fit
+from alf_lite.tuning.sweep import Space, share_of_gpus, suggest, trials_that_fit
 from alf_lite.tuning.trial import Trial
 from tests.building import ROOT, metrics_of
 from tests.isolation import isolated, run_isolated
@@ -57,7 +55,7 @@ def write(*lines):
     ],
 )
 def test_a_bad_space_is_refused_before_anything_starts(line, cause, capsys, monkeypatch):
-    monkeypatch.setattr("alf_lite.distributed.ray_workers.connect", lambda _: pytest.fail("it went on to start Ray"))
+    monkeypatch.setattr("alf_lite.distributed.ray.connect", lambda _: pytest.fail("it went on to start Ray"))
     write(line)
     assert tune.main(["--conf=sweep.gin", "--root_dir=sweep"]) == 2
     assert cause in capsys.readouterr().err and not Path("sweep").exists()

@@ -8,7 +8,7 @@ import pytest
 
 from alf_lite import Callback, Conf, UserError
 from alf_lite.bin import tune
-from alf_lite.settings.conf import bindings_of
+from alf_lite.config.conf import bindings_of
 from alf_lite.tuning import Sweep, record
 from alf_lite.tuning.ray_tune import SweepRunner, _Trainable
 from alf_lite.tuning.record import Record
@@ -35,7 +35,7 @@ def _without_ray(monkeypatch):
             runner.record.end(job["name"], "failed" if result["error"] else "finished")
 
     cluster = type("Cluster", (), {"cluster_resources": lambda: {"CPU": 1}})
-    monkeypatch.setattr("alf_lite.distributed.ray_workers.connect", lambda address: cluster)
+    monkeypatch.setattr("alf_lite.distributed.ray.connect", lambda address: cluster)
     monkeypatch.setattr(SweepRunner, "run", run)
 
 

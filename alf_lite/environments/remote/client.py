@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from alf_lite.checks.errors import UserError, WorkerError, import_extra
-from alf_lite.checks.members import stray_value
-from alf_lite.data import nest
-from alf_lite.data.nest import Nest
-from alf_lite.data.steps import LOST_OBSERVATION, StepType
-from alf_lite.environments.remote import connections, wire
-from alf_lite.environments.remote.options import RemoteOptions
-from alf_lite.environments.shards import Description, Shard, StepArrays
+from alf_lite import nest
+from alf_lite.data_structures import LOST_OBSERVATION, StepType
+from alf_lite.environments.remote import wire
+from alf_lite.environments.remote.wire import RemoteOptions
+from alf_lite.environments.spaces import stray_value
+from alf_lite.environments.vector.shards import Description, Shard, StepArrays
+from alf_lite.errors import UserError, WorkerError, import_extra
+from alf_lite.nest import Nest
 
 _RETRY_SECONDS = 0.1
 # A server may take this long to refuse a hold.
@@ -35,9 +35,9 @@ class _Server:
     def __init__(self, address: str, options: RemoteOptions) -> None:
         self._grpc = import_extra("grpc", "remote")
         self.name, self._options = f"the environment server at {address}", options
-        self._headers = ("client", secrets.token_hex(8)), connections.token_header(options)
+        self._headers = ("client", secrets.token_hex(8)), wire.token_header(options)
         self._hold: Any = None
-        self.channel = connections.channel_to(address, options)
+        self.channel = wire.channel_to(address, options)
 
     def send(self, method: str, request: bytes = b"") -> None:
         call = self.channel.unary_unary(f"/{wire.SERVICE}/{method}")
@@ -84,7 +84,7 @@ class _Server:
         if code == "INTERNAL":
             raise WorkerError(f"{self.name} failed: {details}. Its own output has the traceback.")
         hint = {
-            "UNAUTHENTICATED": f" {connections.TOKEN_HINT}",
+            "UNAUTHENTICATED": f" {wire.TOKEN_HINT}",
             "RESOURCE_EXHAUSTED": " Raise RemoteOptions.max_message_bytes at both ends.",
         }
         raise UserError(f"{self.name} refused a call: {details}.{hint.get(code, '')}")

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from alf_lite.checks.errors import UserError, message_of
-from alf_lite.data import nest
-from alf_lite.data.steps import TimeStep
-from alf_lite.environments.batched import BatchedEnvironment
+from alf_lite import nest
+from alf_lite.data_structures import TimeStep
 from alf_lite.environments.remote import wire
-from alf_lite.environments.remote.connections import Listener
-from alf_lite.environments.remote.options import RemoteOptions
+from alf_lite.environments.remote.wire import Listener, RemoteOptions
+from alf_lite.environments.vector.batched import BatchedEnvironment
+from alf_lite.errors import UserError, message_of
 
 _CALLS_AT_ONCE = 8
 # A client that has just closed or died lets go within this time.

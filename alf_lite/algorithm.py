@@ -1,0 +1,335 @@
+"""``Algorithm``: the one class that users subclass."""
+
+import functools
+import pkgutil
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from alf_lite import context, nest, pickling, specs
+from alf_lite.config.trainer_config import TrainerConfig
+from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.errors import UserError
+from alf_lite.metrics import Episode, EpisodeMetric, MetricSet
+from alf_lite.nest import Nest
+from alf_lite.ops import distributions
+from alf_lite.ops.losses import reduce_losses
+from alf_lite.ops.sequences import scan
+from alf_lite.optimizers.base import Optimizer, minimize
+from alf_lite.optimizers.from_torch import OptimizerLike
+from alf_lite.optimizers.ownership import Assignment, Default, Ownership, nearest_children
+from alf_lite.sources.base import BatchSource, Unroll
+from alf_lite.specs import TensorSpec
+from alf_lite.transformers.base import create_data_transformer
+
+
+class Loop(Protocol):
+    """What trains an algorithm. ``training/loop.py`` has the one that there is."""
+
+    metrics: MetricSet
+    source: BatchSource
+
+    def iterate(self) -> int: ...
+    def train_on(self, unroll: Unroll) -> None: ...
+    def unroll(self, length: int) -> Experience: ...
+    def observe_for_metrics(self, time_step: TimeStep) -> None: ...
+    def observe_for_replay(self, experience: Experience) -> None: ...
+    def checkpoint_parts(self, part: str) -> dict[str, Any]: ...
+
+
+class Algorithm(nn.Module):
+    """Override ``rollout_step`` and ``calc_loss``; docs/algorithms.md covers the other hooks.
+
+    Args:
+        observation_spec: of the observation after ``config``'s data transformers.
+        reward_spec: by default the environment's.
+        train_state_spec, rollout_state_spec, predict_state_spec: the state of each step hook. Each
+            defaults to the one before it.
+        env, config: what it trains on, and how. An algorithm inside another gets neither.
+        optimizer: for the parameters that no ``add_optimizer`` claims. It is one of ``alf_lite.optimizers``, or a
+            class of ``torch.optim``.
+        debug_summaries: whether it should record further summaries.
+        name: for messages; by default the class's.
+    """
+
+    #: The packaged conf that ``alf_lite.train`` starts from when it is given this class or a subclass.
+    general_conf: str | None = None
+    #: How many rows at the end of a replayed batch only bootstrap: ``n`` for n-step returns, and 0 if
+    #: ``preprocess_experience`` has already computed the targets.
+    bootstrap_rows = 1
+    #: The keys of ``time_step.env_info`` that ``experience.env_info`` holds. They must be among the ``info_keys``.
+    env_info_keys: Sequence[str] = ()
+    #: Set this to ``True`` in a subclass whose hooks keep all that changes in tensors, and write into those in place.
+    #: ``TrainerConfig.compile`` may then run them without their Python. ``check_algorithm`` tests the claim.
+    traceable: bool | None = None
+    #: Whether ``SelfPlayAlgorithm`` hands it both players' moves, with a discount of -1 where the turn passes.
+    models_opponent = False
+    #: Whether it can tell the players of a game of turns apart, as ``SelfPlayAlgorithm`` does.
+    takes_turns = False
+    _device_marker: torch.Tensor
+
+    def __init__(
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        reward_spec: TensorSpec | None = None,
+        train_state_spec: Nest = (),
+        rollout_state_spec: Nest = None,
+        predict_state_spec: Nest = None,
+        env: Any = None,
+        config: TrainerConfig | None = None,
+        optimizer: OptimizerLike | None = None,
+        debug_summaries: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.observation_spec, self.action_spec = observation_spec, action_spec
+        self.reward_spec = reward_spec or (TensorSpec(()) if env is None else env.reward_spec())
+        self.train_state_spec = train_state_spec
+        self._rollout_state_spec, self._predict_state_spec = rollout_state_spec, predict_state_spec
+        self.env, self.config, self.default_optimizer = env, config, optimizer
+        self.debug_summaries, self.name = debug_summaries, name or type(self).__name__
+        #: What it has worked out for the parameters that were left to it, such as those set to ``"auto"``, by name.
+        self.chosen_settings: dict[str, Any] = {}
+        self._run = None if env is None else context.for_algorithm(config, env)
+        self._claims: list[Assignment] = []
+        raw_spec = observation_spec if env is None else env.observation_spec()
+        self.data_transformer = create_data_transformer(config and config.data_transformer_ctor, raw_spec)
+        self.register_buffer("_device_marker", torch.zeros(0), persistent=False)
+
+    # Hooks.
+
+    def is_on_policy(self) -> bool:
+        """True: one update through the rollout's own graph. False: ``train_step`` on stored steps."""
+        return True
+
+    def batch_sources(self) -> Sequence[str | type[BatchSource]]:
+        """The values of ``TrainerConfig.batch_source`` that it can learn from, or one class that it always uses."""
+        return ("unroll",) if self.is_on_policy() else ("epochs", "buffer", "replay", "dataset")
+
+    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        """Choose actions while collecting."""
+        raise UserError(f"{self.name} must define rollout_step.")
+
+    def predict_step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float) -> AlgStep:
+        """Choose actions in play and evaluation: a sample with chance ``epsilon_greedy``, else the mode.
+
+        This default runs ``rollout_step``. It knows the mode if that step's ``info`` is the action's
+        distribution, or has it as ``action_distribution``; otherwise the action stands as it was chosen.
+        """
+        step = self.rollout_step(time_step, state)
+        if (policy := distributions.policy_in(step)) is None:
+            return step
+        greedy = distributions.mode(policy)
+        return step._replace(
+            output=distributions.with_chance(epsilon_greedy, step.output, greedy) if epsilon_greedy else greedy
+        )
+
+    def train_step(self, experience: Experience, state: Nest) -> AlgStep:
+        """Compute ``train_info`` for one ``[B]`` slice of stored experience."""
+        return self.rollout_step(experience.time_step(), state)
+
+    def train_sequence(self, experience: Experience, state: Nest) -> Nest:
+        """Compute ``train_info`` for all of ``[T, B]``; override it for speed."""
+
+        def step(row: Experience, state: Nest) -> tuple[Nest, Nest]:
+            result = self.train_step(row, state)
+            return result.info, result.state
+
+        first = experience.is_first()
+        return scan(
+            step, experience._replace(batch_info=()), state, first, self.get_initial_train_state(first.shape[1])
+        )
+
+    def preprocess_experience(self, experience: Experience) -> Experience:
+        """Change a ``[T, B]`` batch once, before any minibatch is cut from it."""
+        return experience
+
+    def calc_loss(self, experience: Experience, train_info: Nest) -> LossInfo:
+        """The unreduced loss. ``train_info`` is the stacked ``AlgStep.info``."""
+        raise UserError(f"{self.name} must define calc_loss.")
+
+    def update(self, experience: Experience, train_info: Nest, loss_info: LossInfo) -> None:
+        """Step the optimizers, this algorithm's and those of the algorithms inside it."""
+        minimize(self._ownership.groups, reduce_losses(experience, loss_info, self.bootstrap_rows))
+
+    def _check_config(self, config: TrainerConfig) -> None:
+        """Refuse settings that it cannot train with. A wrapper calls this too, since its child gets no config."""
+
+    def after_update(self, experience: Experience, train_info: Nest) -> None:
+        """Called after each ``update``."""
+
+    def after_train_iter(self, experience: Experience, train_info: Nest = None) -> None:
+        """Called after each iteration, with its unroll; ``train_info`` is given on-policy only."""
+
+    def describe_episode(self, episode: Episode) -> dict[str, float]:
+        """Further numbers about a finished episode, to log beside its ``env_info`` values."""
+        return {}
+
+    def describe_training(self) -> dict[str, Any]:
+        """Further numbers for each line of ``metrics.jsonl``."""
+        return {}
+
+    def actor_keys(self) -> Sequence[str] | None:
+        """The keys of a dict observation that acting needs, or ``None`` for all. A ``Policy`` asks for no others."""
+        return None
+
+    # Given.
+
+    @property
+    def device(self) -> torch.device:
+        return self._device_marker.device
+
+    @property
+    def rollout_state_spec(self) -> Nest:
+        return self.train_state_spec if self._rollout_state_spec is None else self._rollout_state_spec
+
+    @rollout_state_spec.setter
+    def rollout_state_spec(self, spec: Nest) -> None:
+        self._rollout_state_spec = spec
+
+    @property
+    def predict_state_spec(self) -> Nest:
+        return self.rollout_state_spec if self._predict_state_spec is None else self._predict_state_spec
+
+    @predict_state_spec.setter
+    def predict_state_spec(self, spec: Nest) -> None:
+        self._predict_state_spec = spec
+
+    def get_initial_train_state(self, batch_size: int) -> Nest:
+        return specs.zeros(self.train_state_spec, (batch_size,), self.device)
+
+    def get_initial_rollout_state(self, batch_size: int) -> Nest:
+        return specs.zeros(self.rollout_state_spec, (batch_size,), self.device)
+
+    def get_initial_predict_state(self, batch_size: int) -> Nest:
+        return specs.zeros(self.predict_state_spec, (batch_size,), self.device)
+
+    def get_initial_transform_state(self, batch_size: int) -> Nest:
+        return specs.zeros(self.data_transformer.state_spec, (batch_size,), self.device)
+
+    def get_stored_train_state(self, experience: Experience) -> Nest:
+        """The train state at row 0: the parts that ``experience.state`` has too, and the initial one for the rest."""
+        initial = self.get_initial_train_state(experience.valid.shape[1])
+        if nest.is_empty(initial):
+            return initial
+        stored = dict(nest.flatten_with_paths(experience.state))
+        return nest.map_structure_with_paths(lambda path, leaf: stored[path][0] if path in stored else leaf, initial)
+
+    def transform_timestep(self, time_step: TimeStep, state: Nest) -> tuple[TimeStep, Nest]:
+        """Apply the data transformers; the result's ``untransformed`` is the raw step."""
+        transformed, state = self.data_transformer.transform_timestep(time_step, state)
+        return transformed._replace(untransformed=time_step), state
+
+    def add_optimizer(
+        self,
+        optimizer: OptimizerLike | Default | None,
+        modules: Sequence[nn.Module | nn.Parameter],
+        loss: str | None = None,
+    ) -> None:
+        """Give modules or parameters an optimizer of their own; ``None`` means that ``update`` moves them by hand.
+
+        With ``loss``, only that entry of ``LossInfo.loss`` moves them, and it moves nothing else.
+        """
+        if "_ownership" in vars(self):
+            raise UserError(f"{self.name}.add_optimizer came after the optimizers were set up. Call it in __init__.")
+        self._claims.append(Assignment(optimizer, list(modules), loss))
+
+    def relink(self, replaced: Mapping[Any, Any]) -> None:
+        """Called after a module, parameter or optimizer has been replaced; ``replaced`` maps each to its successor."""
+        self.default_optimizer = replaced.get(self.default_optimizer, self.default_optimizer)
+        vars(self).pop("_children", None)
+        self._ownership.refresh(replaced, self.default_optimizer, [each._ownership for each in self._children.values()])
+
+    def child_algorithms(self) -> dict[str, "Algorithm"]:
+        """The algorithms directly inside this one, by attribute name without leading underscores."""
+        return self._children
+
+    def optimizers(self) -> list[Optimizer]:
+        """The optimizers that move its parameters, and those of the algorithms inside it."""
+        return list(dict.fromkeys(group.rule for group in self._ownership.groups if group.rule))
+
+    def unroll(self, unroll_length: int) -> Experience:
+        """Collect that many rows, transformed; on-policy, ``rollout_info`` keeps its graph.
+
+        Training uses an override of this, and adds the row that bootstraps.
+        """
+        return self._loop.unroll(unroll_length)
+
+    def observe_for_metrics(self, time_step: TimeStep) -> None:
+        """Within an ``unroll`` of your own: count one step of the environment, once."""
+        self._loop.observe_for_metrics(time_step)
+
+    def observe_for_replay(self, experience: Experience) -> None:
+        """Within an ``unroll`` of your own: hand one untransformed ``[B]`` row to replay and to the normalisers."""
+        self._loop.observe_for_replay(experience)
+
+    def train_iter(self) -> int:
+        """Collect one unroll and train; returns the environment steps that it took."""
+        return self._loop.iterate()
+
+    def train_on(self, unroll: Unroll) -> None:
+        """The training half of ``train_iter``."""
+        self._loop.train_on(unroll)
+
+    def uses_replay(self) -> bool:
+        """Whether steps are kept beyond the iteration that collects them."""
+        return self._loop.source.keeps_steps
+
+    def get_step_metrics(self) -> list[EpisodeMetric]:
+        """The average return, episode length and ``env_info`` values of recent training episodes."""
+        return list(self._loop.metrics.metrics.values())
+
+    def checkpoint_parts(self, part: str) -> dict[str, Any]:
+        """What ``Checkpointer`` keeps beside the weights, in its ``"optimizer"`` or ``"replay"`` part."""
+        parts = self._loop.checkpoint_parts(part) if self._run else {}
+        return {"moments": self._ownership, **parts} if part == "optimizer" else parts
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle acts alike, but cannot train: its ``env`` has only the specs."""
+        return pickling.state_for_acting(super().__getstate__())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Algorithm":
+        return pickling.deep_copy(self, memo)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.reduce(self)
+
+    def _predates(self, version: int) -> bool:
+        """Whether its run keeps the rules of an earlier model version. The attribute has checkpoints record that."""
+        self.model_version = (self._run or context.current()).model_version
+        return self.model_version < version
+
+    def _refuse(self, problem: str) -> None:
+        """Refuse a hook or a setting that would have no effect, unless a stored run has trained with it."""
+        if not self._predates(3):
+            raise UserError(problem)
+
+    def _refuse_arguments(self, given: dict[str, Any], names: Sequence[str], reason: str) -> None:
+        """For arguments of a base class that this one has no use for."""
+        for name in filter(given.__contains__, names):
+            self._refuse(f"{self.name}.{name} would have no effect: {reason}. Leave it out.")
+
+    @functools.cached_property
+    def _loop(self) -> Loop:
+        """A trainer hands its loop in. An algorithm that is driven by hand gets the usual one, by name."""
+        return pkgutil.resolve_name("alf_lite.training.loop:TrainingLoop")(self)
+
+    @functools.cached_property
+    def _children(self) -> dict[str, "Algorithm"]:
+        return nearest_children(self, Algorithm)
+
+    @functools.cached_property
+    def _ownership(self) -> Ownership:
+        return Ownership(
+            self, self._claims, self.default_optimizer, [child._ownership for child in self._children.values()]
+        )
+
+
+def run_of(algorithm: Algorithm) -> context.Run:
+    """The run that the algorithm was built in."""
+    if algorithm._run is None:
+        raise UserError(f"{algorithm.name} has no environment; pass env= on to Algorithm.__init__.")
+    return algorithm._run

@@ -1,0 +1,1 @@
+"""Algorithms that train other algorithms as the players of a game."""

@@ -1,0 +1,1 @@
+"""Algorithms that learn action values, most of them from replay."""

@@ -1,0 +1,1 @@
+"""Algorithms that learn from the steps that their present policy has just taken."""

@@ -1,1 +1,0 @@
-"""The errors that users get, and the checks of their values that raise them."""

@@ -1,0 +1,89 @@
+"""What the packaged confs are for, and what a conf sets."""
+
+import contextlib
+import inspect
+import itertools
+import textwrap
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from alf_lite.config import reading
+from alf_lite.config.checking import configurable
+from alf_lite.config.conf import Conf, redacted_bindings
+from alf_lite.config.parameters import parameters_of, written_default
+from alf_lite.errors import UserError
+
+# The comment that opens a conf starts with these words if the conf is only a part of others.
+_FRAGMENT = "A fragment"
+# The trainer gives these.
+_GIVEN = ("observation_spec", "action_spec", "reward_spec", "env", "config", "batch_size", "share")
+
+
+def description_of(conf: Path) -> list[str]:
+    """The lines of the comment that it opens with."""
+    lines = conf.read_text(encoding="utf-8").splitlines()
+    return [line.lstrip("# ") for line in itertools.takewhile(lambda line: line.startswith("#"), lines)]
+
+
+def listing() -> str:
+    """Each packaged conf with its first line, and the fragments last."""
+    firsts = {path.stem: description_of(path)[0] for path in reading.PACKAGED.glob("*.gin")}
+    width, names = max(map(len, firsts)), sorted(firsts, key=lambda name: (firsts[name].startswith(_FRAGMENT), name))
+    return "\n".join(f"{name:{width}}  {firsts[name]}" for name in names)
+
+
+def refuse_fragment(name: str, conf: Conf) -> None:
+    """If the conf has no algorithm because it is a packaged fragment, say what it goes with."""
+    with contextlib.suppress(OSError):
+        lines = description_of(reading.PACKAGED / f"{Path(name).stem}.gin")
+        if lines[0].startswith(_FRAGMENT) and not conf.get("TrainerConfig.algorithm_ctor"):
+            raise UserError(f"{Path(name).stem} cannot run alone. {' '.join(lines)}")
+
+
+def settings_in(conf: Conf, chosen: Mapping[str, Any]) -> Iterator[str]:
+    """A conf's bindings with their meanings, and as comments the values in force of all else that it names.
+
+    Args:
+        chosen: what the algorithm has made of ``'auto'`` and the like, by key.
+    """
+    with conf.applied():
+        bindings = redacted_bindings(conf)
+        references = (each for own in bindings.values() for each in reading.references_in(own.value))
+        named = [each.target for each in references if each.text[0] == "@"]
+        targets = [*(each.target for each in bindings.values() if each.parameter), *named]
+        kinds = {target: configurable(target.rpartition("/")[2], target).wrapped for target in targets}
+        bases = {base for target in named for base in getattr(kinds[target], "__mro__", ())[1:]}
+        for target, kind in kinds.items():
+            for name, parameter in parameters_of(kind)[0].items():
+                key, default = f"{target}.{name}", written_default(parameter.default)
+                here = f"; on this task, {reading.written(chosen[key])}" if key in chosen else ""
+                if key in bindings:
+                    yield from _entry(f"{bindings[key]}{here.replace('; on', '  # On', 1)}", parameter.meaning)
+                elif name not in _GIVEN and default != "required" and (target in named or kind not in bases):
+                    owner = next((each for each in _stand_ins(target, name, kinds) if each in bindings), None)
+                    value = (
+                        f"{reading.written(bindings[owner].value)} from {owner}" if owner else f"by default {default}"
+                    )
+                    yield from _entry(f"# {key}: {value}{here}", parameter.meaning)
+            yield ""
+        yield from (str(each) for each in bindings.values() if not _is_listed(each, kinds))
+
+
+def _stand_ins(target: str, name: str, kinds: Mapping[str, Any]) -> Iterator[str]:
+    """The keys whose values reach that parameter, the strongest first: wider scopes, then base classes."""
+    scope = target.rpartition("/")[0]
+    for base in getattr(kinds[target], "__mro__", [kinds[target]]):
+        for other in sorted((each for each in kinds if kinds[each] is base), key=len, reverse=True):
+            if not (wider := other.rpartition("/")[0]) or f"{scope}/".startswith(f"{wider}/"):
+                yield f"{other}.{name}"
+        if "__init__" in vars(base) and name in inspect.signature(base.__init__).parameters:
+            return  # This class passes its own value on.
+
+
+def _is_listed(binding: reading.Binding, kinds: Mapping[str, Any]) -> bool:
+    return bool(binding.parameter) and binding.parameter in parameters_of(kinds[binding.target])[0]
+
+
+def _entry(line: str, meaning: str) -> list[str]:
+    return [line, *textwrap.wrap(meaning.replace("``", ""), 100, initial_indent="#     ", subsequent_indent="#     ")]

@@ -1,0 +1,263 @@
+"""Read gin text into statements, without importing or binding anything."""
+
+import ast
+import dataclasses
+import io
+import itertools
+import math
+import re
+import tokenize
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from gin import config_parser
+
+from alf_lite.errors import UserError, did_you_mean
+
+PACKAGED = Path(__file__).parent.parent / "confs"
+
+_MOST_BYTES = 1_000_000
+_MOST_FILES = 200
+_MOST_DEPTH = 50
+#: A comment line that names a folder in which to look for the conf's modules.
+IMPORT_PATH = "# import path: "
+#: A comment line that names a configurable which the training script itself defined.
+IN_SCRIPT = "# defined in the script: "
+#: A comment line that names a binding which only an overridden value needed, so that it is idle by no mistake.
+REPLACED = "# replaced: "
+#: A comment line that shows who wrote a run's conf.
+SIGNATURE = "# signature: "
+
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    """``@name``, ``@name()`` or ``%name``, as it was written."""
+
+    text: str
+
+    @property
+    def target(self) -> str:
+        """The name alone, with its scope."""
+        return self.text[1:].removesuffix("()")
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+@dataclasses.dataclass(frozen=True)
+class Binding:
+    """``scope/selector.parameter = value``; a macro has no parameter."""
+
+    scope: str
+    selector: str
+    parameter: str
+    value: Any
+    place: str = dataclasses.field(compare=False)
+    #: For a value that was given in Python and is no literal: what gin gets. ``value`` then only records it.
+    held: Any = dataclasses.field(default=None, compare=False)
+    #: It comes from a run folder; and from one that this user has neither written nor said that they trust.
+    is_stored: bool = dataclasses.field(default=False, compare=False)
+    is_foreign: bool = dataclasses.field(default=False, compare=False)
+    #: A number in it such as ``20.000``, which many people write for twenty thousand.
+    ambiguous: str = dataclasses.field(default="", compare=False)
+
+    @property
+    def target(self) -> str:
+        return f"{self.scope}/{self.selector}" if self.scope else self.selector
+
+    @property
+    def key(self) -> str:
+        return f"{self.target}.{self.parameter}" if self.parameter else self.target
+
+    @property
+    def is_from_a_file(self) -> bool:
+        return self.place.rpartition(" line ")[2].isdecimal()
+
+    def __str__(self) -> str:
+        return f"{self.key} = {written(self.value)}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Import:
+    module: str
+    text: str
+    place: str
+    is_foreign: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class InScript:
+    name: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Replaced:
+    key: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    digest: str
+
+
+Statement = Binding | Import | InScript | Replaced | Signature | Path
+_COMMENTS = {
+    IMPORT_PATH: lambda text: Path(ast.literal_eval(text)),
+    IN_SCRIPT: InScript,
+    REPLACED: Replaced,
+    SIGNATURE: Signature,
+}
+
+
+class _Delegate(config_parser.ParserDelegate):
+    def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> Reference:
+        return Reference(f"@{scoped_configurable_name}{'()' * evaluate}")
+
+    def macro(self, macro_name: str) -> Reference:
+        return Reference(f"%{macro_name}")
+
+
+def find_conf(name: str, folder: Path = Path()) -> Path:
+    """The file ``name`` in ``folder``, else the packaged conf of that name; ``.gin`` may be left out."""
+    path = Path(name).expanduser()
+    places = [folder / path, *([PACKAGED / path.name] if str(path.parent) in (".", "confs") else [])]
+    for place in places:
+        for candidate in (place, Path(f"{place}.gin")):
+            if candidate.is_file():
+                return candidate
+    hint = did_you_mean(path.stem, (each.stem for each in PACKAGED.glob("*.gin")))
+    raise UserError(f"no conf {name!r}: it is neither a file nor a packaged conf.{hint}")
+
+
+def read_file(path: Path) -> list[Statement]:
+    """The statements of a file and its includes; a ``Path`` is a folder in which to look for modules."""
+    return list(_Reader().file(path, ()))
+
+
+def read_text(text: str, source: str) -> list[Statement]:
+    return list(_Reader().text(text, source, None, ()))
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._files = self._bytes = 0
+
+    def file(self, path: Path, including: tuple[Path, ...]) -> Iterator[Statement]:
+        if path.resolve() in including:
+            raise UserError(f"{path} includes itself.")
+        self._files, self._bytes = self._files + 1, self._bytes + path.stat().st_size
+        if self._bytes > _MOST_BYTES or self._files > _MOST_FILES:
+            limits = f"{_MOST_BYTES:,} bytes in {_MOST_FILES} files"
+            raise UserError(f"{path} is not a conf: with all includes, it is larger than {limits}.")
+        # Bytes of another encoding do no harm in a comment, and are refused in a value.
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
+        if "\0" in text:
+            raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+        yield path.parent.resolve()
+        yield from self.text(text, str(path), path.parent, (*including, path.resolve()))
+
+    def text(self, text: str, source: str, folder: Path | None, including: tuple[Path, ...]) -> Iterator[Statement]:
+        """With a ``folder`` the text is a file's, and places have line numbers."""
+
+        def place(line: int | None) -> str:
+            return f"{source} line {line}" if folder and line else source
+
+        try:
+            pairs = itertools.product(text.splitlines(), _COMMENTS.items())
+            comments = [
+                make(line.removeprefix(start).strip()) for line, (start, make) in pairs if line.startswith(start)
+            ]
+            ambiguous = _check_tokens(text + "\n")
+            statements = list(config_parser.ConfigParser(text + "\n", _Delegate()))
+        except tokenize.TokenError as error:
+            raise UserError(f"{source}: a bracket or quote is never closed ({error.args[0]}).") from None
+        except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
+            reason = str(getattr(error, "msg", error) or "it cannot be read").splitlines()[0].rstrip(".")[:300]
+            if "Unable to parse value" in reason or "malformed node" in reason:
+                reason = "cannot read the value. Text needs 'quotes', a class needs @, and a switch is True or False"
+            raise UserError(f"{place(getattr(error, 'lineno', None))}: {reason}.") from None
+        for statement in statements:
+            where = place(line := statement.location.line_num)
+            if isinstance(statement, config_parser.IncludeStatement):
+                try:
+                    included = find_conf(statement.filename, folder or Path())
+                except (UserError, OSError, RuntimeError) as error:
+                    raise UserError(f"{where}: {error}") from None
+                # A file named like the packaged conf that it builds on means that one, not itself.
+                if including and included.resolve() == including[-1] and (PACKAGED / included.name).is_file():
+                    included = PACKAGED / included.name
+                yield from self.file(included, including)
+            elif isinstance(statement, config_parser.ImportStatement):
+                yield Import(statement.module, statement.format(), where)
+            elif isinstance(statement, config_parser.BindingStatement):
+                if problem := _problem_in(statement.value):
+                    raise UserError(f"{where}: {problem}.")
+                name = statement.scope, statement.selector, statement.arg_name
+                yield Binding(*name, statement.value, where, ambiguous=ambiguous.get(line, ""))
+        yield from comments
+
+
+def _check_tokens(text: str) -> dict[int, str]:
+    """Refuse what gin would misread, or refuse without saying why. Returns each statement's ambiguous number."""
+    tokens = [each for each in tokenize.generate_tokens(io.StringIO(text).readline) if each.type != tokenize.NL]
+    ambiguous, depth, strings, first = dict[int, str](), 0, 0, 0
+    for token, after, last in zip(tokens, tokens[1:], [*tokens[2:], tokens[-1]], strict=False):
+        first = 0 if token.type == tokenize.NEWLINE else first or token.start[0] * (token.type != tokenize.COMMENT)
+        depth += (token.string in ("(", "[", "{")) - (token.string in (")", "]", "}"))
+        strings, problem = (
+            strings if token.type == tokenize.COMMENT else (strings + 1) * (token.type == tokenize.STRING),
+            "",
+        )
+        if token.type == tokenize.NUMBER:
+            if re.fullmatch(r"[1-9]\d{0,2}\.000", token.string):
+                ambiguous[first] = token.string
+            is_joined = last.type == tokenize.NUMBER and last.start == after.end
+            if after.string == "," and is_joined and (not depth or re.match(r"0\d", last.string)):
+                problem = "a number takes no comma. Write 0.0003 with a point, and 20000, 20_000 or 2e4"
+            elif after.type == tokenize.NUMBER:
+                problem = "a number takes no spaces or second point. Write 1000000, 1_000_000 or 1e6"
+            elif after.string in ("/", "//", "*", "**", "+", "-", "^", "%"):
+                problem = "a conf does no arithmetic. Write the result, such as 0.001 or 1e-3 for 1/1000"
+            elif after.type == tokenize.NAME and after.start == token.end:
+                problem = "a number takes no unit. Write 1e6 for a million, and 2e4 for 20,000"
+        elif token.string == "-" and after.type != tokenize.NUMBER and after.string in ("%", "@", "(", "[", "{"):
+            problem = "a conf does no arithmetic, so only a number can follow a minus"
+        if depth > _MOST_DEPTH or strings > 1000:
+            problem = "this value is nested too deeply, or is in too many pieces"
+        if problem:
+            raise SyntaxError(problem, (None, token.start[0], token.start[1], token.line))
+    return ambiguous
+
+
+def _problem_in(value: Any) -> str:
+    if isinstance(value, dict) and "@" in value:
+        kinds = {"@": str | None, "args": list | tuple, "kwargs": dict}
+        if not all(isinstance(value[key], kind) for key, kind in kinds.items() if key in value):
+            return "a dict with the key '@' records a Python object, and needs its name, its args and its kwargs"
+    if isinstance(value, dict | list | tuple):
+        return next(filter(None, map(_problem_in, value.items() if isinstance(value, dict) else value)), "")
+    is_damaged = isinstance(value, str) and "\N{REPLACEMENT CHARACTER}" in value
+    return "this value is not UTF-8 text. Save the file as UTF-8" * is_damaged
+
+
+def targets_in(value: Any) -> set[str]:
+    return {reference.target for reference in references_in(value)}
+
+
+def references_in(value: Any) -> Iterator[Reference]:
+    if isinstance(value, Reference):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from references_in(item)
+
+
+def written(value: Any) -> str:
+    """``repr``, except that gin can read infinity only as an overflow."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{written(key)}: {written(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        items = ", ".join(map(written, value))
+        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+    return repr(value).replace("inf", "1e999") if isinstance(value, float) and math.isinf(value) else repr(value)

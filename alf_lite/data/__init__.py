@@ -1,1 +1,0 @@
-"""The shapes of data: nests, specs, time steps and mirror maps."""

@@ -1,0 +1,1 @@
+"""The tasks and simulators that need an adapter of their own."""

@@ -1,0 +1,142 @@
+"""``TensorBatch``: a vector environment that takes and returns tensors, on any device, with no trip through NumPy."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from alf_lite import nest
+from alf_lite.data_structures import StepType, TimeStep
+from alf_lite.environments import boundary
+from alf_lite.environments.access import Reachable, Request
+from alf_lite.environments.spaces import Leaf, leaves_of
+from alf_lite.environments.vector import autoreset
+from alf_lite.environments.vector.batched import spec_of
+from alf_lite.environments.vector.shards import describe, first_picture
+from alf_lite.environments.window import Rendering
+from alf_lite.errors import UserError
+from alf_lite.nest import Nest
+from alf_lite.ops import devices
+from alf_lite.ops.tensors import where
+from alf_lite.specs import TensorSpec
+
+
+class TensorBatch(Reachable, Rendering):
+    """Shapes are checked against the declared spaces. Values are not, since that would wait for the device."""
+
+    shares_no_tensors = True
+
+    def __init__(self, env: Any, device: torch.device, seed: int, info_keys: Sequence[str]) -> None:
+        self._env, self.device, self.batch_size = autoreset.with_next_step_reset(env), device, env.num_envs
+        self._seed: int | None = seed
+        self.pauses = autoreset.pauses(self._env)
+        self.gym_spaces = spaces = env.single_observation_space, env.single_action_space
+        description = describe(env, *spaces, autoreset.info_keys_of(self._env, info_keys))
+        self._info_keys, self._reward_spec = description.info_keys, TensorSpec(description.reward_shape)
+        self.mirror_map, self.render_fps = description.mirror_map, description.render_fps
+        self._observations, self._actions = leaves_of(spaces[0], "observation"), leaves_of(spaces[1], "action")
+        self._observation_spec, self._action_spec = nest.map_structure(spec_of, (self._observations, self._actions))
+        self._bounds = [devices.moved(spec.bounds(spec.dtype), device) for spec in nest.flatten(self._action_spec)]
+        self._env_ids = torch.arange(self.batch_size, dtype=torch.int32, device=device)
+        self._time_step: TimeStep | None = None
+
+    def observation_spec(self) -> Nest:
+        return self._observation_spec
+
+    def action_spec(self) -> Nest:
+        return self._action_spec
+
+    def reward_spec(self) -> TensorSpec:
+        return self._reward_spec
+
+    @torch.no_grad()
+    def reset(self) -> TimeStep:
+        seed, self._seed = self._seed, None
+        observation, info = boundary.reset_result(self._env.reset(seed=seed))
+        specs, size = (self._reward_spec, self._action_spec), self.batch_size
+        reward, action = nest.map_structure(
+            lambda spec: torch.zeros((size, *spec.shape), dtype=spec.dtype, device=self.device), specs
+        )
+        step_type = torch.full_like(self._env_ids, StepType.FIRST)
+        return self._keep(step_type, reward, torch.ones(size, device=self.device), observation, action, info)
+
+    @torch.no_grad()
+    def step(self, action: Nest) -> TimeStep:
+        going = self.current_time_step().step_type != StepType.LAST
+        leaves, specs = nest.flatten(self._actions), nest.flatten(self._action_spec)
+        given = [torch.as_tensor(each, device=self.device) for each in nest.flatten(action)]
+        for leaf, each in zip(leaves, given, strict=True):
+            if each.shape != (wanted := (self.batch_size, *leaf.shape)):
+                raise UserError(f"the environment got {leaf.name} of shape {(*each.shape,)}; its spec says {wanted}.")
+        given = [
+            where(going, each.to(spec.dtype), each.new_zeros((), dtype=spec.dtype))
+            for each, spec in zip(given, specs, strict=True)
+        ]
+        members = [each.clamp(*bounds) for each, bounds in zip(given, self._bounds, strict=True)]
+        result = self._env.step(nest.pack_sequence_as(self._actions, members))
+        observation, reward, terminated, truncated, info = boundary.step_result(result)
+        terminated = self._flags(terminated, "terminated")
+        ended = terminated | self._flags(truncated, "truncated")
+        reward = self._checked(reward, "reward", self._reward_spec.shape, torch.float32)
+        step_type = going * (ended.int() + StepType.MID)
+        reward, discount = where(going, reward, reward.new_zeros(())), (~(terminated & going)).float()
+        return self._keep(step_type, reward, discount, observation, nest.pack_sequence_as(self._actions, given), info)
+
+    def current_time_step(self) -> TimeStep:
+        return self.reset() if self._time_step is None else self._time_step
+
+    def _picture(self) -> np.ndarray | None:
+        frames = self._env.render() if self._env.render_mode else None
+        frames = nest.map_structure(lambda each: each.numpy(force=True) if isinstance(each, Tensor) else each, frames)
+        return None if frames is None else boundary.as_picture(first_picture(frames))
+
+    def reseed(self, seed: int) -> None:
+        self._seed = seed
+
+    def close(self) -> None:
+        super().close()
+        self._env.close()
+
+    def _reach(self, request: Request) -> list[Any]:
+        return [request.answered_by(self._env)] * self.batch_size
+
+    def _keep(
+        self, step_type: Tensor, reward: Tensor, discount: Tensor, observation: Any, action: Nest, info: Any
+    ) -> TimeStep:
+        def read(leaf: Leaf, spec: TensorSpec) -> Tensor:
+            return self._checked(boundary.part_of(observation, leaf), leaf.name, leaf.shape, spec.dtype)
+
+        own = nest.map_structure(read, self._observations, self._observation_spec)
+        info = self._info_keys and boundary.batch_info(info)
+        numbers = {key: self._number(info, key) for key in self._info_keys}
+        self._time_step = TimeStep(step_type, reward, discount, own, action, self._env_ids, (), numbers or ())
+        return self._time_step
+
+    def _number(self, info: Mapping[str, Any], key: str) -> Tensor:
+        """NaN stands for a missing value, and ``_key`` says which ones are there."""
+        if not hasattr(value := info.get(key, torch.nan), "shape"):
+            return torch.full((self.batch_size,), float(value), device=self.device)
+        if isinstance(value, np.ndarray) and value.dtype == object:
+            value = value.astype(np.float32)
+        value = self._checked(
+            value if value.shape else value.repeat(self.batch_size), f"info[{key!r}]", (), torch.float32
+        )
+        if f"_{key}" in info:
+            return value.where(self._checked(info[f"_{key}"], f"info['_{key}']", (), torch.bool), torch.nan)
+        return value
+
+    def _flags(self, value: Any, name: str) -> Tensor:
+        flags = self._checked(value, name, (), torch.bool)
+        boundary.without_nan(value, name)
+        return flags
+
+    def _checked(self, value: Any, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """A new tensor. The shapes may differ only by dimensions of size 1."""
+        if not isinstance(value, Tensor | np.ndarray):
+            raise UserError(f"the environment returned {name} as {value!r:.80}; it must be a tensor.")
+        value, wanted = torch.as_tensor(value), (self.batch_size, *shape)
+        if [size for size in value.shape if size != 1] != [size for size in wanted if size != 1]:
+            raise UserError(f"the environment returned {name} of shape {(*value.shape,)}; it declares {wanted}.")
+        return value.detach().reshape(wanted).to(self.device, dtype, copy=True)

@@ -1,1 +1,0 @@
-"""The parts of a learned model, and searches over one."""

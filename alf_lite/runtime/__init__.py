@@ -1,1 +1,0 @@
-"""The current run, and what follows it: schedules, summaries and episode metrics."""

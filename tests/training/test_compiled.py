@@ -1,0 +1,392 @@
+"""Captured training against eager training. Most tests replay their graphs uncompiled, which takes no wait."""
+
+import functools
+import logging
+import shutil
+
+import pytest
+import torch
+from torch import fx, nn
+from torch.testing import assert_close
+
+import alf_lite
+from alf_lite import (
+    AlgStep,
+    Callback,
+    Collectors,
+    LossInfo,
+    TrainerConfig,
+    UserError,
+    algorithms,
+    check_algorithm,
+    networks,
+    optimizers,
+    schedules,
+)
+from alf_lite.compile import backends
+from alf_lite.compile import backends as compiler
+from alf_lite.compile.function import Compilation, CompiledFunction, _Variant
+from alf_lite.context import Run
+from alf_lite.training.loop import loop_of
+from alf_lite.transformers import FrameStacker, ObservationNormalizer, RewardNormalizer
+from tests.algorithms.test_conformance import ALGORITHMS, OFF_POLICY, case, counter_for
+from tests.building import build, metrics_of, quickly, trained, trainer_for, world
+
+pytestmark = pytest.mark.compiles
+
+TRANSFORMERS = {"data_transformer_ctor": [ObservationNormalizer, RewardNormalizer]}
+CASES = {
+    **{name: each for name, each in ALGORITHMS.items() if not each.config.get("complete_episodes")},
+    "stacked": case(ALGORITHMS["dqn"].ctor, "discrete", {**OFF_POLICY, "data_transformer_ctor": FrameStacker}),
+    "one_step": case(
+        algorithms.DqnAlgorithm,
+        "discrete",
+        {**OFF_POLICY, "unroll_length": 1, "initial_collect_steps": 8, "replay_buffer_length": 7},
+        target_update_period=3,
+        epsilon=schedules.LinearScheduler("percent", [(0, 1), (1, 0)]),
+    ),
+    "adaptive": case(algorithms.PPOAlgorithm, "continuous", {"mini_batch_size": 3}, kl_target=0.01, adaptive_lr=True),
+    "lstm": case(
+        algorithms.PPOAlgorithm,
+        "discrete",
+        {"unroll_length": 4},
+        actor_network_ctor=functools.partial(networks.ActorDistributionNetwork, lstm_hidden_size=8),
+    ),
+}
+
+
+@pytest.fixture
+def uncompiled():
+    with backends.without_compiler():
+        yield
+
+
+def task_for(each, seed=0):
+    return world("Steering", 4, {"continuous": "discrete" not in each.actions}, seed=seed)
+
+
+def smoothly(each):
+    """A large eps keeps Adam from blowing rounding errors up."""
+    lr = schedules.LinearScheduler("iterations", [(0, 0.01), (30, 0.001)])
+    own = {"actor_optimizer": None} if "actor_optimizer" in each.ctor.keywords else {}
+    return functools.partial(each.ctor, optimizer=optimizers.Adam(lr, eps=1e-2, gradient_clipping=1.0), **own)
+
+
+def after(each, iterations, **config):
+    env = task_for(each)
+    torch.manual_seed(0)
+    algorithm = build(smoothly(each), env, num_iterations=iterations, **{**TRANSFORMERS, **each.config, **config})
+    for _ in range(iterations):
+        algorithm.train_iter()
+    return algorithm
+
+
+def programs_of(algorithm):
+    return loop_of(algorithm).rollout.compiled, loop_of(algorithm).learner.compiled
+
+
+def assert_alike(captured, eager):
+    assert all(program.runs for program in programs_of(captured)), [each.refusal for each in programs_of(captured)]
+    for part in (lambda each: each, lambda each: each._ownership):
+        assert_close(part(captured).state_dict(), part(eager).state_dict(), atol=2e-4, rtol=1e-3)
+    assert_close(loop_of(captured).statistics(), loop_of(eager).statistics(), atol=2e-4, rtol=1e-3)
+    assert_close(
+        [each.grad for each in captured.parameters()], [each.grad for each in eager.parameters()], atol=2e-4, rtol=1e-2
+    )
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_captured_training_is_eager_training(name, uncompiled):
+    assert_alike(after(CASES[name], 16, compile=True), after(CASES[name], 16))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["rainbow", "adaptive", "sac"])
+def test_compiled_training_is_eager_training_and_a_second_run_finds_its_code(name, monkeypatch):
+    eager = after(CASES[name], 40)
+    assert_alike(after(CASES[name], 40, compile=True), eager)
+    monkeypatch.setattr(compiler, "compile_library", None)
+    assert_alike(after(CASES[name], 40, compile=True), eager)
+
+
+@pytest.mark.parametrize("name", ["ppo", "td3", "rainbow"])
+def test_each_resumes_the_others_checkpoint_to_the_same_end(name, uncompiled):
+    each = CASES[name]
+
+    def train(folder, iterations, compile):
+        config = {"num_iterations": iterations, "compile": compile, **TRANSFORMERS, **each.config}
+        trainer = trainer_for(lambda: task_for(each, iterations), smoothly(each), folder, **config)
+        trainer.train(show_progress=False)
+        return trainer.algorithm
+
+    train("eager", 14, False), train("captured", 14, True)
+    shutil.copytree("captured", "both")
+    eager = train("captured", 24, False)
+    assert_alike(train("eager", 24, True), eager)
+    assert_alike(train("both", 24, True), eager)
+
+
+def test_loading_a_checkpoint_into_a_captured_algorithm_reaches_its_programs(uncompiled):
+    def rewound(compile):
+        algorithm = after(CASES["rainbow"], 12, compile=compile)
+        checkpointer = alf_lite.Checkpointer(f"saved_{compile}", algorithm=algorithm)
+        checkpointer.save(12)
+        for _ in range(2):
+            for _ in range(4):
+                algorithm.train_iter()
+            checkpointer.load()
+        algorithm.train_iter()
+        return algorithm
+
+    assert_alike(rewound(True), rewound(False))
+
+
+CHANGES = {
+    "a number": lambda algorithm: setattr(algorithm, "td_loss_weight", 5.0),
+    "a rate": lambda algorithm: setattr(algorithm.default_optimizer, "lr", 0.0),
+    "a frozen layer": lambda algorithm: algorithm.value.requires_grad_(False),
+    "a new buffer": lambda algorithm: setattr(algorithm.data_transformer.stages[0].moments[0], "center", torch.ones(1)),
+    "a batch size": lambda algorithm: setattr(algorithm.config, "mini_batch_size", 2),
+    "a length": lambda algorithm: setattr(algorithm.config, "unroll_length", 5),
+    "an unroll by hand": lambda algorithm: algorithm.unroll(3),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_between_iterations_is_followed(change, uncompiled):
+    def changed(compile):
+        algorithm = after(CASES["ppo"], 6, compile=compile)
+        change(algorithm)
+        replays = [program.runs for program in programs_of(algorithm)] if compile else []
+        for _ in range(5):
+            algorithm.train_iter()
+        assert not compile or all(
+            each.runs > before for each, before in zip(programs_of(algorithm), replays, strict=True)
+        )
+        return algorithm
+
+    assert_alike(changed(True), changed(False))
+
+
+def test_an_unroll_that_was_handed_out_is_not_written_over(uncompiled):
+    algorithm = after(CASES["one_step"], 12, compile=True)
+    kept = algorithm.unroll(1)
+    copy = kept.observation["time"].clone()
+    for _ in range(2):
+        algorithm.train_iter()
+    assert kept.observation["time"].equal(copy)
+
+
+class Greedy(alf_lite.Algorithm):
+    traceable = True
+
+    def __init__(self, observation_spec, action_spec, **kwargs):
+        super().__init__(observation_spec, action_spec, **{"optimizer": optimizers.Adam(1e-2, eps=1e-2), **kwargs})
+        self.actor = networks.ActorDistributionNetwork(observation_spec, action_spec)
+        self.calls, self.seen, self.hidden = 0, [], iter(range(10**6))
+
+    def rollout_step(self, time_step, state):
+        policy, state = self.actor(time_step.observation, state)
+        return AlgStep(policy.sample(), state, policy)
+
+    def calc_loss(self, experience, policy):
+        loss = -policy.log_prob(experience.action)[:-1] * experience.reward[1:]
+        return LossInfo(self.weighted(loss), extra={"constant": 2.5})
+
+    def weighted(self, loss):
+        return loss
+
+
+def greedy_with(weighted, traceable=True):
+    return type("Mine", (Greedy,), {"weighted": weighted, **({"traceable": True} if traceable else {})})
+
+
+def counts(self, loss):
+    self.calls += 1
+    return loss * (self.calls < 500)
+
+
+def test_one_declaration_captures_a_users_algorithm(uncompiled):
+    mine = case(Greedy, "discrete")
+    captured = after(mine, 8, compile=True)
+    assert [each.runs > 3 for each in programs_of(captured)] == [True, True]
+    assert loop_of(captured).statistics()["extra/constant"] == 2.5
+    assert check_algorithm(Greedy, world("Bandit", 4)) == []
+
+
+@pytest.mark.parametrize(
+    ("weighted", "message"),
+    [
+        (counts, "Mine.calls keeps changing"),
+        (lambda self, loss: (self.seen.append(1), loss)[1], "what Mine holds keeps changing"),
+        (lambda self, loss: loss * (1 + next(self.hidden)), "something else at each call"),
+        (
+            lambda self, loss: loss if loss.sum() > 0 else 2 * loss,
+            r"reads a tensor's values, in <lambda> (test_compiled.py",
+        ),
+        (lambda self, loss: loss * len(loss.tolist()), "reads a tensor's values"),
+        (lambda self, loss: loss + loss[loss > 0].sum(), "reads a tensor's values"),
+        (lambda self, loss: loss * (next(self.hidden) < 6), "compiled and eager training differ"),
+    ],
+)
+def test_the_check_refuses_a_false_declaration(weighted, message):
+    (problem,) = check_algorithm(greedy_with(weighted), world("Bandit", 4))
+    assert problem.startswith("Mine is declared traceable, but") and message in problem
+
+
+def test_a_false_declaration_that_shows_trains_eagerly(uncompiled):
+    mine = case(greedy_with(counts), "discrete")
+    captured = after(mine, 30, compile="auto")
+    assert captured.calls == 30 and "Mine.calls keeps changing" in programs_of(captured)[1].refusal
+
+
+def test_the_check_refuses_an_info_that_cannot_be_computed_again():
+    class Sampled(Greedy):
+        traceable = True
+
+        def rollout_step(self, time_step, state):
+            action, state, policy = super().rollout_step(time_step, state)
+            return AlgStep(action, state, action.float() * policy.logits[:, 0])
+
+        def calc_loss(self, experience, info):
+            return LossInfo(info)
+
+    (problem,) = check_algorithm(Sampled, world("Bandit", 4))
+    assert "does not give the rollout's info again" in problem
+
+
+class Body(nn.Module):
+    def __init__(self, spec):
+        super().__init__()
+        self.layer = nn.Linear(1, 1)
+
+    def forward(self, inputs, state=()):
+        return self.layer(inputs)[..., 0], state
+
+
+def hooked(**kwargs):
+    algorithm = algorithms.PPOAlgorithm(**kwargs)
+    algorithm.value.register_forward_hook(lambda *_: None)
+    return algorithm
+
+
+@pytest.mark.parametrize(
+    ("ctor", "refusal"),
+    [
+        (greedy_with(lambda self, loss: loss, traceable=False), "Mine does not declare traceable = True"),
+        (type("OnlyNew", (Greedy,), {}), None),
+        (functools.partial(algorithms.PPOAlgorithm, value_network_ctor=Body), "Body does not declare"),
+        (
+            functools.partial(algorithms.PPOAlgorithm, value_network_ctor=type("Own", (Body,), {"traceable": True})),
+            None,
+        ),
+        (functools.partial(type("P", (algorithms.PPOAlgorithm,), {"traceable": True}), value_network_ctor=Body), None),
+        (functools.partial(algorithms.Agent, rl_algorithm_cls=greedy_with(counts, False)), "Mine does not declare"),
+        (hooked, "has a hook"),
+    ],
+)
+def test_what_needs_a_declaration(ctor, refusal, uncompiled):
+    algorithm = build(functools.partial(ctor, optimizer=optimizers.Adam()), counter_for(CASES["ppo"]), compile="auto")
+    found = loop_of(algorithm)._compiler.refusal
+    assert found is None if refusal is None else refusal in found
+
+
+def test_a_built_in_class_that_was_patched_is_not_captured(uncompiled, monkeypatch):
+    monkeypatch.setattr(algorithms.PPOAlgorithm, "after_update", lambda self, experience, train_info: None)
+    assert "PPOAlgorithm does not declare" in programs_of(after(CASES["ppo"], 1, compile="auto"))[1].refusal
+
+
+def test_summaries_inside_a_hook_are_still_written(uncompiled, monkeypatch):
+    written = []
+    monkeypatch.setattr(
+        "torch.utils.tensorboard.SummaryWriter.add_scalar", lambda self, *given: written.append(given[0])
+    )
+    policy = quickly("trac", num_iterations=12, summary_interval=4, compile=True)
+    assert written.count("trac/kept_share") == 4 and programs_of(policy.algorithm)[1].runs > 3
+
+
+def test_an_optimizer_of_torch_leaves_only_the_rollout_captured(uncompiled):
+    ctor = functools.partial(algorithms.PPOAlgorithm, optimizer=torch.optim.SGD)
+    rollout, update = programs_of(trained(ctor, world("Bandit", 4), 4, compile="auto"))
+    assert rollout.runs and "torch.optim" in update.refusal
+
+
+class StopsEarly(Callback):
+    def on_iteration(self, trainer):
+        if trainer.algorithm._run.iteration == 6:
+            trainer.stop()
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """What the compiler was asked for. It fails, so the run goes on without."""
+    asked = []
+
+    def fail(recording):
+        asked.append(recording)
+        raise OSError("no space left")
+
+    monkeypatch.setattr(compiler, "compile_library", fail)
+    return asked
+
+
+@pytest.mark.parametrize(("iterations", "programs"), [(100, 0), (10_000, 2), (1_000_000, 3)])
+def test_auto_compiles_what_the_budget_repays(iterations, programs, compiled, capsys, caplog):
+    with caplog.at_level(logging.WARNING):
+        quickly(compile="auto", num_env_steps=0, num_iterations=iterations, callbacks=StopsEarly())
+    assert (
+        len(compiled) == programs == caplog.text.count("could not be compiled") and metrics_of()[-1]["iteration"] == 6
+    )
+    assert ("compiling the update" in capsys.readouterr().out) == bool(programs)
+
+
+def test_without_a_compiler_auto_runs_eagerly_and_true_is_refused(monkeypatch, compiled, caplog):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    quickly(compile="auto", num_iterations=10**6, callbacks=StopsEarly())
+    assert not compiled and not caplog.text
+    with pytest.raises(UserError, match=r"needs a C\+\+ compiler"):
+        quickly(compile=True, root_dir="other")
+
+
+def test_compile_takes_no_other_word():
+    with pytest.raises(UserError, match=r"TrainerConfig\.compile .*'auto'"):
+        TrainerConfig("run", compile="always")
+
+
+@pytest.mark.slow
+def test_collectors_compile_their_rollouts_and_follow_the_weights(tmp_path):
+    params = {"create_environment.num_parallel_environments": 8}
+    quickly(params=params, compile=True, collectors=Collectors(1, synchronous=True), num_iterations=40)
+    assert metrics_of()[-1]["return"] > 0.9 and len([*tmp_path.glob(".cache/alf_lite/*/program.so")]) == 3
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("name", CASES)
+def test_on_cuda_captured_training_is_eager_training_and_an_update_never_waits(name):
+    captured = after(CASES[name], 16, compile=True, device="cuda")
+    assert_alike(captured, after(CASES[name], 16, device="cuda"))
+    engine = loop_of(captured)
+    plans = list(engine.source.plans()) if engine.learner.takes_plans else []
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with captured._run.active():
+            for plan in plans:
+                engine.learner.update_from(plan)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_auto_keeps_a_program_when_a_rare_shape_is_not_worth_its_own(monkeypatch):
+    def interpreted(recording, *_):
+        return lambda inputs: fx.GraphModule({}, recording.graph)(*inputs)
+
+    monkeypatch.setattr(backends, "runner_for", interpreted)
+    monkeypatch.setattr(_Variant, "repays_compiling", lambda self, _: self.recording.layouts[0][0] == (2,))
+    current = Run(TrainerConfig(None, num_iterations=10))
+    program = CompiledFunction(
+        "doubling", lambda values: 2 * values, Compilation(build(Greedy, world("Bandit")), torch.device("cpu"), "auto")
+    )
+    with current.active():
+        for current.iteration in range(8):
+            assert [program(torch.ones(size)).sum() for size in (2, 3)] == [4, 6]
+    assert program.runs == 6 and not program.refusal

@@ -1,0 +1,22 @@
+import itertools
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from alf_lite.compile import backends
+
+
+@pytest.mark.parametrize("sizes", [*itertools.product((1, 3, 20), repeat=3), (2, 300, 300)], ids=str)
+def test_a_product_of_any_shape_is_the_librarys_with_its_layout(sizes):
+    left, right, bias = torch.randn(sizes[:2]), torch.randn(sizes[2], sizes[1]).T, torch.randn(sizes[2])
+    found = backends.product_plus(bias, left, right, beta=2, alpha=3)
+    assert_close(found, torch.addmm(bias, left, right, beta=2, alpha=3), atol=1e-3, rtol=1e-4)
+    assert backends.product(left, right).is_contiguous()
+
+
+def test_tanh_is_exact_to_rounding_keeps_its_bounds_and_passes_nan_on():
+    values = torch.cat([torch.linspace(-12, 12, 100_001), torch.tensor([1e-20, torch.inf, -torch.inf, torch.nan])])
+    found = backends.tanh(values)
+    assert_close(found, values.double().tanh().float(), atol=0, rtol=5e-7, equal_nan=True)
+    assert found[:-1].abs().max() <= 1
