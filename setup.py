@@ -22,7 +22,6 @@ EXTRAS = {
     "digits": ["scikit-learn"],
     "bullet-reference": ["pybullet_envs_gymnasium>=0.6"],
 }
-COMMANDS = ("train", "play", "export", "serve_env", "tune", "plot", "collect")
 TOOLS = [
     "pytest",
     "pytest-xdist",
@@ -37,6 +36,7 @@ TOOLS = [
     "ipython",  # The tests run a notebook's cells.
     "wheel",
     "mkdocs~=1.6.1",
+    "mkdocstrings[python]",
 ]
 EXTRAS["dev"] = TOOLS + [package for name in EXTRAS if name not in ("fetch", "dm-control") for package in EXTRAS[name]]
 EXTRAS["benchmark"] = ["sbx-rl>=0.28"]
@@ -51,7 +51,7 @@ setup(
     # alf_lite/confs is a link to confs/, and alf_lite/pretrained to pretrained/.
     packages=[*find_packages(include=["alf_lite*"]), "alf_lite.confs", "alf_lite.pretrained"],
     package_dir={"alf_lite.confs": "confs", "alf_lite.pretrained": "pretrained"},
-    package_data={"alf_lite": ["py.typed"], "alf_lite.confs": ["**/*.gin"], "alf_lite.pretrained": ["**/*"]},
+    package_data={"alf_lite": ["py.typed", "**/*.pyi"], "alf_lite.confs": ["**/*.gin"], "alf_lite.pretrained": ["**/*"]},
     install_requires=[
         "torch>=2.11",
         "gymnasium>=1.4",
@@ -61,6 +61,9 @@ setup(
         "gin-config==0.5.*",
         "cloudpickle",
         "platformdirs",
+        "docstring-parser>=0.16",
+        "lazy-loader>=0.4",
+        "safetensors>=0.4",
         "tensorboard",
         "imageio",
         "imageio-ffmpeg",
@@ -71,10 +74,5 @@ setup(
         "pygame-ce>=2.5.2",
     ],
     extras_require=EXTRAS,
-    entry_points={
-        "console_scripts": [
-            "alf-lite = alf_lite.bin.command:main",
-            *(f"alf-lite-{name.replace('_', '-')} = alf_lite.bin.{name}:main" for name in COMMANDS),
-        ]
-    },
+    entry_points={"console_scripts": ["alf-lite = alf_lite.bin.command:main"]},
 )

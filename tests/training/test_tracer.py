@@ -29,7 +29,7 @@ def test_a_refusal_from_a_thread_with_no_caller_names_the_backward_pass():
     def in_such_a_thread(_):
         _thread.start_new_thread(markers.tracer.refuse, ("it waits",))
         for _ in range(1000):
-            if not markers.recorder._recording.refusal:
+            if not markers.tracer._trace.refusal:
                 threading.Event().wait(0.01)
 
     assert trace_call(in_such_a_thread, [], CPU)[1].refusal == "it waits, in the backward pass"
