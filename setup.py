@@ -51,7 +51,11 @@ setup(
     # alf_lite/confs is a link to confs/, and alf_lite/pretrained to pretrained/.
     packages=[*find_packages(include=["alf_lite*"]), "alf_lite.confs", "alf_lite.pretrained"],
     package_dir={"alf_lite.confs": "confs", "alf_lite.pretrained": "pretrained"},
-    package_data={"alf_lite": ["py.typed", "**/*.pyi"], "alf_lite.confs": ["**/*.gin"], "alf_lite.pretrained": ["**/*"]},
+    package_data={
+        "alf_lite": ["py.typed", "**/*.pyi"],
+        "alf_lite.confs": ["**/*.gin"],
+        "alf_lite.pretrained": ["**/*"],
+    },
     install_requires=[
         "torch>=2.11",
         "gymnasium>=1.4",

@@ -75,8 +75,8 @@ def play_run(flags: argparse.Namespace) -> None:
     from alf_lite.metrics import finite
     from alf_lite.playback.play import opened_run, play
     from alf_lite.playback.video import NO_DISPLAY
-    from alf_lite.storage.run_folder import write_atomically
     from alf_lite.storage.weights import conf_file
+    from alf_lite.system.files import write_atomically
 
     if flags.render and not flags.record_file and not can_open_window():
         raise UserError(NO_DISPLAY)

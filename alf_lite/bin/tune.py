@@ -36,7 +36,8 @@ def tune(flags: argparse.Namespace) -> None:
             raise UserError(f"{root} holds trials that this change would not match: {change}. Choose another root_dir.")
 
     from alf_lite.distributed.ray import connect
-    from alf_lite.storage.run_folder import locked, write_atomically
+    from alf_lite.storage.run_folder import locked
+    from alf_lite.system.files import write_atomically
     from alf_lite.tuning.record import Record
     from alf_lite.tuning.sweep import Sweep, share_of_gpus
     from alf_lite.tuning.trial import Trial

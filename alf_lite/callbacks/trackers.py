@@ -21,7 +21,8 @@ from alf_lite.callbacks.callback import Callback, Trainer, numbers_in
 from alf_lite.config.arguments import configurable
 from alf_lite.config.trust import masked
 from alf_lite.errors import UserError, import_extra
-from alf_lite.storage.run_folder import METRICS_FILE, write_atomically
+from alf_lite.storage.run_folder import METRICS_FILE
+from alf_lite.system.files import write_atomically
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 # How long the end of training waits for what is still unsent, and how long the end of the process then does.

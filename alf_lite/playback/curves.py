@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from alf_lite.errors import UserError, did_you_mean
-from alf_lite.storage.run_folder import METRICS_FILE, replacing
+from alf_lite.storage.run_folder import METRICS_FILE
+from alf_lite.system.files import replacing
 
 AXES = {"env_steps": "environment steps", "seconds": "seconds of training"}
 

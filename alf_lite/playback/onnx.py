@@ -23,8 +23,8 @@ from alf_lite.errors import UserError, import_extra
 from alf_lite.nest import Nest
 from alf_lite.ops.tensors import where
 from alf_lite.playback.conversion import Conversion, keys_not_needed
-from alf_lite.storage.run_folder import replacing
 from alf_lite.storage.stored_specs import StoredSpecs
+from alf_lite.system.files import replacing
 from alf_lite.system.seeds import ForkedGenerators
 from alf_lite.training.evaluation import run_episodes
 from alf_lite.training.rollout import PolicyRunner, RolloutStep

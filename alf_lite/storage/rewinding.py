@@ -16,7 +16,8 @@ from alf_lite.errors import UserError
 from alf_lite.replay.trajectories import written_after
 from alf_lite.storage import run_folder
 from alf_lite.storage.checkpointer import Checkpointer
-from alf_lite.storage.run_folder import EPISODES_FILE, METRICS_FILE, SET_ASIDE, best_dir, earlier_best_dir, replacing
+from alf_lite.storage.run_folder import EPISODES_FILE, METRICS_FILE, SET_ASIDE, best_dir, earlier_best_dir
+from alf_lite.system.files import replacing
 
 #: A log's bytes, record by record, and whether each was written after the checkpoint.
 _Records = Iterator[tuple[bytes, bool]]

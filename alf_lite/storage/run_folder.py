@@ -1,4 +1,4 @@
-"""The run folder: where its files lie, and how they are held and replaced. docs/run-folder.md gives the formats."""
+"""The run folder: where its files lie, and how a run holds them. docs/run-folder.md gives the formats."""
 
 import codecs
 import contextlib
@@ -133,24 +133,3 @@ def locked(root_dir: str) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A hidden file to write, which takes the place of ``path`` only if the block ends without an error."""
-    if path.exists() and not path.is_file():  # Such as /dev/stdout.
-        yield path
-        return
-    path = path.resolve()
-    partial = path.with_name(f".partial.{path.name}")
-    partial.unlink(missing_ok=True)  # A link of that name would be followed.
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def write_atomically(path: Path, text: str) -> None:
-    with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8", newline="")

@@ -23,7 +23,8 @@ from alf_lite.replay.episode_files import episode_files, specs_in
 from alf_lite.replay.minari_datasets import MinariEpisodes
 from alf_lite.sources.stores import weights_of
 from alf_lite.specs import BoundedTensorSpec, TensorSpec
-from alf_lite.storage.run_folder import SPECS_FILE, write_atomically
+from alf_lite.storage.run_folder import SPECS_FILE
+from alf_lite.system.files import write_atomically
 
 # Parsing takes a few hundred bytes for each character.
 _MOST_CHARACTERS = 2_000_000

@@ -22,8 +22,8 @@ from alf_lite.storage.run_folder import (
     checkpoint_dir,
     earlier_version,
     earlier_versions,
-    write_atomically,
 )
+from alf_lite.system.files import write_atomically
 
 _log = logging.getLogger(__name__)
 

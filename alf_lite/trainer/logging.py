@@ -18,16 +18,10 @@ from alf_lite.context import Run
 from alf_lite.environments.base import Environment
 from alf_lite.metrics import Episode, MetricSet, finite, info_name
 from alf_lite.replay import TrajectoryWriter
-from alf_lite.storage.run_folder import (
-    EPISODES_FILE,
-    METRICS_FILE,
-    SETTINGS_FILE,
-    TRAJECTORIES,
-    UNSAVED,
-    write_atomically,
-)
+from alf_lite.storage.run_folder import EPISODES_FILE, METRICS_FILE, SETTINGS_FILE, TRAJECTORIES, UNSAVED
 from alf_lite.storage.stored_specs import StoredSpecs
 from alf_lite.storage.weights import replace_conf, replace_specs
+from alf_lite.system.files import write_atomically
 from alf_lite.system.seeds import ForkedGenerators
 from alf_lite.training.episodes import LONG_EPISODE, EpisodeTimeout, RolloutStats
 from alf_lite.training.evaluation import Tempered, run_episodes

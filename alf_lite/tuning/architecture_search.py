@@ -25,8 +25,8 @@ from alf_lite.config.portable_call import PortableCall
 from alf_lite.data_structures import ACTION_MASK
 from alf_lite.distributed.ray import Placement
 from alf_lite.errors import UserError, WorkerLostError, import_extra
-from alf_lite.storage.run_folder import write_atomically
 from alf_lite.system import worker
+from alf_lite.system.files import write_atomically
 from alf_lite.system.seeds import ForkedGenerators
 from alf_lite.system.worker import RestartingWorker
 

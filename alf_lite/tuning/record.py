@@ -14,7 +14,8 @@ from alf_lite.config import trust
 from alf_lite.config.conf import Conf, bindings_of
 from alf_lite.config.trainer_config import CONFIG_FILE
 from alf_lite.errors import UserError
-from alf_lite.storage.run_folder import SET_ASIDE, write_atomically
+from alf_lite.storage.run_folder import SET_ASIDE
+from alf_lite.system.files import write_atomically
 
 FORMAT_VERSION = 1
 RECORD_FILE, JOURNAL_FILE = "sweep.json", "sweep.jsonl"

@@ -16,15 +16,9 @@ from alf_lite.config.gin_state import KeptBindings
 from alf_lite.config.trainer_config import CONFIG_FILE, SEED, TrainerConfig
 from alf_lite.metrics import metric_in
 from alf_lite.storage.checkpointer import Checkpointer
-from alf_lite.storage.run_folder import (
-    SET_ASIDE,
-    TRAJECTORIES,
-    UNSAVED,
-    checkpoint_dir,
-    refuse_others_files,
-    write_atomically,
-)
+from alf_lite.storage.run_folder import SET_ASIDE, TRAJECTORIES, UNSAVED, checkpoint_dir, refuse_others_files
 from alf_lite.storage.weights import replace_conf
+from alf_lite.system.files import write_atomically
 from alf_lite.system.seeds import ForkedGenerators
 from alf_lite.trainer.rl_trainer import RLTrainer
 from alf_lite.tuning.sweep import Setting, Sweep

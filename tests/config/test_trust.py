@@ -75,7 +75,7 @@ def test_a_run_of_our_own_parts_opens_anywhere_and_leaves_the_import_path_alone(
         ("import os\nos.mkdir.path = 'marker'\nPPOAlgorithm.name = @os.mkdir()", "os.mkdir"),
         ("import alf_lite\nX = @alf_lite.config.conf.importlib.import_module", "import_module"),
         ("X = {'@': 'alf_lite.storage.run_folder:os.mkdir', 'args': ['marker']}", "os.mkdir"),
-        ("X = {'@': 'alf_lite.storage.run_folder:write_atomically'}", "write_atomically"),
+        ("X = {'@': 'alf_lite.system.files:write_atomically'}", "write_atomically"),
         ("X = {'@': 'alf_lite:Conf', 'args': [[], ['import planted']]}", "alf_lite:Conf"),
         ("PPOAlgorithm.optimizer = {'@': 'functools:partial', 'args': [{'@': 'os:mkdir'}, 'marker']}", "os:mkdir"),
         ("X = @gin.singleton()", "gin.singleton"),
