@@ -15,7 +15,7 @@ $(VENV)/.installed: setup.py
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0
 	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
-	$(BIN)/python -c 'import alf_lite.trainers.rl_trainer, torch._dynamo, torch.utils.tensorboard'
+	$(BIN)/python -c 'import alf_lite.trainer.rl_trainer, torch._dynamo, torch.utils.tensorboard'
 	touch $@
 
 test: setup

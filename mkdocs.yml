@@ -8,6 +8,19 @@ exclude_docs: |
 not_in_nav: source/
 theme: {name: readthedocs, highlightjs: false}
 validation: {omitted_files: warn, anchors: warn, unrecognized_links: warn}
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            extensions: [docs/hooks.py]
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            members_order: source
+            filters: ["!^_"]
 nav:
   - Home: index.md
   - tutorial.md
@@ -37,4 +50,5 @@ nav:
       - migrating.md
       - architecture.md
       - contributing.md
+      - changelog.md
       - reference.md

@@ -11,7 +11,7 @@ from typing import Any
 from alf_lite.config import reading
 from alf_lite.config.checking import configurable
 from alf_lite.config.conf import Conf, redacted_bindings
-from alf_lite.config.parameters import parameters_of, written_default
+from alf_lite.config.parameters import meanings_of, parameters_of, written_default
 from alf_lite.errors import UserError
 
 # The comment that opens a conf starts with these words if the conf is only a part of others.
@@ -55,17 +55,18 @@ def settings_in(conf: Conf, chosen: Mapping[str, Any]) -> Iterator[str]:
         kinds = {target: configurable(target.rpartition("/")[2], target).wrapped for target in targets}
         bases = {base for target in named for base in getattr(kinds[target], "__mro__", ())[1:]}
         for target, kind in kinds.items():
+            meanings = meanings_of(kind)
             for name, parameter in parameters_of(kind)[0].items():
                 key, default = f"{target}.{name}", written_default(parameter.default)
                 here = f"; on this task, {reading.written(chosen[key])}" if key in chosen else ""
                 if key in bindings:
-                    yield from _entry(f"{bindings[key]}{here.replace('; on', '  # On', 1)}", parameter.meaning)
+                    yield from _entry(f"{bindings[key]}{here.replace('; on', '  # On', 1)}", meanings.get(name, ""))
                 elif name not in _GIVEN and default != "required" and (target in named or kind not in bases):
                     owner = next((each for each in _stand_ins(target, name, kinds) if each in bindings), None)
                     value = (
                         f"{reading.written(bindings[owner].value)} from {owner}" if owner else f"by default {default}"
                     )
-                    yield from _entry(f"# {key}: {value}{here}", parameter.meaning)
+                    yield from _entry(f"# {key}: {value}{here}", meanings.get(name, ""))
             yield ""
         yield from (str(each) for each in bindings.values() if not _is_listed(each, kinds))
 

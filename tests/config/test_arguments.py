@@ -135,8 +135,8 @@ def test_every_number_that_has_a_range_declares_it():
             f"{entry.name}.{name}"
             for entry in gin_state.registered()
             if entry.module.startswith("alf_lite.") and not entry.module.startswith("alf_lite.tuning")
-            for name, (annotation, *_) in parameters_of(entry.wrapped)[0].items()
-            if re.search(r"\b(int|float)\b", str(annotation)) and not re.search("Range|Kind", str(annotation))
+            for name, parameter in parameters_of(entry.wrapped)[0].items()
+            if re.search(r"\b(int|float)\b", kind := str(parameter.annotation)) and not re.search("Range|Kind", kind)
             if name not in free
         }
     # The engine gives the first two; the last counts from either end.

@@ -1,0 +1,5 @@
+from . import wrappers as wrappers
+from .base import Environment as Environment
+from .base import MirrorMap as MirrorMap
+from .create import create_environment as create_environment
+from .remote.wire import RemoteOptions as RemoteOptions
