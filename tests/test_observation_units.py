@@ -11,17 +11,12 @@ from torch.nn.utils import parameters_to_vector
 
 import alf_lite
 from alf_lite import Conf, UserError
-from alf_lite.config import catalogue, reading
+from alf_lite.config import reading
 from alf_lite.environments import create_environment
 from tests.games import InTurns, SideBySide
 
-GENERAL = sorted(
-    path.stem
-    for path in reading.PACKAGED.glob("*.gin")
-    if not catalogue.description_of(path)[0].startswith("A fragment")
-    and not Conf(path).get("create_environment.env_name")
-    and path.stem != "random"  # It has no weights.
-)
+# The conf ``random`` has no weights.
+GENERAL = sorted({path.stem for path in (reading.PACKAGED / "algorithms").glob("*.gin")} - {"random"})
 DISCRETE = {"dqn", "rainbow", "apex", "pqn", "cql", "muzero", "self_play", "search"}
 OFFLINE = {"iql", "td3_bc", "cql"}
 GAMES = {"multi_agent": SideBySide, "self_play": InTurns}

@@ -84,7 +84,7 @@ def prepared(
     conf: Conf, root_dir: Name | None, seed: int | None, name: str, debug: bool = False, show_progress: bool = True
 ) -> Iterator[tuple[RLTrainer, Callable[[], None]]]:
     """A conf's trainer, and the ``on_start`` to train it with. ``name`` is for a new folder."""
-    catalogue.refuse_fragment(name, conf)
+    catalogue.refuse_mixin(name, conf)
     folder = Path(root_dir or conf.get("TrainerConfig.root_dir") or record.new_folder(RUNS, name)).expanduser()
     before = saved_conf(folder)
     record.refuse_no_task(conf, before)

@@ -1,6 +1,5 @@
 """What the packaged confs are for, and what a conf sets."""
 
-import contextlib
 import inspect
 import itertools
 import textwrap
@@ -14,8 +13,6 @@ from alf_lite.config.conf import Conf, redacted_bindings
 from alf_lite.config.parameters import meanings_of, parameters_of, written_default
 from alf_lite.errors import UserError
 
-# The comment that opens a conf starts with these words if the conf is only a part of others.
-_FRAGMENT = "A fragment"
 # The trainer gives these.
 _GIVEN = ("observation_spec", "action_spec", "reward_spec", "env", "config", "batch_size", "share")
 
@@ -27,18 +24,19 @@ def description_of(conf: Path) -> list[str]:
 
 
 def listing() -> str:
-    """Each packaged conf with its first line, and the fragments last."""
-    firsts = {path.stem: description_of(path)[0] for path in reading.PACKAGED.glob("*.gin")}
-    width, names = max(map(len, firsts)), sorted(firsts, key=lambda name: (firsts[name].startswith(_FRAGMENT), name))
-    return "\n".join(f"{name:{width}}  {firsts[name]}" for name in names)
+    """Each packaged conf with its first line: the algorithms, then the tasks, and the mixins last."""
+    confs = reading.packaged_confs()
+    order = {"algorithms": 0, "mixins": 2}
+    names = sorted(confs, key=lambda name: (order.get(confs[name].parent.name, 1), name))
+    width = max(map(len, names))
+    return "\n".join(f"{name:{width}}  {description_of(confs[name])[0]}" for name in names)
 
 
-def refuse_fragment(name: str, conf: Conf) -> None:
-    """If the conf has no algorithm because it is a packaged fragment, say what it goes with."""
-    with contextlib.suppress(OSError):
-        lines = description_of(reading.PACKAGED / f"{Path(name).stem}.gin")
-        if lines[0].startswith(_FRAGMENT) and not conf.get("TrainerConfig.algorithm_ctor"):
-            raise UserError(f"{Path(name).stem} cannot run alone. {' '.join(lines)}")
+def refuse_mixin(name: str, conf: Conf) -> None:
+    """If the conf has no algorithm because it is a packaged mixin, say what it goes with."""
+    mixin = reading.PACKAGED / "mixins" / f"{Path(name).stem}.gin"
+    if mixin.is_file() and not conf.get("TrainerConfig.algorithm_ctor"):
+        raise UserError(f"{mixin.stem} cannot run alone. {' '.join(description_of(mixin))}")
 
 
 def settings_in(conf: Conf, chosen: Mapping[str, Any]) -> Iterator[str]:

@@ -228,4 +228,4 @@ def _is_packaged(binding: Binding) -> bool:
 
 @functools.cache
 def _packaged_lines() -> set[Any]:
-    return {str(each) for path in reading.PACKAGED.glob("*.gin") for each in reading.read_file(path)}
+    return {str(each) for path in reading.packaged_confs().values() for each in reading.read_file(path)}

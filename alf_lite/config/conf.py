@@ -141,8 +141,8 @@ class Conf:
         refuse_code([*self._imports.values(), *self._bindings.values()], self._source)
         # Libraries look for optional modules on the path, so a downloaded folder goes on it only where it must.
         if not self._source or self._modules():
-            folders = (str(each) for each in dict.fromkeys(self._folders) if each != reading.PACKAGED.resolve())
-            sys.path += [each for each in folders if each not in sys.path]
+            own = (str(each) for each in self._folders if not each.is_relative_to(reading.PACKAGED.resolve()))
+            sys.path += [each for each in dict.fromkeys(own) if each not in sys.path]
         with gin_state.emptied():
             missing = self._apply()
             _applied.append(_Application(self, gin_state.entries(gin_state.BOUND), missing))

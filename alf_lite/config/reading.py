@@ -16,6 +16,7 @@ from gin import config_parser
 from alf_lite.errors import UserError, did_you_mean
 
 PACKAGED = Path(__file__).parent.parent / "confs"
+GROUPS = ("algorithms", "tasks", "mixins")
 
 _MOST_BYTES = 1_000_000
 _MOST_FILES = 200
@@ -118,15 +119,24 @@ class _Delegate(config_parser.ParserDelegate):
         return Reference(f"%{macro_name}")
 
 
+def packaged_confs() -> dict[str, Path]:
+    """Each by its name, whichever folder it lies in."""
+    return {path.stem: path for path in sorted(PACKAGED.rglob("*.gin"))}
+
+
 def find_conf(name: str, folder: Path = Path()) -> Path:
     """The file ``name`` in ``folder``, else the packaged conf of that name; ``.gin`` may be left out."""
     path = Path(name).expanduser()
-    places = [folder / path, *([PACKAGED / path.name] if str(path.parent) in (".", "confs") else [])]
+    places = [folder / path]
+    if path.parent.name == "confs":
+        places += [folder / path.parent / group / path.name for group in GROUPS]
+    if str(path.parent) in (".", "confs", *(f"confs/{group}" for group in GROUPS)):
+        places += [PACKAGED / group / path.name for group in ("", *GROUPS)]
     for place in places:
         for candidate in (place, Path(f"{place}.gin")):
             if candidate.is_file():
                 return candidate
-    hint = did_you_mean(path.stem, (each.stem for each in PACKAGED.glob("*.gin")))
+    hint = did_you_mean(path.stem, packaged_confs())
     raise UserError(f"no conf {name!r}: it is neither a file nor a packaged conf.{hint}")
 
 
@@ -185,8 +195,8 @@ class _Reader:
                 except (UserError, OSError, RuntimeError) as error:
                     raise UserError(f"{where}: {error}") from None
                 # A file named like the packaged conf that it builds on means that one, not itself.
-                if including and included.resolve() == including[-1] and (PACKAGED / included.name).is_file():
-                    included = PACKAGED / included.name
+                if including and included.resolve() == including[-1]:
+                    included = packaged_confs().get(included.stem, included)
                 yield from self.file(included, including)
             elif isinstance(statement, config_parser.ImportStatement):
                 yield Import(statement.module, statement.format(), where)

@@ -18,18 +18,18 @@ def test_one_command_has_all_the_others(name, capsys):
     assert f"usage: alf-lite {(name or '[-h] COMMAND').replace('_', '-')}" in capsys.readouterr().out
 
 
-def test_the_list_has_a_line_on_every_conf_and_the_fragments_last(capsys):
+def test_the_list_has_a_line_on_every_conf_and_the_mixins_last(capsys):
     assert main(["train", "--list"]) == 0
     lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
-    assert lines.keys() == {path.stem for path in (ROOT / "confs").glob("*.gin")}
-    marks = [line.startswith("A fragment") for line in lines.values()]
+    assert lines.keys() == {path.stem for path in (ROOT / "confs").rglob("*.gin")}
+    marks = [line.startswith("A mixin") for line in lines.values()]
     assert marks == sorted(marks) and any(marks)
     assert all(
-        line.startswith("A fragment") or Conf(name).get("TrainerConfig.algorithm_ctor") for name, line in lines.items()
+        line.startswith("A mixin") or Conf(name).get("TrainerConfig.algorithm_ctor") for name, line in lines.items()
     )
 
 
-def test_a_fragment_alone_says_what_it_goes_with(capsys):
+def test_a_mixin_alone_says_what_it_goes_with(capsys):
     assert main(["train", "--conf=confs/residual.gin"]) == 2 and "add to sac, tqc or td3" in capsys.readouterr().err
     with pytest.raises(UserError, match=r"collectors cannot run alone.*such as ppo"):
         alf_lite.train("collectors")
@@ -63,7 +63,7 @@ import os, signal, sys, torch
 sys.modules.update(dict.fromkeys(["fcntl", "resource", "termios", "pybullet", "pybullet_data"]))
 del signal.SIGHUP, os.sysconf, os.sched_getaffinity, os.sched_yield
 import alf_lite
-from alf_lite.bin.main import main
+from alf_lite.bin.command import main
 [getattr(alf_lite, name) for name in alf_lite.__all__]
 print(alf_lite.load("pretrained:ppo_humanoid")([0.0] * 44).shape, main(["train", "--conf=ppo_hopper"]))
 """

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from alf_lite import Conf, RLTrainer, TrainerConfig, UserError
-from alf_lite.config import values
+from alf_lite.config import reading, values
 from alf_lite.tuning import Sweep
 from tests.building import ROOT, quickly
 
 PLAIN = "include 'ppo.gin'\nTrainerConfig.num_env_steps = 1000000\nTrainerConfig.unroll_length = 16\n"
 # Cloning cannot be built without demonstrations.
-MIXINS = {"bc", *(path.stem for path in (ROOT / "confs").glob("*.gin") if path.read_text().startswith("# A fragment"))}
+MIXINS = {"bc", *(path.stem for path in (ROOT / "confs/mixins").glob("*.gin"))}
 CONTINUOUS = "apex_ddpg apex_td3 crossq ddpg sac td3 tdmpc2 tqc"
 TASKS = dict.fromkeys(CONTINUOUS.split(), "Pendulum-v1") | {
     "distill": "Hopper-v5",
@@ -53,6 +53,20 @@ def test_an_include_is_the_sibling_not_the_working_folders_file():
     Path("sub/base.gin").write_text("TrainerConfig.unroll_length = 2")
     Path("base.gin").write_text("TrainerConfig.unroll_length = 3")
     assert config_of("sub/main.gin").unroll_length == 2
+
+
+@pytest.mark.parametrize("form", ["{}", "{}.gin", "confs/{}.gin", "confs/tasks/{}.gin", f"{ROOT}/confs/{{}}.gin"])
+def test_a_packaged_conf_is_found_by_its_name_with_or_without_its_folder(form):
+    assert reading.find_conf(form.format("ppo_cartpole")).samefile(ROOT / "confs/tasks/ppo_cartpole.gin")
+
+
+def test_each_packaged_conf_has_a_name_of_its_own_and_lies_in_the_folder_of_its_kind():
+    confs = reading.packaged_confs()
+    assert len(confs) == len(list((ROOT / "confs").rglob("*.gin")))
+    for name, path in confs.items():
+        has_task = Conf(name).get("create_environment.env_name")
+        kind = "mixins" if path.read_text().startswith("# A mixin") else "tasks" if has_task else "algorithms"
+        assert path.parent.name == ("confs" if name == "ppo_humanoid" else kind), name
 
 
 @pytest.mark.parametrize(
@@ -97,7 +111,7 @@ def test_confs_nest_without_leaking():
     assert (TrainerConfig("run").unroll_length, TrainerConfig("run").eval_interval) == (8, 77)
 
 
-@pytest.mark.parametrize("name", sorted({path.stem for path in (ROOT / "confs").glob("*.gin")} - MIXINS))
+@pytest.mark.parametrize("name", sorted({path.stem for path in (ROOT / "confs").rglob("*.gin")} - MIXINS))
 def test_each_shipped_conf_builds_and_uses_all_its_bindings(name):
     conf = Conf(name)
     if not conf.get("create_environment.env_name"):

@@ -132,7 +132,7 @@ def test_the_parameters_that_may_hold_text_exist_and_none_names_a_place_to_write
     assert not any(name.endswith(("_dir", "_file", "_uri", "address", "addresses")) for name in trust.TEXT_PARAMETERS)
 
 
-@pytest.mark.parametrize("name", sorted({path.stem for path in (ROOT / "confs").glob("*.gin")}))
+@pytest.mark.parametrize("name", sorted({path.stem for path in (ROOT / "confs").rglob("*.gin")}))
 def test_a_shipped_conf_needs_trust_only_if_it_runs_other_confs_or_listens(name):
     Path("config.gin").write_text(Conf(name).text())
     with Conf.stored("config.gin").applied():
