@@ -5,7 +5,6 @@ import sys
 from typing import Any
 
 import numpy as np
-import torch
 
 
 def derive_seeds(seed: int | None, count: int, *purpose: int) -> list[int]:
@@ -33,6 +32,8 @@ class ForkedGenerators:
         self._swap()
 
     def _swap(self) -> None:
+        import torch  # An environment's worker imports this module, and does without torch.
+
         cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
         state, self._state = self._state, (random.getstate(), np.random.get_state(), torch.get_rng_state(), cuda)
         if state:
