@@ -24,22 +24,30 @@ plugins:
 nav:
   - Home: index.md
   - tutorial.md
-  - Using it:
+  - Everyday use:
+      - concepts.md
       - python.md
-      - algorithms.md
       - confs.md
       - environments.md
       - simulators.md
+      - networks.md
+  - Algorithms:
+      - algorithms.md
+      - on-policy.md
+      - off-policy.md
+      - offline.md
+      - model-based.md
+      - multi-agent.md
+      - replay.md
+      - tuning.md
+  - Your own algorithm:
+      - extending.md
+      - custom-algorithms.md
+  - What a run leaves behind:
       - run-folder.md
       - play.md
-      - trust.md
-  - More ways to learn:
-      - replay.md
       - trajectories.md
-      - offline.md
-      - planning.md
-      - multi-agent.md
-      - tuning.md
+      - trust.md
   - Speed and scale:
       - compiling.md
       - gpu.md

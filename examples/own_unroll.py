@@ -16,7 +16,7 @@ class StickyDqn(DqnAlgorithm):
         size = self.env.batch_size
         initial = self.get_initial_transform_state(size), self.get_initial_rollout_state(size)
         time_step, states = self.current or (common.get_initial_time_step(self.env), initial)
-        rows = []
+        steps = []
         for index in range(unroll_length):
             transform_state, state = common.reset_state_if_necessary(states, initial, time_step.is_first())
             seen, transform_state = self.transform_timestep(time_step, transform_state)
@@ -26,7 +26,7 @@ class StickyDqn(DqnAlgorithm):
                 alg_step = alg_step._replace(output=action)
             self.observe_for_metrics(time_step)
             self.observe_for_replay(make_experience(time_step, alg_step, state))
-            rows.append(make_experience(seen, alg_step, state))
+            steps.append(make_experience(seen, alg_step, state))
             time_step, states = self.env.step(common.detach(alg_step.output)), (transform_state, alg_step.state)
         self.current = time_step, common.detach(states)
-        return nest.stack_nests(rows)
+        return nest.stack_nests(steps)

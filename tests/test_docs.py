@@ -1,132 +1,171 @@
-import importlib
+"""The manual's programs run, its links lead somewhere, and each public parameter is explained."""
+
+import inspect
+import pkgutil
 import re
-import shlex
+import types
 from pathlib import Path
 
+import griffe
 import pytest
+import torch
 
-from alf_lite import Checkpointer, Conf, TensorSpec
-from alf_lite.bin import command, train
+from alf_lite import TensorSpec
+from alf_lite.bin import command
 from alf_lite.compile import snapshot
-from alf_lite.config.parameters import parameters_of
-from alf_lite.tuning import Sweep
+from alf_lite.config.parameters import meanings_of, parameters_of
 from docs import hooks
-from tests.building import ROOT, SHORT, mean_return, metrics_of, trained, world
+from tests import programs
+from tests.building import ROOT, mean_return, metrics_of, trained, world
+from tests.programs import PAGES, blocks, commands_in, confs_in, run_blocks, small_budget
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language=""):
-    found = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
-    return [text for kind, text in found if kind == language]
+#: The tests further down run the Python of these pages, and check more of it.
+CHECKED_APART = {"compiling", "custom-algorithms", "extending", "migrating", "tutorial"}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / name if name else page
-        assert target.exists()
-        if anchor:
-            assert re.search(rf"^#+ {anchor.replace('-', ',?.')}$", target.read_text(), re.IGNORECASE | re.MULTILINE)
+def python_of(name):
+    return blocks(PAGES[name], "python")
 
 
-@pytest.mark.parametrize(
-    ("page", "index", "folder"),
-    [
-        ("README", 0, "cartpole"),
-        ("docs/python", 0, "python"),
-        ("docs/python", 1, "by_hand"),
-        ("docs/algorithms", 1, "own"),
-        ("docs/migrating", 1, "cartpole"),
-    ],
-)
-def test_the_python_examples_train(page, index, folder):
-    exec(blocks(f"{page}.md", "python")[index], {})
-    assert Checkpointer(f"runs/{folder}/train/algorithm").steps()[-1] >= 2
+def test_links_lead_somewhere():
+    for page in [*PAGES.values(), ROOT / "CHANGELOG.md"]:
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), (page.name, name)
+            heading = rf"(?im)^#+ {anchor.replace('-', ',?.')}$"
+            assert not anchor or re.search(heading, target.read_text()), (page.name, name, anchor)
 
 
-def test_the_program_for_alfs_users_trains_and_writes_summaries():
-    exec(blocks("docs/migrating.md", "python")[0], names := {})
-    assert len(names["steps"]) == 4 and sum(names["steps"]) > 200 and any(Path("runs/events").iterdir())
+@pytest.mark.parametrize("name", [name for name in PAGES if name not in CHECKED_APART and python_of(name)])
+def test_the_python_programs_train(name):
+    with small_budget() as trainers:
+        run_blocks(python_of(name))
+    assert trainers
+
+
+def test_the_programs_for_users_of_other_libraries_train_and_write_summaries():
+    with small_budget() as trainers:
+        steps = run_blocks(python_of("migrating"))["steps"]
+    assert trainers and len(steps) == 4 and sum(steps) > 200 and any(Path("runs/events").iterdir())
+
+
+def exists(name):
+    """Whether it is a path from ``alf_lite``, or a parameter or an attribute of a public name."""
+    owner, _, member = name.rpartition(".")
+    for path, each in hooks.public():
+        if path.endswith(f".{owner}") and (member in parameters_of(each)[0] or hasattr(each, member)):
+            return True
+    try:
+        return bool(pkgutil.resolve_name(f"alf_lite.{name.removeprefix('alf_lite.')}"))
+    except (AttributeError, ImportError):
+        return False
 
 
 def test_the_dotted_names_that_alfs_are_mapped_to_exist():
-    tables = (ROOT / "docs/migrating.md").read_text().partition("## Stable-Baselines3")[0]
+    tables = PAGES["migrating"].read_text().partition("## Stable-Baselines3")[0]
     ours = " ".join(line.split(" | ")[1] for line in tables.splitlines() if line.startswith("| "))
-    names = set(re.findall(r"`(\w+\.[\w.]+)`", ours)) - {
-        "episodes.csv",
-        "typing.NamedTuple",
-        "copy.deepcopy",
-        "nn.Module",
-    }
-    surface = (ROOT / "tests/public_surface.txt").read_text()
-    for name in names:
-        owner, _, member = name.rpartition(".")
-        is_pinned = re.search(rf"\.{re.escape(name)}\b|\.{owner}\(.*\b{member}=", surface)
-        assert is_pinned or importlib.util.find_spec(name), name
-    assert len(names) > 40
+    others = {"episodes.csv", "typing.NamedTuple", "copy.deepcopy", "nn.Module"}
+    names = set(re.findall(r"`(\w+\.[\w.]+)`", ours)) - others
+    assert [name for name in names if not exists(name)] == [] and len(names) > 40
 
 
 def test_the_traceable_example_passes_its_check():
-    exec(blocks("docs/compiling.md", "python")[0], names := {"__name__": "mine"})
-    assert snapshot.is_declared(names["CautiousPPO"](observation_spec=TensorSpec((1,)), action_spec=TensorSpec((1,))))
+    kind = run_blocks(python_of("compiling"))["CautiousPPO"]
+    assert snapshot.is_declared(kind(observation_spec=TensorSpec((1,)), action_spec=TensorSpec((1,))))
 
 
 def test_the_algorithm_shown_learns():
-    # gin's registry would keep the name for the rest of the tests.
-    exec(blocks("docs/algorithms.md", "python")[0].replace("@gin.configurable\n", ""), names := {})
-    assert mean_return(trained(names["Greedy"], world("Bandit", 16), 30)) == 1
+    assert mean_return(trained(run_blocks(python_of("custom-algorithms"))["Greedy"], world("Bandit", 16), 30)) == 1
 
 
-@pytest.mark.parametrize(("page", "index"), [("confs", 0), ("confs", 1), ("scale-out", 0)])
-def test_the_conf_examples_train(page, index, capsys):
-    Path("my_envs.py").write_text("import gymnasium\ngymnasium.register('MyTask-v0', 'tests.worlds:Bandit')")
-    Path("mine.gin").write_text(blocks(f"docs/{page}.md", "gin")[index])
-    assert train.main(["--conf=ppo_cartpole", "--conf=mine.gin", "--root_dir=run", *SHORT]) == 0
-    assert metrics_of()[-1]["iteration"] == 2 and not capsys.readouterr().err
+@pytest.mark.parametrize(
+    "text",
+    [pytest.param(text, id=f"{name}-{index}") for name in PAGES for index, text in enumerate(confs_in(PAGES[name]))],
+)
+def test_the_confs_train(text, capsys):
+    programs.run_conf(text)
+    assert not capsys.readouterr().err
+    if "MultiAgentAlgorithm" in text:
+        assert {"return/hunters", "return/prey"} <= metrics_of()[-1].keys()
 
 
-def test_the_sweep_example_is_accepted():
-    Path("mine.gin").write_text(blocks("docs/tuning.md", "gin")[0])
-    conf = Conf("mine.gin")
-    sweep = Sweep.of(conf)
-    sweep.check(conf)
-    assert (sweep.num_trials, sweep.scheduler) == (8, "asha")
+def test_the_commands_parse_and_name_confs_that_exist():
+    commands = [arguments for page in PAGES.values() for arguments in commands_in(page)]
+    assert len(commands) > 25
+    for arguments in commands:
+        programs.check_command(arguments)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_commands_shown_parse_and_name_confs_that_exist(page):
-    for name, rest in re.findall(r"^alf-lite ([\w-]+)(.*)", page.read_text().replace("\\\n", ""), re.M):
-        parser = importlib.import_module(f"alf_lite.bin.{name.replace('-', '_')}").make_parser()
-        confs = getattr(parser.parse_args(shlex.split(rest, comments=True)), "conf", ())
-        assert not confs or "mine.gin" in confs or Conf(confs).get("TrainerConfig.algorithm_ctor")
+def test_help_explains_each_parameter_in_a_public_signature():
+    bare, public = [], list(hooks.public())
+    for path, each in public:
+        own = vars(each).get("__init__") if inspect.isclass(each) else each
+        shown = meanings_of(types.SimpleNamespace(__doc__=inspect.getdoc(each)))
+        names = parameters_of(own)[0].keys() - {"self"} if own else ()
+        bare += [f"{path}.{name}" for name in sorted(names) if not shown.get(name)]
+    assert bare == [] and len(public) > 100
 
 
-def test_the_multi_agent_example_trains():
-    Path("tag.gin").write_text(blocks("docs/multi-agent.md")[0])
-    assert train.main(["--conf=tag.gin", "--root_dir=run", *SHORT]) == 0
-    assert {"return/hunters", "return/prey"} <= metrics_of()[-1].keys()
+def test_each_parameter_that_is_passed_on_has_a_meaning_too():
+    for path, each in hooks.public():
+        assert parameters_of(each)[0].keys() - meanings_of(each).keys() == set(), path
 
 
-def test_each_public_parameter_has_a_meaning():
-    chosen = list(hooks.public())
-    bare = [
-        f"{path}.{name}" for path, each in chosen for name, own in parameters_of(each)[0].items() if not own.meaning
-    ]
-    assert bare == [] and len(chosen) > 100
+def test_a_subclass_inherits_meanings_and_one_entry_may_explain_two_parameters():
+    class Base:
+        """A base.
+
+        Args:
+            low, high: the limits, as in
+                this: 0 and 1.
+            size: how many.
+        """
+
+    class Child(Base):
+        """A child.
+
+        Args:
+            size: how large.
+        """
+
+    class Untidy(Child):
+        """A user's.
+
+        Args:
+            whatever they like
+        """
+
+    limits = "the limits, as in this: 0 and 1."
+    assert meanings_of(Child) == meanings_of(Untidy) == {"low": limits, "high": limits, "size": "how large."}
 
 
 def test_the_reference_gives_inherited_parameters_their_nearest_default_and_their_meaning():
-    td3 = hooks.reference().partition("### Td3Algorithm")[2].partition("###")[0]
-    assert "| `policy_delay` | `2` | the actor and the targets move on every so many updates. |" in td3
-    assert "| `n_step` | `1` | the number of real rewards in a target. |" in td3 and "Args" not in td3
+    package = griffe.load("alf_lite", search_paths=[ROOT], extensions=griffe.load_extensions(hooks.AllParameters))
+    entries = {each.name: each for each in package["algorithms.Td3Algorithm"].docstring.parsed[-1].value}
+    assert (entries["num_critic_replicas"].value, entries["n_step"].value) == ("2", "1")
+    assert "rewards" in entries["n_step"].description and "::: alf_lite.algorithms.Td3Algorithm" in hooks.reference()
 
 
 @pytest.mark.slow
 def test_the_tutorial_runs_as_written_and_both_of_its_policies_learn():
-    for line in "".join(blocks("docs/tutorial.md", "sh")).splitlines():
-        assert command.main(shlex.split(line)[1:]) == 0
+    for arguments in commands_in(PAGES["tutorial"]):
+        assert command.main(arguments) == 0
     assert Path("pole.mp4").exists() and Path("humanoid.mp4").exists() and metrics_of("runs/pole")[-1]["return"] > 100
-    exec("".join(blocks("docs/tutorial.md", "python")), names := {"__name__": "__main__"})
+    names = run_blocks(python_of("tutorial"))
     for policy in (names["policy"], names["improver"]):
         assert policy([1.0, -1.0])[0] < 0 < policy([1.0, -1.0])[1]
+
+
+@pytest.mark.slow
+def test_the_extended_ppo_and_sac_keep_to_the_cost_limit_and_their_second_critics_learn_the_cost():
+    names, half = run_blocks(python_of("extending")), torch.full((1, 1), 0.5)
+    for name, inputs in (("ppo", half), ("sac", (half, half))):
+        policy, motor, costs = names[name], names["Motor"](), []
+        heat, _ = motor.reset(seed=0)
+        for _ in range(20):
+            heat, _, _, _, info = motor.step(policy(heat))
+            costs.append(info["cost"])
+        assert costs[-1] == pytest.approx(0.25, abs=0.05), name
+        # A cost of 0.25 in every step, discounted by 0.8.
+        assert policy.algorithm.cost_critic(inputs)[0].item() == pytest.approx(0.25 / (1 - 0.8), abs=0.25), name
+    assert metrics_of("runs/ppo")[-1]["price"] > 0
