@@ -20,12 +20,12 @@ from alf_lite.storage.weights import WeightsAndCounters
 from alf_lite.training.loop import loop_of
 
 ROOT = Path(__file__).parent.parent
-RUNS, PAGE, PICTURE = ROOT / "benchmarks/runs", ROOT / "docs/results.md", ROOT / "docs/curves.png"
+RUNS, PAGE, PLOT = ROOT / "benchmarks/runs", ROOT / "docs/results.md", ROOT / "docs/curves.png"
 #: For a conf and an environment: another library's published figure or the task's threshold, and its source.
 REFERENCES = json.loads((RUNS / "references.json").read_text())
 
 _TABLE = re.compile(r"(?<=<!-- benchmarks\.results writes this table\. -->\n\n)(\|.*\n)*")
-_POINTS_KEPT, _PANELS_A_ROW = 100, 4
+_POINTS_KEPT, _PANELS_ACROSS = 100, 4
 
 
 def keep(run: Path, conf: str) -> None:
@@ -87,10 +87,10 @@ def draw() -> None:
     from matplotlib.ticker import EngFormatter
 
     shown = tasks()
-    rows = math.ceil(len(shown) / _PANELS_A_ROW)
+    rows = math.ceil(len(shown) / _PANELS_ACROSS)
     figure = Figure(figsize=(12, 2.4 * rows), layout="constrained")
     for place, ((conf, env), folders) in enumerate(shown.items(), 1):
-        panel = figure.add_subplot(rows, _PANELS_A_ROW, place)
+        panel = figure.add_subplot(rows, _PANELS_ACROSS, place)
         curves = [read_curve(folder, "env_steps", "return") for folder in folders]
         steps = band_of(curves).x
         returns = np.array([np.interp(steps, *curve.T) for curve in curves])
@@ -101,7 +101,7 @@ def draw() -> None:
         panel.set_title(f"{conf}: {env}", fontsize="small")
         panel.xaxis.set_major_formatter(EngFormatter(sep=""))
         panel.tick_params(labelsize="small")
-    figure.savefig(PICTURE, dpi=80)
+    figure.savefig(PLOT, dpi=80)
 
 
 def page_with_table() -> str:

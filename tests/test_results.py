@@ -11,7 +11,7 @@ def test_the_results_page_has_the_table_of_the_kept_runs():
 
 
 def test_a_run_is_kept_with_its_score_and_shipped_without_its_moments(monkeypatch, tmp_path):
-    for name, path in {"ROOT": tmp_path, "RUNS": tmp_path / "kept", "PICTURE": tmp_path / "curves.png"}.items():
+    for name, path in {"ROOT": tmp_path, "RUNS": tmp_path / "kept", "PLOT": tmp_path / "curves.png"}.items():
         monkeypatch.setattr(results, name, path)
     Path("pretrained").mkdir()
     returns.measure(
