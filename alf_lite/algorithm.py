@@ -249,7 +249,7 @@ class Algorithm(nn.Module):
 
     def optimizers(self) -> list[Optimizer]:
         """The optimizers that move its parameters, and those of the algorithms inside it."""
-        return list(dict.fromkeys(group.rule for group in self._ownership.groups if group.rule))
+        return list(dict.fromkeys(group.optimizer for group in self._ownership.groups if group.optimizer))
 
     def unroll(self, unroll_length: int) -> Experience:
         """Collect that many rows, transformed; on-policy, ``rollout_info`` keeps its graph.

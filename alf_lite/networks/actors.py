@@ -19,6 +19,8 @@ from alf_lite.ops.distributions import DiagonalNormal, SquashedNormal
 from alf_lite.specs import TensorSpec
 
 _LEAST_SLOPE = 0.1
+# For each actor that is being built: whether its default head squashes.
+_squashes = [False]
 
 
 class _RecoveringTanh(torch.autograd.Function):
@@ -44,22 +46,19 @@ def recovering_tanh(values: Tensor) -> Tensor:
     return _RecoveringTanh.apply(values) if values.requires_grad else values.tanh()
 
 
-_wanted = [False]
-
-
 @contextlib.contextmanager
 def squashing_heads(wanted: bool) -> Iterator[None]:
     """While an actor is built: whether ``head_for`` squashes, however deep inside that actor it is called."""
-    _wanted.append(wanted)
+    _squashes.append(wanted)
     try:
         yield
     finally:
-        _wanted.pop()
+        _squashes.pop()
 
 
 def head_for(ctor: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
     """In a squashed actor, the default head becomes SAC's. Any other stays as it was chosen."""
-    if not (_wanted[-1] and ctor is NormalProjectionNetwork):
+    if not (_squashes[-1] and ctor is NormalProjectionNetwork):
         return ctor
     state_dependent = gin.get_bindings(ctor, resolve_references=False).get("state_dependent_std", True)
     return functools.partial(ctor, squash=True, state_dependent_std=state_dependent)
@@ -94,6 +93,7 @@ class ActorDistributionNetwork(EncodingNetwork):
     An observation's ``action_mask`` rules actions out; ``ActionMasks`` says which forms it may have.
 
     Args:
+        input_tensor_spec, action_spec: the specs of the observation and of the action.
         discrete_projection_net_ctor, continuous_projection_net_ctor: make the head for each tensor of that kind.
     """
 
@@ -107,12 +107,10 @@ class ActorDistributionNetwork(EncodingNetwork):
     ) -> None:
         super().__init__(input_tensor_spec, **kwargs)
         self._action_spec = action_spec
-        self.projections = nn.ModuleList(
-            (discrete_projection_net_ctor if spec.is_discrete else head_for(continuous_projection_net_ctor))(
-                input_size=self.feature_size, action_spec=spec
-            )
-            for spec in nest.flatten(action_spec)
-        )
+        self.projections = nn.ModuleList()
+        for spec in nest.flatten(action_spec):
+            ctor = discrete_projection_net_ctor if spec.is_discrete else head_for(continuous_projection_net_ctor)
+            self.projections.append(ctor(input_size=self.feature_size, action_spec=spec))
         self._masks = ActionMasks(input_tensor_spec, action_spec)
 
     def head(self, features: Tensor, inputs: Nest) -> Nest:
@@ -122,14 +120,16 @@ class ActorDistributionNetwork(EncodingNetwork):
 
 @configurable
 class ActorNetwork(EncodingNetwork):
-    """A deterministic, continuous action within its bounds. Other arguments are ``EncodingNetwork``'s."""
+    """A deterministic, continuous action within its bounds. Other arguments are ``EncodingNetwork``'s.
+
+    Args:
+        input_tensor_spec, action_spec: the specs of the observation and of the action.
+    """
 
     def __init__(self, input_tensor_spec: Nest, action_spec: Nest, **kwargs: Any) -> None:
         super().__init__(input_tensor_spec, **kwargs)
-        self._action_spec = action_spec
-        self.outputs = nn.ModuleList(
-            _Squashed(self.output_layer(spec.numel, 0.01), spec) for spec in nest.flatten(action_spec)
-        )
+        self._action_spec, specs = action_spec, nest.flatten(action_spec)
+        self.outputs = nn.ModuleList(_Squashed(self.output_layer(spec.numel, 0.01), spec) for spec in specs)
 
     def head(self, features: Tensor, inputs: Nest) -> Nest:
         return nest.pack_sequence_as(self._action_spec, [output(features) for output in self.outputs])

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 import logging
 import math
 from typing import Any, Literal
@@ -22,6 +23,15 @@ from alf_lite.specs import BoundedTensorSpec, TensorSpec
 Role = Literal["encoder", "actor", "squashed_actor", "deterministic_actor", "value", "critic", "q"]
 #: The roles that return a distribution.
 ACTORS = ("actor", "squashed_actor")
+_BATCH = 3
+# These say only how wide the output is, which a module may know by itself.
+_SIZES = ("num_outputs", "num_atoms")
+# Only an algorithm that overrides one of these can read a network in a way of its own.
+_HOOKS = ("rollout_step", "predict_step", "train_step", "train_sequence", "calc_loss")
+_OPEN_ENDED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+_CONTRACT = "See help(alf_lite.networks.build_network)."
+
+_log = logging.getLogger(__name__)
 
 
 def with_mask(features: Nest, observation: Nest) -> Nest:
@@ -100,27 +110,15 @@ def parameters_shape(spec: TensorSpec) -> tuple[int, ...]:
 def _without_layer(spec: TensorSpec, squash: bool) -> nn.Module:
     """The built-in head, with the module's own last layer in place of its linear one."""
     size = math.prod(parameters_shape(spec))
-    head: Any = (
-        CategoricalProjectionNetwork(size, spec)
-        if spec.is_discrete
-        else NormalProjectionNetwork(size, spec, squash=squash)
-    )
+    if spec.is_discrete:
+        head: Any = CategoricalProjectionNetwork(size, spec)
+    else:
+        head = NormalProjectionNetwork(size, spec, squash=squash)
     setattr(head, "logits" if spec.is_discrete else "mean", nn.Identity())
     return head
 
 
-_BATCH = 3
-# These say only how wide the output is, which a module may know by itself.
-_SIZES = ("num_outputs", "num_atoms")
-# Only an algorithm that overrides one of these can read a network in a way of its own.
-_HOOKS = ("rollout_step", "predict_step", "train_step", "train_sequence", "calc_loss")
-_OPEN_ENDED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-_CONTRACT = "See help(alf_lite.networks.build_network)."
-
-_log = logging.getLogger(__name__)
-
-
-def fitted(ctor: Any, role: Role, spec: Nest, action_spec: Nest, owner: nn.Module | None, **options: Any) -> Any:
+def adapted(ctor: Any, role: Role, spec: Nest, action_spec: Nest = None, owner: Any = None, **options: Any) -> Any:
     """What ``ctor`` makes, as a network. ``spec`` is of the observation or the features that it reads."""
     try:
         module = _made(ctor, role, spec, action_spec, options)
@@ -136,13 +134,10 @@ def fitted(ctor: Any, role: Role, spec: Nest, action_spec: Nest, owner: nn.Modul
     network, output, state = _tried(module, role, inputs, name)
     wanted = _output_spec(role, action_spec, options)
     if isinstance(network, Plain) and role != "encoder":
-        _fit_head(network, role, output, spec, wanted, name)
+        _add_head(network, role, output, spec, wanted, name)
         output, state = _run(network, inputs)
     problems = specs.mismatches(state, state_spec_of(module), (_BATCH,), "state")
-    if role == "encoder":
-        problems += _infer_output_spec(network, output)
-    else:
-        problems += _mismatches(role, output, wanted)
+    problems += _infer_output_spec(network, output) if role == "encoder" else _mismatches(role, output, wanted)
     if role == "deterministic_actor" and isinstance(network, Plain) and not problems:
         problems += _out_of_bounds(network, spec, action_spec)
     for problem in problems:
@@ -171,19 +166,14 @@ def _made(ctor: Any, role: Role, spec: Nest, action_spec: Nest, options: dict[st
             raise UserError(f"{key} is set, but the {role} network {ctor!r} has no such parameter.")
     if isinstance(ctor, nn.Module):
         return copy.deepcopy(ctor).cpu()
-    given = [spec] if action_spec is None else [spec, action_spec]
+    inputs = [spec] if action_spec is None else [spec, action_spec]
     if role == "critic" and "action_spec" not in parameters:
-        given = [(spec, action_spec)]
-    # A parameter with a default of its own, such as a width, is not there for a spec.
-    for index, each in enumerate(parameters.values()):
-        if each.kind is each.VAR_POSITIONAL:
-            break
-        if each.kind in (each.KEYWORD_ONLY, each.VAR_KEYWORD) or each.default not in (each.empty, None, ()):
-            given = given[:index]
-    else:
-        given = given[: len(parameters)]
+        inputs = [(spec, action_spec)]
+    leading = [*itertools.takewhile(_may_take_a_spec, parameters.values())]
+    if inspect.Parameter.VAR_POSITIONAL not in kinds[: len(leading)]:
+        inputs = inputs[: len(leading)]
     try:
-        module = ctor(*given, **options)
+        module = ctor(*inputs, **options)
     except TypeError:
         if not kinds or options.keys() - _SIZES or any(each not in _OPEN_ENDED for each in kinds):
             raise
@@ -191,6 +181,11 @@ def _made(ctor: Any, role: Role, spec: Nest, action_spec: Nest, options: dict[st
     if not isinstance(module, nn.Module):
         raise UserError(f"the {role} network's constructor made a {type(module).__name__}, not an nn.Module.")
     return module
+
+
+def _may_take_a_spec(parameter: inspect.Parameter) -> bool:
+    """One with a default of its own, such as a width, is not there for that."""
+    return parameter.kind <= parameter.VAR_POSITIONAL and parameter.default in (parameter.empty, None, ())
 
 
 def _tried(module: nn.Module, role: Role, inputs: Nest, name: str) -> tuple[Any, Nest, Nest]:
@@ -224,11 +219,8 @@ def _run(network: nn.Module, inputs: Nest) -> Any:
 def _example(spec: Nest, value: float) -> Nest:
     def leaf(each: TensorSpec) -> Tensor:
         values = torch.full((_BATCH, *each.shape), value if each.is_continuous else 1, dtype=each.dtype)
-        return (
-            values.maximum(each.bounds()[0]).minimum(each.bounds()[1])
-            if isinstance(each, BoundedTensorSpec)
-            else values
-        )
+        low, high = each.bounds() if isinstance(each, BoundedTensorSpec) else (values, values)
+        return values.maximum(low).minimum(high)
 
     return nest.map_structure(leaf, spec)
 
@@ -241,7 +233,7 @@ def _output_spec(role: Role, action_spec: Nest, options: dict[str, Any]) -> Nest
     return TensorSpec(sizes) if role in ("value", "critic") else action_spec
 
 
-def _fit_head(network: Plain, role: Role, output: Nest, spec: Nest, wanted: Nest, name: str) -> None:
+def _add_head(network: Plain, role: Role, output: Nest, spec: Nest, wanted: Nest, name: str) -> None:
     leaves, parts = nest.flatten(output), nest.flatten(wanted)
     if len(leaves) != len(parts):
         raise UserError(f"{name} returned {len(leaves)} values, where {len(parts)} is needed. {_CONTRACT}")

@@ -10,7 +10,7 @@ from alf_lite import context, nest
 from alf_lite.errors import UserError, did_you_mean
 from alf_lite.nest import Nest
 from alf_lite.networks.actors import ActorDistributionNetwork, squashing_heads
-from alf_lite.networks.adapter import ACTORS, Role, fitted, with_mask
+from alf_lite.networks.adapter import ACTORS, Role, adapted, with_mask
 from alf_lite.networks.heads import NormalProjectionNetwork
 from alf_lite.networks.network import call, state_spec_of
 
@@ -39,10 +39,10 @@ def build_network(
     module, which is copied with its weights.
 
     **Calling it.** ``forward(observation)`` gets a batch, with one leading dimension, in the dtypes of its spec. A
-    critic has ``forward(observation, action)``, or gets the two as one joined vector. A module with memory has a
+    critic has ``forward(observation, action)``, or gets the two as one joined vector. A recurrent module has a
     ``state_spec``, and ``forward(inputs, state)`` returns ``(output, state)``; a critic's ``inputs`` are the pair.
 
-    **Pictures and integers** reach it as the environment gave them, under every conf: a picture is bytes from 0 to
+    **Images and integers** reach it as the environment gave them, under every conf: an image is bytes from 0 to
     255. Only a module that fails on those gets ``ObservationNormalizer``'s standardised floats in their place.
 
     **What it returns**, by ``role``:
@@ -51,7 +51,7 @@ def build_network(
     - ``value`` and ``critic``: one number for each observation.
     - ``q``: one number for each choice of the action.
     - ``actor`` and ``squashed_actor``: a ``torch.distributions`` object for each tensor of the action. A module
-      without memory may return a tensor in its place. That is the logits of a discrete action, to which any
+      without state may return a tensor in its place. That is the logits of a discrete action, to which any
       ``action_mask`` is applied. For a continuous action it is a mean, where ±1 stands for the bounds (before tanh, if
       squashed), and a standard deviation is learned beside it.
     - ``deterministic_actor``: the action itself, within its bounds.
@@ -59,22 +59,25 @@ def build_network(
     The module is tried on a small batch here, and one that breaks the contract gets an error that says how.
 
     Args:
+        ctor, role: what makes it, and what it is for; see above.
+        observation_spec, action_spec: the specs of the whole observation and, if the role has one, of the action.
         keys: what it reads of a dict observation. An actor always gets the ``action_mask`` too.
         encoder_ctor: makes an encoder of its own, whose features it reads in place of the observation.
-        owner: the algorithm that it is for. A subclass that overrides a step or the loss may read a module with
-            memory in its own way, so there an unexpected output is only a warning.
+        owner: the algorithm that it is for. A subclass that overrides a step or the loss may read a recurrent
+            module in its own way, so there an unexpected output is only a warning.
         options: further arguments of ``ctor``.
-        ctor, role: what makes it, and what it is for; see above.
     """
-    spec, encoder = _selected(observation_spec, _checked(keys, observation_spec)), None
+    if keys is not None:
+        _check_keys(keys, observation_spec)
+    spec, encoder = _selected(observation_spec, keys), None
     if encoder_ctor is not None:
-        encoder = fitted(encoder_ctor, "encoder", spec, None, owner)
+        encoder = adapted(encoder_ctor, "encoder", spec, owner=owner)
         spec = encoder.output_spec
     spec = with_mask(spec, observation_spec) if role in ACTORS else spec
     squashes, is_version_1 = role == "squashed_actor", context.current().model_version == 1
     with squashing_heads(squashes and not is_version_1):
         ctor = _with_version_1_head(ctor) if squashes and is_version_1 else ctor
-        network = fitted(ctor, role, spec, action_spec, owner, **options)
+        network = adapted(ctor, role, spec, action_spec, owner, **options)
     return network if keys is None and encoder is None else _Reading(network, role, keys, encoder)
 
 
@@ -126,9 +129,7 @@ def _selected(observation: Nest, keys: Keys) -> Nest:
     return observation[keys] if isinstance(keys, str | int) else {key: observation[key] for key in keys}
 
 
-def _checked(keys: Keys, spec: Nest) -> Keys:
-    if keys is None:
-        return None
+def _check_keys(keys: Keys, spec: Nest) -> None:
     listed = keys if isinstance(keys, list | tuple) else [keys]
     if not (listed and all(isinstance(key, str | int) for key in listed)):
         raise UserError(f"observation keys must be a name or a list of names, not {keys!r}.")
@@ -138,4 +139,3 @@ def _checked(keys: Keys, spec: Nest) -> Keys:
         if key not in spec:
             hint = did_you_mean(str(key), map(str, spec), nearest=True)
             raise UserError(f"the observation has no key {key!r}; it has {sorted(spec, key=str)}.{hint}")
-    return keys

@@ -19,8 +19,8 @@ from alf_lite.specs import TensorSpec
 class CriticNetwork(nn.Module):
     """``Q(s, a)`` of inputs ``(observation, action)``, for a continuous action.
 
-    The observation is encoded first, with any convolutions, ``observation_fc_layer_params`` and memory.
-    The action, scaled to ±1, joins it before ``joint_fc_layer_params``, so memory never depends on it.
+    The observation is encoded first, with any convolutions, ``observation_fc_layer_params`` and recurrent layers.
+    The action, scaled to ±1, joins it before ``joint_fc_layer_params``, so the recurrent state never depends on it.
     With ``num_outputs``, there is one value for each choice of a further, discrete action.
 
     Args:
@@ -44,25 +44,15 @@ class CriticNetwork(nn.Module):
     ) -> None:
         super().__init__()
         observation_spec, action_spec = input_tensor_spec
-        self.encoder = EncodingNetwork(
-            observation_spec,
-            conv_layer_params,
-            observation_fc_layer_params,
-            activation,
-            lstm_hidden_size,
-            rnn_cell,
-            False,
-            block,
-        )
+        before = conv_layer_params, observation_fc_layer_params, activation, lstm_hidden_size, rnn_cell
+        self.encoder = EncodingNetwork(observation_spec, *before, orthogonal_init=False, block=block)
         self.state_spec, self._squeezes = self.encoder.state_spec, num_outputs is None
         self.ranges: Any = nn.ModuleList(ActionRange(spec) for spec in nest.flatten(action_spec))
         joint_spec = TensorSpec((self.encoder.feature_size + sum(spec.numel for spec in nest.flatten(action_spec)),))
         self.joint = plain_encoder(joint_spec, None, joint_fc_layer_params, activation, block)
         self.value = self.joint.output_layer(num_outputs or 1, 1.0)
 
-    def forward(
-        self, inputs: tuple[Nest, Nest], state: Nest = (), is_first: Tensor | None = None
-    ) -> tuple[Tensor, Nest]:
+    def forward(self, inputs: Nest, state: Nest = (), is_first: Tensor | None = None) -> tuple[Tensor, Nest]:
         features, state = self.encoder(inputs[0], state, is_first)
         pairs = zip(self.ranges, nest.flatten(inputs[1]), strict=True)
         actions = [bounds.to_unit(leaf).reshape(*features.shape[:-1], -1) for bounds, leaf in pairs]
@@ -77,6 +67,7 @@ class QNetwork(EncodingNetwork):
     Other arguments are ``EncodingNetwork``'s.
 
     Args:
+        input_tensor_spec, action_spec: the specs of the observation and of the action.
         dueling: add a state value to centred advantages.
         noisy: put noise in the output layer and, with plain blocks, in the last hidden layer.
         num_atoms: above 1, the size of each action's distribution of returns.
@@ -114,6 +105,7 @@ class ValueNetwork(EncodingNetwork):
     """The value of an observation, ``V(s)``.
 
     Args:
+        input_tensor_spec: the specs of the observation.
         output_scale: it is predicted in this unit, so that large returns need no large weights.
         output_gain: the scale of the last layer's starting weights, with ``orthogonal_init``. With 0, every value
             starts at 0, so a policy does not follow the noise of random values before it has found a reward.

@@ -13,18 +13,10 @@ from alf_lite import context, nest
 from alf_lite.config.arguments import Kind, Size, configurable
 from alf_lite.errors import UserError, did_you_mean
 from alf_lite.nest import Nest
-from alf_lite.networks.adapter import fitted
+from alf_lite.networks import layers
+from alf_lite.networks.adapter import adapted
 from alf_lite.networks.inputs import ConvParams, input_encoder
-from alf_lite.networks.layers import (
-    Activation,
-    ActivationName,
-    Block,
-    Cell,
-    Recurrent,
-    activation_named,
-    initialized,
-    normalized_stack,
-)
+from alf_lite.networks.layers import Activation, ActivationName, Block, Cell
 from alf_lite.networks.network import state_spec_of
 from alf_lite.ops import devices
 from alf_lite.specs import TensorSpec
@@ -32,17 +24,14 @@ from alf_lite.specs import TensorSpec
 #: The width of one layer, or of each of several.
 Widths = Size | Sequence[Size] | None
 
-Combiner = Annotated[
-    Callable[..., Tensor],
-    Kind("a function, or @NestSum() with the parentheses", lambda each: not isinstance(each, type)),
-]
-
+_IS_MADE = Kind("a function, or @NestSum() with the parentheses", lambda each: not isinstance(each, type))
+Combiner = Annotated[Callable[..., Tensor], _IS_MADE]
 _MOST_WEIGHTS = 2**31
 
 
 @configurable
 class EncodingNetwork(nn.Module):
-    """Each input is made a vector; these are joined and pass through dense layers, then any memory.
+    """Each input is made a vector; these are joined and pass through dense layers, then any recurrent ones.
 
     Bounded integers are one-hot encoded, digit by digit if they have many levels, and bytes are divided by their
     upper bound. An input of two to four dimensions may be an image.
@@ -78,18 +67,16 @@ class EncodingNetwork(nn.Module):
         preprocessing_combiner: Combiner | None = None,
     ) -> None:
         super().__init__()
-        self.input_tensor_spec, self.activation = input_tensor_spec, activation_named(activation)
-        # Memory and heads stay in float32, where a value or a log-probability needs its digits.
+        self.input_tensor_spec, self.activation = input_tensor_spec, layers.activation_named(activation)
+        # Recurrent layers and heads stay in float32, where a value or a log-probability needs its digits.
         self._orthogonal_init, self._is_mixed = orthogonal_init, context.current().config.mixed_precision
         gain = math.sqrt(2) if orthogonal_init else None
         # With no bias, an observation of zeros would leave every ReLU without a gradient.
         bias = 0.01 if activation in ("relu", torch.relu) else 0.0
-        fields = zip(
-            nest.flatten(input_tensor_spec), for_each_field(input_preprocessors, input_tensor_spec), strict=True
-        )
+        preprocessors = _for_each_field(input_preprocessors, input_tensor_spec)
         parts = [
-            input_encoder(spec, conv_layer_params, self.activation, gain) if own is None else Preprocessed(own, spec)
-            for spec, own in fields
+            input_encoder(spec, conv_layer_params, self.activation, gain) if own is None else _Preprocessed(own, spec)
+            for spec, own in zip(nest.flatten(input_tensor_spec), preprocessors, strict=True)
         ]
         self.parts, size = nn.ModuleList(parts), sum(part.size for part in parts)
         is_module = isinstance(preprocessing_combiner, nn.Module)
@@ -98,11 +85,11 @@ class EncodingNetwork(nn.Module):
             size = self._combined([torch.zeros(2, part.size) for part in parts]).shape[-1]
         widths = _widths(size, "fc_layer_params", fc_layer_params)
         pairs = itertools.pairwise(widths) if block == "plain" else ()
-        self.layers = nn.ModuleList(initialized(nn.Linear(*pair), gain, bias) for pair in pairs)
+        self.layers = nn.ModuleList(layers.initialized(nn.Linear(*pair), gain, bias) for pair in pairs)
         is_normalized = block != "plain" and len(widths) > 1
-        self.blocks = normalized_stack(block, widths, self.activation, gain) if is_normalized else None
+        self.blocks = layers.normalized_stack(block, widths, self.activation, gain) if is_normalized else None
         widths = _widths(widths[-1], "lstm_hidden_size", lstm_hidden_size)
-        self.memory = nn.ModuleList(Recurrent(before, after, rnn_cell) for before, after in itertools.pairwise(widths))
+        self.memory = nn.ModuleList(layers.Recurrent(*pair, rnn_cell) for pair in itertools.pairwise(widths))
         self.feature_size = widths[-1]
         self.output_spec: Nest = TensorSpec((self.feature_size,))
         self.state_spec = tuple(layer.state_spec for layer in self.memory)
@@ -126,39 +113,37 @@ class EncodingNetwork(nn.Module):
         leaves = [inputs] if isinstance(inputs, Tensor) else nest.flatten(inputs)
         vectors = [part.forward(leaf) for part, leaf in zip(self.parts, leaves, strict=True)]
         features = self._combined(vectors)
-        if self.blocks is not None:
-            return self.blocks(features.reshape(-1, features.shape[-1])).view(*features.shape[:-1], -1)
-        return self._dense(layers, features) if (layers := [*self.layers]) else features
+        if not (dense := [*self.layers]) and self.blocks is None:
+            return features
+        # On more than two dimensions, each layer would reshape by itself, forwards and backwards.
+        *outer, size = features.shape
+        features = features if len(outer) == 1 else features.reshape(-1, size)
+        for layer in dense:
+            features = self.activation(layer(features))
+        features = features if self.blocks is None else self.blocks(features)
+        return features if len(outer) == 1 else features.view(*outer, -1)
 
     def _combined(self, vectors: list[Tensor]) -> Tensor:
         if self.combiner is not None:
             return self.combiner(nest.pack_sequence_as(self.input_tensor_spec, vectors))
         return vectors[0] if len(vectors) == 1 else torch.cat(vectors, -1)
 
-    def _dense(self, layers: list[nn.Module], features: Tensor) -> Tensor:
-        """On more than two dimensions, each layer would reshape by itself, forwards and backwards."""
-        *outer, size = features.shape
-        features = features.reshape(-1, size) if len(outer) > 1 else features
-        for layer in layers:
-            features = self.activation(layer(features))
-        return features.view(*outer, -1) if len(outer) > 1 else features
-
     def head(self, features: Tensor, inputs: Nest) -> Nest:
         """The output for these features; subclasses override it."""
         return features
 
     def output_layer(self, size: int, gain: float) -> nn.Module:
-        return initialized(nn.Linear(self.feature_size, size), gain if self._orthogonal_init else None)
+        return layers.initialized(nn.Linear(self.feature_size, size), gain if self._orthogonal_init else None)
 
 
 @configurable
 class EmbeddingPreprocessor(nn.Module):
-    """One field as ``embedding_dim`` numbers. For an integer, that is a learned row for each of its values.
+    """One field as ``embedding_dim`` numbers. For an integer, that is a learned vector for each of its values.
 
     The layers in front of the last, linear one are an ``EncodingNetwork``'s.
 
     Args:
-        embedding_dim: the size of the output.
+        input_tensor_spec, embedding_dim: the spec of the field, and the size of the output.
         conv_layer_params, fc_layer_params, activation: as for ``EncodingNetwork``.
         last_activation: applied to the output.
     """
@@ -175,7 +160,7 @@ class EmbeddingPreprocessor(nn.Module):
         super().__init__()
         self.encoder = plain_encoder(input_tensor_spec, conv_layer_params, fc_layer_params, activation)
         self.embedding = nn.Linear(self.encoder.feature_size, embedding_dim)
-        self._last_activation: Any = last_activation and activation_named(last_activation)
+        self._last_activation: Any = last_activation and layers.activation_named(last_activation)
         self.output_spec = TensorSpec((embedding_dim,))
 
     def forward(self, inputs: Tensor, state: Nest = ()) -> tuple[Tensor, Nest]:
@@ -197,14 +182,16 @@ def _widths(input_size: int, name: str, sizes: int | Sequence[int] | None) -> li
     return widths
 
 
-class Preprocessed(nn.Module):
+class _Preprocessed(nn.Module):
     """Makes a vector of ``size`` numbers from a field, with any leading dimensions."""
 
     def __init__(self, ctor: Any, spec: TensorSpec) -> None:
         super().__init__()
-        self.network, self._shape = fitted(ctor, "encoder", spec, None, None), spec.shape
+        self.network, self._shape = adapted(ctor, "encoder", spec), spec.shape
         if not (isinstance(self.network.output_spec, TensorSpec) and nest.is_empty(state_spec_of(self.network))):
-            raise UserError(f"an input preprocessor must return one tensor and have no memory, unlike {ctor!r}.")
+            raise UserError(
+                f"an input preprocessor must return one tensor and have no recurrent state, unlike {ctor!r}."
+            )
         self.size = self.network.output_spec.numel
 
     def forward(self, values: Tensor) -> Tensor:
@@ -212,7 +199,7 @@ class Preprocessed(nn.Module):
         return features.reshape(*values.shape[: values.ndim - len(self._shape)], self.size).float()
 
 
-def for_each_field(given: Nest, spec: Nest, path: str = "input_preprocessors") -> list[Any]:
+def _for_each_field(given: Nest, spec: Nest, path: str = "input_preprocessors") -> list[Any]:
     """The preprocessor, or ``None``, of each leaf of ``spec``. One that stands for a nest serves all its leaves."""
     if given is None or callable(given):
         return [given] * len(nest.flatten(spec))
@@ -221,7 +208,7 @@ def for_each_field(given: Nest, spec: Nest, path: str = "input_preprocessors") -
             hint = did_you_mean(str(key), map(str, spec))
             raise UserError(f"{path} names {key!r}, but the input has {sorted(spec, key=str)}.{hint}")
         keys = nest.structure(spec).entries()
-        return [each for key in keys for each in for_each_field(given.get(key), spec[key], f"{path}[{key!r}]")]
+        return [each for key in keys for each in _for_each_field(given.get(key), spec[key], f"{path}[{key!r}]")]
     if isinstance(given, list | tuple) and isinstance(spec, list | tuple) and len(given) == len(spec):
-        return [each for at, part in enumerate(spec) for each in for_each_field(given[at], part, f"{path}[{at}]")]
+        return [each for at, part in enumerate(spec) for each in _for_each_field(given[at], part, f"{path}[{at}]")]
     raise UserError(f"{path} must be shaped like the input, which is {spec}; not {given!r}.")

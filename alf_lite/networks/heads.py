@@ -17,6 +17,9 @@ from alf_lite.ops.distributions import MASKED_LOGIT, Categorical, DiagonalNormal
 from alf_lite.schedules import value_of
 from alf_lite.specs import BoundedTensorSpec, TensorSpec, finite_bounds, has_bounds
 
+_MOST_CHOICES = 100_000
+_LOG_STD_RANGE = (-20.0, 2.0)
+
 
 class ActionRange(nn.Module):
     """The ``center`` and ``radius`` of an action's range; the radius is 1 in a dimension without one.
@@ -64,15 +67,12 @@ class ActionRange(nn.Module):
         return self.from_unit(torch.empty_like(action).uniform_(-1, 1))
 
 
-_MOST_CHOICES = 100_000
-_LOG_STD_RANGE = (-20.0, 2.0)
-
-
 @configurable
 class CategoricalProjectionNetwork(nn.Module):
     """An independent choice for each entry of a discrete action, each within its own bounds.
 
     Args:
+        input_size, action_spec: the number of features that it gets, and the spec of one tensor of the action.
         output_gain: the scale of the starting weights; small ones start the policy near uniform.
     """
 
@@ -112,6 +112,7 @@ class NormalProjectionNetwork(nn.Module):
     """A diagonal Gaussian over a continuous action, in the action's own units.
 
     Args:
+        input_size, action_spec: the number of features that it gets, and the spec of one tensor of the action.
         init_std: the starting standard deviation, as a share of half the action's range where that is finite.
         state_dependent_std: compute the standard deviation from the features.
         squash: pass the Gaussian through tanh into the bounds, as SAC does. Otherwise the
@@ -135,11 +136,10 @@ class NormalProjectionNetwork(nn.Module):
         self._shape, self._squash, self._min_std = action_spec.shape, squash, min_std
         self.mean = initialized(nn.Linear(input_size, action_spec.numel), output_gain)
         self._log_init_std = math.log(init_std)
-        self.log_std: Any = (
-            initialized(nn.Linear(input_size, action_spec.numel), output_gain)
-            if state_dependent_std
-            else nn.Parameter(torch.full(self._shape, self._log_init_std))
-        )
+        if state_dependent_std:
+            self.log_std: Any = initialized(nn.Linear(input_size, action_spec.numel), output_gain)
+        else:
+            self.log_std = nn.Parameter(torch.full(self._shape, self._log_init_std))
         self.range = ActionRange(action_spec, "a squashed Gaussian" if squash else None)
 
     def forward(self, inputs: Tensor, state: Nest = ()) -> tuple[td.Distribution, Nest]:
@@ -191,10 +191,8 @@ class ActionMasks:
             matrix, (low, high) = (*spec.shape, choices_of(spec)[1]), spec.bounds(torch.int64)
             counts = (high - low + 1).flatten().tolist()
             if shapes not in ([matrix], [(sum(counts),)], [(count,) for count in counts]):
-                raise UserError(
-                    f"{ACTION_MASK} has the shape {', '.join(map(str, shapes))}, but it needs one entry for each "
-                    f"choice of the action: {(sum(counts),)}."
-                )
+                found = f"{ACTION_MASK} has the shape {', '.join(map(str, shapes))}"
+                raise UserError(f"{found}, but it needs one entry for each choice of the action: {(sum(counts),)}.")
 
     def has_mask(self, index: int) -> bool:
         return index in self._owners
@@ -208,14 +206,10 @@ class ActionMasks:
             options[index]["mask"] = torch.cat([options[index]["mask"], mask], -1) if options[index] else mask
         return options
 
-    def masked(self, values: Tensor, observation: Nest) -> Tensor:
+    def masked(self, values: Tensor, observation: Nest, low: float = MASKED_LOGIT) -> Tensor:
         """For one discrete action: the values, with a very low one for each choice that is not allowed."""
-        return (
-            values.masked_fill(self.as_options(observation)[0]["mask"] == 0, MASKED_LOGIT) if self._owners else values
-        )
+        return values.masked_fill(self.as_options(observation)[0]["mask"] == 0, low) if self._owners else values
 
     def best(self, values: Tensor, observation: Nest) -> Tensor:
         """For one discrete action: the index of the highest value among those that are allowed."""
-        if self._owners:
-            values = values.masked_fill(self.as_options(observation)[0]["mask"] == 0, -torch.inf)
-        return values.argmax(-1)
+        return self.masked(values, observation, -torch.inf).argmax(-1)

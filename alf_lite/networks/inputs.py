@@ -13,13 +13,9 @@ from alf_lite.errors import UserError
 from alf_lite.networks.layers import Activation, initialized
 from alf_lite.specs import LARGE_SIDE, BoundedTensorSpec, TensorSpec, side_axes
 
-ConvParams = Annotated[
-    Sequence[Sequence[Count]],
-    Kind(
-        "a list of (filters, kernel, stride) or (filters, kernel, stride, padding)",
-        lambda layers: all(len(layer) in (3, 4) and all(layer[:3]) for layer in layers),
-    ),
-]
+_LAYERS = "a list of (filters, kernel, stride) or (filters, kernel, stride, padding)"
+_ARE_LAYERS = Kind(_LAYERS, lambda layers: all(len(layer) in (3, 4) and all(layer[:3]) for layer in layers))
+ConvParams = Annotated[Sequence[Sequence[Count]], _ARE_LAYERS]
 
 _DEFAULT_CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 _MOST_ONE_HOT = 10_000
@@ -130,14 +126,13 @@ def input_encoder(spec: TensorSpec, convolutions: ConvParams | None, activation:
 
 
 def _plan(spec: TensorSpec, convolutions: ConvParams | None, version: int) -> _Plan:
-    is_bytes = spec.dtype == torch.uint8
-    levels = _Plan(0, 255 if is_bytes else 1)
-    has_levels = isinstance(spec, BoundedTensorSpec) and spec.is_discrete
-    if isinstance(spec, BoundedTensorSpec) and has_levels:
+    is_bytes, has_levels = spec.dtype == torch.uint8, False
+    number = levels = _Plan(0, 255 if is_bytes else 1)
+    if isinstance(spec, BoundedTensorSpec) and spec.is_discrete:
         low = 0 if is_bytes else int(spec.minimum.min())
-        levels = _Plan(low, int(spec.maximum.max()) - low)
-    is_scaled = has_levels and version > 1 and 0 < levels.span < _UNBOUNDED
-    number = levels if is_scaled else _Plan(0, 255 if is_bytes else 1)
+        has_levels, levels = True, _Plan(low, int(spec.maximum.max()) - low)
+    if is_scaled := has_levels and version > 1 and 0 < levels.span < _UNBOUNDED:
+        number = levels
     if sides := side_axes(spec.shape, version):
         shortest = min(spec.shape[axis] for axis in sides)
         chosen = _DEFAULT_CONVOLUTIONS if convolutions is None and shortest >= LARGE_SIDE else convolutions

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from alf_lite import nest
-from alf_lite.config.arguments import checking_arguments, configurable, one_of
+from alf_lite.config.arguments import configurable, one_of
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.ops import devices
-from alf_lite.ops.sequences import episode_start_rows, scan
+from alf_lite.ops.sequences import episode_starts, scan
 from alf_lite.specs import TensorSpec
 
 Activation = Callable[[Tensor], Tensor]
@@ -29,6 +29,8 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 ActivationName = Annotated[str, one_of(*_ACTIVATIONS)]
 Cell = Annotated[str, one_of("lstm", "gru")]
+Block = Annotated[str, one_of("plain", "layer_norm", "batch_norm", "residual")]
+_EXPANSION = 4
 
 
 def activation_named(activation: str | Activation) -> Activation:
@@ -56,15 +58,13 @@ class NoisyLinear(nn.Linear):
             return super().forward(input)
         noise = torch.randn(self.in_features + self.out_features, device=input.device)
         before, after = (noise.sign() * noise.abs().sqrt()).split([self.in_features, self.out_features])
-        return torch.addcmul(
-            super().forward(input), functional.linear(input * before, self.weight_sigma, self.bias_sigma), after
-        )
+        plain = super().forward(input)
+        return torch.addcmul(plain, functional.linear(input * before, self.weight_sigma, self.bias_sigma), after)
 
 
 class Recurrent(nn.Module):
     """One LSTM or GRU layer. Its state is ``(h, c)`` or ``h``."""
 
-    @checking_arguments
     def __init__(self, input_size: int, hidden_size: int, cell: Cell) -> None:
         super().__init__()
         self.rnn = (nn.LSTM if cell == "lstm" else nn.GRU)(input_size, hidden_size)
@@ -84,7 +84,7 @@ class Recurrent(nn.Module):
         return output[0], nest.map_structure(lambda leaf: leaf[0], state)
 
     def _cell(self, inputs: Tensor, state: Nest) -> tuple[Tensor, Nest]:
-        """One step in plain operations, which a compiler can join and a graph can replay."""
+        """One step in plain operations, which neither read values nor call cuDNN."""
         (weights,) = self.rnn.all_weights
         if isinstance(self.rnn, nn.LSTM):
             state = tuple(torch.lstm_cell(inputs, state, *weights))
@@ -96,19 +96,14 @@ class Recurrent(nn.Module):
         starts = is_first.clone()
         starts[0] = True
         column = starts.T.flatten().cumsum(0).view(starts.T.shape).T - 1
-        row = torch.arange(len(starts), device=starts.device)[:, None] - episode_start_rows(is_first)
+        time = torch.arange(len(starts), device=starts.device)[:, None] - episode_starts(is_first)
         pieces = int(column[-1, -1]) + 1
-        padded = inputs.new_zeros(int(row.max()) + 1, pieces, inputs.shape[-1]).index_put((row, column), inputs)
+        padded = inputs.new_zeros(int(time.max()) + 1, pieces, inputs.shape[-1]).index_put((time, column), inputs)
 
         def spread(leaf: Tensor) -> Tensor:
             return leaf.new_zeros(pieces, leaf.shape[-1]).index_put((column[0],), leaf * ~is_first[0, :, None])[None]
 
-        return self.rnn(padded, nest.map_structure(spread, state))[0][row, column]
-
-
-Block = Annotated[str, one_of("plain", "layer_norm", "batch_norm", "residual")]
-
-_EXPANSION = 4
+        return self.rnn(padded, nest.map_structure(spread, state))[0][time, column]
 
 
 def normalized_stack(kind: str, widths: Sequence[int], activation: Activation, gain: float | None) -> nn.Sequential:
@@ -189,7 +184,11 @@ class _Activated(nn.Module):
 
 @configurable
 class NestConcat:
-    """Joins the leaves along ``dim``, in the order of ``nest.flatten``. A scalar counts as one entry."""
+    """Joins the leaves, in the order of ``nest.flatten``. A scalar counts as one entry.
+
+    Args:
+        dim: the dimension along which they are joined.
+    """
 
     def __init__(self, dim: int = -1) -> None:
         self._dim = dim
@@ -215,11 +214,8 @@ class NestSum:
         try:
             total: Any = sum(leaves)  # It starts from 0, so an activation that works in place gets a new tensor.
         except RuntimeError:
-            sizes = {
-                path: leaf.shape[-1] for path, leaf in nest.flatten_with_paths(features) if getattr(leaf, "ndim", 0)
-            }
-            raise UserError(
-                f"NestSum needs features of one size, not {sizes}. Give each an EmbeddingPreprocessor."
-            ) from None
+            sizes = {path: leaf.shape[-1] for path, leaf in nest.flatten_with_paths(features) if leaf.ndim}
+            remedy = "Give each an EmbeddingPreprocessor."
+            raise UserError(f"NestSum needs features of one size, not {sizes}. {remedy}") from None
         total = total / len(leaves) if self._average else total
         return self._activation(total) if self._activation else total

@@ -1,4 +1,4 @@
-"""The one rule for module modes.
+"""When modules are in training mode.
 
 Dropout and batch statistics are on only in an update that computes its batch anew. They are off while collecting and
 in target networks, and an on-policy algorithm refuses them. Every other module, such as a noisy layer, is in training
@@ -10,7 +10,7 @@ import contextlib
 import dis
 import functools
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
@@ -21,32 +21,46 @@ from torch.nn import functional
 # The modules that ``without_regularizers`` has switched off, and that ``regularized`` may switch on.
 _resting: list[nn.Module] = []
 _NO_CHANGE = contextlib.nullcontext()
+# The last three stand for dropout that is written by hand, and for that inside attention.
+_NAMES = {
+    *("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout", "feature_dropout"),
+    *("dropout_", "batch_norm", "instance_norm", "rrelu", "rrelu_", "multi_head_attention_forward"),
+    *("bernoulli", "bernoulli_", "scaled_dot_product_attention"),
+}
+_FUNCTIONS = [getattr(home, name) for home in (torch, functional) for name in _NAMES if hasattr(home, name)]
+_DROPOUTS = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout
+_INSTANCE_NORMS = nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
+# A value that the code computes, or is given.
+_UNKNOWN = object()
 
 
-def without_regularizers(module: Any) -> contextlib.AbstractContextManager[None]:
+def without_regularizers(module: nn.Module) -> contextlib.AbstractContextManager[None]:
     """Dropout and batch statistics are off within the block."""
     found = regularizers(module)
-    return _resting_within([each for each in found if each.training]) if found else _NO_CHANGE
+    return _switched([each for each in found if each.training], training=False) if found else _NO_CHANGE
+
+
+def regularized(module: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """Inside ``without_regularizers``: they are on again within the block."""
+    return _switched([each for each in regularizers(module) if each in _resting and not each.training], training=True)
 
 
 @contextlib.contextmanager
-def _resting_within(switched: list[nn.Module]) -> Iterator[None]:
+def _switched(modules: list[nn.Module], training: bool) -> Iterator[None]:
     before = len(_resting)
-    _resting.extend(switched)
+    _resting.extend(modules)
+    for each in modules:
+        each.training = training
     try:
-        with _in_mode(switched, training=False):
-            yield
+        yield
     finally:
         del _resting[before:]
-
-
-def regularized(module: Any) -> contextlib.AbstractContextManager[None]:
-    """Inside ``without_regularizers``: they are on again within the block."""
-    return _in_mode([each for each in regularizers(module) if each in _resting and not each.training], training=True)
+        for each in modules:
+            each.training = not training
 
 
 @contextlib.contextmanager
-def evaluating(module: Any) -> Iterator[None]:
+def evaluating(module: nn.Module) -> Iterator[None]:
     """All modules are in evaluation mode within the block."""
     before = {each: each.training for each in module.modules()} if module.training else {}
     try:
@@ -60,35 +74,11 @@ def evaluating(module: Any) -> Iterator[None]:
             each.training = training
 
 
-def regularizers(module: Any) -> list[nn.Module]:
+def regularizers(module: nn.Module) -> list[nn.Module]:
     """The modules inside it that apply dropout or batch statistics, as layers or as functions."""
     if (found := vars(module).get("_regularizers")) is None:
         found = vars(module)["_regularizers"] = [each for each in module.modules() if regularizes(each)]
     return found
-
-
-@contextlib.contextmanager
-def _in_mode(modules: Iterable[nn.Module], training: bool) -> Iterator[None]:
-    for each in modules:
-        each.training = training
-    try:
-        yield
-    finally:
-        for each in modules:
-            each.training = not training
-
-
-# The last three stand for dropout that is written by hand, and for that inside attention.
-_NAMES = {
-    *("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout", "feature_dropout"),
-    *("dropout_", "batch_norm", "instance_norm", "rrelu", "rrelu_", "multi_head_attention_forward"),
-    *("bernoulli", "bernoulli_", "scaled_dot_product_attention"),
-}
-_FUNCTIONS = [getattr(home, name) for home in (torch, functional) for name in _NAMES if hasattr(home, name)]
-_DROPOUTS = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout
-_INSTANCE_NORMS = nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
-# A value that the code computes, or is given.
-_UNKNOWN = object()
 
 
 def regularizes(module: nn.Module) -> bool:
@@ -107,11 +97,8 @@ def regularizes(module: nn.Module) -> bool:
 def _methods_that_read_training(kind: type) -> list[Any]:
     bases = (base for base in kind.__mro__ if base is not nn.Module)
     methods = [inspect.unwrap(each) for base in bases for each in vars(base).values() if inspect.isfunction(each)]
-    return [
-        each
-        for each in filter(inspect.isfunction, methods)
-        if any("training" in code.co_names for code in _codes_in(each.__code__))
-    ]
+    functions = filter(inspect.isfunction, methods)
+    return [each for each in functions if any("training" in code.co_names for code in _codes_in(each.__code__))]
 
 
 def _calls_one(function: Any, owner: Any, seen: set[Any]) -> bool:

@@ -1,10 +1,11 @@
 """What works on any network: sequences, ensembles and target copies.
 
-A network is an ``nn.Module`` called as ``net(inputs, state)``. One with memory has a ``state_spec``.
+A network is an ``nn.Module`` called as ``net(inputs, state)``. A recurrent one has a ``state_spec``.
 One whose ``forward`` also takes ``is_first`` is handed whole ``[T, B]`` sequences in one call.
 """
 
 import copy
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -19,20 +20,22 @@ from alf_lite.networks.modes import regularizers
 from alf_lite.ops import devices
 from alf_lite.ops.sequences import scan
 
-# torch.compile reads a plain dict, where it would look through functools.cache.
-_TAKES_SEQUENCES: dict[type, bool] = {}
-
 
 def state_spec_of(network: nn.Module | None) -> Nest:
-    """The spec of its recurrent state, or ``()`` if it has none."""
+    """The spec of its recurrent state, or ``()`` if it has none.
+
+    Args:
+        network: any module.
+    """
     return getattr(network, "state_spec", ())
 
 
 def run_sequence(network: nn.Module, inputs: Nest, state: Nest, is_first: Tensor) -> Nest:
-    """The outputs for ``[T, B]`` inputs, from ``state`` at row 0 and from zeros after each FIRST.
+    """The outputs for ``[T, B]`` inputs, from ``state`` at step 0 and from zeros after each FIRST.
 
     Args:
-        inputs, state: nests of ``[T, B, ...]`` and of ``[B, ...]`` tensors.
+        network: a module that maps ``(inputs, state)`` to ``(output, state)``.
+        inputs, state, is_first: nests of ``[T, B, ...]`` and of ``[B, ...]`` tensors, and where episodes start.
     """
     if _takes_sequences(type(network)):
         return network(inputs, state, is_first=is_first)[0]
@@ -44,10 +47,9 @@ def call(network: nn.Module, inputs: Nest, state: Nest, is_first: Tensor | None)
     return network(inputs, state) if is_first is None else (run_sequence(network, inputs, state, is_first), ())
 
 
+@functools.cache
 def _takes_sequences(kind: Any) -> bool:
-    if kind not in _TAKES_SEQUENCES:
-        _TAKES_SEQUENCES[kind] = "is_first" in inspect.signature(kind.forward).parameters
-    return _TAKES_SEQUENCES[kind]
+    return "is_first" in inspect.signature(kind.forward).parameters
 
 
 class Ensemble(nn.Module):
@@ -112,17 +114,13 @@ class TargetNetwork(nn.Module):
         return call(self.network, inputs, state, is_first)
 
     @property
-    def calls(self) -> int:
-        return self._turns.taken
-
-    @property
     def is_due(self) -> bool:
         """Whether the next ``soft_update`` moves it."""
         return markers.branch(lambda: self._turns.is_due)
 
     def soft_update(self) -> None:
         """Polyak averaging of the weights, if it is due. Buffers are copied."""
-        # While tracing this is a tensor, so that one trace serves the calls that move and those that do not.
+        # Where ``on_host`` returns a tensor, the same operations must serve the calls that move and those that do not.
         moves = markers.on_host(self._turns.take)
         if moves is False:
             return
@@ -137,14 +135,14 @@ class TargetNetwork(nn.Module):
                     own.copy_(theirs if moves is True else torch.where(moves, theirs, own))
 
     def get_extra_state(self) -> Tensor:
-        return torch.tensor(self.calls)
+        return torch.tensor(self._turns.taken)
 
     def set_extra_state(self, state: Tensor | int) -> None:
         self._turns.set(int(state))
 
 
 class Turns:
-    """A count, kept apart from its module, whose attributes a captured program takes to be fixed."""
+    """Counts calls, of which every ``period``-th is due. ``markers.on_host`` may change it, unlike a module."""
 
     def __init__(self, period: int) -> None:
         self.period = period

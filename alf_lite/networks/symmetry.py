@@ -26,6 +26,7 @@ class MirrorSymmetric(nn.Module):
     ``mirror_map`` defaults to the one that the current environment declares.
 
     Args:
+        input_tensor_spec, action_spec: the specs of the observation, which is one vector, and of an actor's action.
         network_ctor: makes the network that is averaged.
         mirror_map: how an observation and an action are mirrored.
     """

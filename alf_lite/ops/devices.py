@@ -47,7 +47,7 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def is_free_to_read(tensor: Tensor) -> bool:
-    """Whether Python may look at its values: that waits for no device, and nothing watches the operations."""
+    """Whether Python may look at its values: that waits for no device, and no tracer or exporter is watching."""
     return tensor.is_cpu and not (torch.overrides.has_torch_function((tensor,)) or torch.compiler.is_compiling())
 
 
@@ -57,14 +57,13 @@ def _for_each(name: str) -> Callable[..., Any]:
 
     def one_by_one(*arguments: Any) -> list[Tensor]:
         columns = (each if isinstance(each, list) else [each] * len(arguments[0]) for each in arguments)
-        return [getattr(Tensor, name)(*row) for row in zip(*columns, strict=True)]
+        return [getattr(Tensor, name)(*own) for own in zip(*columns, strict=True)]
 
     return getattr(torch, f"_foreach_{name}", one_by_one)
 
 
-add_to_each, copy_each, lerp_each, multiply_each, norm_of_each = map(
-    _for_each, ("add_", "copy_", "lerp_", "mul_", "norm")
-)
+add_to_each, copy_each, lerp_each = _for_each("add_"), _for_each("copy_"), _for_each("lerp_")
+multiply_each, norm_of_each = _for_each("mul_"), _for_each("norm")
 
 
 def adam_step(decoupled: bool, *tensors: list[Tensor], fused: bool = True, **settings: Any) -> None:

@@ -1,8 +1,4 @@
-"""Functions over nests of any distributions.
-
-Log-probabilities, entropies and divergences are summed over the nest and over every dimension past
-the first ``outer_rank``.
-"""
+"""Categorical and Gaussian policies, and functions over nests of any distributions."""
 
 import functools
 import math
@@ -20,6 +16,21 @@ from alf_lite.data_structures import AlgStep
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.ops.tensors import sum_past, take_apart, where
+
+__all__ = [
+    "Categorical",
+    "DiagonalNormal",
+    "SquashedNormal",
+    "entropy",
+    "epsilon_greedy",
+    "kl_divergence",
+    "log_prob",
+    "mode",
+    "rsample_with_log_prob",
+    "sample",
+    "tempered",
+    "with_chance",
+]
 
 #: The logit of an action that must not be taken. Finite, so that gradients stay finite.
 MASKED_LOGIT = -1e9
@@ -164,29 +175,21 @@ def _squashed_kl(p: SquashedNormal, q: SquashedNormal) -> Tensor:
     return _normal_kl(p.normal, q.normal)
 
 
-__all__ = [
-    "Categorical",
-    "DiagonalNormal",
-    "SquashedNormal",
-    "entropy",
-    "epsilon_greedy",
-    "kl_divergence",
-    "log_prob",
-    "mode",
-    "rsample_with_log_prob",
-    "sample",
-    "tempered",
-    "with_chance",
-]
-
-
 def sample(distributions: Nest) -> Nest:
-    """One draw from each, with no gradient."""
+    """One draw from each, with no gradient.
+
+    Args:
+        distributions: a nest with one for each part of the action.
+    """
     return nest.map_structure(lambda each: each.sample(), distributions)
 
 
 def mode(distributions: Nest) -> Nest:
-    """The likeliest action; for a transformed distribution, the image of its base's mode."""
+    """The likeliest action; for a transformed distribution, the image of its base's mode.
+
+    Args:
+        distributions: a nest with one for each part of the action.
+    """
     return nest.map_structure(_mode, distributions)
 
 
@@ -194,7 +197,7 @@ def epsilon_greedy(distributions: Nest, epsilon: float) -> Nest:
     """For each environment, a sample with chance ``epsilon`` and otherwise the mode.
 
     Args:
-        epsilon: from 0 to 1.
+        distributions, epsilon: a nest with one for each part of the action, and a number from 0 to 1.
     """
     greedy = mode(distributions)
     return with_chance(epsilon, sample(distributions), greedy) if epsilon else greedy
@@ -221,12 +224,10 @@ def tempered(distribution: td.Distribution, temperature: float) -> td.Distributi
 def policy_in(step: AlgStep) -> Nest:
     """The distribution of a step's action, if its ``info`` is that or has it as ``action_distribution``."""
     policy = nest.get_field(step.info, "action_distribution", step.info)
-    shapes = [
-        each.batch_shape + each.event_shape if isinstance(each, td.Distribution) else None
-        for each in nest.flatten(policy)
-    ]
+    parts = nest.flatten(policy)
+    shapes = [each.batch_shape + each.event_shape if isinstance(each, td.Distribution) else None for each in parts]
     is_known = shapes == [action.shape for action in nest.flatten(step.output)]
-    return nest.pack_sequence_as(step.output, nest.flatten(policy)) if is_known else None
+    return nest.pack_sequence_as(step.output, parts) if is_known else None
 
 
 def with_chance(chance: float, chosen: Nest, otherwise: Nest) -> Nest:
@@ -247,14 +248,20 @@ def log_prob(distributions: Nest, actions: Nest, outer_rank: int = 2) -> Tensor:
     """The log-probability of the actions.
 
     Args:
-        actions: a nest like the distributions'.
+        distributions, actions: nests with the same layout.
+        outer_rank: how many leading dimensions are kept. The others, and the parts of a nest, are summed.
     """
     pairs = zip(nest.flatten(distributions), nest.flatten(actions), strict=True)
     return _total((each.log_prob(action) for each, action in pairs), outer_rank)
 
 
 def entropy(distributions: Nest, outer_rank: int = 2) -> Tensor:
-    """Exact where there is a formula, else estimated from one sample."""
+    """Exact where there is a formula, else estimated from one sample.
+
+    Args:
+        distributions: a nest with one for each part of the action.
+        outer_rank: how many leading dimensions are kept. The others, and the parts of a nest, are summed.
+    """
     return _total(map(_entropy, nest.flatten(distributions)), outer_rank)
 
 
@@ -263,6 +270,7 @@ def kl_divergence(first: Nest, second: Nest, outer_rank: int = 2) -> Tensor:
 
     Args:
         first, second: nests of distributions with the same layout.
+        outer_rank: how many leading dimensions are kept. The others, and the parts of a nest, are summed.
     """
     pairs = zip(nest.flatten(first), nest.flatten(second), strict=True)
     return _total((td.kl_divergence(p, q) for p, q in pairs), outer_rank)
@@ -273,6 +281,7 @@ def rsample_with_log_prob(distribution: td.Distribution, outer_rank: int = 2) ->
 
     Args:
         distribution: one continuous distribution.
+        outer_rank: how many leading dimensions are kept. The others are summed.
     """
     if isinstance(distribution, SquashedNormal):
         raw = distribution.normal.rsample()
@@ -288,14 +297,11 @@ def _mode(distribution: td.Distribution) -> Tensor:
         modes, axis = _mode(distribution.component_distribution), len(distribution.batch_shape)
         likeliest = distribution.mixture_distribution.mode
         return modes.take_along_dim(likeliest.reshape(*likeliest.shape, *[1] * (modes.ndim - axis)), axis).squeeze(axis)
+    value, base = distribution.mode, getattr(distribution, "base_dist", distribution)
+    if isinstance(base, DiagonalNormal | SquashedNormal | td.Categorical | td.Normal):
+        return value
     # Some have no single mode, such as a fair Bernoulli, and torch reports NaN.
-    value = distribution.mode
-    return torch.where(value.isnan(), distribution.sample(), value) if _may_lack_mode(distribution) else value
-
-
-def _may_lack_mode(distribution: td.Distribution) -> bool:
-    base = getattr(distribution, "base_dist", distribution)
-    return not isinstance(base, DiagonalNormal | SquashedNormal | td.Categorical | td.Normal)
+    return torch.where(value.isnan(), distribution.sample(), value)
 
 
 def _entropy(distribution: td.Distribution) -> Tensor:

@@ -50,10 +50,10 @@ def quantile_huber_loss(quantiles: Tensor, samples: Tensor) -> Tensor:
 
 
 def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
-    """The mean of ``values``, which may lack trailing rows, where ``valid``; 0 if nothing is.
+    """The mean of ``values``, where ``valid``; 0 if nothing is.
 
     Args:
-        values: ``[T, B]``, or fewer rows.
+        values, valid: ``[T, B]``, and which of them count. ``values`` may lack the last time steps.
     """
     valid = valid[: len(values)]
     return torch.where(valid, values, 0).sum() / valid.sum().clamp(min=1)
@@ -63,14 +63,14 @@ def standardize(values: Tensor, valid: Tensor) -> Tensor:
     """Shift and scale ``values`` to mean 0 and standard deviation 1 over the valid entries of all learners.
 
     Args:
-        values: ``[T, B]``, or fewer rows.
+        values, valid: ``[T, B]``, and which of them count. ``values`` may lack the last time steps.
     """
     centered = values - batch_mean(values, valid)
     return centered / (batch_mean(centered.square(), valid).sqrt() + 1e-8)
 
 
-def window_priorities(experience: Experience, errors: Tensor) -> Any:
-    """Each window's mean absolute error over its valid rows, if replay is prioritised."""
+def sequence_priorities(experience: Experience, errors: Tensor) -> Any:
+    """Each sequence's mean absolute error over its valid steps, if replay is prioritised."""
     if not isinstance(getattr(experience.batch_info, "importance_weights", ()), Tensor):
         return ()
     valid = experience.valid[: len(errors)]
@@ -78,31 +78,27 @@ def window_priorities(experience: Experience, errors: Tensor) -> Any:
 
 
 def reduce_losses(
-    experience: Experience,
-    loss_info: LossInfo,
-    bootstrap_rows: int = 1,
-    mean: Callable[[Tensor, Tensor], Tensor] = batch_mean,
+    experience: Experience, loss_info: LossInfo, bootstrap_rows: int = 1, mean: Callable[..., Tensor] = batch_mean
 ) -> dict[str, Tensor | None]:
-    """Each loss, weighted by any importance weights and averaged over the valid rows.
+    """Each loss, weighted by any importance weights and averaged over the valid steps.
 
     A loss with no name is ``loss``, and ``scalar_loss`` keeps that name. One given as ``()`` is ``None``.
     """
     length, width = experience.valid.shape
-    shapes = {(length - rows, width) for rows in (0, 1, bootstrap_rows)}
+    shapes = {(length - missing, width) for missing in (0, 1, bootstrap_rows)}
     weights = getattr(experience.batch_info, "importance_weights", ())
     losses: dict[str, Tensor | None] = {}
     for name, loss in (loss_info.loss if isinstance(loss_info.loss, dict) else {"loss": loss_info.loss}).items():
         if isinstance(loss, tuple) and not loss:
             losses[name] = None
-            continue
-        if not isinstance(loss, Tensor) or loss.shape not in shapes:
+        elif isinstance(loss, Tensor) and loss.shape in shapes:
+            losses[name] = mean(loss * weights if isinstance(weights, Tensor) else loss, experience.valid)
+        else:
             found = f"of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"as a {type(loss).__name__}"
             raise UserError(
                 f"calc_loss returned {name!r} {found}; it must be unreduced, {(length, width)} or "
-                f"{(length - 1, width)}. "
-                "A single number goes in scalar_loss."
+                f"{(length - 1, width)}. A single number goes in scalar_loss."
             )
-        losses[name] = mean(loss * weights if isinstance(weights, Tensor) else loss, experience.valid)
     if isinstance(loss_info.scalar_loss, Tensor):
         losses["scalar_loss"] = loss_info.scalar_loss.reshape(())
     return losses

@@ -16,19 +16,27 @@ def map_tensors(function: Callable[[Tensor], Tensor], nest: Nest) -> Nest:
     """Apply ``function`` to every tensor, the parameters of distributions included.
 
     Args:
-        function: from a tensor to a tensor.
+        function, nest: a function from a tensor to a tensor, and a nest of tensors and distributions.
     """
     tensors, build = take_apart(nest)
     return build([function(tensor) for tensor in tensors])
 
 
 def detach(nest: Nest) -> Nest:
-    """The same nest, cut from its graph."""
+    """The same nest, cut from its graph.
+
+    Args:
+        nest: of tensors and distributions.
+    """
     return map_tensors(Tensor.detach, nest)
 
 
 def concat(nests: Sequence[Nest], dim: int) -> Nest:
-    """Concatenate like nests."""
+    """Concatenate nests, tensor by tensor.
+
+    Args:
+        nests, dim: nests that have the same layout, and the dimension along which they are joined.
+    """
     return nests[0] if len(nests) == 1 else join(lambda column: torch.cat(column, dim), nests)
 
 
@@ -36,7 +44,7 @@ def split(nest: Nest, count: int, dim: int) -> list[Nest]:
     """The inverse of ``concat``, for ``count`` equal parts.
 
     Args:
-        count: the number of parts.
+        nest, count, dim: a nest, the number of parts, and the dimension along which each tensor is cut.
     """
     if count <= 1:
         return [nest] * count
@@ -45,7 +53,7 @@ def split(nest: Nest, count: int, dim: int) -> list[Nest]:
 
 
 def tensor_extend_zero(values: Tensor) -> Tensor:
-    """``[T, ...]`` in, ``[T+1, ...]`` out, with zeros in the last row.
+    """``[T, ...]`` in, ``[T+1, ...]`` out, with zeros in the last time step.
 
     Args:
         values: a tensor whose first dimension is time.

@@ -22,7 +22,7 @@ _Decay = Annotated[Schedule, Range(0, 1, below=True)]
 
 @configurable
 class Optimizer:
-    """The base of the rules.
+    """The base of the built-in optimizers. A subclass sets ``moment_names`` and defines ``apply``.
 
     Args:
         lr: the learning rate.
@@ -31,7 +31,7 @@ class Optimizer:
         clip_by_global_norm: false clips each tensor's gradient by itself.
     """
 
-    #: The tensors, shaped like a parameter, that the rule keeps besides its count of steps.
+    #: The tensors, shaped like a parameter, that the optimizer keeps besides its count of steps.
     moment_names: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
@@ -45,23 +45,23 @@ class Optimizer:
         self.gradient_clipping, self.clip_by_global_norm = gradient_clipping, clip_by_global_norm
 
     def scaled(self, factor: Callable[[], Any]) -> "Optimizer":
-        """This rule, with its learning rate multiplied by ``factor()`` at each step. It follows later changes."""
+        """This optimizer, with its learning rate multiplied by ``factor()`` at each step. It follows later changes."""
         scaled = object.__new__(type(self))
         vars(scaled).update(_source=self, _factor=factor, **self._scaled_settings(factor))
         return scaled
 
     def lineage(self) -> list["Optimizer"]:
-        """This rule, and those that it was ``scaled`` from."""
+        """This optimizer, and those that it was ``scaled`` from."""
         return [self, *self._source.lineage()] if "_source" in vars(self) else [self]
 
     def _scaled_settings(self, factor: Callable[[], Any]) -> dict[str, Any]:
-        return {"lr": functools.partial(_scaled_rate, self, factor)}
+        return {"lr": lambda: value_of(self.lr) * value_of(factor)}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._source, name) if "_source" in vars(self) else object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A name that the rule never reads would change nothing."""
+        """A name that the optimizer never reads would change nothing."""
         kind: type = type(self)
         if not is_users(kind) and name not in (known := _settings_of(kind)):
             raise UserError(f"{type(self).__name__} has no setting {name!r}. It has {', '.join(known)}.")
@@ -75,10 +75,6 @@ class Optimizer:
         if self.gradient_clipping is not None:
             for part in [gradients] if self.clip_by_global_norm else [[each] for each in gradients]:
                 _clip_together(part, value_of(self.gradient_clipping))
-
-
-def _scaled_rate(rule: Optimizer, factor: Callable[[], Any]) -> Any:
-    return value_of(rule.lr) * value_of(factor)
 
 
 @functools.cache
@@ -99,6 +95,7 @@ class Adam(Optimizer):
     """Adam, in torch's fused kernel.
 
     Args:
+        lr: the learning rate.
         betas: the decay, at each step, of the mean gradient and of its mean square.
         eps: added to the root of that mean square.
     """
@@ -126,7 +123,11 @@ class Adam(Optimizer):
 
 @configurable
 class AdamW(Adam):
-    """Adam with decoupled weight decay."""
+    """Adam with decoupled weight decay.
+
+    Args:
+        lr, weight_decay: the learning rate, and the share of each weight that a step at a rate of 1 takes off.
+    """
 
     _decouples_weight_decay = True
 
@@ -139,6 +140,7 @@ class RMSprop(Optimizer):
     """RMSprop, which divides the gradient by the root of its running mean square.
 
     Args:
+        lr: the learning rate.
         alpha: the decay of that mean square, at each step.
         eps: added to its root.
     """
@@ -165,6 +167,7 @@ class SGD(Optimizer):
     """Stochastic gradient descent.
 
     Args:
+        lr: the learning rate.
         momentum: the share of the last step's velocity that is kept.
     """
 
@@ -182,16 +185,18 @@ class SGD(Optimizer):
 
 
 class ParameterGroup:
-    """``loss`` names the one loss that moves these parameters. With no ``rule``, nothing does."""
+    """``loss`` names the one loss that moves these parameters. With no ``optimizer``, nothing does."""
 
-    def __init__(self, rule: Optimizer | None, parameters: Sequence[nn.Parameter], loss: str | None) -> None:
-        self.rule, self.parameters, self.loss = rule, list(parameters), loss
+    def __init__(self, optimizer: Optimizer | None, parameters: Sequence[nn.Parameter], loss: str | None) -> None:
+        self.optimizer, self.parameters, self.loss = optimizer, list(parameters), loss
         self.moments: dict[Tensor, dict[str, Tensor]] = {}
 
     def moments_of(self, parameter: Tensor) -> dict[str, Tensor]:
         moments = self.moments.get(parameter)
         if moments is None:
-            zeros = {name: torch.zeros_like(parameter) for name in (self.rule.moment_names if self.rule else ())}
+            zeros = {
+                name: torch.zeros_like(parameter) for name in (self.optimizer.moment_names if self.optimizer else ())
+            }
             moments = self.moments[parameter] = {"step": torch.zeros((), device=parameter.device), **zeros}
         return moments
 
@@ -203,8 +208,8 @@ class ParameterGroup:
         return self.moments
 
     def load(self, saved: Mapping[Tensor, Any]) -> None:
-        """Restore that state. A parameter that it lacks, or had under another rule, starts afresh."""
-        for moments in self.moments.values():  # In place, since a captured update holds these very tensors.
+        """Restore that state. A parameter that it lacks, or had under another optimizer, starts afresh."""
+        for moments in self.moments.values():  # In place, since others may hold these very tensors.
             for moment in moments.values():
                 moment.zero_()
         for parameter in self.parameters:
@@ -214,14 +219,14 @@ class ParameterGroup:
 
     def step(self) -> None:
         moved: list[Any] = [parameter for parameter in self.parameters if parameter.grad is not None]
-        if moved and self.rule:
+        if moved and self.optimizer:
             with torch.no_grad():
-                self.rule.clip([parameter.grad for parameter in moved])
+                self.optimizer.clip([parameter.grad for parameter in moved])
                 for dtype in dict.fromkeys([parameter.dtype for parameter in moved]):  # A fused kernel takes one.
                     alike = [parameter for parameter in moved if parameter.dtype == dtype]
                     own = [self.moments_of(parameter) for parameter in alike]
                     moments = {name: [each[name] for each in own] for name in own[0]}
-                    self.rule.apply(alike, [parameter.grad for parameter in alike], moments)
+                    self.optimizer.apply(alike, [parameter.grad for parameter in alike], moments)
 
 
 def minimize(groups: Sequence[ParameterGroup], losses: Mapping[str, Tensor | None]) -> None:
@@ -231,11 +236,11 @@ def minimize(groups: Sequence[ParameterGroup], losses: Mapping[str, Tensor | Non
     """
     followers: dict[str | None, list[Tensor]] = {}
     for group in groups:
-        if group.rule:
+        if group.optimizer:
             followers.setdefault(group.loss, []).extend(each for each in group.parameters if each.requires_grad)
             for parameter in group.parameters:
                 parameter.grad = None
-    if None not in followers and all(group.rule for group in groups):
+    if None not in followers and all(group.optimizer for group in groups):
         for own, loss in losses.items():
             if own not in followers and loss is not None and loss.requires_grad:
                 raise UserError(

@@ -1,8 +1,8 @@
-"""``TorchOptimizer``: any class of ``torch.optim``, or one written like them, as an update rule."""
+"""``TorchOptimizer``: any class of ``torch.optim``, or one written like them, as one of our optimizers."""
 
 import copy
-import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +14,7 @@ from alf_lite.errors import UserError, did_you_mean
 from alf_lite.optimizers.base import Optimizer, ParameterGroup
 from alf_lite.schedules import value_of
 
-#: One of our rules, or a class or function that makes a ``torch.optim.Optimizer`` from a list of parameters.
+#: One of our optimizers, or a class or function that makes a ``torch.optim.Optimizer`` from a list of parameters.
 OptimizerLike = Optimizer | Callable[..., torch.optim.Optimizer]
 
 _SHARED_WITH_MUON = ("lr", "weight_decay")
@@ -55,12 +55,8 @@ class TorchOptimizer(Optimizer):
         if lr is not None and "lr" in self.options:
             raise UserError("TorchOptimizer got both lr and options['lr']. Give only lr.")
 
-    @property
-    def factors(self) -> list[Callable[[], Any]]:
-        return [each._factor for each in self.lineage()[:-1]]
-
     def _scaled_settings(self, factor: Callable[[], Any]) -> dict[str, Any]:
-        return {}
+        return {}  # Its rate may be the class's own, so its group applies the factor.
 
 
 def as_optimizer(given: Any) -> Optimizer | None:
@@ -76,102 +72,94 @@ def as_optimizer(given: Any) -> Optimizer | None:
 
 
 class TorchGroup(ParameterGroup):
-    """A group that a ``torch.optim`` object moves. That object holds the moments."""
+    """A group that objects of ``torch.optim`` move. Those hold the moments."""
 
-    rule: TorchOptimizer
+    optimizer: TorchOptimizer
 
-    def __init__(self, rule: TorchOptimizer, parameters: Sequence[nn.Parameter], loss: str | None) -> None:
-        super().__init__(rule, parameters, loss)
-        self._options, self._kind = dict(rule.options), rule.optimizer_class
+    def __init__(self, optimizer: TorchOptimizer, parameters: Sequence[nn.Parameter], loss: str | None) -> None:
+        super().__init__(optimizer, parameters, loss)
+        self._options, self._kind = dict(optimizer.options), optimizer.optimizer_class
+        self._made: list[Any] = []
 
     def prepare(self) -> None:
-        _ = self._initial
+        if not self._made:
+            self._made = _made(self.optimizer, self.parameters)
+            self._initial = [copy.deepcopy({**own, "params": ()}) for each in self._made for own in each.param_groups]
 
     def state_by_parameter(self) -> dict[Tensor, Any]:
         """Settings come from the conf, so only those that the optimizer has changed by itself are kept."""
         found = {}
-        for (optimizer, group), initial in zip(self._groups, self._initial, strict=True):
-            changed = {
-                key: value
-                for key, value in group.items()
-                if key not in ("params", "lr") and repr(value) != repr(initial.get(key))
-            }
+        for made, group, initial in self._torch_groups():
+            keys = [key for key in group if key not in ("params", "lr") and repr(group[key]) != repr(initial.get(key))]
             for parameter in group["params"]:
-                state = dict(optimizer.state.get(parameter, {}))
-                found[parameter] = {"rule": type(optimizer).__name__, "state": state, "group": changed}
+                state, changed = dict(made.state.get(parameter, {})), {key: group[key] for key in keys}
+                found[parameter] = {"rule": type(made).__name__, "state": state, "group": changed}
         return found
 
     def load(self, saved: Mapping[Tensor, Any]) -> None:
         self.prepare()
-        for optimizer in self._optimizers:
-            whole = {"state": {}, "param_groups": optimizer.state_dict()["param_groups"]}
-            for group, packed in zip(optimizer.param_groups, whole["param_groups"], strict=True):
+        for made in self._made:
+            whole = {"state": {}, "param_groups": made.state_dict()["param_groups"]}
+            for group, packed in zip(made.param_groups, whole["param_groups"], strict=True):
                 for parameter, index in zip(group["params"], packed["params"], strict=True):
-                    if (own := saved.get(parameter, {})).get("rule") == type(optimizer).__name__:
+                    if (own := saved.get(parameter, {})).get("rule") == type(made).__name__:
                         whole["state"] |= {index: own["state"]} if own["state"] else {}
                         packed.update(own["group"])
-            optimizer.load_state_dict(whole)
+            made.load_state_dict(whole)
 
     def step(self) -> None:
-        gradients = [each.grad for each in self.parameters if each.grad is not None]
-        if not gradients:
+        if not (gradients := [each.grad for each in self.parameters if each.grad is not None]):
             return
-        rule = self.rule
-        self.prepare()
-        self._follow_options()
-        rule.clip(gradients)
-        for (_, group), initial in (
-            zip(self._groups, self._initial, strict=True) if rule.lr is not None or rule.factors else ()
-        ):
-            group["lr"] = float(initial["lr"] if rule.lr is None else value_of(rule.lr))
-            for factor in rule.factors:
-                group["lr"] *= float(factor())
-        for optimizer in self._optimizers:
-            if isinstance(optimizer, torch.optim.SparseAdam):
+        self._follow_settings()
+        self.optimizer.clip(gradients)
+        for made in self._made:
+            if isinstance(made, torch.optim.SparseAdam):
                 for each in self.parameters:
                     each.grad = None if each.grad is None else each.grad.to_sparse()
             # In a single iteration, LBFGS reads the gradient that is already there, and makes no use of the loss.
-            optimizer.step(*[lambda: 0.0] * isinstance(optimizer, torch.optim.LBFGS))
+            made.step(*[lambda: 0.0] * isinstance(made, torch.optim.LBFGS))
 
-    def _follow_options(self) -> None:
-        """Hand on the options that have been changed since the last step."""
-        if self.rule.optimizer_class is not self._kind:
+    def _follow_settings(self) -> None:
+        """Hand on the options that have been changed since the last step, and the present learning rate."""
+        groups, optimizer = self._torch_groups(), self.optimizer
+        if optimizer.optimizer_class is not self._kind:
             raise UserError("TorchOptimizer.optimizer_class cannot change. Set the algorithm's default_optimizer.")
-        for key, value in self.rule.options.items():
+        for key, value in optimizer.options.items():
             if value is not self._options.get(key):
-                if key not in (known := self._optimizers[0].defaults):
+                if key not in (known := self._made[0].defaults):
                     raise UserError(f"{self._kind!r} has no option {key!r}.{did_you_mean(key, known)}")
                 self._options[key] = value
-                for (optimizer, group), initial in zip(self._groups, self._initial, strict=True):
-                    if optimizer is self._optimizers[0] or key in _SHARED_WITH_MUON:
+                for made, group, initial in groups:
+                    if made is self._made[0] or key in _SHARED_WITH_MUON:
                         group[key] = initial[key] = value
+        factors = [float(each._factor()) for each in optimizer.lineage()[:-1]]
+        if optimizer.lr is not None or factors:
+            for _, group, initial in groups:
+                rate = initial["lr"] if optimizer.lr is None else value_of(optimizer.lr)
+                group["lr"] = math.prod(factors, start=float(rate))
 
-    @property
-    def _groups(self) -> list[tuple[Any, dict[str, Any]]]:
-        return [(optimizer, group) for optimizer in self._optimizers for group in optimizer.param_groups]
+    def _torch_groups(self) -> list[tuple[Any, dict[str, Any], dict[str, Any]]]:
+        """Each of torch's own parameter groups, with the object that has it and the settings that it began with."""
+        self.prepare()
+        groups = ((made, group) for made in self._made for group in made.param_groups)
+        return [(made, group, initial) for (made, group), initial in zip(groups, self._initial, strict=True)]
 
-    @functools.cached_property
-    def _initial(self) -> list[dict[str, Any]]:
-        return [copy.deepcopy({**group, "params": ()}) for _, group in self._groups]
 
-    @functools.cached_property
-    def _optimizers(self) -> list[Any]:
-        rule, make = self.rule, self.rule.optimizer_class
-        # A schedule is read at each step. Until then any rate will do, and some classes refuse 0.
-        options = rule.options | ({} if rule.lr is None else {"lr": 1e-3})
-        is_muon = getattr(make, "func", make) is torch.optim.Muon
-        others = [each for each in self.parameters if is_muon and each.ndim != 2]
-        own = [each for each in self.parameters if not is_muon or each.ndim == 2]
+def _made(optimizer: TorchOptimizer, parameters: Sequence[nn.Parameter]) -> list[torch.optim.Optimizer]:
+    make = optimizer.optimizer_class
+    # A schedule is read at each step. Until then any rate will do, and some classes refuse 0.
+    options = optimizer.options | ({} if optimizer.lr is None else {"lr": 1e-3})
+    is_muon, given = getattr(make, "func", make) is torch.optim.Muon, {**getattr(make, "keywords", {}), **options}
+    made = []
+    if own := [each for each in parameters if not is_muon or each.ndim == 2]:
         try:
-            made = [make(own, **options)] if own else []
+            made.append(make(own, **options))
         except (TypeError, ValueError) as error:
             raise UserError(f"the optimizer {make!r} could not be made: {error}") from error
-        given = {**getattr(make, "keywords", {}), **options}
-        for optimizer in made:
-            _check(optimizer, make, given)
-        if others:
-            made.append(torch.optim.AdamW(others, **{key: given[key] for key in _SHARED_WITH_MUON if key in given}))
-        return made
+        _check(made[0], make, given)
+    if others := [each for each in parameters if is_muon and each.ndim != 2]:
+        made.append(torch.optim.AdamW(others, **{key: given[key] for key in _SHARED_WITH_MUON if key in given}))
+    return made
 
 
 def _check(optimizer: Any, make: Any, given: Mapping[str, Any]) -> None:
@@ -183,6 +171,4 @@ def _check(optimizer: Any, make: Any, given: Mapping[str, Any]) -> None:
             raise UserError("an update gives LBFGS one gradient, so it takes one iteration. Leave max_iter out.")
         optimizer.param_groups[0]["max_iter"] = 1
     elif closure and closure.default is closure.empty:
-        raise UserError(
-            f"{type(optimizer).__name__} would compute the loss again, but an update gives it one gradient."
-        )
+        raise UserError(f"{type(optimizer).__name__} would compute the loss again, but an update gives one gradient.")

@@ -1,10 +1,11 @@
 """Which optimizer moves which parameter, in a tree of algorithms."""
 
 import enum
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from alf_lite.config.parameters import is_users
 from alf_lite.errors import UserError
@@ -19,48 +20,47 @@ class Default(enum.Enum):
 
 
 class Assignment(NamedTuple):
+    """What ``add_optimizer`` was given. The parameters that it gets become one ``ParameterGroup``."""
+
     optimizer: OptimizerLike | Default | None
     modules: list[nn.Module | nn.Parameter]
     loss: str | None
 
+    def parameters(self) -> list[nn.Parameter]:
+        parts = (part.parameters() if isinstance(part, nn.Module) else [part] for part in self.modules)
+        return [each for each in dict.fromkeys(itertools.chain(*parts)) if each.requires_grad]
+
+    def after(self, replaced: Mapping[Any, Any]) -> "Assignment":
+        """The same for the successors of what has been ``replaced``."""
+        modules = [new for part in self.modules if (new := replaced.get(part, part)) is not None]
+        return Assignment(_successor(self.optimizer, replaced), modules, self.loss)
+
+
+_Children = Sequence["Ownership"]
+
 
 class Ownership:
-    """A parameter goes to a child's optimizer, else to the first claim on it, else to the default."""
+    """A parameter goes to a child's optimizer, else to the first assignment that has it, else to the default."""
 
     def __init__(
-        self,
-        module: nn.Module,
-        claims: Sequence[Assignment],
-        default: OptimizerLike | None,
-        children: Sequence["Ownership"],
+        self, module: nn.Module, assignments: Sequence[Assignment], default: OptimizerLike | None, children: _Children
     ) -> None:
-        self._module, self._claims = module, list(claims)
+        self._module, self._assignments = module, list(assignments)
         self._is_root, self._first_names = False, set(dir(module))
-        self._rules: dict[Any, Optimizer | None] = {}
+        # The same one each time, since a callback may have changed the one that was made of a torch class.
+        self._optimizers: dict[Any, Optimizer | None] = {}
         self._assign(default, children)
 
-    def refresh(
-        self, replaced: Mapping[Any, Any], default: OptimizerLike | None, children: Sequence["Ownership"]
-    ) -> None:
-        """Assign the parameters as they are now. A claim passes to the successor of what has been ``replaced``.
-
-        A parameter keeps its moments, and a new one starts without.
-        """
-        saved = {each: state for group in self.groups for each, state in group.state_by_parameter().items()}
-        self._claims = [
-            Assignment(
-                _successor(optimizer, replaced),
-                [new for part in modules if (new := replaced.get(part, part)) is not None],
-                loss,
-            )
-            for optimizer, modules, loss in self._claims
-        ]
+    def refresh(self, replaced: Mapping[Any, Any], default: OptimizerLike | None, children: _Children) -> None:
+        """Assign the parameters as they are now. Each keeps its moments, and a new one starts without."""
+        saved = self._state_by_parameter()
+        self._assignments = [each.after(replaced) for each in self._assignments]
         for group in self._assign(default, children):
             group.load(saved)
         if self._is_root:
             self.check_complete()
 
-    def _assign(self, default: OptimizerLike | None, children: Sequence["Ownership"]) -> list[ParameterGroup]:
+    def _assign(self, default: OptimizerLike | None, children: _Children) -> list[ParameterGroup]:
         """Returns the groups that are not a child's."""
         module, own = self._module, list[ParameterGroup]()
         inherited = list(dict.fromkeys(group for child in children for group in child.groups))
@@ -69,58 +69,44 @@ class Ownership:
         if not is_users(type(module)):  # Its loss cannot use what a callback has attached, such as a copy of the actor.
             named = module.named_parameters(remove_duplicate=False)
             self._owned |= known - {each for path, each in named if path.partition(".")[0] in self._first_names}
-        for optimizer, modules, loss in [
-            *self._claims,
-            *([Assignment(Default.OPTIMIZER, [module], None)] if default else []),
-        ]:
-            if optimizer is Default.OPTIMIZER and not default:
+        for assignment in self._assignments + ([Assignment(Default.OPTIMIZER, [module], None)] if default else []):
+            (chosen, modules, loss), trained = assignment, assignment.parameters()
+            if chosen is Default.OPTIMIZER and not default:
                 raise UserError(f"{name} has no optimizer for its {loss}. Pass {loss}_optimizer= or optimizer=.")
-            rule = self._rule(default if optimizer is Default.OPTIMIZER else optimizer)
-            found = (
-                each for part in modules for each in (part.parameters() if isinstance(part, nn.Module) else [part])
-            )
-            trained = [each for each in dict.fromkeys(found) if each.requires_grad]
+            like = default if chosen is Default.OPTIMIZER else chosen
+            optimizer = self._optimizers.setdefault(like, as_optimizer(like))
             parameters = [each for each in trained if each not in self._owned]
             if not known.issuperset(parameters):
                 raise UserError(f"{name}.add_optimizer got a module that is not one of its attributes.")
-            if trained and not parameters and optimizer not in (Default.OPTIMIZER, None):
+            if trained and not parameters and chosen not in (Default.OPTIMIZER, None):
                 raise UserError(
                     f"{name}.add_optimizer got a {type(modules[0]).__name__} whose parameters all have an optimizer "
-                    "already, so the new one would move nothing. Pass it to the constructor of the algorithm that "
-                    "trains them."
+                    "already, so the new one would move nothing. Pass it to the algorithm that trains them."
                 )
             if parameters:
-                kind: Any = TorchGroup if isinstance(rule, TorchOptimizer) else ParameterGroup
-                own.append(kind(rule, parameters, loss))
+                kind: Any = TorchGroup if isinstance(optimizer, TorchOptimizer) else ParameterGroup
+                own.append(kind(optimizer, parameters, loss))
                 self._owned.update(parameters)
         self.groups: list[ParameterGroup] = inherited + own
         return own
 
-    def _rule(self, given: Any) -> Optimizer | None:
-        """The same rule each time, since a callback may have changed the one that was made of a torch class."""
-        if given not in self._rules:
-            self._rules[given] = as_optimizer(given)
-        return self._rules[given]
-
     def check_complete(self) -> None:
         """For the outermost algorithm, whose optimizer may take what the others leave."""
-        self._is_root = True
+        self._is_root, kind = True, type(self._module).__name__
         for group in self.groups:
             group.prepare()
-        orphans = [
-            name for name, each in self._module.named_parameters() if each.requires_grad and each not in self._owned
-        ]
-        if orphans:
-            raise UserError(
-                f"{type(self._module).__name__} has no optimizer for {', '.join(orphans[:4])}"
-                f"{', ...' * (len(orphans) > 4)}. "
-                "Pass optimizer=, or call add_optimizer."
-            )
+        named = self._module.named_parameters()
+        if orphans := [name for name, each in named if each.requires_grad and each not in self._owned]:
+            listed = ", ".join(orphans[:4]) + ", ..." * (len(orphans) > 4)
+            raise UserError(f"{kind} has no optimizer for {listed}. Pass optimizer=, or call add_optimizer.")
+
+    def _state_by_parameter(self) -> dict[Tensor, Any]:
+        return {each: state for group in self.groups for each, state in group.state_by_parameter().items()}
 
     def state_dict(self) -> dict[str, Any]:
         names: dict[Any, str] = {parameter: name for name, parameter in self._module.named_parameters()}
-        states = (item for group in self.groups for item in group.state_by_parameter().items())
-        return {names[each]: state for each, state in states if each in names}  # A callback may just have replaced one.
+        # A callback may just have replaced one.
+        return {names[each]: state for each, state in self._state_by_parameter().items() if each in names}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         saved: dict[Any, Any] = {each: state[name] for name, each in self._module.named_parameters() if name in state}

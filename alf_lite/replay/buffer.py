@@ -1,4 +1,4 @@
-"""``ReplayBuffer``: a ring of raw steps for each environment, sampled as ``[T, B]`` windows."""
+"""``ReplayBuffer``: a ring of raw steps for each environment, sampled as ``[T, B]`` sequences."""
 
 import functools
 from typing import Any
@@ -10,7 +10,7 @@ from alf_lite.compile import markers
 from alf_lite.data_structures import BatchInfo, Experience, StepType
 from alf_lite.errors import UserError
 from alf_lite.ops import devices, tensors
-from alf_lite.ops.sequences import take_rows
+from alf_lite.ops.sequences import gathered
 from alf_lite.replay.priorities import Priorities
 from alf_lite.system.machine import check_fits
 
@@ -18,18 +18,16 @@ _REMEDY = "Lower TrainerConfig.replay_buffer_length, or on a GPU set TrainerConf
 
 
 class ReplayBuffer:
-    """A *position* counts the rows ever added; row ``position % capacity`` of the storage holds it.
+    """A *position* counts the time steps ever added, and lies at ``position % capacity`` in the storage.
 
-    Each step is stored once: its successor is the next row, and a frame stack is rebuilt from the
-    ``history`` rows that come in front of a sampled window. The first rows decide the layout.
+    Each step is stored once: its successor is the next one, and a frame stack is rebuilt from the ``history`` steps
+    that come in front of a sampled sequence. The first steps decide the layout.
 
     Args:
-        num_envs: the width of what is added.
-        capacity: rows kept for each environment.
-        window: rows in a sampled window.
-        history: further rows in front of it.
-        priority_exponent: sample windows in proportion to this power of their priority, not uniformly.
-        burn_in, length: the first ``burn_in`` rows of a window have no loss, and the next ``length`` have one.
+        num_envs, capacity: the width of what is added, and the time steps that are kept for each environment.
+        window, history: the time steps in a sampled sequence, and further ones in front of it.
+        priority_exponent: sample sequences in proportion to this power of their priority, not uniformly.
+        burn_in, length: the first ``burn_in`` steps of a sequence have no loss, and the next ``length`` have one.
         device: where the steps are kept.
     """
 
@@ -47,62 +45,51 @@ class ReplayBuffer:
         if capacity < window + history:
             raise UserError(f"replay_buffer_length is {capacity}, but one sample spans {window + history} steps.")
         self.num_envs, self.capacity, self.window, self.history = num_envs, capacity, window, history
-        self.device = torch.device(device)
-        self.position = 0
-        #: The rows of a sampled batch that have a loss.
+        self.device, self.position = torch.device(device), 0
+        #: The steps of a sampled batch that have a loss.
         self.trained = slice(history + burn_in, history + burn_in + length)
-        self.priorities = (
-            None if priority_exponent is None else Priorities(capacity * num_envs, priority_exponent, self.device)
-        )
+        size = capacity * num_envs
+        self.priorities = None if priority_exponent is None else Priorities(size, priority_exponent, self.device)
         self._offsets = torch.arange(-history, window, device=self.device)[:, None]
         self._storage: list[Tensor] = []
         self._saved: list[Tensor] = []
         self._last_added: Experience | None = None
 
     @property
-    def oldest(self) -> int:
-        return max(0, self.position - self.capacity)
-
-    @property
     def starts(self) -> range:
-        """The positions at which a whole window, with its history, can be read."""
-        return range(self.oldest and self.oldest + self.history, self.position - self.window + 1)
+        """The positions at which a whole sequence, with its history, can be read."""
+        oldest = self.position - self.capacity
+        return range(oldest + self.history if oldest > 0 else 0, self.position - self.window + 1)
 
     @property
     def is_ready(self) -> bool:
-        """Whether it has a window to draw."""
+        """Whether it has a sequence to draw."""
         return bool(self.starts)
 
     @property
     def weight(self) -> float:
-        """The sum of all windows' sampling weights."""
+        """The sum of all sequences' sampling weights."""
         return self.priorities.total if self.priorities else float(len(self.starts) * self.num_envs)
-
-    @property
-    def stored(self) -> Experience:
-        """The storage itself, with leaves of ``[capacity * num_envs, ...]``, addressed by ``slots``."""
-        return self._stored
 
     def slots(self, positions: Tensor, env_ids: Tensor) -> Tensor:
         return env_ids.add(positions % self.capacity, alpha=self.num_envs)
 
     def add(self, experience: Experience, priorities: Tensor | None = None) -> None:
-        """Append ``[T, num_envs]`` rows, and give the newest windows these ``[N, num_envs]`` priorities."""
-        if experience is not self._last_added:  # A captured collector hands over the same tensors each time.
+        """Append ``[T, num_envs]`` steps, and give the newest sequences these ``[N, num_envs]`` priorities."""
+        if experience is not self._last_added:  # A rollout may hand over the same tensors each time.
             self.prepare(experience)
             leaves, _ = tensors.take_apart(experience._replace(valid=(), batch_info=()))
-            if leaves[0].device != self._storage[0].device:
-                self._last_added, self._leaves = None, [*map(_quick_to_write, devices.moved(leaves, self.device))]
-            else:
-                self._last_added, self._leaves = experience, [*map(_quick_to_write, leaves)]
+            is_here = leaves[0].device == self._storage[0].device
+            self._last_added = experience if is_here else None
+            self._leaves = [*map(_quick_to_write, leaves if is_here else devices.moved(leaves, self.device))]
         leaves, before = self._leaves, self.starts
         length = len(leaves[0])
         done = max(0, length - self.capacity)
         while done < length:
-            row = (self.position + done) % self.capacity
-            count = min(length - done, self.capacity - row)
-            for rows, leaf in zip(self._rows, leaves, strict=True):
-                rows[row : row + count] = leaf if count == length else leaf[done : done + count]
+            start = (self.position + done) % self.capacity
+            count = min(length - done, self.capacity - start)
+            for ring, leaf in zip(self._rings, leaves, strict=True):
+                ring[start : start + count] = leaf if count == length else leaf[done : done + count]
             done += count
         self.position += length
         if self.priorities:
@@ -113,16 +100,16 @@ class ReplayBuffer:
                 self.priorities.update(self._slots_in(newest), priorities[-len(newest) :].flatten().to(self.device))
 
     def cut_off_episodes(self) -> None:
-        """End the open episodes at the newest row, because what is added next will not follow it."""
+        """End the open episodes at the newest step, because what is added next will not follow it."""
         if self._storage and self.position:
             self._storage[0].view(self.capacity, -1)[(self.position - 1) % self.capacity].fill_(StepType.LAST)
 
     def sample(self, batch_size: int, importance_exponent: float = 1.0) -> Experience:
-        """``[history + window, batch_size]`` rows; importance weights are relative to the batch's largest."""
+        """``[history + window, batch_size]`` steps; importance weights are relative to the batch's largest."""
         return with_importance_weights(self.draw(batch_size), self.trained, importance_exponent)
 
     def draw(self, batch_size: int) -> Experience:
-        """The same, with each window's sampling weight in the place of its importance weight."""
+        """The same, with each sequence's sampling weight in the place of its importance weight."""
         if self.priorities is None:
             picks = markers.on_host(functools.partial(self._pick, batch_size))
             return self.windows(BatchInfo(picks % self.num_envs, picks // self.num_envs))
@@ -133,7 +120,7 @@ class ReplayBuffer:
 
     def _first_start(self) -> int:
         if not (starts := self.starts):
-            raise UserError(f"the replay buffer has {self.position} rows, but one sample needs {self.window}.")
+            raise UserError(f"the replay buffer has {self.position} steps, but one sample needs {self.window}.")
         return starts.start
 
     def _pick(self, count: int) -> Tensor:
@@ -141,26 +128,20 @@ class ReplayBuffer:
         return torch.randint(low, high, (count,), device=self.device)
 
     def windows(self, where: BatchInfo) -> Experience:
-        """The windows that start at these positions, with their history."""
+        """The sequences that start at these positions, with their history."""
         positions = where.positions + self._offsets
-        return self._read(positions.clamp_(min=0) if self.history else positions, where.env_ids)._replace(
-            batch_info=where
-        )
+        batch = self._read(positions.clamp_(min=0) if self.history else positions, where.env_ids)
+        return batch._replace(batch_info=where)
 
     def everything(self) -> Experience:
-        """All rows in order, with ``history`` rows in front."""
+        """All steps in order, with ``history`` steps in front."""
         positions = torch.arange(self.starts.start - self.history, self.position, device=self.device).clamp(min=0)
         return self._read(positions[:, None], torch.arange(self.num_envs, device=self.device))
 
     def update_priorities(self, where: BatchInfo, priorities: Tensor) -> None:
         if self.priorities:
-            self.priorities.update(
-                self.slots(where.positions, where.env_ids).to(self.device), priorities.to(self.device)
-            )
-
-    def refuse_diverged(self) -> None:
-        if self.priorities:
-            self.priorities.refuse_diverged()
+            slots = self.slots(where.positions, where.env_ids)
+            self.priorities.update(slots.to(self.device), priorities.to(self.device))
 
     def state_dict(self) -> dict[str, Any]:
         filled = min(self.position, self.capacity) * self.num_envs
@@ -186,47 +167,45 @@ class ReplayBuffer:
             self.priorities.restore(state.get("priorities"), self._slots_in(self.starts))
 
     def prepare(self, example: Experience) -> None:
-        """Allocate for rows like these, and take in what was loaded."""
-        if not self._storage:
-            self._allocate(*tensors.take_apart(example._replace(valid=(), batch_info=())))
-
-    def _allocate(self, leaves: list[Tensor], build: Any) -> None:
+        """Allocate for steps like these, and take in what was loaded."""
+        if self._storage:
+            return
+        leaves, self._build = tensors.take_apart(example._replace(valid=(), batch_info=()))
         size = self.capacity * self.num_envs
         check_buffer_fits(size, step_bytes := sum(leaf[0, 0].nbytes for leaf in leaves), self.device)
         try:
-            self._storage = [
-                torch.empty((size, *leaf.shape[2:]), dtype=leaf.dtype, device=self.device) for leaf in leaves
-            ]
+            self._storage = [leaf.new_empty((size, *leaf.shape[2:]), device=self.device) for leaf in leaves]
         except RuntimeError as error:  # A limit on the process, or another process, can leave less than there is.
             if "memory" not in str(error):
                 raise
             needs = f"the replay buffer needs {size * step_bytes / 1e9:,.1f} GB"
             raise UserError(f"{needs}, more than this process can get on {self.device}. {_REMEDY}") from None
-        self._view_rows()
-        self._build, self._stored = build, build(self._storage)
+        self._view_rings()
+        #: The storage itself, with leaves of ``[capacity * num_envs, ...]``, addressed by ``slots``.
+        self.stored: Experience = self._build(self._storage)
         self._take_saved()
 
-    def _view_rows(self) -> None:
-        self._rows = [_quick_to_write(leaf.unflatten(0, (self.capacity, self.num_envs))) for leaf in self._storage]
+    def _view_rings(self) -> None:
+        self._rings = [_quick_to_write(leaf.unflatten(0, (self.capacity, self.num_envs))) for leaf in self._storage]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Copying parts a NumPy view from its tensor, so a copy makes its own views."""
         vars(self).update(state, _last_added=None)
-        self._view_rows()
+        self._view_rings()
 
     def _take_saved(self) -> None:
         saved, self._saved = self._saved, []
         if saved and [leaf.shape[1:] for leaf in saved] != [leaf.shape[1:] for leaf in self._storage]:
             raise UserError("the saved replay buffer holds other fields than this conf stores. Restore the old conf.")
-        for leaf, rows in zip(self._storage, saved, strict=False):
-            leaf[: len(rows)] = rows
+        for leaf, filled in zip(self._storage, saved, strict=False):
+            leaf[: len(filled)] = filled
 
     def _read(self, positions: Tensor, env_ids: Tensor) -> Experience:
-        return self._build(take_rows(self._storage, self.slots(positions, env_ids)))
+        return self._build(gathered(self._storage, self.slots(positions, env_ids)))
 
     def _slots_in(self, positions: range) -> Tensor:
-        rows = torch.arange(positions.start, max(positions.start, positions.stop), device=self.device)
-        return self.slots(rows[:, None], torch.arange(self.num_envs, device=self.device)).flatten()
+        times = torch.arange(positions.start, max(positions.start, positions.stop), device=self.device)
+        return self.slots(times[:, None], torch.arange(self.num_envs, device=self.device)).flatten()
 
 
 def _quick_to_write(leaf: Tensor) -> Any:
@@ -235,11 +214,11 @@ def _quick_to_write(leaf: Tensor) -> Any:
 
 
 def with_importance_weights(drawn: Experience, trained: slice, exponent: float) -> Experience:
-    """Turn the sampling weights of drawn windows, which may come from several buffers, into importance weights."""
+    """Turn the sampling weights of drawn sequences, which may come from several buffers, into importance weights."""
     weights = drawn.batch_info.importance_weights
     if not isinstance(weights, Tensor):
         return drawn
-    # A window with only LAST rows to train has a tiny priority, which must not set the scale.
+    # A sequence with only LAST steps to train has a tiny priority, which must not set the scale.
     least = torch.where((drawn.step_type[trained] == StepType.LAST).all(0), weights.max(), weights).min()
     importance = (least / weights).clamp(max=1) ** exponent
     return drawn._replace(batch_info=drawn.batch_info._replace(importance_weights=importance.float()))
@@ -250,9 +229,9 @@ def check_buffer_fits(steps: int, step_bytes: int, device: torch.device) -> None
 
 
 class BlockBuffer(ReplayBuffer):
-    """Rows arrive in blocks that do not follow each other. A window that would span two has a weight of 0.
+    """Steps arrive in blocks that do not follow each other. A sequence that would span two has a weight of 0.
 
-    A block opens with the rows that came before it from the same collector, so that no window is lost.
+    A block opens with the steps that came before it from the same collector, so that no sequence is lost.
     """
 
     priorities: Priorities
@@ -264,24 +243,22 @@ class BlockBuffer(ReplayBuffer):
 
     @property
     def overlap(self) -> int:
-        """How many of a collector's last rows its next block repeats."""
+        """How many of a collector's last steps its next block repeats."""
         return self.history + self.window - 1
 
     @property
     def is_ready(self) -> bool:
         return self.weight > 0
 
-    def add_block(self, rows: Experience, repeated: int, priorities: Tensor | None) -> None:
-        """The first ``repeated`` rows ended an earlier block, which has the windows that lie within them."""
+    def add_block(self, block: Experience, repeated: int, priorities: Tensor | None) -> None:
+        """The first ``repeated`` steps ended an earlier block, which has the sequences that lie within them."""
         spanning, own = self.starts.stop, self.position + max(0, repeated + 1 - self.window)
-        self.add(rows, priorities)
+        self.add(block, priorities)
         self.priorities.remove(self._slots_in(range(max(spanning, self.starts.start), min(own, self.starts.stop))))
 
     def draw(self, batch_size: int) -> Experience:
         batch = super().draw(batch_size)
-        return (
-            batch._replace(batch_info=batch.batch_info._replace(importance_weights=())) if self._is_uniform else batch
-        )
+        return batch._replace(batch_info=BatchInfo(*batch.batch_info[:2])) if self._is_uniform else batch
 
     def state_dict(self) -> dict[str, Any]:
         state = {**super().state_dict(), "span": [self.history, self.window], "excluded": self.priorities.weights == 0}
@@ -290,7 +267,7 @@ class BlockBuffer(ReplayBuffer):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = {name: part for name, part in state.items() if not (self._is_uniform and name == "priorities")}
         if state.pop("span", span := [self.history, self.window]) != span:
-            raise UserError("the saved replay buffer was filled for windows of another length. Restore the old conf.")
+            raise UserError("the saved replay buffer was filled for sequences of another length. Restore the old conf.")
         excluded = state.pop("excluded", None)
         super().load_state_dict(state)
         if excluded is not None:

@@ -27,6 +27,11 @@ from alf_lite.specs import BoundedTensorSpec, TensorSpec
 FORMAT_VERSION = 2
 _MAX_HEADER_BYTES = 4096
 _MAX_SPECS_CHARACTERS = 2_000_000
+_MAX_STEPS = 10_000_000
+# An unsquashed Gaussian overshoots its bounds, but on average by less than this share of their range.
+_MAX_OVERSHOOT = 0.5
+# A short episode's average is noisy, so it counts as this many steps.
+_LEAST_STEPS_AVERAGED = 10
 
 
 class LazyArray(NamedTuple):
@@ -43,6 +48,8 @@ class LazyArray(NamedTuple):
 
 #: For each array's name, a function that looks at its header.
 OpenEpisode = Mapping[str, Callable[[], LazyArray]]
+#: Those of an observation, an action and a reward. Without the last, rewards keep the shape that they have.
+StepSpecs = tuple[Nest, Nest, TensorSpec | None]
 
 
 def episode_files(source: Path) -> list[Path]:
@@ -88,9 +95,8 @@ def open_episode(file: Path) -> Iterator[OpenEpisode]:
                     raise ValueError(f"it has {name!r} twice")
                 arrays[name] = functools.partial(_header, archive, member)
             if "format_version" in arrays and (version := number_in(arrays, "format_version")) > FORMAT_VERSION:
-                raise UserError(
-                    f"{file} has format version {version}; this alf_lite reads up to {FORMAT_VERSION}. Upgrade it."
-                )
+                known = f"this alf_lite reads up to {FORMAT_VERSION}"
+                raise UserError(f"{file} has format version {version}; {known}. Upgrade it.")
             yield arrays
 
 
@@ -130,26 +136,13 @@ def _header(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> LazyArray:
     if dtype.hasobject:
         raise ValueError(f"{member.filename} holds pickled objects. Save each entry as its own array of numbers")
     if min(shape, default=0) < 0 or head.tell() + array.nbytes != member.file_size:
-        raise ValueError(f"{member.filename} claims the shape {shape}, but has {member.file_size:,} bytes")
+        raise ValueError(f"{member.filename} states the shape {shape}, but has {member.file_size:,} bytes")
     return array
 
 
-_MAX_STEPS = 10_000_000
-# An unsquashed Gaussian overshoots its bounds, but on average by less than this share of their range.
-_MAX_OVERSHOOT = 0.5
-# A short episode's average is noisy, so it counts as this many steps.
-_LEAST_STEPS_AVERAGED = 10
-
-
-def steps_of(
-    name: str,
-    arrays: OpenEpisode,
-    observation_spec: Nest,
-    action_spec: Nest,
-    reward_spec: TensorSpec | None,
-    max_bytes: int,
-) -> Experience:
-    """``[T + 1]`` rows for ``T`` steps. Without a ``reward_spec``, rewards keep the shape that they have."""
+def steps_of(name: str, arrays: OpenEpisode, step_specs: StepSpecs, max_bytes: int) -> Experience:
+    """``[T + 1]`` time steps for ``T`` transitions."""
+    observation_spec, action_spec, reward_spec = step_specs
     if missing := [field for field in ("reward", "terminated") if field not in arrays]:
         raise UserError(f"{name} lacks {' and '.join(map(repr, missing))}.")
     if not (shape := arrays["reward"]().shape):
@@ -169,13 +162,8 @@ def steps_of(
             f"{name} has {length:,} steps and unpacks to {size / 1e9:,.1f} GB. An episode may have {_MAX_STEPS:,} "
             f"steps and, with this memory, {max_bytes / 1e9:,.1f} GB. Split it into shorter ones."
         )
-    fields = {
-        root: nest.pack_sequence_as(
-            spec,
-            [_tensor(f"{name}: {path}", arrays[path](), leaf) for path, leaf in nest.flatten_with_paths(spec, root)],
-        )
-        for root, (spec, _) in wanted.items()
-    }
+    layout = {root: spec for root, (spec, _) in wanted.items()}
+    fields = nest.map_structure_with_paths(lambda path, leaf: _tensor(f"{name}: {path}", arrays[path](), leaf), layout)
     if "specs" not in arrays:  # Where a file states its bounds, those are compared.
         nest.map_structure(lambda action, spec: _check_units(name, action, spec), fields["action"], action_spec)
 
@@ -198,17 +186,17 @@ def steps_of(
 def _checked_size(name: str, arrays: OpenEpisode, wanted: dict[str, tuple[Nest, tuple[int, ...]]]) -> int:
     """The bytes that reading will take. It looks only at headers, and refuses those that do not fit."""
     size = 0
-    for root, (spec, rows) in wanted.items():
+    for root, (spec, outer) in wanted.items():
         for path, leaf in nest.flatten_with_paths(spec, root):
             array = arrays[path]() if path in arrays else None
             is_text = array and (root, array.dtype.kind, leaf.dtype, leaf.ndim) == ("observation", "U", torch.int64, 1)
-            shape = rows if is_text else (*rows, *leaf.shape)
+            shape = outer if is_text else (*outer, *leaf.shape)
             if not array or array.shape != shape:
                 found = array.shape if array else "missing"
                 raise UserError(f"{name} does not fit this environment: {path} is {found}, not {shape}.")
             if array.dtype.kind not in "biuf" and not is_text:
                 raise UserError(f"{name}: {path} holds something other than numbers, of the dtype {array.dtype!s:.80}.")
-            size += max(array.nbytes, math.prod(rows) * leaf.numel * leaf.dtype.itemsize)
+            size += max(array.nbytes, math.prod(outer) * leaf.numel * leaf.dtype.itemsize)
     return size
 
 
@@ -222,9 +210,7 @@ def _tensor(name: str, array: LazyArray, spec: TensorSpec) -> torch.Tensor:
         if stray := stray_value(values, spec.minimum, spec.maximum):
             raise UserError(f"{name} holds {stray}.")
     with np.errstate(all="ignore"):  # NumPy has no bfloat16, whose range is that of float32.
-        cast = values.astype(
-            np.float32 if spec.dtype == torch.bfloat16 else str(spec.dtype).removeprefix("torch."), "C"
-        )
+        cast = values.astype(str(spec.dtype).removeprefix("torch.").replace("bfloat16", "float32"), "C")
     if not (kept := cast == values if spec.is_discrete else np.isfinite(cast)).all():
         raise UserError(f"{name} holds {values[~kept][0]!s}, which {cast.dtype} cannot hold.")
     return torch.from_numpy(cast).to(spec.dtype)

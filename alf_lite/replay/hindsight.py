@@ -9,7 +9,7 @@ from torch import Tensor
 from alf_lite.config.arguments import Share, configurable, one_of
 from alf_lite.data_structures import Experience, StepType
 from alf_lite.errors import UserError
-from alf_lite.ops.sequences import episode_start_rows
+from alf_lite.ops.sequences import episode_starts
 from alf_lite.ops.tensors import where
 from alf_lite.replay.buffer import ReplayBuffer
 
@@ -25,12 +25,12 @@ class GoalJudge(Protocol):
 
 @configurable
 class Hindsight:
-    """Relabels a share of the sampled windows: their goal, rewards and terminations.
+    """Relabels a share of the sampled sequences: their goal, rewards and terminations.
 
     Args:
         strategy: ``future`` takes the goal achieved on a random step of the episode after the trained ones, and
             ``final`` on its last stored step.
-        proportion: the share that is relabelled. Each episode in a window has its own chance and its own goal.
+        proportion: the share that is relabelled. Each episode in a sequence has its own chance and its own goal.
         achieved_goal_field, desired_goal_field: keys of the dict observation.
     """
 
@@ -54,22 +54,21 @@ class Hindsight:
             raise UserError("hindsight needs an environment with judge_goals(achieved, desired).")
 
     def relabel(self, batch: Experience, buffer: ReplayBuffer, judge: GoalJudge, anchor: int) -> Experience:
-        """Relabel the episodes that pass through the trained rows of each window, the first of which is ``anchor``."""
+        """Relabel the episodes that pass through each sequence's trained steps, the first of which is ``anchor``."""
         chosen, goal = self._new_goals(batch, buffer, anchor)
         achieved, desired = batch.observation[self.achieved_goal_field], batch.observation[self.desired_goal_field]
         relabelled = where(chosen, goal, desired)
-        verdicts = judge.judge_goals(
-            torch.cat([achieved, achieved]).flatten(0, 1), torch.cat([relabelled, desired]).flatten(0, 1)
-        )
+        pairs = torch.cat([achieved, achieved]).flatten(0, 1), torch.cat([relabelled, desired]).flatten(0, 1)
+        verdicts = judge.judge_goals(*pairs)
         rewards, (ends_now, ended_by_goal) = (each.unflatten(0, (2, *chosen.shape)) for each in verdicts)
         self._compare_with_stored(batch, rewards, ended_by_goal)
         # An episode that ended by reaching its old goal is now only truncated there.
         discount = torch.where(ends_now, 0.0, torch.where(ended_by_goal & batch.is_last(), 1.0, batch.discount))
         earned = chosen & ~batch.is_first()
         # Nothing follows the step that reaches the new goal, until the next episode starts.
-        rows = torch.arange(len(chosen), device=chosen.device)[:, None]
-        reached_at = torch.where(earned & ends_now & (rows >= anchor), rows, -1).cummax(0).values
-        is_over = reached_at >= episode_start_rows(batch.is_first())
+        times = torch.arange(len(chosen), device=chosen.device)[:, None]
+        reached_at = torch.where(earned & ends_now & (times >= anchor), times, -1).cummax(0).values
+        is_over = reached_at >= episode_starts(batch.is_first())
         return batch._replace(
             step_type=batch.step_type.masked_fill(is_over, StepType.LAST),
             observation={**batch.observation, self.desired_goal_field: relabelled},
@@ -78,7 +77,7 @@ class Hindsight:
         )
 
     def _new_goals(self, batch: Experience, buffer: ReplayBuffer, anchor: int) -> tuple[Tensor, Tensor]:
-        """For each row, whether it is relabelled, and with which goal."""
+        """For each step, whether it is relabelled, and with which goal."""
         length, (env_ids, starts, _) = buffer.trained.stop - buffer.trained.start, batch.batch_info
         offsets = torch.arange(len(batch.step_type), device=starts.device)
         episode = batch.is_first().cumsum(0)
@@ -94,7 +93,7 @@ class Hindsight:
             ends = ends - (draw_for_each_episode() * (ends - (first + length) + 1).clamp(min=0)).long()
         goal = buffer.stored.observation[self.achieved_goal_field][buffer.slots(ends, env_ids)]
         chosen = draw_for_each_episode() < self.proportion
-        # A row before or after the trained ones follows the nearest of those, if it is of the same episode.
+        # A step before or after the trained ones follows the nearest of those, if it is of the same episode.
         nearest = (offsets - anchor).clamp(0, length - 1)
         return chosen[nearest] & (episode == episode[anchor + nearest]), goal[nearest]
 
@@ -108,7 +107,7 @@ class Hindsight:
         self._most_judged = max(self._most_judged, float(rewards.max()))
         judged, paid = (each.reshape(*ended.shape, -1) for each in (rewards[1], batch.reward))
         differs = ~batch.is_first() & ~torch.isclose(judged, paid, rtol=_TOLERANCE, atol=_TOLERANCE).all(-1)
-        # A row that follows a LAST is no step, even where cutting its episode off has made it a LAST too.
+        # What follows a LAST is no transition, even where cutting its episode off has made it a LAST too.
         is_beyond = ((paid < self._least_judged) | (paid > self._most_judged)).any(-1)[1:] & ~batch.is_last()[:-1]
         wrong = differs | (ended & batch.is_mid())
         is_common = self._comparisons_left > 0 and wrong.sum() > max(2, 0.02 * wrong.numel())
@@ -127,15 +126,13 @@ class Hindsight:
 
 
 def _episode_ends(buffer: ReplayBuffer, positions: Tensor, env_ids: Tensor) -> Tensor:
-    """The first LAST at or after each position, or the newest row. Each pass looks twice as far."""
+    """The first LAST at or after each position, or the newest step. Each pass looks twice as far."""
     ends, newest, width = positions.clone(), buffer.position - 1, _SEARCH_WIDTH
     searching = torch.arange(len(ends), device=ends.device)
     while len(searching):
         ahead = (ends[searching, None] + torch.arange(width, device=ends.device)).clamp(max=newest)
-        stops = (buffer.stored.step_type[buffer.slots(ahead, env_ids[searching, None])] == StepType.LAST) | (
-            ahead == newest
-        )
-        found, offset = stops.max(1)
+        is_last = buffer.stored.step_type[buffer.slots(ahead, env_ids[searching, None])] == StepType.LAST
+        found, offset = (is_last | (ahead == newest)).max(1)
         ends[searching] += torch.where(found, offset, width)
         searching, width = searching[~found], 2 * width
     return ends

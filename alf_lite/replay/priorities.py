@@ -7,7 +7,6 @@ from torch import Tensor
 
 from alf_lite.errors import UserError
 from alf_lite.ops import devices
-from alf_lite.ops.devices import widest_float
 
 # A wide tree has few levels, and each level is a handful of tensor operations for the whole batch.
 _FAN_OUT = 32
@@ -21,7 +20,7 @@ class Priorities:
     def __init__(self, size: int, exponent: float, device: torch.device) -> None:
         self._exponent, self._size = exponent, size
         self._levels: list[Tensor] = []
-        dtype = widest_float(device)
+        dtype = devices.widest_float(device)
         while size > _TOP_SIZE:
             size = -(-size // _FAN_OUT)
             self._levels.append(torch.zeros(size * _FAN_OUT, dtype=dtype, device=device))
@@ -53,9 +52,7 @@ class Priorities:
     def refuse_diverged(self) -> None:
         """A weight that was not finite stays in ``_largest``, so a device need not be waited for at each update."""
         if not self._largest.isfinite():
-            raise UserError(
-                "training diverged: a replay priority is not finite. Try a lower learning rate, or --debug."
-            )
+            raise UserError("training diverged: a replay priority is not finite. Try a lower lr, or --debug.")
 
     def sample(self, count: int) -> tuple[Tensor, Tensor]:
         """Slots drawn in proportion to their weights, and those weights."""
@@ -87,7 +84,6 @@ class Priorities:
             # Sums are taken afresh, so rounding errors cannot build up.
             for below, above in zip(self._levels, self._levels[1:], strict=False):
                 slots = slots // _FAN_OUT
-                slots = (
-                    slots.unique_consecutive() if len(slots) > _TOP_SIZE and devices.is_free_to_read(slots) else slots
-                )
+                if len(slots) > _TOP_SIZE and devices.is_free_to_read(slots):
+                    slots = slots.unique_consecutive()
                 above[slots] = below.view(-1, _FAN_OUT).index_select(0, slots).sum(1)

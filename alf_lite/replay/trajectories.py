@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,9 +15,10 @@ from alf_lite.data_structures import LOST_OBSERVATION, AlgStep, Experience, Step
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.ops import tensors
-from alf_lite.replay.episode_files import FORMAT_VERSION, episode_files, number_in, open_episode, steps_of
+from alf_lite.replay.episode_files import FORMAT_VERSION, StepSpecs, episode_files, number_in, open_episode, steps_of
 from alf_lite.replay.minari_datasets import MinariEpisodes
 from alf_lite.specs import TensorSpec
+from alf_lite.system.files import replacing
 from alf_lite.system.machine import memory_of
 
 #: Reading takes a few copies, so an episode, or a dataset that is held whole, may fill only this share of the memory.
@@ -52,8 +52,8 @@ class TrajectoryBuilder:
         return ended
 
 
-def _joined(rows: list[dict[str, np.ndarray]], is_lost: bool) -> Arrays:
-    columns = {path: np.stack([row[path] for row in rows]) for path in rows[0]}
+def _joined(steps: list[dict[str, np.ndarray]], is_lost: bool) -> Arrays:
+    columns = {path: np.stack([step[path] for step in steps]) for path in steps[0]}
     discount = columns.pop("discount")
     # The optional arrays come first, so that a damaged archive cannot lose only them.
     episode = {LOST_OBSERVATION: np.array(True)} if is_lost else {}
@@ -93,41 +93,25 @@ class TrajectoryWriter:
         """Write a whole episode, given as the format's arrays."""
         version = FORMAT_VERSION if {"discount", LOST_OBSERVATION} & episode.keys() else 1
         arrays: dict[str, Any] = {"format_version": version, **self._specs, **episode}
-        partial = self._folder / f".{uuid.uuid4().hex}.partial"
-        try:
-            with partial.open("xb") as file:
-                np.savez_compressed(file, allow_pickle=False, **arrays)
-            while not _take_name(partial, self._folder / f"episode-{next(self._numbers):06d}.npz"):
-                pass
-        finally:
-            partial.unlink(missing_ok=True)
-
-
-def _take_name(file: Path, name: Path) -> bool:
-    """Whether the name was free. Unlike a rename, a link never replaces what another writer has just put there."""
-    try:
-        os.link(file, name)
-    except OSError:  # Either the name is taken, or this file system has no links.
-        if os.path.lexists(name):
-            return False
-        file.rename(name)
-    return True
+        for number in self._numbers:
+            name = self._folder / f"episode-{number:06d}.npz"
+            with contextlib.suppress(FileExistsError), replacing(name, exist_ok=False) as path, path.open("xb") as file:
+                return np.savez_compressed(file, allow_pickle=False, **arrays)
 
 
 def load_trajectories(path: str | os.PathLike[str], observation_spec: Nest, action_spec: Nest) -> Experience:
-    """The episodes of a folder, one file or a local Minari dataset, end to end as ``[N, 1]`` rows.
+    """The episodes of a folder, one file or a local Minari dataset, end to end as ``[N, 1]`` time steps.
 
     Args:
         path: the folder or file, or the dataset's id.
+        observation_spec, action_spec: the environment's, which the episodes must fit.
     """
-    first = episode_reader(path, observation_spec, action_spec, None)[0](0)
-    read, count = episode_reader(path, observation_spec, action_spec, TensorSpec(first.reward.shape[2:]))
+    first = episode_reader(path, (observation_spec, action_spec, None))[0](0)
+    read, count = episode_reader(path, (observation_spec, action_spec, TensorSpec(first.reward.shape[2:])))
     return tensors.concat([first, *map(read, range(1, count))], 0)
 
 
-def episode_reader(
-    path: str | os.PathLike[str], observation_spec: Nest, action_spec: Nest, reward_spec: TensorSpec | None
-) -> tuple[Callable[[int], Experience], int]:
+def episode_reader(path: str | os.PathLike[str], step_specs: StepSpecs) -> tuple[Callable[[int], Experience], int]:
     """A function that reads one of those episodes from disk, given its index, and the number of episodes."""
     dataset, max_bytes = MinariEpisodes.at(path), int(SHARE_OF_MEMORY * memory_of(torch.device("cpu")))
     places: Sequence[Any] = dataset.episode_ids if dataset else episode_files(Path(path))
@@ -136,7 +120,7 @@ def episode_reader(
         place = places[index]
         with dataset.open(place, max_bytes) if dataset else open_episode(place) as arrays:
             name = f"{path} episode {place}" if dataset else str(place)
-            steps = steps_of(name, arrays, observation_spec, action_spec, reward_spec, max_bytes)
+            steps = steps_of(name, arrays, step_specs, max_bytes)
         return tensors.map_tensors(lambda leaf: leaf[:, None], steps)
 
     if not places:

@@ -1,4 +1,4 @@
-"""``BatchSource``, the unrolls that it takes in, and the windows that it hands out."""
+"""``BatchSource``, the unrolls that it takes in, and the layout of the sequences that it hands out."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -10,12 +10,13 @@ from alf_lite.config.trainer_config import TrainerConfig
 from alf_lite.data_structures import Experience, LossInfo
 from alf_lite.nest import Nest
 from alf_lite.ops.sequences import select_rows
+from alf_lite.transformers.base import SequentialDataTransformer
 
 
 class Origin(NamedTuple):
     """The collector that some of an unroll's columns came from, and whether they follow its last ones.
 
-    ``priorities``, ``[N, B]``, are for the newest replay windows that end in those columns.
+    ``priorities``, ``[N, B]``, are for the newest replay sequences that end in those columns.
     """
 
     rank: int = 0
@@ -24,11 +25,11 @@ class Origin(NamedTuple):
 
 
 class Unroll(NamedTuple):
-    """``length`` steps of its own, and one more row if it was collected to bootstrap.
+    """``length`` steps of its own, and one more if it was collected to bootstrap.
 
     ``raw`` is as the environment gave it, and ``experience`` as the algorithm saw it. ``train_info`` is
     ``experience.rollout_info`` with its graph, where one was recorded. ``origins`` share the columns equally. Where
-    they took different numbers of steps, ``lengths`` has each one's, and its further rows only fill the unroll up.
+    they took different numbers of steps, ``lengths`` has each one's, and its further steps only fill the unroll up.
     """
 
     raw: Experience
@@ -39,12 +40,12 @@ class Unroll(NamedTuple):
     lengths: tuple[int, ...] = ()
 
     def executed(self) -> Experience:
-        """The raw steps, without the row that opens the next unroll."""
+        """The raw steps, without the one that opens the next unroll."""
         return self.raw if self.raw.valid.shape[0] == self.length else select_rows(self.raw, slice(self.length))
 
 
 class Window(NamedTuple):
-    """A batch's rows: ``burn_in`` that warm the state up, ``length`` to train, and ``bootstrap`` for the targets."""
+    """A sequence's time steps: ``burn_in`` that warm the state up, ``length`` to train, and ``bootstrap`` more."""
 
     burn_in: int
     length: int
@@ -59,9 +60,9 @@ class Window(NamedTuple):
         return sum(self)
 
     def trained(self, device: torch.device) -> Tensor:
-        """A ``[rows, 1]`` mask of the rows that have a loss."""
-        rows = torch.arange(self.rows, device=device)[:, None]
-        return (rows >= self.burn_in) & (rows < self.burn_in + self.length)
+        """A ``[T, 1]`` mask of the time steps that have a loss."""
+        times = torch.arange(self.rows, device=device)[:, None]
+        return (times >= self.burn_in) & (times < self.burn_in + self.length)
 
 
 class Trainable(Protocol):
@@ -71,7 +72,7 @@ class Trainable(Protocol):
     env: Any
     bootstrap_rows: int
     train_state_spec: Nest
-    data_transformer: Any
+    data_transformer: SequentialDataTransformer
 
     @property
     def device(self) -> torch.device: ...
@@ -86,9 +87,12 @@ class BatchSource:
 
     This base class is the on-policy source: its one batch is the unroll. Name a subclass as
     ``TrainerConfig.batch_source``, or among an algorithm's ``batch_sources()``.
+
+    Args:
+        algorithm, config, env: the ``Algorithm`` that trains, the run's ``TrainerConfig``, and its environment.
     """
 
-    #: False: an unroll arrives preprocessed, with a last row that only bootstraps. True: it has no such row, the
+    #: False: an unroll arrives preprocessed, with a last step that only bootstraps. True: it has no such step, the
     #: source calls ``preprocess_experience`` on what it hands out, and checkpoints hold its ``state_dict``.
     keeps_steps = False
 
@@ -105,11 +109,6 @@ class BatchSource:
     def batches(self) -> Iterable[Experience]:
         """This iteration's ``[T, B]`` batches, with ``valid`` set."""
         return [self.unroll.experience] if type(self).plans is BatchSource.plans else map(self.cut, self.plans())
-
-    @property
-    def is_traceable(self) -> bool:
-        """Whether ``cut`` and ``feedback`` may be compiled with the update."""
-        return False
 
     def plans(self) -> Iterable[Nest]:
         """For each of this iteration's batches, the tensors that it is cut from; by default the batch itself."""

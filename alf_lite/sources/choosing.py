@@ -7,9 +7,11 @@ from typing import Any
 from torch import nn
 
 from alf_lite import nest
+from alf_lite.config import conf
 from alf_lite.config.trainer_config import TrainerConfig, changed, num_collectors
 from alf_lite.context import model_version_of
 from alf_lite.errors import UserError, did_you_mean
+from alf_lite.networks import state_spec_of
 from alf_lite.replay.buffer import check_buffer_fits
 from alf_lite.sources.base import BatchSource, Trainable, Window
 from alf_lite.sources.epochs import Epochs
@@ -17,13 +19,100 @@ from alf_lite.sources.replay import Dataset, Replay, WholeBuffer
 from alf_lite.sources.stores import replay_device_of, shards_of
 from alf_lite.system.machine import check_fits
 
-# The tensor objects of one row of an unroll take at least this much, whatever they hold.
-_ROW_BYTES = 2000
+SOURCES: dict[str, type[BatchSource]] = {
+    "unroll": BatchSource,
+    "epochs": Epochs,
+    "buffer": WholeBuffer,
+    "replay": Replay,
+    "dataset": Dataset,
+}
+_CUT_BATCHES = "epochs", "buffer", "replay", "dataset"
+#: The settings that only some sources read.
+_READ_BY = {
+    "priority_replay": ("replay",),
+    "demonstrations": ("replay",),
+    "hindsight": ("replay", "dataset"),
+    "dataset": ("dataset",),
+}
+#: The same, for those that size, place or pace a source. Mixed policies share them, and each takes what it reads.
+_SIZES = {
+    "replay_buffer_length": ("replay", "buffer"),
+    "replay_device": ("replay", "buffer", "dataset"),
+    "max_replay_ratio": ("replay",),
+    **dict.fromkeys(("mini_batch_size", "mini_batch_length", "num_updates_per_train_iter"), _CUT_BATCHES),
+}
+# The tensor objects of one time step of an unroll take at least this much, whatever they hold.
+_STEP_BYTES = 2000
 
 _log = logging.getLogger(__name__)
 
 
-def check(kind: type[BatchSource], algorithm: Trainable, config: TrainerConfig, env: Any) -> None:
+def source_for(algorithm: Trainable, config: TrainerConfig, env: Any) -> BatchSource:
+    """Refuses a source that the algorithm cannot learn from, and settings that the source would ignore."""
+    declared, name = algorithm.batch_sources(), _name_in(config, algorithm.is_on_policy())
+    for own in (*declared, name):
+        if callable(own):
+            return own(algorithm, config, env)
+    if name not in SOURCES:
+        known = f"a BatchSource class or one of {list(SOURCES)}"
+        raise UserError(f"TrainerConfig.batch_source must be {known}, not {name!r}.{did_you_mean(str(name), SOURCES)}")
+    learns_from = f"{algorithm.name} learns from {' or '.join(map(repr, declared))}"
+    if name not in declared:
+        raise UserError(f"{learns_from}, but TrainerConfig asks for {name!r}.")
+    for option, readers in (_READ_BY | _SIZES).items():
+        if name not in readers and _is_asked_of(name, option, config):
+            remedy = f"Set TrainerConfig.batch_source = {readers[0]!r}, or" if readers[0] in declared else ""
+            if (name, option) == ("dataset", "replay_buffer_length"):
+                remedy = "Set TrainerConfig.dataset_buffer_length, and"
+            problem = f"TrainerConfig.{option} needs batches from {readers[0]!r}, not {name!r}."
+            raise UserError(f"{problem} {remedy or f'{learns_from}, so'} leave {option} out.")
+    _check_limits(SOURCES[name], config, env)
+    _check_sizes(SOURCES[name], algorithm, config, env)
+    return SOURCES[name](algorithm, config, env)
+
+
+def share_replay_settings(policies: Sequence[Any]) -> None:
+    """Of policies that inherit one config, those that do not read a setting leave it to those that do."""
+    names = [_name_in(policy.config, policy.is_on_policy()) for policy in policies]
+    for option, readers in _SIZES.items():
+        for policy, name in zip(policies, names, strict=True):
+            if name in SOURCES and name not in readers and any(each in readers for each in names):
+                setattr(policy.config, option, _default(option))
+
+
+def _name_in(config: TrainerConfig, on_policy: bool) -> Any:
+    if config.batch_source:
+        return next((name for name, kind in SOURCES.items() if kind is config.batch_source), config.batch_source)
+    if config.dataset or on_policy:
+        return "dataset" if config.dataset else "unroll"
+    if config.whole_replay_buffer_training:
+        return "epochs" if config.clear_replay_buffer else "buffer"
+    return "replay"
+
+
+def _is_asked_of(source: str, option: str, config: TrainerConfig) -> bool:
+    """Whether a setting that the source does not read asks for something that it does not do."""
+    value, default = getattr(config, option), _default(option)
+    if (value or default) == default or (option, value) == ("num_updates_per_train_iter", 1):
+        return False
+    if _SIZES.get(option) is _CUT_BATCHES or (source, option) == ("dataset", "replay_buffer_length"):
+        # A line of a file may be meant for the source that a later choice of algorithm or dataset has replaced.
+        arguments = {each.key for each in conf.bindings_of(conf.in_force()) if not each.is_from_a_file}
+        if f"TrainerConfig.{option}" not in arguments:
+            return False
+    return option in _READ_BY or not _predates_the_limits(config)
+
+
+def _default(option: str) -> Any:
+    return TrainerConfig.__dataclass_fields__[option].default
+
+
+def _predates_the_limits(config: TrainerConfig) -> bool:
+    """Whether this resumes a run from before model version 3, which must go on with the settings that it has."""
+    return model_version_of(changed(config, init_from=None)) < 3
+
+
+def _check_limits(kind: type[BatchSource], config: TrainerConfig, env: Any) -> None:
     if config.data_parallel and config.complete_episodes and kind is not BatchSource:
         raise UserError("several learners cannot run epochs over complete_episodes, whose lengths differ.")
     if kind is WholeBuffer and config.collectors:
@@ -33,34 +122,12 @@ def check(kind: type[BatchSource], algorithm: Trainable, config: TrainerConfig, 
             raise UserError("training on a dataset needs a path as TrainerConfig.dataset, and no collectors.")
         if config.num_env_steps and not (config.num_iterations or config.max_seconds):
             raise UserError("a dataset takes no environment steps. Set TrainerConfig.num_iterations or max_seconds.")
-    else:
-        _check_warm_up(kind, config, env)
-    _check_sizes(kind, algorithm, config, env)
-
-
-def began_without_these_limits(config: TrainerConfig) -> bool:
-    """Whether this resumes a run from before model version 3, which must go on with the settings that it has."""
-    return model_version_of(changed(config, init_from=None)) < 3
-
-
-def _is_recurrent(algorithm: Trainable) -> bool:
-    """State that no weights produce, such as a counter, needs no training."""
-    stateful = (
-        module
-        for module in algorithm.modules()
-        if isinstance(module, nn.RNNBase | nn.RNNCellBase) or not nest.is_empty(getattr(module, "state_spec", ()))
-    )
-    trains = any(weight.requires_grad for module in stateful for weight in module.parameters())
-    return trains and not nest.is_empty(algorithm.train_state_spec)
-
-
-def _check_warm_up(kind: type[BatchSource], config: TrainerConfig, env: Any) -> None:
+        return
     problem = f"TrainerConfig.initial_collect_steps is {config.initial_collect_steps:,}, so no update would come within"
     if 0 < config.num_env_steps < config.initial_collect_steps:
         raise UserError(f"{problem} num_env_steps = {config.num_env_steps:,}. Lower the one, or raise the other.")
-    steps = config.num_iterations * config.unroll_length * env.batch_size
     is_known = kind.keeps_steps and not (config.collectors or config.data_parallel or config.complete_episodes)
-    if is_known and 0 < steps < config.initial_collect_steps:
+    if is_known and 0 < config.num_iterations * config.unroll_length * env.batch_size < config.initial_collect_steps:
         _log.warning("%s num_iterations = %d.", problem, config.num_iterations)
 
 
@@ -68,16 +135,16 @@ def _check_sizes(kind: type[BatchSource], algorithm: Trainable, config: TrainerC
     """These are lower bounds: only observations and actions are counted."""
     specs = nest.flatten((env.observation_spec(), env.action_spec(), env.action_spec()))
     step_bytes, device = sum(spec.numel * spec.dtype.itemsize for spec in specs), algorithm.device
-    width = env.batch_size * num_collectors(config)
     if kind in (Replay, WholeBuffer):
-        place = replay_device_of(config, device)
-        check_buffer_fits(env.batch_size * shards_of(config)[0] * config.replay_buffer_length, step_bytes, place)
+        steps = env.batch_size * shards_of(config)[0] * config.replay_buffer_length
+        check_buffer_fits(steps, step_bytes, replay_device_of(config, device))
     steps = max(config.unroll_length * env.batch_size, 0 if kind.keeps_steps else config.initial_collect_steps)
     remedy = "Lower TrainerConfig.unroll_length or initial_collect_steps."
-    check_fits("an unroll", steps, step_bytes + _ROW_BYTES // env.batch_size, device, remedy)
+    check_fits("an unroll", steps, step_bytes + _STEP_BYTES // env.batch_size, device, remedy)
     if kind is not BatchSource:
+        width = env.batch_size * num_collectors(config)
         window, size = Window.of(config, algorithm), config.mini_batch_size or width
-        if window.burn_in + window.length == 1 and _is_recurrent(algorithm) and not began_without_these_limits(config):
+        if window.burn_in + window.length == 1 and _is_recurrent(algorithm) and not _predates_the_limits(config):
             raise UserError(
                 f"{algorithm.name} has recurrent state, which sequences of one step cannot train. Raise "
                 "TrainerConfig.mini_batch_length, for example to 8, and lower mini_batch_size by that factor."
@@ -88,75 +155,9 @@ def _check_sizes(kind: type[BatchSource], algorithm: Trainable, config: TrainerC
         check_fits("a minibatch", size * window.rows, step_bytes, device, remedy)
 
 
-SOURCES: dict[str, type[BatchSource]] = {
-    "unroll": BatchSource,
-    "epochs": Epochs,
-    "buffer": WholeBuffer,
-    "replay": Replay,
-    "dataset": Dataset,
-}
-#: The settings that only some sources read.
-_READ_BY = {
-    "priority_replay": ("replay",),
-    "demonstrations": ("replay",),
-    "hindsight": ("replay", "dataset"),
-    "dataset": ("dataset",),
-}
-#: The same, for those that size, place or pace replay. Mixed policies share them, and each takes what it reads.
-_OF_REPLAY = {
-    "replay_buffer_length": ("replay", "buffer", "dataset"),
-    "replay_device": ("replay", "buffer", "dataset"),
-    "max_replay_ratio": ("replay",),
-}
-
-
-def source_for(algorithm: Trainable, config: TrainerConfig, env: Any) -> BatchSource:
-    """Refuses a source that the algorithm cannot learn from, and settings that the source would ignore."""
-    declared = algorithm.batch_sources()
-    name = _name_in(config, algorithm.is_on_policy())
-    for own in (*declared, name):
-        if callable(own):
-            return own(algorithm, config, env)
-    if name not in SOURCES:
-        raise UserError(
-            f"TrainerConfig.batch_source must be a BatchSource class or one of {list(SOURCES)}, not {name!r}."
-            f"{did_you_mean(str(name), SOURCES)}"
-        )
-    learns_from = f"{algorithm.name} learns from {' or '.join(map(repr, declared))}"
-    if name not in declared:
-        raise UserError(f"{learns_from}, but TrainerConfig asks for {name!r}.")
-    for option, readers in (_READ_BY | _OF_REPLAY).items():
-        is_ignored = (getattr(config, option) or _default(option)) != _default(option) and name not in readers
-        if is_ignored and not (option in _OF_REPLAY and began_without_these_limits(config)):
-            remedy = f"Set TrainerConfig.batch_source = {readers[0]!r}" if readers[0] in declared else learns_from
-            raise UserError(
-                f"TrainerConfig.{option} needs batches from {readers[0]!r}, not {name!r}. {remedy}"
-                f"{', or' if readers[0] in declared else ', so'} leave {option} at {_default(option)}."
-            )
-    check(SOURCES[name], algorithm, config, env)
-    return SOURCES[name](algorithm, config, env)
-
-
-def share_replay_settings(policies: Sequence[Any]) -> None:
-    """Of policies that inherit one config, those that do not read a setting leave it to those that do."""
-    names = [_name_in(policy.config, policy.is_on_policy()) for policy in policies]
-    for option, readers in _OF_REPLAY.items():
-        for policy, name in zip(policies, names, strict=True):
-            if name in SOURCES and name not in readers and any(each in readers for each in names):
-                setattr(policy.config, option, _default(option))
-
-
-def _default(option: str) -> Any:
-    return TrainerConfig.__dataclass_fields__[option].default
-
-
-def _name_in(config: TrainerConfig, on_policy: bool) -> Any:
-    if config.batch_source or config.dataset:
-        return next(
-            (name for name, kind in SOURCES.items() if kind is config.batch_source), config.batch_source or "dataset"
-        )
-    if on_policy:
-        return "unroll"
-    if config.whole_replay_buffer_training:
-        return "epochs" if config.clear_replay_buffer else "buffer"
-    return "replay"
+def _is_recurrent(algorithm: Trainable) -> bool:
+    """State that no weights produce, such as a counter, needs no training."""
+    cells, modules = (nn.RNNBase, nn.RNNCellBase), algorithm.modules()
+    stateful = (each for each in modules if isinstance(each, cells) or not nest.is_empty(state_spec_of(each)))
+    trains = any(weight.requires_grad for module in stateful for weight in module.parameters())
+    return trains and not nest.is_empty(algorithm.train_state_spec)

@@ -1,6 +1,7 @@
 """The sources that read stored steps: sampled replay, epochs over all of replay, and a dataset."""
 
-from collections.abc import Iterable
+import operator
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -8,45 +9,45 @@ from torch import Tensor
 
 from alf_lite import context
 from alf_lite.compile import markers
-from alf_lite.config.parameters import is_built_in
-from alf_lite.config.trainer_config import TrainerConfig
+from alf_lite.config.trainer_config import Paths, TrainerConfig
 from alf_lite.data_structures import BatchInfo, Experience, LossInfo, StepType
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.ops import tensors
 from alf_lite.sources.base import BatchSource, Trainable, Unroll, Window
 from alf_lite.sources.epochs import Epochs, Minibatch
-from alf_lite.sources.stores import Rewrite, Shards, Store, episode_stores, joined
+from alf_lite.sources.stores import Episodes, Shards, Store, joined, weights_of
 from alf_lite.system import learners
+
+_BATCH_SETTINGS = operator.attrgetter("mini_batch_size", "mini_batch_length", "burn_in_length")
 
 
 class Sampled(BatchSource):
-    """``num_updates_per_train_iter`` batches, in each of which every store fills its number of windows."""
+    """``num_updates_per_train_iter`` batches, in each of which every store fills its number of sequences."""
 
     keeps_steps = True
     stores: dict[Store, int]
 
-    def __init__(self, algorithm: Trainable, config: TrainerConfig, env: Any) -> None:
+    def __init__(self, algorithm: Trainable, config: TrainerConfig, env: Any, paths: Paths | None) -> None:
+        """``paths`` are those of the recorded episodes that it draws on."""
         super().__init__(algorithm, config, env)
-        self.window, self.batch_size = Window.of(config, algorithm), config.mini_batch_size or env.batch_size
-        self._trained_rows = self.window.trained(algorithm.device)
-        self._rewrites: list[Rewrite] = []
-        if hindsight := config.hindsight:
-            hindsight.check(env.observation_spec(), env)
-            first = algorithm.data_transformer.history_length + self.window.burn_in
-            self._rewrites.append(lambda batch, buffer: hindsight.relabel(batch, buffer, env, first))
+        self.window, self._settings = Window.of(config, algorithm), _BATCH_SETTINGS(config)
+        self._trained_steps = self.window.trained(algorithm.device)
+        if config.hindsight:
+            config.hindsight.check(env.observation_spec(), env)
+        weights = weights_of(paths or {})
+        self._episodes = {Episodes(path, algorithm, config, self.window): weight for path, weight in weights.items()}
 
     def prepare(self, example: Experience) -> None:
         for store in self.stores:
             store.prepare(example)
 
-    @property
-    def is_traceable(self) -> bool:
-        """Hindsight asks the environment for its rewards."""
-        is_ours = is_built_in([self])
-        return is_ours and not self._rewrites and all(store.is_traceable for store in self.stores)
-
     def plans(self) -> Iterable[Nest]:
+        if (settings := _BATCH_SETTINGS(self.config)) != self._settings:
+            if settings[1:] != self._settings[1:]:
+                raise UserError("replay fixes mini_batch_length and burn_in_length at the start. Set them in the conf.")
+            self._settings = settings
+            self._divide_batch()
         updates = self.config.num_updates_per_train_iter
         for store, count in self.stores.items():
             store.refresh(count * updates)
@@ -62,26 +63,32 @@ class Sampled(BatchSource):
     def sample(self) -> Experience:
         batch = joined([store.sample(count) for store, count in self.stores.items() if count])
         batch = next(iter(self.stores)).transformed(batch)
-        return batch._replace(valid=self._trained_rows & (batch.step_type != StepType.LAST))
+        return batch._replace(valid=self._trained_steps & (batch.step_type != StepType.LAST))
+
+    def _divide_batch(self) -> None:
+        """Set ``batch_size``, and each store's part of it."""
+        self.batch_size = self.config.mini_batch_size or self.env.batch_size
+        self.stores = _divided(self.batch_size, self._episodes)
 
 
 class Replay(Sampled):
-    """Windows of the run's own steps, and then those of any demonstrations."""
+    """Sequences of the run's own steps, and then those of any demonstrations."""
 
     def __init__(self, algorithm: Trainable, config: TrainerConfig, env: Any) -> None:
-        super().__init__(algorithm, config, env)
-        arguments = algorithm, config, self.window, self._rewrites
-        shown = round(config.demonstration_share * self.batch_size) if config.demonstrations else 0
-        if config.demonstrations and config.demonstration_share and not shown:
+        super().__init__(algorithm, config, env, config.demonstrations)
+        self.shards = Shards(algorithm, config, self.window)
+        self._steps_added = self._steps_sampled = 0
+        self._divide_batch()
+
+    def _divide_batch(self) -> None:
+        self.batch_size = self.config.mini_batch_size or self.env.batch_size
+        share = self.config.demonstration_share if self._episodes else 0
+        if not (shown := round(share * self.batch_size)) and share:
             raise UserError(
-                f"TrainerConfig.demonstration_share leaves no window of a batch of {self.batch_size} to the "
+                f"TrainerConfig.demonstration_share leaves no sequence of a batch of {self.batch_size} to the "
                 "demonstrations. Raise it, or mini_batch_size."
             )
-        self.shards = Shards(*arguments)
-        self.stores = {self.shards: self.batch_size - shown}
-        if config.demonstrations:
-            self.stores.update(episode_stores(config.demonstrations, shown, *arguments).items())
-        self._steps_added = self._steps_sampled = 0
+        self.stores = {self.shards: self.batch_size - shown, **_divided(shown, self._episodes)}
 
     def add(self, unroll: Unroll) -> None:
         steps = unroll.executed()
@@ -112,14 +119,14 @@ class Replay(Sampled):
                 raise UserError("priority_replay needs calc_loss to return a priority of shape [B].")
             where = BatchInfo(batch.batch_info.env_ids[:own], batch.batch_info.positions[:own])
             priorities = loss_info.priority[:own]
-            if self._rewrites:  # A window that relabelling left with nothing to train has more to give next time.
+            if self.config.hindsight:  # A sequence that was left with nothing to train has more to give next time.
                 priorities = torch.where(batch.valid[:, :own].any(0), priorities, priorities.mean())
             self.shards.update_priorities(where, priorities)
 
     def statistics(self) -> dict[str, Any]:
         """Steps sampled for each step added, since this process started."""
-        for buffer in self.shards.buffers:
-            buffer.refuse_diverged()
+        for priorities in filter(None, (buffer.priorities for buffer in self.shards.buffers)):
+            priorities.refuse_diverged()
         return {"replay_ratio": self._steps_sampled / max(self._steps_added, 1)}
 
     def state_dict(self) -> dict[str, Any]:
@@ -130,13 +137,11 @@ class Replay(Sampled):
 
 
 class Dataset(Sampled):
-    """Windows of ``TrainerConfig.dataset`` alone. A new run first fits its normalisers to all of it."""
+    """Sequences of ``TrainerConfig.dataset`` alone. A new run first fits its normalisers to all of it."""
 
     def __init__(self, algorithm: Trainable, config: TrainerConfig, env: Any) -> None:
-        super().__init__(algorithm, config, env)
-        arguments = algorithm, config, self.window, self._rewrites
-        self._episodes = episode_stores(config.dataset or "", self.batch_size, *arguments)
-        self.stores = {store: count for store, count in self._episodes.items()}
+        super().__init__(algorithm, config, env, config.dataset)
+        self._divide_batch()
 
     def add(self, unroll: Unroll) -> None:
         """The unroll has no step, and only shows the fields that the algorithm stores."""
@@ -176,6 +181,19 @@ class WholeBuffer(Epochs):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.shards.load_state_dict(state)
+
+
+def _divided(count: int, weights: Mapping[Episodes, float]) -> dict[Store, int]:
+    """Each one's part of ``count`` sequences. The largest remainders are rounded up."""
+    exact = {store: count * weight / sum(weights.values()) for store, weight in weights.items()}
+    counts: dict[Store, int] = {store: int(share) for store, share in exact.items()}
+    for store in sorted(exact, key=lambda store: counts[store] - exact[store])[: count - sum(counts.values())]:
+        counts[store] += 1
+    for path in (store.path for store in exact if count and not counts[store]):
+        raise UserError(
+            f"{path} would get none of a batch's {count} recorded sequences. Raise its weight or the batch."
+        )
+    return counts
 
 
 def _all_can_train(shards: Shards) -> bool:

@@ -2,14 +2,14 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from alf_lite import nest
-from alf_lite.config.trainer_config import TrainerConfig, num_collectors
+from alf_lite.config.trainer_config import Paths, TrainerConfig, num_collectors
 from alf_lite.data_structures import BatchInfo, Experience, StepType
 from alf_lite.errors import UserError
 from alf_lite.ops import devices, tensors
@@ -21,47 +21,41 @@ from alf_lite.schedules import value_of
 from alf_lite.sources.base import Origin, Trainable, Window
 from alf_lite.system.machine import memory_of, resolve_device
 
-#: Changes windows that were just drawn from a buffer, as hindsight does.
-Rewrite = Callable[[Experience, ReplayBuffer], Experience]
+# A streamed step is trained on this many times, on average, before it leaves the buffer.
+_USES = 4
+
+_log = logging.getLogger(__name__)
 
 
 class Store:
-    """Hands out windows of raw steps, with the transformers' history in front."""
+    """Hands out sequences of raw steps, with the transformers' history in front."""
 
     buffer: ReplayBuffer
 
-    def __init__(
-        self, algorithm: Trainable, config: TrainerConfig, window: Window, rewrites: Sequence[Rewrite] = ()
-    ) -> None:
-        self._config, self._window, self._rewrites = config, window, rewrites
+    def __init__(self, algorithm: Trainable, config: TrainerConfig, window: Window) -> None:
+        self._config, self._window, self._env, self._hindsight = config, window, algorithm.env, config.hindsight
         self._transformer, self._training_device = algorithm.data_transformer, algorithm.device
         self._device = replay_device_of(config, algorithm.device)
         self._history = self._transformer.history_length
-
-    @property
-    def is_traceable(self) -> bool:
-        """Whether sampling may be captured with the update."""
-        return self._device == self._training_device
 
     def prepare(self, example: Experience) -> None:
         """Allocate for steps like these, and refuse loaded ones that have other fields."""
         raise NotImplementedError
 
     def refresh(self, sampled: int) -> None:
-        """Called before each iteration's batches, which take that many windows from it."""
+        """Called before each iteration's batches, which take that many sequences from it."""
 
     def sample(self, count: int) -> Experience:
         raise NotImplementedError
 
     def transformed(self, batch: Experience) -> Experience:
-        """Raw windows as the algorithm would see them now: on its device, and without their history."""
+        """Raw sequences as the algorithm would see them now: on its device, and without their history."""
         if self._device != self._training_device:
             batch = devices.moved(batch, self._training_device)
         batch = self._transformer.transform_experience(batch)
-        if history := self._history:
-            rows = tensors.map_tensors(lambda leaf: leaf[history:], batch._replace(batch_info=()))
-            batch = rows._replace(batch_info=batch.batch_info)
-        return batch
+        if not (history := self._history):
+            return batch
+        return select_rows(batch._replace(batch_info=()), slice(history, None))._replace(batch_info=batch.batch_info)
 
     def _new_buffer(self, width: int, capacity: int, exponent: float | None = None, kind: Any = ReplayBuffer) -> Any:
         window = self._window
@@ -69,9 +63,7 @@ class Store:
 
     def _draw(self, buffer: ReplayBuffer, count: int) -> Experience:
         batch = buffer.draw(count)
-        for rewrite in self._rewrites:
-            batch = rewrite(batch, buffer)
-        return batch
+        return self._hindsight.relabel(batch, buffer, self._env, buffer.trained.start) if self._hindsight else batch
 
     def _kept(self, raw: Experience) -> Experience:
         return raw if self._config.use_rollout_state else raw._replace(state=())
@@ -83,25 +75,18 @@ class Shards(Store):
     Each collector has its own, unless they share ``Collectors.num_shards``. An unroll then goes to the emptiest.
     """
 
-    def __init__(
-        self, algorithm: Trainable, config: TrainerConfig, window: Window, rewrites: Sequence[Rewrite] = ()
-    ) -> None:
-        super().__init__(algorithm, config, window, rewrites)
+    def __init__(self, algorithm: Trainable, config: TrainerConfig, window: Window) -> None:
+        super().__init__(algorithm, config, window)
         exponent = config.priority_replay_alpha if config.priority_replay else None
         count, self._is_shared = shards_of(config)
-        if self._is_shared and rewrites:
+        if self._is_shared and config.hindsight:
             raise UserError("hindsight needs whole episodes in one shard. Leave out Collectors.num_shards and listen.")
         size = algorithm.env.batch_size, config.replay_buffer_length
         kind = BlockBuffer if self._is_shared else ReplayBuffer
         self.buffers = [self._new_buffer(*size, exponent, kind) for _ in range(count)]
         self.buffer = self.buffers[0]
-        # For each collector that has delivered: the rows that its next block repeats, if shards are shared.
+        # For each collector that has sent steps: those that its next block repeats, if shards are shared.
         self._tails: dict[int, list[Experience]] = {}
-
-    @property
-    def is_traceable(self) -> bool:
-        """Several buffers share a batch in numbers that change."""
-        return super().is_traceable and len(self.buffers) == 1
 
     @property
     def is_ready(self) -> bool:
@@ -119,7 +104,7 @@ class Shards(Store):
             if not (continues and rank in self._tails) or self._config.complete_episodes:
                 if not self._is_shared:
                     self.buffers[rank].cut_off_episodes()
-                # After a gap, no frame stack or memory may reach back to the rows before it.
+                # After a gap, no frame stack or recurrent state may reach back to the steps before it.
                 step_type = part.step_type.clone()
                 step_type[0].masked_fill_(part.is_mid()[0], StepType.FIRST)
                 part, self._tails[rank] = part._replace(step_type=step_type), []
@@ -129,9 +114,9 @@ class Shards(Store):
                 self.buffers[rank].add(part, priorities)
 
     def _add_block(self, rank: int, part: Experience, priorities: Tensor | None) -> None:
-        buffer, rows = min(self.buffers, key=lambda each: each.position), tensors.concat([*self._tails[rank], part], 0)
-        buffer.add_block(rows, (length := len(rows.step_type)) - len(part.step_type), priorities)
-        self._tails[rank] = [select_rows(rows, slice(max(0, length - buffer.overlap), None))]
+        buffer, block = min(self.buffers, key=lambda each: each.position), tensors.concat([*self._tails[rank], part], 0)
+        buffer.add_block(block, (length := len(block.step_type)) - len(part.step_type), priorities)
+        self._tails[rank] = [select_rows(block, slice(max(0, length - buffer.overlap), None))]
 
     def sample(self, count: int) -> Experience:
         counts = [count]
@@ -184,28 +169,20 @@ def joined(batches: Sequence[Experience]) -> Experience:
     """Sampled batches, side by side."""
     if len(batches) == 1:
         return batches[0]
-    rows = tensors.concat([each._replace(batch_info=()) for each in batches], 1)
-    return rows._replace(batch_info=tensors.concat([each.batch_info for each in batches], 0))
-
-
-# A streamed step is trained on this many times, on average, before it leaves the buffer.
-_USES = 4
-
-_log = logging.getLogger(__name__)
+    steps = tensors.concat([each._replace(batch_info=()) for each in batches], 1)
+    return steps._replace(batch_info=tensors.concat([each.batch_info for each in batches], 0))
 
 
 class Episodes(Store):
-    """The episodes at ``path``, sampled uniformly. Their windows have ``env_ids`` of -1, and a weight of 1.
+    """The episodes at ``path``, sampled uniformly. Their sequences have ``env_ids`` of -1, and a weight of 1.
 
     Every episode is read once at the start, so that a bad one is refused then.
     """
 
-    def __init__(
-        self, path: str, algorithm: Trainable, config: TrainerConfig, window: Window, rewrites: Sequence[Rewrite] = ()
-    ) -> None:
-        super().__init__(algorithm, config, window, rewrites)
-        env = algorithm.env
-        self._read, self._count = episode_reader(path, env.observation_spec(), env.action_spec(), env.reward_spec())
+    def __init__(self, path: str, algorithm: Trainable, config: TrainerConfig, window: Window) -> None:
+        super().__init__(algorithm, config, window)
+        self.path, env = path, algorithm.env
+        self._read, self._count = episode_reader(path, (env.observation_spec(), env.action_spec(), env.reward_spec()))
         step_bytes = sum(leaf[0].nbytes for leaf in nest.flatten(self._read(0)))
         limit = config.dataset_buffer_length or int(SHARE_OF_MEMORY * memory_of(self._device) / step_bytes)
         length, held = 0, list[Experience]()
@@ -223,10 +200,10 @@ class Episodes(Store):
         self.buffer, self._recorded = self._new_buffer(1, total if held else limit), slice(before, before + length)
         self._streams, self._waiting, self._order = not held, list[Experience](), list[int]()
         self._example: Any = None
-        if held:  # Copies of the last row, a LAST, make room for the windows that train the first steps and the last.
-            rows = torch.arange(-before, length + after)
-            rows = torch.where(rows < 0, length, rows).clamp(max=length - 1)[:, None]
-            self._waiting = [select_rows(tensors.concat(held, 0), rows)]
+        if held:  # Copies of the last step, a LAST, make room for the sequences that train the first and the last.
+            index = torch.arange(-before, length + after)
+            index = torch.where(index < 0, length, index).clamp(max=length - 1)[:, None]
+            self._waiting = [select_rows(tensors.concat(held, 0), index)]
         else:
             _log.info("%s streams from disk: of its %s steps, %s are in memory.", path, f"{length:,}", f"{limit:,}")
 
@@ -257,8 +234,8 @@ class Episodes(Store):
             if len(steps.reward) > count:
                 self._waiting, steps = [select_rows(steps, slice(count, None))], select_rows(steps, slice(count))
             length = len(steps.reward)
-            rows = torch.zeros(length, 1, dtype=torch.int64, device=self._training_device)
-            info, state = select_rows((self._example.rollout_info, self._example.state), rows)
+            index = torch.zeros(length, 1, dtype=torch.int64, device=self._training_device)
+            info, state = select_rows((self._example.rollout_info, self._example.state), index)
             self.buffer.add(steps._replace(rollout_info=info, state=nest.map_structure(torch.zeros_like, state)))
             count -= length
 
@@ -268,19 +245,7 @@ class Episodes(Store):
         return self._read(self._order.pop())
 
 
-def weights_of(paths: str | Mapping[str, float]) -> dict[str, float]:
+def weights_of(paths: Paths) -> dict[str, float]:
     """The paths that are read, with their weights."""
     given = paths if isinstance(paths, Mapping) else {paths: 1}
     return {os.path.expanduser(path): weight for path, weight in given.items() if weight}
-
-
-def episode_stores(paths: str | Mapping[str, float], count: int, *arguments: Any) -> dict[Episodes, int]:
-    """A store for each path, with its part of a batch's ``count`` windows. The largest remainders are rounded up."""
-    weights = weights_of(paths)
-    exact = {path: count * weight / sum(weights.values()) for path, weight in weights.items()}
-    counts = {path: int(share) for path, share in exact.items()}
-    for path in sorted(exact, key=lambda path: counts[path] - exact[path])[: count - sum(counts.values())]:
-        counts[path] += 1
-    for path in (path for path in counts if count and not counts[path]):
-        raise UserError(f"{path} would get none of a batch's {count} recorded windows. Raise its weight, or the batch.")
-    return {Episodes(path, *arguments): own for path, own in counts.items()}

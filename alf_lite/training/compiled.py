@@ -18,6 +18,8 @@ from alf_lite.networks import modes
 from alf_lite.ops import devices, tensors
 from alf_lite.ops.tensors import where
 from alf_lite.sources.base import BatchSource, Unroll
+from alf_lite.sources.epochs import Epochs
+from alf_lite.sources.replay import Replay, Sampled
 from alf_lite.training.learner import Learner
 from alf_lite.training.lockstep import LockstepRollout
 from alf_lite.training.rollout import Rollout, RolloutStep, cut_short
@@ -54,7 +56,7 @@ class CompiledLearner(Learner):
         super().__init__(compiler.algorithm, source, outer)
         self._compiler, self._gradients = compiler, dict[Tensor, Tensor]()
         self._followed: object = None
-        name = "update" if source.is_traceable else "learn_anew"
+        name = "update" if _is_traceable(source) else "learn_anew"
         self.compiled = CompiledFunction("the update", getattr(self, name), compiler, self._keep_gradients)
         targets = CompiledFunction("the unroll's targets", self.preprocess, compiler)
         vars(self).update({name: self.compiled, "preprocess": targets})
@@ -76,7 +78,7 @@ class CompiledLearner(Learner):
     def _keep_gradients(self) -> None:
         """Move them into tensors that outlive the call, so that a compiled update leaves them in ``grad`` too."""
         groups = self._algorithm._ownership.groups
-        shown: dict[Any, Any] = {each: each.grad for group in groups if group.rule for each in group.parameters}
+        shown: dict[Any, Any] = {each: each.grad for group in groups if group.optimizer for each in group.parameters}
         for each, gradient in shown.items():
             if gradient is not None:
                 if each not in self._gradients:
@@ -88,6 +90,15 @@ class CompiledLearner(Learner):
                 each.grad = gradient
 
         markers.on_host(show)
+
+
+def _is_traceable(source: BatchSource) -> bool:
+    """Hindsight asks the environment for its rewards, and several buffers share a batch in numbers that change."""
+    if not isinstance(source, Sampled):
+        return isinstance(source, Epochs) and is_built_in([source])
+    buffers = source.shards.buffers if isinstance(source, Replay) else [next(iter(source.stores)).buffer]
+    is_on_device = [each.device for each in buffers] == [source.algorithm.device]
+    return is_on_device and is_built_in([source]) and not source.config.hindsight
 
 
 class CompiledLockstepRollout(LockstepRollout):

@@ -1,14 +1,13 @@
 """Data transformers: what happens to a step between the environment, or replay, and the algorithm."""
 
 from alf_lite.transformers.base import DataTransformer, SequentialDataTransformer
-from alf_lite.transformers.normalizers import ObservationNormalizer
+from alf_lite.transformers.normalizers import ObservationNormalizer, RewardNormalizer
 from alf_lite.transformers.statistics import RunningMoments
 from alf_lite.transformers.steps import (
     FrameStacker,
     ImageScaleTransformer,
     PreviousStepInputs,
     RewardClipping,
-    RewardNormalizer,
     RewardScaling,
 )
 

@@ -12,12 +12,17 @@ from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.specs import TensorSpec
 
+Fields = Sequence[str | int] | None
+
 
 class DataTransformer(nn.Module):
-    """Built from the spec of the observation that it gets. One without state overrides ``transform``.
+    """Changes steps on their way to the algorithm. One without state overrides ``transform``.
 
     One with state overrides ``transform_timestep`` for live steps and ``transform_experience`` for
-    replayed ones, which come with ``history_length`` earlier rows in front to rebuild that state from.
+    replayed ones, which come with ``history_length`` earlier steps in front to rebuild that state from.
+
+    Args:
+        observation_spec: the nest of specs of the observation that it gets.
     """
 
     history_length = 0
@@ -46,7 +51,7 @@ class SequentialDataTransformer(DataTransformer):
     """Transformers applied in order.
 
     Args:
-        ctors: each makes a transformer from the spec of its input.
+        ctors, observation_spec: each makes a transformer from the spec of its input; and the first one's spec.
     """
 
     def __init__(self, ctors: Sequence[Any], observation_spec: Nest) -> None:
@@ -91,37 +96,19 @@ def create_data_transformer(ctor: Any, observation_spec: Nest) -> SequentialData
     return SequentialDataTransformer([ctor] if callable(ctor) else ctor or [], observation_spec)
 
 
-Fields = Sequence[str | int] | None
-
-
 class LeafTransformer(DataTransformer):
-    """Works on some leaves of the observation: those named, else those that ``suits`` it."""
+    """Works on some leaves of the observation: those named, else those that ``suits`` it. ``specs`` has theirs."""
 
-    def __init__(
-        self,
-        observation_spec: Nest,
-        fields: Fields,
-        suits: Callable[[str, TensorSpec], bool],
-        new_spec: Callable[[TensorSpec], TensorSpec],
-    ) -> None:
+    def __init__(self, observation_spec: Nest, fields: Fields, suits: Callable[[str, TensorSpec], bool]) -> None:
         super().__init__()
         named = nest.flatten_with_paths(observation_spec)
         for field in fields or ():
-            if not any(_lies_under(path, field) for path, _ in named):
+            if not any(_lies_under(path, [field]) for path, _ in named):
                 raise UserError(f"the observation has no field {field!r}, only {[path for path, _ in named]}.")
-        self.specs: dict[int, TensorSpec] = {
-            index: spec
-            for index, (path, spec) in enumerate(named)
-            if (
-                any(_lies_under(path, field) for field in fields)
-                if fields
-                else suits(path, spec) and not _lies_under(path, ACTION_MASK)
-            )
-        }
-        self._layout = nest.structure(observation_spec)
-        self.transformed_observation_spec = self.rebuilt(
-            observation_spec, [new_spec(spec) for spec in self.specs.values()]
-        )
+        self._layout, self.specs = nest.structure(observation_spec), dict[int, TensorSpec]()
+        for index, (path, spec) in enumerate(named):
+            if _lies_under(path, fields) if fields else suits(path, spec) and not _lies_under(path, [ACTION_MASK]):
+                self.specs[index] = spec
 
     def chosen(self, observation: Nest) -> list[Tensor]:
         leaves = nest.flatten(observation)
@@ -134,7 +121,7 @@ class LeafTransformer(DataTransformer):
         return self._layout.unflatten(leaves)
 
 
-def _lies_under(path: str, field: str | int) -> bool:
+def _lies_under(path: str, fields: Sequence[str | int]) -> bool:
     """A field that is no string is a key or an index of the observation itself."""
-    field = field if isinstance(field, str) else f"[{field}]"
-    return path == field or path.startswith((f"{field}.", f"{field}["))
+    names = (field if isinstance(field, str) else f"[{field}]" for field in fields)
+    return any(path == name or path.startswith((f"{name}.", f"{name}[")) for name in names)

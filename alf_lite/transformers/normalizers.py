@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from alf_lite import context, nest
 from alf_lite.compile import markers
-from alf_lite.config.arguments import NonNegative, configurable_in
+from alf_lite.config.arguments import NonNegative, Positive, Share, configurable, configurable_in
 from alf_lite.data_structures import Experience, TimeStep, declared_by
+from alf_lite.environments.spaces import leaves_of
 from alf_lite.nest import Nest
+from alf_lite.ops.returns import discounted_sums, total_reward
 from alf_lite.specs import BoundedTensorSpec, TensorSpec
 from alf_lite.system import learners
 from alf_lite.transformers.base import DataTransformer, Fields, LeafTransformer, presence
@@ -19,6 +21,10 @@ from alf_lite.transformers.statistics import EARLY_STEPS, RobustMoments, Running
 
 # Readings wait until there are this many, or one for every so many before them. A short unroll then costs little.
 _WAITING = 256
+# A Box of integers with no more levels than this may well hold categories, and one-hot serves counts as well.
+_MOST_LEVELS = 16
+# An integer space this wide only says that there is no bound.
+_UNBOUNDED = 2**31 - 1
 
 
 class Normalizer(DataTransformer):
@@ -72,11 +78,8 @@ class Normalizer(DataTransformer):
         """Update the moments with the presence and the ``_readings`` of ``[T, B]`` steps."""
         raise NotImplementedError
 
-    def _new_moments(self, shape: Sequence[int], dtype: torch.dtype, **options: bool) -> RunningMoments:
-        return RobustMoments(shape, dtype, **options) if self._is_robust else RunningMoments(shape)
-
-    def _screened(self, moments: Any, values: Tensor, present: Tensor, afresh: bool) -> Tensor:
-        return moments.screened(values, present, afresh) if self._is_robust else values
+    def _new_moments(self, spec: TensorSpec, limit: float, is_centered: bool = True) -> RunningMoments:
+        return RobustMoments(spec, limit < torch.inf, is_centered) if self._is_robust else RunningMoments(spec.shape)
 
     def _preview(self, steps: Any, is_one_step: bool) -> None:
         backlog = self._backlog
@@ -99,7 +102,7 @@ class Normalizer(DataTransformer):
 
 
 class _Backlog:
-    """Readings that are still needed. It is kept apart from its module, whose attributes a program takes as fixed."""
+    """Readings that are still needed. They change from call to call, so they are no attributes of the module."""
 
     def __init__(self, is_provisional: bool) -> None:
         self.restart(is_early=True)
@@ -121,7 +124,7 @@ class _Backlog:
         self.steps, self._seen = self.steps + len(readings[0]), self._seen + readings[0].numel()
 
     def keep(self, readings: Sequence[Tensor]) -> None:
-        """Copy those that were just added, if they are still here: a captured collector writes over its unroll."""
+        """Copy those that were just added, if they are still here: a rollout may write over its unroll."""
         if self._pieces:
             self._pieces[-1] = [each.detach().clone() for each in readings]
 
@@ -131,12 +134,6 @@ class _Backlog:
     def taken(self) -> Sequence[Tensor]:
         readings, self._pieces = self.joined(), []
         return readings
-
-
-# A Box of integers with no more levels than this may well hold categories, and one-hot serves counts as well.
-_MOST_LEVELS = 16
-# An integer space this wide only says that there is no bound.
-_UNBOUNDED = 2**31 - 1
 
 
 @configurable_in("alf_lite.transformers.steps")
@@ -151,6 +148,7 @@ class ObservationNormalizer(LeafTransformer, Normalizer):
     achieved goals, which replay puts in its place.
 
     Args:
+        observation_spec, fields: the specs of its input, and the paths in it to normalise; by default all numbers.
         clipping: in standard deviations.
         mirror: also learn from each observation's mirror image.
     """
@@ -168,14 +166,12 @@ class ObservationNormalizer(LeafTransformer, Normalizer):
                 return spec.is_continuous
             return spec.dtype == torch.uint8 or (not is_old and _holds_counts(spec, path in boxes))
 
-        new_spec = (lambda spec: TensorSpec(spec.shape)) if fields or is_old else context.standardized
-        super().__init__(observation_spec, fields, is_number, new_spec)
-        self._limit, self.learns = clipping or torch.inf, bool(self.specs)
-        self.moments: Any = nn.ModuleList(
-            self._new_moments(spec.shape, spec.dtype, is_clipped=self._limit < torch.inf)
-            for spec in self.specs.values()
-        )
-        size = sum(spec.numel for spec in self.specs.values())
+        super().__init__(observation_spec, fields, is_number)
+        specs, self._limit, self.learns = self.specs.values(), clipping or torch.inf, bool(self.specs)
+        floats = [TensorSpec(spec.shape) if fields or is_old else context.standardized(spec) for spec in specs]
+        self.transformed_observation_spec = self.rebuilt(observation_spec, floats)
+        self.moments: Any = nn.ModuleList(self._new_moments(spec, self._limit) for spec in specs)
+        size = sum(spec.numel for spec in specs)
         matrix = torch.tensor(declared_by(context.get_env()).observation_matrix(size)) if mirror else None
         self.register_buffer("mirror", matrix, persistent=False)
         self._hindsight = current.config.hindsight
@@ -202,7 +198,47 @@ class ObservationNormalizer(LeafTransformer, Normalizer):
     def _take(self, readings: Sequence[Tensor], afresh: bool, alone: bool = False) -> None:
         for moments, values in zip(self.moments, readings[1:], strict=True):
             present = readings[0].repeat(1, values.shape[1] // readings[0].shape[1])
-            moments.update(self._screened(moments, values, present, afresh).flatten(0, 1), present.flatten(), alone)
+            moments.update(moments.screened(values, present, afresh).flatten(0, 1), present.flatten(), alone)
+
+
+@configurable
+class RewardNormalizer(Normalizer):
+    """Divide rewards by the standard deviation of their discounted sum so far in the episode, then clip.
+
+    Nothing is subtracted, since that would change whether ending an episode pays. An outlier stays out of the
+    deviation. While there is no deviation, as when the first reward arrives, a reward becomes its sign.
+
+    Args:
+        observation_spec: the specs of the observation that it gets.
+        gamma, clip_value: the discount for each step of that sum, and the limit after dividing.
+    """
+
+    def __init__(self, observation_spec: Nest = (), gamma: Share = 0.99, clip_value: Positive = 10.0) -> None:
+        super().__init__(observation_spec)
+        self.moments = self._new_moments(TensorSpec(()), clip_value, is_centered=False)
+        self._gamma, self._limit = gamma, clip_value
+        self._running: Tensor | None = None
+
+    def transform(self, steps: Any) -> Any:
+        reward, moments = steps.reward, self.moments
+        unscaled = reward.sign() if self._is_robust else reward
+        scaled = torch.where(moments.variance > 0, reward / moments.deviation, unscaled)
+        return steps._replace(reward=scaled.clamp_(-self._limit, self._limit))
+
+    def _readings(self, steps: Any) -> list[Tensor]:
+        return [steps.is_first(), steps.reward]
+
+    def _take(self, readings: Sequence[Tensor], afresh: bool, alone: bool = False) -> None:
+        present, is_first, reward = readings
+        rewards, decay = self.moments.screened(total_reward(reward), present, afresh), self._gamma * ~is_first
+        if self._running is None or self._running.shape != rewards[0].shape:
+            self._running = torch.zeros_like(rewards[0])
+        rewards = rewards.flip(0)
+        if not afresh:
+            rewards[-1] += decay[0] * self._running
+        sums = discounted_sums(rewards, decay.flip(0))
+        self._running.copy_(sums[0])
+        self.moments.update(sums.flip(0).flatten(), present.flatten(), alone)
 
 
 def _holds_counts(spec: TensorSpec, is_box: bool) -> bool:
@@ -215,14 +251,6 @@ def _holds_counts(spec: TensorSpec, is_box: bool) -> bool:
 
 def _boxes_in(env: Any) -> set[str]:
     """The path of each ``Box`` of its observation, also as it is behind ``PreviousStepInputs``."""
-    whole = _as_nest(env.gym_spaces[0]) if getattr(env, "gym_spaces", None) else ()
+    whole = leaves_of(env.gym_spaces[0], "observation") if getattr(env, "gym_spaces", None) else ()
     named = nest.flatten_with_paths(whole if isinstance(whole, dict) else {"observation": whole})
-    return {path for path, space in (*named, *nest.flatten_with_paths(whole)) if isinstance(space, spaces.Box)}
-
-
-def _as_nest(space: spaces.Space[Any]) -> Nest:
-    if isinstance(space, spaces.Dict):
-        return {key: _as_nest(part) for key, part in space.items()}
-    if isinstance(space, spaces.OneOf):
-        return spaces.Discrete(len(space.spaces)), tuple(map(_as_nest, space.spaces))
-    return tuple(map(_as_nest, space.spaces)) if isinstance(space, spaces.Tuple) else space
+    return {path for path, leaf in (*named, *nest.flatten_with_paths(whole)) if isinstance(leaf.space, spaces.Box)}

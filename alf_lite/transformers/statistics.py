@@ -8,8 +8,18 @@ from torch import Tensor, nn
 
 from alf_lite import context
 from alf_lite.ops.devices import widest_float
+from alf_lite.specs import TensorSpec
 from alf_lite.system import learners
 from alf_lite.system.machine import resolve_device
+
+#: Until this many time steps have been seen, their moments are too unsure to tell an outlier by.
+EARLY_STEPS = 64
+# A reading that is this many deviations off is an outlier.
+_REACH = 100.0
+# Of the early time steps, this many may hold outliers. A stack of frames repeats an episode's first one.
+_MOST_WILD_STEPS = 8
+# Dividing by this takes any change of a constant past the clipping.
+_TINY = 1e-30
 
 
 class RunningMoments(nn.Module):
@@ -52,23 +62,16 @@ class RunningMoments(nn.Module):
         self.mean += share * shift
         self._refresh()
 
+    def screened(self, values: Tensor, present: Tensor, afresh: bool) -> Tensor:
+        return values  # These moments take every reading as it is.
+
     def normalize(self, values: Tensor) -> Tensor:
         return (values - self.center).float().div_(self.deviation)
 
     def _refresh(self, *hook_arguments: Any) -> None:
-        """Keep float32 copies for the step loop, in the tensors that a captured one holds."""
+        """Keep float32 copies for the step loop, always in the same tensors."""
         self.center.copy_(self.mean)
         self.deviation.copy_((self.variance + 1e-8).sqrt())
-
-
-#: Until this many time steps have been seen, their moments are too unsure to tell an outlier by.
-EARLY_STEPS = 64
-# A reading that is this many deviations off is an outlier.
-_REACH = 100.0
-# Of the early time steps, this many may hold outliers. A stack of frames repeats an episode's first one.
-_MOST_WILD_STEPS = 8
-# Dividing by this takes any change of a constant past the clipping.
-_TINY = 1e-30
 
 
 class RobustMoments(RunningMoments):
@@ -77,7 +80,7 @@ class RobustMoments(RunningMoments):
     Each outlier widens the range that is let in, so rare events of the task itself soon count in full.
 
     Args:
-        dtype: that of the readings. A spread within its rounding error is none.
+        spec: of one reading. A spread within the rounding error of its dtype is none.
         is_clipped: whether normalised values are clipped. If not, no reading is an outlier, and a constant stays 0.
         is_centered: whether readings lie around their mean, and not around 0.
     """
@@ -85,10 +88,10 @@ class RobustMoments(RunningMoments):
     alarms: Tensor
     first_outlier: Tensor
 
-    def __init__(self, shape: Sequence[int], dtype: torch.dtype, is_clipped: bool, is_centered: bool = True) -> None:
-        super().__init__(shape)
+    def __init__(self, spec: TensorSpec, is_clipped: bool, is_centered: bool) -> None:
+        super().__init__(spec.shape)
         self._is_clipped, self._is_centered = is_clipped, is_centered
-        self._rounding = torch.finfo(torch.float32 if dtype == torch.float32 else self.mean.dtype).eps
+        self._rounding = torch.finfo(torch.float32 if spec.dtype == torch.float32 else self.mean.dtype).eps
         # For each entry: the calls that have had an outlier, and how far off the first one was.
         self.register_buffer("alarms", torch.zeros_like(self.mean), persistent=False)
         self.register_buffer("first_outlier", torch.zeros_like(self.mean), persistent=False)

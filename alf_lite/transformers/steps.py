@@ -1,5 +1,6 @@
 """Transformers that learn nothing: they scale, clip, stack or extend steps. Metrics keep the raw rewards."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,15 +8,13 @@ import torch
 from torch import Tensor
 
 from alf_lite import context
-from alf_lite.config.arguments import Interval, Positive, Share, Size, configurable, configurable_in
+from alf_lite.config.arguments import Interval, Size, configurable, configurable_in
 from alf_lite.data_structures import Experience, TimeStep
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
-from alf_lite.ops.returns import discounted_sums, total_reward
-from alf_lite.ops.sequences import episode_start_rows
+from alf_lite.ops.sequences import episode_starts, gathered
 from alf_lite.specs import BoundedTensorSpec, TensorSpec, has_bounds, is_grey_picture, side_axes
 from alf_lite.transformers.base import DataTransformer, Fields, LeafTransformer
-from alf_lite.transformers.normalizers import Normalizer
 
 
 @configurable
@@ -23,16 +22,14 @@ class ImageScaleTransformer(LeafTransformer):
     """Bytes become floats from ``min`` to ``max``. So does any other field that ``fields`` names, by its own bounds.
 
     Args:
+        observation_spec, fields: the specs of its input, and the paths in it to scale, such as ``['image']``.
         min, max: what 0 and 255, or those bounds, become.
     """
 
     def __init__(self, observation_spec: Nest, min: float = -1.0, max: float = 1.0, fields: Fields = None) -> None:
-        super().__init__(
-            observation_spec,
-            fields,
-            lambda _, spec: spec.dtype == torch.uint8,
-            lambda spec: BoundedTensorSpec(spec.shape, "float32", min, max),
-        )
+        super().__init__(observation_spec, fields, lambda _, spec: spec.dtype == torch.uint8)
+        scaled = [BoundedTensorSpec(spec.shape, "float32", min, max) for spec in self.specs.values()]
+        self.transformed_observation_spec = self.rebuilt(observation_spec, scaled)
         version = context.current().model_version
         ranges = [_range_of(spec) if version > 2 else (0, 255) for spec in self.specs.values()]
         self._lines = [(step := (max - min) / (high - low), min - low * step) for low, high in ranges]
@@ -50,10 +47,8 @@ def _range_of(spec: TensorSpec) -> tuple[float, float]:
         low, high = float(spec.minimum.min()), float(spec.maximum.max())
         if 0 < high - low < 2**62:
             return low, high
-    raise UserError(
-        f"ImageScaleTransformer.fields names a field of {spec.dtype} that has no range to scale by. Give its space "
-        "bounds, or use ObservationNormalizer."
-    )
+    remedy = "Give its space bounds, or use ObservationNormalizer."
+    raise UserError(f"ImageScaleTransformer.fields names a field of {spec.dtype} with no range to scale by. {remedy}")
 
 
 @configurable
@@ -61,14 +56,15 @@ class PreviousStepInputs(DataTransformer):
     """Add ``prev_action`` and ``prev_reward`` to a dict observation; any other goes under ``observation``.
 
     Args:
+        observation_spec: the specs of the observation that it gets.
         action, reward: whether to add each.
     """
 
     def __init__(self, observation_spec: Nest, action: bool = True, reward: bool = True) -> None:
-        self._action, self._reward = action, reward
+        self._keys = [key for key, is_added in {"prev_action": action, "prev_reward": reward}.items() if is_added]
         env = context.get_env()
         if isinstance(observation_spec, dict) and context.current().model_version > 2:
-            for key in self._joined({}, (), ()).keys() & observation_spec.keys():
+            for key in observation_spec.keys() & self._keys:
                 setting = f"PreviousStepInputs.{key.removeprefix('prev_')}"
                 raise UserError(f"the observation has a key {key!r} already. Rename it, or set {setting} = False.")
         super().__init__(self._joined(observation_spec, env.action_spec(), env.reward_spec()))
@@ -78,11 +74,7 @@ class PreviousStepInputs(DataTransformer):
 
     def _joined(self, observation: Nest, action: Nest, reward: Nest) -> dict[str, Nest]:
         own = observation if isinstance(observation, dict) else {"observation": observation}
-        return {
-            **own,
-            **({"prev_action": action} if self._action else {}),
-            **({"prev_reward": reward} if self._reward else {}),
-        }
+        return own | {key: action if key == "prev_action" else reward for key in self._keys}
 
 
 class _Layout(NamedTuple):
@@ -117,21 +109,20 @@ class FrameStacker(LeafTransformer):
     An episode's first observation stands in for those before it.
 
     Args:
+        observation_spec, fields: the specs of its input, and the paths in it to stack; by default all.
         stack_size: the number of observations.
     """
 
     def __init__(self, observation_spec: Nest, stack_size: Size = 4, fields: Fields = None) -> None:
         version = context.current().model_version
-        super().__init__(
-            observation_spec, fields, lambda *_: True, lambda spec: _Layout.of(spec, stack_size, version).spec
-        )
-        self._layouts = [_Layout.of(spec, stack_size, version) for spec in self.specs.values()]
-        if any(_Layout.of(spec, stack_size, 1) != _Layout.of(spec, stack_size, 2) for spec in self.specs.values()):
+        super().__init__(observation_spec, fields, lambda *_: True)
+        frames = self.specs.values()
+        self._layouts = [_Layout.of(spec, stack_size, version) for spec in frames]
+        self.transformed_observation_spec = self.rebuilt(observation_spec, [layout.spec for layout in self._layouts])
+        if any(_Layout.of(spec, stack_size, 1) != _Layout.of(spec, stack_size, 2) for spec in frames):
             self.model_version = version
         self.history_length = stack_size - 1
-        self.state_spec = tuple(
-            TensorSpec((self.history_length, *spec.shape), spec.dtype) for spec in self.specs.values()
-        )
+        self.state_spec = tuple(TensorSpec((self.history_length, *spec.shape), spec.dtype) for spec in frames)
 
     def transform_timestep(self, time_step: TimeStep, state: Nest) -> tuple[TimeStep, Nest]:
         first, size = time_step.is_first()[:, None], self.history_length + 1
@@ -147,18 +138,12 @@ class FrameStacker(LeafTransformer):
         return time_step._replace(observation=observation), tuple(stack[:, 1:] for stack in stacks)
 
     def transform_experience(self, experience: Experience) -> Experience:
-        starts = episode_start_rows(experience.is_first())
-        length, width = starts.shape
-        reach = torch.arange(length, device=starts.device)[:, None, None] + torch.arange(
-            -self.history_length, 1, device=starts.device
-        )
-        index = torch.maximum(reach, starts[..., None]) * width + torch.arange(width, device=starts.device)[:, None]
-        stacks = [
-            layout.joined(
-                frames.flatten(0, 1).index_select(0, index.flatten()).unflatten(0, (length * width, -1)), starts.shape
-            )
-            for layout, frames in zip(self._layouts, self.chosen(experience.observation), strict=True)
-        ]
+        starts = episode_starts(experience.is_first())
+        (length, width), arange = starts.shape, functools.partial(torch.arange, device=starts.device)
+        reach = arange(length)[:, None, None] + arange(-self.history_length, 1)
+        index = (torch.maximum(reach, starts[..., None]) * width + arange(width)[:, None]).flatten(0, 1)
+        picked = gathered([frames.flatten(0, 1) for frames in self.chosen(experience.observation)], index)
+        stacks = [layout.joined(frames, starts.shape) for layout, frames in zip(self._layouts, picked, strict=True)]
         return experience._replace(observation=self.rebuilt(experience.observation, stacks))
 
 
@@ -167,6 +152,7 @@ class RewardScaling(DataTransformer):
     """Multiply rewards.
 
     Args:
+        observation_spec: the specs of the observation that it gets.
         scale: a number, or a weight for each component of a vector reward.
     """
 
@@ -178,9 +164,7 @@ class RewardScaling(DataTransformer):
 
     def transform(self, steps: Any) -> Any:
         if self.scale.numel() > 1 and (shape := steps.reward.shape[steps.step_type.ndim :]) != self.scale.shape:
-            raise UserError(
-                f"RewardScaling.scale has {len(self.scale)} weights, but a reward has the shape {(*shape,)}."
-            )
+            raise UserError(f"RewardScaling has {len(self.scale)} weights, but a reward has the shape {(*shape,)}.")
         return steps._replace(reward=steps.reward * self.scale)
 
 
@@ -189,6 +173,7 @@ class RewardClipping(DataTransformer):
     """Clip rewards.
 
     Args:
+        observation_spec: the specs of the observation that it gets.
         minmax: the lowest and the highest.
     """
 
@@ -198,42 +183,3 @@ class RewardClipping(DataTransformer):
 
     def transform(self, steps: Any) -> Any:
         return steps._replace(reward=steps.reward.clamp(*self._minmax))
-
-
-@configurable
-class RewardNormalizer(Normalizer):
-    """Divide rewards by the standard deviation of their discounted sum so far in the episode, then clip.
-
-    Nothing is subtracted, since that would change whether ending an episode pays. An outlier stays out of the
-    deviation. While there is no deviation, as when the first reward arrives, a reward becomes its sign.
-
-    Args:
-        clip_value: the limit, after dividing.
-    """
-
-    def __init__(self, observation_spec: Nest = (), gamma: Share = 0.99, clip_value: Positive = 10.0) -> None:
-        super().__init__(observation_spec)
-        self.moments = self._new_moments((), torch.float32, is_clipped=clip_value < torch.inf, is_centered=False)
-        self._gamma, self._limit = gamma, clip_value
-        self._running: Tensor | None = None
-
-    def transform(self, steps: Any) -> Any:
-        reward, moments = steps.reward, self.moments
-        unscaled = reward.sign() if self._is_robust else reward
-        scaled = torch.where(moments.variance > 0, reward / moments.deviation, unscaled)
-        return steps._replace(reward=scaled.clamp_(-self._limit, self._limit))
-
-    def _readings(self, steps: Any) -> list[Tensor]:
-        return [steps.is_first(), steps.reward]
-
-    def _take(self, readings: Sequence[Tensor], afresh: bool, alone: bool = False) -> None:
-        present, is_first, reward = readings
-        rewards, decay = self._screened(self.moments, total_reward(reward), present, afresh), self._gamma * ~is_first
-        if self._running is None or self._running.shape != rewards[0].shape:
-            self._running = torch.zeros_like(rewards[0])
-        rewards = rewards.flip(0)
-        if not afresh:
-            rewards[-1] += decay[0] * self._running
-        sums = discounted_sums(rewards, decay.flip(0))
-        self._running.copy_(sums[0])
-        self.moments.update(sums.flip(0).flatten(), present.flatten(), alone)

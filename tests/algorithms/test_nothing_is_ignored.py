@@ -52,7 +52,7 @@ def test_a_wrappers_optimizer_trains_each_part_of_its_child_as_the_childs_own_wo
 
 
 def test_demonstrations_that_would_fill_no_window():
-    with pytest.raises(UserError, match="leaves no window of a batch of 2"):
+    with pytest.raises(UserError, match="leaves no sequence of a batch of 2"):
         trained(OffPolicySpy, world("Aim", 2), 1, batch_source="replay", demonstrations="anywhere")
 
 

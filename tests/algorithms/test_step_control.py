@@ -105,7 +105,7 @@ def test_trpo_stays_where_it_is_if_no_step_is_good(fault, monkeypatch):
     step, trpo = actor_after(change)
     assert not step.any() and not any(name.startswith("actor") for name in trpo._ownership.state_dict())
     assert [
-        group.rule for group in trpo._ownership.groups if next(trpo.actor.parameters()) in set(group.parameters)
+        group.optimizer for group in trpo._ownership.groups if next(trpo.actor.parameters()) in set(group.parameters)
     ] == [None]
 
 

@@ -23,7 +23,7 @@ from tests.building import ROOT, mean_return, rows_of, trained, with_adam
 V1 = ROOT / "tests/fixtures/v1"
 
 
-def picture(*shape):
+def image(*shape):
     return BoundedTensorSpec(shape, "uint8", 0, 255)
 
 
@@ -46,10 +46,10 @@ def channels_of(spec, **options):
     ],
 )
 def test_stacked_frames_become_channels_live_and_in_replay(frame, stacked, channels):
-    stacker = FrameStacker(picture(*frame))
-    assert stacker.transformed_observation_spec == picture(*stacked)
-    assert channels_of(picture(*stacked), conv_layer_params=[(4, 3, 1)]) == channels
-    frames = picture(*frame).sample((4, 1))
+    stacker = FrameStacker(image(*frame))
+    assert stacker.transformed_observation_spec == image(*stacked)
+    assert channels_of(image(*stacked), conv_layer_params=[(4, 3, 1)]) == channels
+    frames = image(*frame).sample((4, 1))
     axis = 2 if stacked[:2] == frame[:2] else 0
     planes = [each.movedim(-1, 0) if frame == (6, 7, 2) else each for each in frames[:, 0]]
     expected = torch.cat(planes, axis) if len(frame) == 3 else torch.stack(planes)
@@ -60,7 +60,7 @@ def test_stacked_frames_become_channels_live_and_in_replay(frame, stacked, chann
     assert torch.equal(replayed.observation[3, 0], expected) and torch.equal(live.observation[0], expected)
 
 
-def test_a_table_of_features_is_stacked_along_its_rows_with_its_bounds():
+def test_a_table_of_features_is_stacked_along_its_steps_with_its_bounds():
     spec = BoundedTensorSpec((2, 3), "float32", 0, [[1], [2]])
     stacked = FrameStacker(spec, 2).transformed_observation_spec
     assert stacked.shape == (4, 3) and stacked.maximum[:, 0].tolist() == [1, 2, 1, 2]
@@ -69,15 +69,15 @@ def test_a_table_of_features_is_stacked_along_its_rows_with_its_bounds():
 @pytest.mark.parametrize(
     ("spec", "asked", "channels"),
     [
-        (picture(48, 48), None, 1),
+        (image(48, 48), None, 1),
         (TensorSpec((10, 10)), [(4, 3, 1, 1)], 1),
         (TensorSpec((10, 10)), None, None),
         (TensorSpec((5, 2)), [(4, 3, 1)], None),
-        (picture(4, 48, 48, 3), None, 12),
-        (picture(4, 3, 48, 48), None, 12),
+        (image(4, 48, 48, 3), None, 12),
+        (image(4, 3, 48, 48), None, 12),
     ],
 )
-def test_pictures_of_two_and_four_dimensions_get_convolutions(spec, asked, channels):
+def test_images_of_two_and_four_dimensions_get_convolutions(spec, asked, channels):
     assert channels_of(spec, conv_layer_params=asked) == channels
 
 
@@ -85,7 +85,7 @@ def test_pictures_of_two_and_four_dimensions_get_convolutions(spec, asked, chann
     ("spec", "values", "inputs"),
     [
         (BoundedTensorSpec((2,), "uint8", 0, 4), [1, 4], [0.25, 1]),
-        (picture(2), [51, 255], [0.2, 1]),
+        (image(2), [51, 255], [0.2, 1]),
         (BoundedTensorSpec((), "int64", 1, 3), 2, [0, 1, 0]),
         (BoundedTensorSpec((2,), "int64", 0, 2**63 - 1), [3, 70], [3, 70]),
         (BoundedTensorSpec((6000,), "int64", -2, 2), [1] * 6000, [0.75] * 6000),
@@ -126,8 +126,8 @@ def test_a_large_integer_space_is_learned_like_a_small_one(space):
 
 def test_version_1_builds_what_it_did():
     with Run(TrainerConfig(None, model_version=1)).active(stays=False):
-        assert FrameStacker(picture(48, 48, 3)).transformed_observation_spec.shape == (192, 48, 3)
-        assert channels_of(picture(48, 48)) is None
+        assert FrameStacker(image(48, 48, 3)).transformed_observation_spec.shape == (192, 48, 3)
+        assert channels_of(image(48, 48)) is None
 
 
 def test_a_run_keeps_its_model_version():
@@ -165,6 +165,6 @@ def test_a_run_takes_the_model_version_of_a_pretrained_run_that_it_starts_from(m
 
 
 def test_bytes_that_a_wrapper_has_made_floats_are_not_scaled_in_place():
-    network, given = EncodingNetwork(picture(4)), torch.full((2, 4), 255.0)
+    network, given = EncodingNetwork(image(4)), torch.full((2, 4), 255.0)
     assert torch.equal(network(given)[0], network(torch.full((2, 4), 255, dtype=torch.uint8))[0])
     assert (given == 255).all()

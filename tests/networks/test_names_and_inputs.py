@@ -139,7 +139,7 @@ class Watching(nn.Module):
         return values.flatten(1) / 255
 
 
-PICTURE = spaces.Box(0, 255, (1, 4, 4), "uint8")
+IMAGE = spaces.Box(0, 255, (1, 4, 4), "uint8")
 
 
 def with_encoder(conf, algorithm, space, encoder, **config):
@@ -151,14 +151,14 @@ def with_encoder(conf, algorithm, space, encoder, **config):
 @pytest.mark.parametrize(
     ("conf", "algorithm", "space", "config"),
     [
-        ("ppo", "PPOAlgorithm", PICTURE, {}),
-        ("ppo", "PPOAlgorithm", PICTURE, {"data_transformer_ctor": None}),
+        ("ppo", "PPOAlgorithm", IMAGE, {}),
+        ("ppo", "PPOAlgorithm", IMAGE, {"data_transformer_ctor": None}),
         ("ppo", "PPOAlgorithm", spaces.Box(0, 50_000, (16,), "int64"), {}),
-        ("sac", "SacAlgorithm", PICTURE, {}),
-        ("dqn", "DqnAlgorithm", PICTURE, {}),
+        ("sac", "SacAlgorithm", IMAGE, {}),
+        ("dqn", "DqnAlgorithm", IMAGE, {}),
     ],
 )
-def test_a_module_gets_pictures_and_tokens_as_they_were_given_under_every_conf(conf, algorithm, space, config):
+def test_a_module_gets_images_and_tokens_as_they_were_given_under_every_conf(conf, algorithm, space, config):
     policy, shown = with_encoder(conf, algorithm, space, Watching, **config), Shows(space).shown
     policy(shown)
     seen = next(each for each in policy.algorithm.modules() if isinstance(each, Watching)).seen.numpy()
@@ -166,11 +166,11 @@ def test_a_module_gets_pictures_and_tokens_as_they_were_given_under_every_conf(c
 
 
 @pytest.mark.parametrize("encoder", [nn.Conv2d(1, 2, 3), alf_lite.networks.EncodingNetwork])
-def test_our_networks_and_a_module_that_fails_on_bytes_get_standardised_pictures(encoder):
-    algorithm = with_encoder("ppo", "PPOAlgorithm", PICTURE, encoder).algorithm
-    assert algorithm.observation_spec == TensorSpec(PICTURE.shape)
+def test_our_networks_and_a_module_that_fails_on_bytes_get_standardised_images(encoder):
+    algorithm = with_encoder("ppo", "PPOAlgorithm", IMAGE, encoder).algorithm
+    assert algorithm.observation_spec == TensorSpec(IMAGE.shape)
 
 
 def test_a_module_that_fails_on_both_is_told_how_it_failed_on_bytes():
     with pytest.raises(UserError, match=r"failed on the input torch\.uint8"):
-        with_encoder("ppo", "PPOAlgorithm", PICTURE, nn.Conv2d(3, 2, 3))
+        with_encoder("ppo", "PPOAlgorithm", IMAGE, nn.Conv2d(3, 2, 3))

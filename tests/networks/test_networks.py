@@ -85,7 +85,7 @@ def test_a_target_moves_its_share_once_a_period():
     torch.nn.init.zeros_(source.weight)
     target = networks.TargetNetwork(source, tau=0.25, period=2)
     torch.nn.init.ones_(source.weight)
-    seen = [(target.follow(), target.network.weight.item())[1] for _ in range(4)]
+    seen = [(target.soft_update(), target.network.weight.item())[1] for _ in range(4)]
     assert seen == [0, 0.25, 0.25, 0.4375]
 
 

@@ -65,7 +65,7 @@ class Critic(nn.Module):
         return self.layers(torch.cat([observation, (action - 15) / 5], -1))
 
 
-class Memory(nn.Module):
+class Recurrent(nn.Module):
     state_spec = TensorSpec((16,))
 
     def __init__(self, spec):
@@ -113,8 +113,8 @@ def test_an_ordinary_module_learns_in_each_role_and_exports(kind, task, good, pa
         assert export_onnx(algorithm, world(task), Path("policy.onnx")) <= 1e-5
 
 
-def test_a_module_with_memory_learns_what_needs_it():
-    ctor = with_adam(PPOAlgorithm, encoder_ctor=Memory, actor_observation_keys="cue", critic_observation_keys="cue")
+def test_a_module_with_recurrent_state_learns_what_needs_it():
+    ctor = with_adam(PPOAlgorithm, encoder_ctor=Recurrent, actor_observation_keys="cue", critic_observation_keys="cue")
     assert mean_return(trained(ctor, world("Recall", 32), 30)) == 1
 
 

@@ -43,7 +43,10 @@ def test_a_class_gets_its_fields_spec_and_a_plain_module_serves_too():
     [
         ({"input_preprocessors": {"cards": nn.Tanh()}}, "Did you mean 'card'"),
         ({"input_preprocessors": [None, None]}, "shaped like the input"),
-        ({"input_preprocessors": {"place": functools.partial(EncodingNetwork, lstm_hidden_size=2)}}, "no memory"),
+        (
+            {"input_preprocessors": {"place": functools.partial(EncodingNetwork, lstm_hidden_size=2)}},
+            "no recurrent state",
+        ),
         ({"preprocessing_combiner": NestSum()}, "'card': 5, 'place': 3"),
         ({"preprocessing_combiner": NestSum}, "with the parentheses"),
     ],

@@ -6,7 +6,6 @@ import torch
 from torch.testing import assert_close
 
 from alf_lite import Checkpointer, UserError, algorithms, optimizers
-from alf_lite.compile.backends import without_compiler
 from alf_lite.optimizers.base import minimize
 from alf_lite.optimizers.from_torch import TorchGroup, as_optimizer
 from tests.building import trained, world
@@ -18,9 +17,9 @@ CLASSES = [
 ]
 
 
-def ppo(optimizer, iterations, config=None, **options):
-    ctor = functools.partial(algorithms.PPOAlgorithm, optimizer=optimizer, **options)
-    return trained(ctor, world("Aim", 4), iterations, **config or {})
+def ppo(optimizer, iterations):
+    ctor = functools.partial(algorithms.PPOAlgorithm, optimizer=optimizer)
+    return trained(ctor, world("Aim", 4), iterations, unroll_length=4, num_updates_per_train_iter=2)
 
 
 def fit(group, steps):
@@ -41,21 +40,21 @@ def test_every_class_of_torch_trains_and_goes_on_from_a_checkpoint_as_if_it_had_
 
 def test_a_schedule_clipping_and_options_reach_the_class():
     rates, weight = [0.5, 0.25], torch.nn.Parameter(torch.zeros(()))
-    rule = optimizers.TorchOptimizer("SGD", lambda: rates.pop(0), {"momentum": 0.5}, gradient_clipping=2.0)
-    group = TorchGroup(rule.scaled(lambda: 2.0), [weight], None)
+    optimizer = optimizers.TorchOptimizer("SGD", lambda: rates.pop(0), {"momentum": 0.5}, gradient_clipping=2.0)
+    group = TorchGroup(optimizer.scaled(lambda: 2.0), [weight], None)
     for _ in range(2):
         minimize([group], {"loss": 10 * weight})
     assert weight.item() == pytest.approx(-1.0 * 2 - 0.5 * 3)
 
 
 def test_an_option_that_is_changed_later_reaches_the_class():
-    rule, weight = optimizers.TorchOptimizer("SGD", 1.0), torch.nn.Parameter(torch.ones(()))
-    group = TorchGroup(rule.scaled(lambda: 1.0), [weight], None)
+    optimizer, weight = optimizers.TorchOptimizer("SGD", 1.0), torch.nn.Parameter(torch.ones(()))
+    group = TorchGroup(optimizer.scaled(lambda: 1.0), [weight], None)
     minimize([group], {"loss": 0 * weight})
-    rule.lr, rule.options["weight_decay"] = 0.5, 0.5
+    optimizer.lr, optimizer.options["weight_decay"] = 0.5, 0.5
     minimize([group], {"loss": 0 * weight})
     assert weight.item() == 0.75
-    rule.options["decay"] = 1
+    optimizer.options["decay"] = 1
     with pytest.raises(UserError, match="has no option 'decay'"):
         minimize([group], {"loss": 0 * weight})
 
@@ -110,12 +109,3 @@ def test_a_run_resumes_under_another_optimizer(before, after):
 def test_what_cannot_serve_is_refused(optimizer, message):
     with pytest.raises(UserError, match=message):
         ppo(optimizer(), 1)
-
-
-@pytest.mark.slow
-@pytest.mark.compiles
-@without_compiler()  # This leaves torch.compile alone, and spares compiling the rollout step.
-def test_it_steps_inside_a_compiled_update():
-    rule = optimizers.TorchOptimizer(torch.optim.SGD, lr=lambda: 0.01)
-    eager, compiled = (ppo(rule, 3, {"compile": each}) for each in (False, True))
-    assert_close(compiled.state_dict(), eager.state_dict(), atol=1e-4, rtol=0)

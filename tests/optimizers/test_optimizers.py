@@ -1,8 +1,11 @@
+import functools
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 from alf_lite import UserError, algorithms, optimizers
+from alf_lite.ops import devices
 from alf_lite.optimizers.base import ParameterGroup, minimize
 from tests.building import build, with_adam, world
 
@@ -10,8 +13,9 @@ from tests.building import build, with_adam, world
 @pytest.mark.parametrize(
     ("name", "options"), [("Adam", {"weight_decay": 5.0}), ("AdamW", {}), ("RMSprop", {}), ("SGD", {"momentum": 0.9})]
 )
-@pytest.mark.parametrize("compiling", [False, True])
-def test_each_rule_matches_torchs_optimizer(name, options, compiling, monkeypatch):
+@pytest.mark.parametrize("fused", [True, False])
+def test_each_optimizer_matches_torchs(name, options, fused, monkeypatch):
+    monkeypatch.setattr(devices, "adam_step", functools.partial(devices.adam_step, fused=fused))
     ours, theirs = (
         [torch.nn.Parameter(torch.tensor([1.0, -2.0], dtype=dtype)) for dtype in (torch.float32, torch.float64)]
         for _ in range(2)
@@ -19,9 +23,7 @@ def test_each_rule_matches_torchs_optimizer(name, options, compiling, monkeypatc
     group = ParameterGroup(getattr(optimizers, name)(lr=lambda: 0.05, **options), ours, None)
     reference = getattr(torch.optim, name)(theirs, lr=0.05, **options)
     for _ in range(5):
-        with monkeypatch.context() as patch:
-            patch.setattr(torch.compiler, "is_compiling", lambda: compiling)
-            minimize([group], {"loss": torch.cat(ours).pow(4).sum()})
+        minimize([group], {"loss": torch.cat(ours).pow(4).sum()})
         reference.zero_grad()
         torch.cat(theirs).pow(4).sum().backward()
         reference.step()
@@ -31,9 +33,9 @@ def test_each_rule_matches_torchs_optimizer(name, options, compiling, monkeypatc
 @pytest.mark.parametrize(
     ("limit", "together", "expected"), [(1, True, [-0.6, -0.8]), (1, False, [-1, -1]), (6, True, [-3, -4])]
 )
-@pytest.mark.parametrize("compiling", [False, True])
-def test_gradients_are_clipped_together_or_apart(limit, together, expected, compiling, monkeypatch):
-    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: compiling)
+@pytest.mark.parametrize("is_free_to_read", [False, True])
+def test_gradients_are_clipped_together_or_apart(limit, together, expected, is_free_to_read, monkeypatch):
+    monkeypatch.setattr(devices, "is_free_to_read", lambda tensor: is_free_to_read)
     a, b = (torch.nn.Parameter(torch.zeros(())) for _ in range(2))
     minimize(
         [ParameterGroup(optimizers.SGD(1.0, gradient_clipping=limit, clip_by_global_norm=together), [a, b], None)],
@@ -43,16 +45,16 @@ def test_gradients_are_clipped_together_or_apart(limit, together, expected, comp
 
 
 @pytest.mark.parametrize(
-    ("rule", "name"),
+    ("optimizer", "name"),
     [
         (optimizers.Adam(), "learning_rate"),
         (optimizers.SGD(), "betas"),
         (optimizers.TorchOptimizer("SGD"), "weight_decay"),
     ],
 )
-def test_a_setting_that_a_rule_lacks_cannot_be_set(rule, name):
+def test_a_setting_that_an_optimizer_lacks_cannot_be_set(optimizer, name):
     with pytest.raises(UserError, match=f"has no setting '{name}'. It has .*lr"):
-        setattr(rule, name, 0.1)
+        setattr(optimizer, name, 0.1)
 
 
 def test_an_optimizer_that_would_move_nothing_is_refused():

@@ -30,7 +30,7 @@ def at(*positions):
 
 
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=6), st.integers(3, 9), st.sampled_from([None, 1.0]))
-def test_the_ring_offers_exactly_the_windows_of_its_newest_rows(lengths, capacity, exponent):
+def test_the_ring_offers_exactly_the_sequences_of_its_newest_steps(lengths, capacity, exponent):
     buffer, rows, done = ReplayBuffer(1, capacity, 3, priority_exponent=exponent), rows_of([1] * (3 + sum(lengths))), 0
     for length in [3, *lengths]:
         buffer.add(select_rows(rows, slice(done, done + length)))
@@ -140,14 +140,14 @@ def test_future_hindsight_draws_every_later_goal_of_the_episode_and_keeps_its_sh
     assert pairs == {(start, goal) for start in range(3) for goal in (*range(start + 1, 4), 50)}
 
 
-def test_a_buffer_must_hold_one_window_with_its_history_and_fit_in_memory():
+def test_a_buffer_must_hold_one_sequence_with_its_history_and_fit_in_memory():
     with pytest.raises(UserError, match="spans 5 steps"):
         ReplayBuffer(1, 4, 2, history=3)
     with pytest.raises(UserError, match="replay_buffer_length"):
         ReplayBuffer(1, 10**14, 2).add(rows_of([0]))
 
 
-def test_history_is_the_first_row_at_the_start_and_whole_after_the_ring_wraps():
+def test_history_is_the_first_step_at_the_start_and_whole_after_the_ring_wraps():
     buffer = ReplayBuffer(2, 6, 1, history=2)
     buffer.add(tensors.concat([rows_of([0, 1, 1])] * 2, 1))
     assert buffer.windows(at(0)).observation.flatten().tolist() == [0, 0, 0] and buffer.weight == 6
@@ -166,7 +166,7 @@ def test_a_saved_buffer_loads_before_or_after_its_storage_exists():
     assert empty.everything().observation.flatten().tolist() == [0, 1]
 
 
-def test_only_a_window_with_no_step_to_train_is_left_out_of_the_scale():
+def test_only_a_sequence_with_no_step_to_train_is_left_out_of_the_scale():
     drawn = tensors.concat([rows_of(each) for each in ([2, 2], [2, 0], [1, 1])], 1)
     drawn = drawn._replace(batch_info=BatchInfo(importance_weights=torch.tensor([0.1, 1.0, 4.0])))
     assert with_importance_weights(drawn, slice(0, 2), 1.0).batch_info.importance_weights.tolist() == [1, 1, 0.25]
@@ -182,7 +182,7 @@ def test_restored_priorities_fill_just_the_given_slots_and_new_ones_get_the_larg
     assert (priorities.weights[3], priorities.total) == (1, 1)
 
 
-def test_saving_copies_only_the_filled_rows_and_a_full_buffer_not_at_all():
+def test_saving_copies_only_the_filled_steps_and_a_full_buffer_not_at_all():
     buffer = ReplayBuffer(1, 8, 1)
     buffer.add(rows_of([0, 1]))
     assert buffer.state_dict()["leaves"][0].untyped_storage().nbytes() == 2 * 4
@@ -216,12 +216,12 @@ def test_steps_in_bfloat16_are_stored_without_their_graph():
 
 
 def test_a_priority_that_could_not_be_read_at_once_is_refused_when_asked(monkeypatch):
-    monkeypatch.setattr("alf_lite.compile.markers.is_free_to_read", lambda tensor: False)
+    monkeypatch.setattr("alf_lite.ops.devices.is_free_to_read", lambda tensor: False)
     buffer = ReplayBuffer(1, 4, 2, priority_exponent=1.0)
     buffer.add(rows_of([1, 1]))
     buffer.update_priorities(buffer.sample(1).batch_info, torch.tensor([torch.nan]))
     assert buffer.weight == 1
-    for ask in (buffer.refuse_diverged, buffer.state_dict):
+    for ask in (buffer.priorities.refuse_diverged, buffer.state_dict):
         with pytest.raises(UserError, match="not finite"):
             ask()
 

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays_of
 from torch.testing import assert_close
 
-from alf_lite import AlgStep, BoundedTensorSpec, TensorSpec, UserError, play
+from alf_lite import AlgStep, BoundedTensorSpec, TensorSpec, UserError, nest, play
 from alf_lite.data_structures import LOST_OBSERVATION
 from alf_lite.environments import create_environment
 from alf_lite.ops.sequences import select_rows
@@ -237,7 +237,7 @@ def test_a_truncated_file_or_a_flipped_bit_is_refused_or_changes_nothing():
         for damaged in (flipped, whole[:index]) if index % 10 == 0 else (flipped,):
             Path(FILE).write_bytes(damaged)
             try:
-                assert_close(load(), expected)
+                assert all(a.equal(b) for a, b in zip(nest.flatten(load()), nest.flatten(expected), strict=True))
             except UserError as error:
                 assert FILE in str(error) and "\n" not in str(error)
 
@@ -284,9 +284,9 @@ def within_a_megabyte():
 @pytest.mark.parametrize(
     ("members", "words"),
     [
-        (lambda: {"reward": header((10**15,))}, "claims the shape"),
-        (lambda: {"reward": header((-1, -3)) + bytes(12)}, "claims the shape"),
-        (lambda: {"reward": header((3,)) + bytes(10**7)}, "claims the shape"),
+        (lambda: {"reward": header((10**15,))}, "states the shape"),
+        (lambda: {"reward": header((-1, -3)) + bytes(12)}, "states the shape"),
+        (lambda: {"reward": header((3,)) + bytes(10**7)}, "states the shape"),
         (lambda: {"reward": b"\x93NUMPY\x02\x00\xff\xff\xff\x7f" + b" " * 10**7}, "not a whole trajectory file"),
         (lambda: {"observation": header((4, 10**6)) + bytes(16 * 10**6)}, "does not fit"),
         (lambda: {"terminated": header((), "<U2000000") + bytes(8 * 10**6)}, "other than numbers"),

@@ -1,4 +1,4 @@
-"""Relabelling, on windows whose every row is known."""
+"""Relabelling, on sequences whose every step is known."""
 
 import contextlib
 
@@ -38,7 +38,7 @@ def column(batch):
     return [each.flatten().tolist() for each in fields]
 
 
-def test_each_episode_of_a_window_gets_its_own_goal_and_first_rows_earn_nothing():
+def test_each_episode_of_a_sequence_gets_its_own_goal_and_first_steps_earn_nothing():
     buffer = stored([0, 1, 2, 0, 1, 2, 0], [0, 1, 2, 3, 4, 5, 6], 9, window=6, length=5)
     assert column(relabelled(buffer, 1)) == [
         [1, 2, 0, 1, 2, 0],
@@ -48,12 +48,12 @@ def test_each_episode_of_a_window_gets_its_own_goal_and_first_rows_earn_nothing(
     ]
 
 
-def test_a_window_that_starts_on_last_keeps_that_episodes_goal_there():
+def test_a_sequence_that_starts_on_last_keeps_that_episodes_goal_there():
     buffer = stored([0, 2, 0, 1, 2], [0, 1, 2, 3, 4], 9, window=3, length=2)
     assert column(relabelled(buffer, 1))[1] == [1, 4, 4]
 
 
-def test_rows_after_the_goal_are_over_until_the_next_episode():
+def test_steps_after_the_goal_are_over_until_the_next_episode():
     buffer = stored([0, 1, 1, 2, 0, 1, 1], [0, 2, 1, 2, 7, 5, 6], 9, window=7, length=6)
     assert column(relabelled(buffer, 0))[0] == [0, 2, 2, 2, 0, 1, 2]
 
@@ -67,7 +67,7 @@ def test_a_termination_stands_unless_the_old_goal_caused_it(old_goal, discount):
     assert batch.discount[2, batch.observation["desired_goal"][0, :, 0] == 1].unique().tolist() == [discount]
 
 
-def test_a_window_that_is_not_chosen_stays_as_it_was():
+def test_a_sequence_that_is_not_chosen_stays_as_it_was():
     buffer = stored([0, 1, 2], [0, 1, 2], 2, window=3, discounts=[1.0, 1.0, 0.5], rewards=[0.0, -1.0, 0.0])
     assert column(relabelled(buffer, 0, Hindsight("future", 0.0))) == [[0, 1, 2], [2] * 3, [0, -1, 0], [1, 1, 0.5]]
 
@@ -110,7 +110,7 @@ def test_each_component_of_a_reward_is_compared():
         Hindsight()._compare_with_stored(rows, torch.eye(2)[0].expand(2, 4, 1, 2), rows.is_last())
 
 
-def test_a_first_row_that_a_resume_cut_off_is_not_compared():
+def test_a_first_step_that_a_resume_cut_off_is_not_compared():
     buffer = stored([0, 1, 2, 0], [0, 1, 2, 3], 9, window=4, rewards=[0.0, -1.0, -1.0, 0.0])
     buffer.cut_off_episodes()
     assert column(relabelled(buffer, 0, Hindsight(proportion=0.0)))[2] == [0, -1, -1, 0]

@@ -107,7 +107,7 @@ def test_a_frame_in_another_format_than_jpeg_is_not_decoded():
         load(TensorSpec(FRAME.shape, "uint8"))
 
 
-def test_an_episode_may_neither_read_other_files_nor_claim_a_huge_shape():
+def test_an_episode_may_neither_read_other_files_nor_state_a_huge_shape():
     import h5py
 
     create()

@@ -103,7 +103,7 @@ def test_a_minari_dataset_teaches_the_task(learner, monkeypatch, tmp_path):
     assert mean_return(algorithm) == 1
 
 
-def test_an_episode_reads_back_row_by_row():
+def test_an_episode_reads_back_step_by_step():
     writer, steps = TrajectoryWriter(".", save_infos=True), rows_of([0, 1, 2], rewards=[0.0, 4.0, 5.0])
     for row in range(3):
         action = torch.tensor([row + 1.0])

@@ -60,7 +60,7 @@ def test_the_stand_in_refuses_a_gradient_with_other_strides():
         devices.fused_adam([weight], [gradient], [mean], [square], [], [step], **settings)
 
 
-def test_a_convolution_on_colour_frames_is_captured():
+def test_a_convolution_on_colour_frames_is_compiled():
     def frames():
         space, frame = spaces.Box(0, 255, (3, 8, 8), "uint8"), np.arange(192, dtype="uint8").reshape(3, 8, 8)
         return world("Bandit", 2, gym_env_wrappers=[lambda env: TransformObservation(env, lambda _: frame, space)])
@@ -69,7 +69,7 @@ def test_a_convolution_on_colour_frames_is_captured():
 
 
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
-def test_a_recurrent_layer_whose_weights_share_a_storage_is_captured(cell):
+def test_a_recurrent_layer_whose_weights_share_a_storage_is_compiled(cell):
     captured = assert_captured_as_eager(ppo(lstm_hidden_size=3, rnn_cell=cell), bandit)
     (layer,) = (each for each in captured.modules() if isinstance(each, nn.RNNBase))
     assert len({each.untyped_storage().data_ptr() for each in layer.parameters()}) == 1
@@ -100,7 +100,7 @@ class Sampling(Greedy):
         return AlgStep((), state, self.actor(experience.observation, state)[0])
 
 
-def test_a_program_whose_capture_fails_goes_on_without_a_graph(caplog):
+def test_a_function_whose_capture_fails_goes_on_without_a_graph(caplog):
     assert_captured_as_eager(Sampling, bandit, graphs=1)
     assert caplog.text.count("could not be captured") == 1 and len(stand_in.streams) == 1
 

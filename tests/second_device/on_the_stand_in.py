@@ -88,7 +88,7 @@ def test_with_a_simulator_on_the_device_the_host_waits_once_an_iteration_for_its
 
 @pytest.mark.parametrize("mode", ["SameStep", "Disabled"])
 @pytest.mark.parametrize("name", ["lstm", "sac"])
-def test_a_simulator_that_pauses_on_the_device_is_trained_on_and_captured(name, mode):
+def test_a_simulator_that_pauses_on_the_device_is_trained_on_and_compiled(name, mode):
     each = CASES[name]
     algorithm = trained(each.made(), simulator_for(each, mode), 12, compile=True, **ON_DEVICE, **each.config)
     loop = loop_of(algorithm)
@@ -104,7 +104,7 @@ def test_with_a_simulator_on_the_host_a_step_takes_one_copy_each_way(name, compi
     assert waits_in(algorithm, 2) == {"to_host": {"devices.py:moved": 10}, "to_device": {"devices.py:moved": 10}}
 
 
-def test_many_agents_take_one_copy_each_way_and_are_captured():
+def test_many_agents_take_one_copy_each_way_and_are_compiled():
     ctor = functools.partial(algorithms.MultiAgentAlgorithm, policies=CASES["ppo"].made())
     env = create_environment("mpe2.simple_spread_v4:parallel_env", 2)
     algorithm = build(ctor, env, compile=True, unroll_length=3, **ON_DEVICE)
@@ -164,7 +164,7 @@ def test_normalisers_and_priorities_need_no_float64(monkeypatch):
 
 
 @pytest.mark.parametrize("rule", [optimizers.RMSprop, optimizers.SGD, optimizers.AdamW])
-def test_each_rule_is_captured_with_its_schedule(rule):
+def test_each_optimizer_is_compiled_with_its_schedule(rule):
     lr = schedules.StepScheduler("iterations", [(6, 0.01), (7, 0.0)])
     ctor = functools.partial(algorithms.PPOAlgorithm, optimizer=rule(lr))
     algorithm = trained(ctor, simulator_for(CASES["ppo"]), 6, compile=True, device=DEVICE)

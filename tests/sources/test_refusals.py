@@ -8,10 +8,12 @@ from pathlib import Path
 
 import pytest
 
+import alf_lite
 from alf_lite import UserError, algorithms, networks
 from alf_lite.replay import ReplayBuffer
 from alf_lite.sources.choosing import share_replay_settings
-from tests.building import REPLAY, OffPolicySpy, build, rows_of, trained, with_adam, world
+from alf_lite.training.loop import loop_of
+from tests.building import REPLAY, OffPolicySpy, build, quickly, rows_of, trained, with_adam, world
 
 
 @pytest.mark.parametrize("setting", [{"replay_buffer_length": 5000}, {"replay_device": "cpu"}, {"max_replay_ratio": 2}])
@@ -20,6 +22,36 @@ def test_a_setting_of_replay_is_refused_without_replay_unless_an_older_run_has_i
     trained(OffPolicySpy, world("Counter"), 1, **setting, model_version=2)
     with pytest.raises(UserError, match=f"{next(iter(setting))} needs batches from 'replay'.*batch_source = 'replay'"):
         trained(OffPolicySpy, world("Counter"), 1, **setting)
+
+
+@pytest.mark.parametrize("option", ["mini_batch_size", "mini_batch_length", "num_updates_per_train_iter"])
+def test_an_argument_for_minibatches_is_refused_where_the_unroll_is_the_batch(option):
+    with pytest.raises(UserError, match=f"{option} needs batches from 'epochs'.*so leave {option} out"):
+        quickly("a2c", **{option: 2})
+
+
+def test_a_confs_line_that_a_later_choice_made_idle_says_nothing_also_on_resuming():
+    Path("own.gin").write_text("include 'a2c.gin'\nTrainerConfig.mini_batch_size = 64\n")
+    quickly("own.gin", num_updates_per_train_iter=1)
+    assert loop_of(alf_lite.train(root_dir="run", num_iterations=3).algorithm).run.iteration == 3
+
+
+def test_a_dataset_refuses_the_length_of_replay_as_an_argument_but_not_as_its_confs_line():
+    quickly(root_dir="teacher", save_trajectories=True)
+    offline = functools.partial(quickly, "dqn", dataset="teacher/trajectories")
+    with pytest.raises(UserError, match=r"Set TrainerConfig\.dataset_buffer_length"):
+        offline(replay_buffer_length=50, root_dir="refused")
+    assert offline().algorithm.config.replay_buffer_length > 1024
+
+
+def test_replay_follows_a_new_batch_size_and_refuses_a_new_length():
+    spy = trained(OffPolicySpy, world("Counter"), 1, **REPLAY)
+    spy.config.mini_batch_size = 5
+    spy.train_iter()
+    assert [spy.batches[index].valid.shape[1] for index in (0, -1)] == [64, 5]
+    spy.config.mini_batch_length = 2
+    with pytest.raises(UserError, match="replay fixes mini_batch_length"):
+        spy.train_iter()
 
 
 def test_mixed_policies_leave_the_settings_of_replay_to_those_that_have_it():
@@ -39,12 +71,12 @@ def test_a_recurrent_network_is_refused_sequences_of_one_step():
 
 
 @pytest.mark.parametrize("exponent", [None, 0.6])
-@pytest.mark.parametrize("rows", [0, 2])
-def test_sampling_from_too_few_rows_is_refused(exponent, rows):
+@pytest.mark.parametrize("length", [0, 2])
+def test_sampling_from_too_few_steps_is_refused(exponent, length):
     buffer = ReplayBuffer(1, 10, 3, priority_exponent=exponent)
-    if rows:
-        buffer.add(rows_of([1] * rows))
-    with pytest.raises(UserError, match=f"has {rows} rows, but one sample needs 3"):
+    if length:
+        buffer.add(rows_of([1] * length))
+    with pytest.raises(UserError, match=f"has {length} steps, but one sample needs 3"):
         buffer.sample(4)
 
 

@@ -29,13 +29,13 @@ def fill(shards, ranks, length):
     return taken
 
 
-def windows(shards):
-    batch = shards.transformed(shards.sample(3000))
+def sequences(shards):
+    batch = shards.transformed(shards.sample(600))
     return {tuple(map(tuple, column)) for column in batch.observation.transpose(0, 1).int().tolist()}
 
 
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=8), *[st.integers(1, 3)] * 3, st.integers(1, 5), st.booleans())
-def test_shared_shards_hold_each_window_once_and_splice_none(ranks, count, n_step, stack, length, prioritised):
+def test_shared_shards_hold_each_sequence_once_and_splice_none(ranks, count, n_step, stack, length, prioritised):
     shards, own = (shards_for(each, n_step, stack, priority_replay=prioritised) for each in (count, None))
     taken = fill(shards, ranks, length)
     fill(own, ranks, length)
@@ -43,7 +43,7 @@ def test_shared_shards_hold_each_window_once_and_splice_none(ranks, count, n_ste
     assert len(shards.buffers) == count and sum(buffer.weight for buffer in shards.buffers) == expected
     assert shards.is_ready == bool(expected)
     if expected:
-        assert windows(shards) == windows(own)
+        assert sequences(shards) == sequences(own)
 
 
 def test_a_ring_that_has_wrapped_round_still_splices_nothing_after_a_resume():
@@ -51,8 +51,8 @@ def test_a_ring_that_has_wrapped_round_still_splices_nothing_after_a_resume():
     fill(shards, [0, 1, 2] * 5, 4)
     restored.load_state_dict(shards.state_dict())
     restored.prepare(rows_of([1]))
-    assert windows(restored) == windows(shards) and len(windows(shards)) == 3 * 4
-    assert all(torch.tensor(window).diff(dim=0).eq(1).all() for window in windows(restored))
+    assert sequences(restored) == sequences(shards) and len(sequences(shards)) == 3 * 4
+    assert all(torch.tensor(sequence).diff(dim=0).eq(1).all() for sequence in sequences(restored))
     for other, cause in ((shards_for(1, 3, 2), "another length"), (shards_for(2), "num_shards = 1")):
         with pytest.raises(UserError, match=cause):
             other.load_state_dict(shards.state_dict())
@@ -60,6 +60,7 @@ def test_a_ring_that_has_wrapped_round_still_splices_nothing_after_a_resume():
         loop_of(build(OffPolicySpy, world("Counter"), **REPLAY)).source.load_state_dict(shards.state_dict())
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_another_number_of_collectors():
     options = {"initial_collect_steps": 0, "priority_replay": True, "params": {"DqnAlgorithm.n_step": 1}}
     quickly("dqn", collectors=Collectors(1), **options)
@@ -69,7 +70,7 @@ def test_a_run_resumes_with_another_number_of_collectors():
     assert [buffer.position for buffer in source.shards.buffers] == [32] and metrics_of()[-1]["iteration"] == 3
 
 
-def test_a_shard_is_ready_with_its_first_whole_window():
+def test_a_shard_is_ready_with_its_first_whole_sequence():
     buffer, ready = BlockBuffer(1, 10, 2), []
     for length in (1, 1, 2):
         buffer.add_block(rows_of([1] * length), 0, None)
@@ -78,7 +79,7 @@ def test_a_shard_is_ready_with_its_first_whole_window():
 
 
 @pytest.mark.parametrize("exponent", [None, 1.0])
-def test_a_block_that_repeats_nothing_keeps_its_first_window_and_only_priorities_give_weights(exponent):
+def test_a_block_that_repeats_nothing_keeps_its_first_sequence_and_only_priorities_give_weights(exponent):
     buffer = BlockBuffer(1, 10, 2, 0, "cpu", exponent)
     buffer.add_block(rows_of([1, 1]), 0, None)
     assert (

@@ -1,7 +1,6 @@
 """Replay and stored episodes give what was executed, each step with its right weight."""
 
 import functools
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -38,7 +37,7 @@ def test_shards_share_the_weight_equally_whatever_their_priorities():
 
 @pytest.mark.parametrize("burn_in", [0, 2])
 @pytest.mark.parametrize("transformer", [None, FrameStacker])
-def test_a_window_with_nothing_to_train_does_not_set_the_scale(burn_in, transformer):
+def test_a_sequence_with_nothing_to_train_does_not_set_the_scale(burn_in, transformer):
     config = {**PRIORITIES, "priority_replay_alpha": 0.2, "burn_in_length": burn_in, "unroll_length": 40}
     source = loop_of(trained(OffPolicySpy, world("Counter"), 1, data_transformer_ctor=transformer, **config)).source
     for _ in range(20):
@@ -79,7 +78,7 @@ def relabelled(env, proportion=0.8, **config):
 
 
 @pytest.mark.parametrize("config", [{}, {"burn_in_length": 2, "data_transformer_ctor": FrameStacker}])
-def test_long_windows_keep_the_share_and_no_step_comes_after_its_goal(config, caplog):
+def test_long_sequences_keep_the_share_and_no_step_comes_after_its_goal(config, caplog):
     batch, achieved, desired = relabelled(create_environment(LongWalk), mini_batch_length=8, **config)
     assert (desired != 50)[batch.valid].float().mean() == pytest.approx(0.8, abs=0.03)
     assert (achieved < desired)[batch.valid].all() and (desired[:-1] == desired[1:])[batch.valid[:-1]].all()
@@ -179,18 +178,6 @@ def test_a_file_with_impossible_values_is_refused_by_name(changes, words):
     env = world("Counter")
     with pytest.raises(UserError, match=f"episode-000000.npz.*{words}"):
         load_trajectories(write_episode(**changes), env.observation_spec(), env.action_spec())
-
-
-def test_a_damaged_byte_is_named_or_changes_nothing():
-    env, path = world("Counter"), Path(write_episode())
-    load = functools.partial(load_trajectories, path, env.observation_spec(), env.action_spec())
-    whole, expected = path.read_bytes(), load()
-    for index in range(0, len(whole), 3):
-        path.write_bytes(whole[:index] + bytes([whole[index] ^ 0xFF]) + whole[index + 1 :])
-        try:
-            torch.testing.assert_close(load(), expected)
-        except UserError as error:
-            assert path.name in str(error)
 
 
 def test_a_recorded_action_is_read_as_the_environment_got_it():

@@ -76,8 +76,8 @@ def test_previous_steps_join_a_dict_as_they_are_asked_for():
 
 
 def test_a_stacker_has_a_model_version_only_where_that_changes_it():
-    picture = BoundedTensorSpec((8, 8, 3), "uint8", 0, 255)
-    assert [getattr(FrameStacker(spec), "model_version", None) for spec in (ONE, (ONE, picture))] == [None, 3]
+    image = BoundedTensorSpec((8, 8, 3), "uint8", 0, 255)
+    assert [getattr(FrameStacker(spec), "model_version", None) for spec in (ONE, (ONE, image))] == [None, 3]
 
 
 def test_weights_for_a_vector_reward_are_not_spread_over_the_environments():
@@ -122,17 +122,17 @@ def test_a_dict_observation_is_normalised_without_hindsight():
         (2, (5, 7, 2), (6, 5, 7)),
     ],
 )
-def test_pictures_stack_as_channels_that_a_network_can_find(version, frame, stack):
+def test_images_stack_as_channels_that_a_network_can_find(version, frame, stack):
     with Run(TrainerConfig(None, model_version=version)).active():
         stacker = FrameStacker(TensorSpec(frame, "uint8"), 3)
-    pictures = torch.randint(255, (3, 1, *frame), dtype=torch.uint8)
-    stacked = stacker.transform_experience(rows_of([0, 1, 1])._replace(observation=pictures)).observation[-1, 0]
+    images = torch.randint(255, (3, 1, *frame), dtype=torch.uint8)
+    stacked = stacker.transform_experience(rows_of([0, 1, 1])._replace(observation=images)).observation[-1, 0]
     assert stacker.transformed_observation_spec.shape == stacked.shape == stack
     if stack == (6, 5, 7):
-        assert stacked.equal(torch.cat([each[0].permute(2, 0, 1) for each in pictures]))
+        assert stacked.equal(torch.cat([each[0].permute(2, 0, 1) for each in images]))
 
 
-def test_the_reward_normaliser_carries_its_sum_over_single_rows():
+def test_the_reward_normaliser_carries_its_sum_over_single_steps():
     normalizer = RewardNormalizer(gamma=0.5)
     for _ in range(2):
         normalizer.observe(rows_of([1], rewards=[4.0]))

@@ -146,7 +146,7 @@ def test_a_box_of_many_integers_holds_numbers_and_other_integers_are_categories(
     assert bool(spy.data_transformer.stages[2].specs) == is_number
 
 
-def test_a_float_picture_is_scaled_by_its_own_bounds():
+def test_a_float_image_is_scaled_by_its_own_bounds():
     spec = {"unit": BoundedTensorSpec((2,), "float32", 0, 1), "open": SPEC}
     rows = rows_of([0])._replace(observation=dict.fromkeys(spec, torch.tensor([0.0, 1.0])))
     assert ImageScaleTransformer(spec, fields=["unit"]).transform(rows).observation["unit"].tolist() == [-1, 1]

@@ -18,7 +18,7 @@ from alf_lite.nest import Nest
 from alf_lite.networks.heads import ActionMasks, choices_of
 from alf_lite.ops import distributions, returns, tensors
 from alf_lite.ops.distributions import MASKED_LOGIT, is_allowed
-from alf_lite.ops.losses import window_priorities
+from alf_lite.ops.losses import sequence_priorities
 from alf_lite.schedules import value_of
 from alf_lite.specs import TensorSpec
 
@@ -268,7 +268,7 @@ class MuZeroAlgorithm(LatentModelAlgorithm):
             name: self._weights.get(name, 1.0) * (counts[: len(each)] * each).mean(0)
             for name, each in train_info.items()
         }
-        return LossInfo(sum(terms.values()), extra=terms, priority=window_priorities(experience, terms["value"]))
+        return LossInfo(sum(terms.values()), extra=terms, priority=sequence_priorities(experience, terms["value"]))
 
     def _step(self, latent: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The next latent state, and the logits of the reward and of the discount."""

@@ -24,7 +24,7 @@ from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.networks import ActionRange, Ensemble, TargetNetwork
 from alf_lite.ops import devices, distributions, returns
-from alf_lite.ops.losses import window_priorities
+from alf_lite.ops.losses import sequence_priorities
 from alf_lite.optimizers.from_torch import OptimizerLike
 from alf_lite.optimizers.ownership import Default
 from alf_lite.schedules import value_of
@@ -224,7 +224,7 @@ class TdMpc2Algorithm(LatentModelAlgorithm):
         terms = {name: _WEIGHTS[name] * (weights[:-1] * each).mean(0) for name, each in train_info.model_losses.items()}
         objective = train_info.policy_q / self.scale.clone() + self.entropy_regularization * train_info.entropy
         total = {"loss": sum(terms.values()), "actor": -(weights * objective).mean(0)}
-        return LossInfo(total, extra=terms, priority=window_priorities(experience, terms["value"]))
+        return LossInfo(total, extra=terms, priority=sequence_priorities(experience, terms["value"]))
 
     def update(self, experience: Experience, train_info: TdMpc2Info, loss_info: LossInfo) -> None:
         """The encoder's step is shortened afterwards, so that its gradient is clipped together with the model's."""

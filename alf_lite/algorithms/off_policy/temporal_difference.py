@@ -15,7 +15,7 @@ from alf_lite.networks import Ensemble, run_sequence
 from alf_lite.networks.adapter import Role
 from alf_lite.networks.building import Keys, NetworkCtor, build_network, key_list, refuse_copies
 from alf_lite.ops import returns
-from alf_lite.ops.losses import window_priorities
+from alf_lite.ops.losses import sequence_priorities
 from alf_lite.ops.sequences import select_rows
 from alf_lite.optimizers.from_torch import OptimizerLike
 from alf_lite.optimizers.ownership import Default
@@ -114,4 +114,4 @@ class TemporalDifferenceAlgorithm(Algorithm):
 
     def priority(self, experience: Experience, errors: Tensor) -> Any:
         """Each window's mean absolute error over its valid rows, if replay is prioritised."""
-        return window_priorities(experience, errors)
+        return sequence_priorities(experience, errors)

@@ -80,11 +80,7 @@ def _corrected(
     log_ratio = log_prob - distributions.log_prob(experience.rollout_info.action_distribution, experience.action)
     steps = returns.total_reward(experience.reward), experience.discount, experience.is_last()
     decay = value_of(algorithm.gamma), value_of(algorithm.td_lambda)
-    rho, advantage, target = returns.vtrace_parts(
-        *steps, value, log_ratio, *decay, algorithm.rho_clip, algorithm.c_clip
-    )
     # The weight comes last. If the mean were taken off afterwards, an action that the policy has since ruled out would
     # keep that shift as its advantage, and its log-probability would be pushed down without end.
-    if algorithm.normalize_advantages:
-        advantage = losses.standardize(advantage, experience.valid)
-    return rho * advantage, target
+    rescale = (lambda each: losses.standardize(each, experience.valid)) if algorithm.normalize_advantages else None
+    return returns.vtrace(*steps, value, log_ratio, *decay, algorithm.rho_clip, algorithm.c_clip, rescale)
