@@ -1,11 +1,13 @@
 """``Epochs``: minibatches that together cover an unroll, several times over."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from alf_lite.config.parameters import is_built_in
 from alf_lite.data_structures import Experience, StepType
 from alf_lite.ops import tensors
 from alf_lite.ops.sequences import gathered
@@ -47,10 +49,15 @@ class Epochs(BatchSource):
             yield from parts
 
     def cut(self, plan: Minibatch) -> Experience:
-        if plan is not self._cut[0]:  # A sole minibatch is cut once for all epochs.
+        # A sole minibatch is cut once for all epochs, unless a user's code might write into it.
+        if plan is not self._cut[0] or not self._is_built_in:
             batch = self._build(gathered(plan.leaves, plan.slots.index_select(1, plan.chosen)))
             self._cut = plan, batch._replace(valid=plan.valid.index_select(1, plan.chosen))
         return self._cut[1]
+
+    @functools.cached_property
+    def _is_built_in(self) -> bool:
+        return is_built_in(self.algorithm.modules())
 
 
 def _sequences_of(experience: Experience, window: Window) -> tuple[Callable[[list[Tensor]], Experience], Minibatch]:

@@ -12,10 +12,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from alf_lite import AlgStep, algorithms, networks, optimizers
-from alf_lite.ops import devices
 from tests.building import trained, world
 from tests.second_device import stand_in
-from tests.training.test_compiled import Greedy, programs_of
+from tests.training.test_compiled import Greedy
 
 ADAM = optimizers.Adam(1e-2, eps=1e-2)
 
@@ -39,15 +38,15 @@ def bandit():
 
 
 def graph_replays_in_an_iteration(algorithm):
-    before = stand_in.Graph.runs
+    before = stand_in.Graph.replays
     algorithm.train_iter()
-    return stand_in.Graph.runs - before
+    return stand_in.Graph.replays - before
 
 
 def assert_captured_as_eager(ctor, make_env, graphs=5):
     """An iteration has three rollout steps, its targets and one update."""
     captured = after(ctor, make_env)
-    assert graph_replays_in_an_iteration(captured) == graphs, [each.refusal for each in programs_of(captured)]
+    assert graph_replays_in_an_iteration(captured) == graphs
     assert_close(captured.state_dict(), after(ctor, make_env, False, 7).state_dict(), atol=1e-5, rtol=1e-4)
     return captured
 
@@ -57,10 +56,10 @@ def test_the_stand_in_refuses_a_gradient_with_other_strides():
     gradient, step = torch.ones(3, 2, device=stand_in.DEVICE).T, torch.ones((), device=stand_in.DEVICE)
     settings = {"lr": 1, "beta1": 0, "beta2": 0, "weight_decay": 0, "eps": 1, "amsgrad": False, "maximize": False}
     with pytest.raises(RuntimeError, match="same dtype, device, and layout"):
-        devices.fused_adam([weight], [gradient], [mean], [square], [], [step], **settings)
+        torch._fused_adam_([weight], [gradient], [mean], [square], [], [step], **settings)
 
 
-def test_a_convolution_on_colour_frames_is_compiled():
+def test_a_convolution_on_colour_frames_is_captured():
     def frames():
         space, frame = spaces.Box(0, 255, (3, 8, 8), "uint8"), np.arange(192, dtype="uint8").reshape(3, 8, 8)
         return world("Bandit", 2, gym_env_wrappers=[lambda env: TransformObservation(env, lambda _: frame, space)])
@@ -69,7 +68,7 @@ def test_a_convolution_on_colour_frames_is_compiled():
 
 
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
-def test_a_recurrent_layer_whose_weights_share_a_storage_is_compiled(cell):
+def test_a_recurrent_layer_whose_weights_share_a_storage_is_captured(cell):
     captured = assert_captured_as_eager(ppo(lstm_hidden_size=3, rnn_cell=cell), bandit)
     (layer,) = (each for each in captured.modules() if isinstance(each, nn.RNNBase))
     assert len({each.untyped_storage().data_ptr() for each in layer.parameters()}) == 1

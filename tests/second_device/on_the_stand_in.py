@@ -31,6 +31,8 @@ CASES = {
     ),
     "gru": case(algorithms.DqnAlgorithm, "discrete", {**OFF_POLICY, "mini_batch_length": 2}, q_network_ctor=GRU),
 }
+# Each operation on the stand-in is slow, so these runs are as short as reaches every part of an iteration.
+SHORT = {"unroll_length": 2, "num_updates_per_train_iter": 1, "initial_collect_steps": 8}
 every_case = pytest.mark.parametrize("each", CASES.values(), ids=CASES)
 
 
@@ -39,8 +41,12 @@ def simulator_for(each, mode="NextStep"):
     return create_environment(Ramp, 4, env_kwargs={"mode": mode, "device": DEVICE, "action_space": space})
 
 
-def waits_in(algorithm, iterations):
-    for _ in range(12):
+def short(each):
+    return {**ON_DEVICE, **each.config, **SHORT}
+
+
+def waits_in(algorithm, iterations, after=12):
+    for _ in range(after):
         algorithm.train_iter()
     with stand_in.counting() as waits:
         for _ in range(iterations):
@@ -60,15 +66,15 @@ def test_the_stand_in_refuses_two_devices_and_counts_waits():
 @every_case
 def test_it_trains_saves_resumes_and_plays(each):
     def train(iterations):
-        trainer = trainer_for(
-            lambda: counter_for(each), each.made(), num_iterations=iterations, **ON_DEVICE, **each.config
-        )
+        config = {"num_iterations": iterations, "num_checkpoints": 1, **short(each)}
+        trainer = trainer_for(lambda: counter_for(each), each.made(), **config)
         trainer.train(show_progress=False)
         return trainer.algorithm
 
-    train(10)
-    resumed = train(12)
-    assert metrics_of()[-1]["iteration"] == 12 and all(each.device == stand_in.DEVICE for each in resumed.parameters())
+    train(3)
+    resumed, last = train(4), metrics_of()[-1]
+    assert last["iteration"] == 4 and any(name.startswith("loss/") for name in last)
+    assert all(each.device == stand_in.DEVICE for each in resumed.parameters())
     for device in (DEVICE, "cpu"):
         played = build(each.made(), counter_for(each), **{**ON_DEVICE, "device": device}, **each.config)
         assert alf_lite.play("run", counter_for(each, 1), played, num_episodes=2, render=False)["returns"] == [3, 3]
@@ -76,13 +82,14 @@ def test_it_trains_saves_resumes_and_plays(each):
 
 
 @every_case
-@pytest.mark.parametrize("compile", [False, True], ids=["eager", "captured"])
+@pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
 def test_with_a_simulator_on_the_device_the_host_waits_once_an_iteration_for_its_episodes(each, compile):
     if each.config.get("complete_episodes"):
         return pytest.skip("it must see whether each episode has ended")
-    algorithm = build(each.made(), simulator_for(each), compile=compile, **ON_DEVICE, **each.config)
-    assert waits_in(algorithm, 3) == {"to_host": {"devices.py:moved": 3}}
+    algorithm = build(each.made(), simulator_for(each), compile=compile, **short(each))
+    assert waits_in(algorithm, 2, after=7 if compile else 3) == {"to_host": {"devices.py:moved": 2}}
     loop = loop_of(algorithm)
+    assert loop.learner.last
     assert not compile or (loop.learner.compiled.runs and loop.rollout.compiled.runs)
 
 
@@ -90,17 +97,17 @@ def test_with_a_simulator_on_the_device_the_host_waits_once_an_iteration_for_its
 @pytest.mark.parametrize("name", ["lstm", "sac"])
 def test_a_simulator_that_pauses_on_the_device_is_trained_on_and_compiled(name, mode):
     each = CASES[name]
-    algorithm = trained(each.made(), simulator_for(each, mode), 12, compile=True, **ON_DEVICE, **each.config)
+    algorithm = trained(each.made(), simulator_for(each, mode), 7, compile=True, **short(each))
     loop = loop_of(algorithm)
     assert loop.learner.compiled.runs and loop.rollout.compiled.runs
 
 
 @pytest.mark.parametrize("name", ["ppo", "sac", "rainbow"])
-@pytest.mark.parametrize("compile", [False, True], ids=["eager", "captured"])
+@pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
 def test_with_a_simulator_on_the_host_a_step_takes_one_copy_each_way(name, compile):
     each = CASES[name]
     env = world("Mixed", 4) if "mixed" in each.actions else counter_for(each)
-    algorithm = build(each.made(), env, compile=compile, **{**ON_DEVICE, **each.config, "unroll_length": 5})
+    algorithm = build(each.made(), env, compile=compile, **{**short(each), "unroll_length": 5})
     assert waits_in(algorithm, 2) == {"to_host": {"devices.py:moved": 10}, "to_device": {"devices.py:moved": 10}}
 
 
@@ -131,7 +138,7 @@ def test_nan_on_the_device_is_refused_before_it_is_trained_on():
 
 def test_a_priority_that_is_not_finite_is_refused_at_the_next_report():
     each = CASES["rainbow"]
-    source = loop_of(trained(each.made(), simulator_for(each), 12, **ON_DEVICE, **each.config)).source
+    source = loop_of(trained(each.made(), simulator_for(each), 3, **short(each))).source
     source.shards.update_priorities(source.sample().batch_info, torch.full((64,), torch.nan, device=DEVICE))
     with pytest.raises(UserError, match="priority is not finite"):
         source.statistics()
@@ -155,7 +162,7 @@ def test_normalisers_and_priorities_need_no_float64(monkeypatch):
     monkeypatch.setattr(stand_in, "lacks_float64", True)
     devices.widest_float.cache_clear()
     try:
-        assert mean_return(trained(each.made(), counter_for(each), 12, **ON_DEVICE, **each.config)) == 3
+        assert mean_return(trained(each.made(), counter_for(each), 4, **short(each)), 2) == 3
         resumed = {"root_dir": "on_cpu", "num_iterations": 3, "initial_collect_steps": 0}
         quickly("rainbow", device=DEVICE, data_transformer_ctor=ObservationNormalizer, **resumed)
         assert metrics_of("on_cpu")[-1]["iteration"] == 3
@@ -163,15 +170,15 @@ def test_normalisers_and_priorities_need_no_float64(monkeypatch):
         devices.widest_float.cache_clear()
 
 
-@pytest.mark.parametrize("rule", [optimizers.RMSprop, optimizers.SGD, optimizers.AdamW])
-def test_each_optimizer_is_compiled_with_its_schedule(rule):
+@pytest.mark.parametrize("kind", [optimizers.RMSprop, optimizers.SGD, optimizers.AdamW])
+def test_each_optimizer_is_compiled_with_its_schedule(kind):
     lr = schedules.StepScheduler("iterations", [(6, 0.01), (7, 0.0)])
-    ctor = functools.partial(algorithms.PPOAlgorithm, optimizer=rule(lr))
+    ctor = functools.partial(algorithms.PPOAlgorithm, optimizer=kind(lr))
     algorithm = trained(ctor, simulator_for(CASES["ppo"]), 6, compile=True, device=DEVICE)
-    before, program = [each.clone() for each in algorithm.parameters()], loop_of(algorithm).learner.compiled
-    replays = program.runs
+    before, update = [each.clone() for each in algorithm.parameters()], loop_of(algorithm).learner.compiled
+    runs = update.runs
     algorithm.train_iter()
-    assert program.runs == replays + 4 > 4 and all(map(torch.equal, before, algorithm.parameters()))
+    assert update.runs == runs + 4 > 4 and all(map(torch.equal, before, algorithm.parameters()))
 
 
 def test_cloning_from_a_dataset_and_a_policy_run_on_it():

@@ -15,11 +15,10 @@ import optree
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from alf_lite.ops import devices
-
 _setup_privateuseone_for_python_backend("standin")
 torch.autograd.set_multithreading_enabled(False)
 DEVICE = torch.device("standin:0")
+_HOST = torch.device("cpu")
 aten = torch.ops.aten
 
 #: For ``"to_device"``, ``"to_host"`` and ``"read"``, the lines of the package at which each happened.
@@ -73,16 +72,15 @@ def _reshaped(tensor, like, storage):
 
 
 def _on_host(tensor):
-    host = torch.empty(0, dtype=tensor.dtype)
-    return host.set_(_storage(tensor, torch.device("cpu")), tensor.storage_offset(), tensor.shape, tensor.stride())
+    storage = _storage(tensor, _HOST)
+    return torch.empty(0, dtype=tensor.dtype).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def _is_ours(value):
-    return isinstance(value, torch.Tensor) and value.device.type == DEVICE.type
+    return isinstance(value, torch.Tensor) and value.device == DEVICE
 
 
-def _check(operation, name, arguments, tensors):
-    strangers = [each for each in tensors if not _is_ours(each) and each.ndim]
+def _check(operation, name, arguments, strangers):
     if name == "copy_":
         if _is_ours(arguments[0]) != _is_ours(arguments[1]) and arguments[0].numel():
             _count("to_device" if _is_ours(arguments[0]) else "to_host")
@@ -113,6 +111,12 @@ def _call(operation, arguments, keywords):
     return operation(*arguments, **keywords)
 
 
+def _written_by(operation, arguments, keywords):
+    declared = operation._schema.arguments
+    given = dict(zip((each.name for each in declared), arguments, strict=False)) | keywords
+    return optree.tree_leaves([given.get(each.name) for each in declared if each.is_write])
+
+
 class Graph:
     """As a CUDA graph: capturing executes nothing, and a replay works on the addresses that were captured."""
 
@@ -127,12 +131,12 @@ class Graph:
             gc.collect()
         if torch.Tag.inplace_view in operation.tags or operation.is_view:
             return _call(operation, arguments, keywords)
-        self.undo += [(each, each.clone()) for each in devices.written_by(operation, arguments, keywords)]
+        self.undo += [(each, each.clone()) for each in _written_by(operation, arguments, keywords)]
         self.calls.append((operation, arguments, keywords, result := _call(operation, arguments, keywords)))
         return result
 
     def replay(self):
-        Graph.runs += 1
+        Graph.replays += 1
         for operation, arguments, keywords, result in self.calls:
             made = optree.tree_leaves(_call(operation, arguments, keywords))
             for fixed, new in zip(optree.tree_leaves(result), made, strict=True):
@@ -196,14 +200,23 @@ def _kernel(operation):
     def run(*arguments, **keywords):
         if name == "set_":
             return operation.redispatch(_CPU, *arguments, **keywords)
-        leaves, layout = optree.tree_flatten((arguments, keywords), is_leaf=lambda each: isinstance(each, torch.Size))
-        _check(operation, name, arguments, [each for each in leaves if isinstance(each, torch.Tensor)])
-        views = {id(each): _on_host(each) for each in leaves if _is_ours(each)}
-        given = [views.get(id(each), "cpu" if isinstance(each, torch.device) else each) for each in leaves]
-        host_arguments, host_keywords = layout.unflatten(given)
-        result = (Graph.capturing.add if Graph.capturing else _call)(operation, host_arguments, host_keywords)
-        originals = {id(own): each for each, own in zip(leaves, given, strict=True) if isinstance(each, torch.Tensor)}
-        storages = {each.untyped_storage().data_ptr(): each.untyped_storage() for each in leaves if _is_ours(each)}
+        ours, strangers, originals = [], [], {}
+
+        def on_host(value):
+            if isinstance(value, torch.Tensor):
+                if value.device == DEVICE:
+                    ours.append(value)
+                    originals[id(view := _on_host(value))] = value
+                    return view
+                strangers.extend([value] * bool(value.ndim))
+                originals[id(value)] = value
+            elif type(value) in (list, tuple):
+                return [*map(on_host, value)]
+            return _HOST if type(value) is torch.device else value
+
+        given = on_host(arguments), {key: on_host(value) for key, value in keywords.items()}
+        _check(operation, name, arguments, strangers)
+        result = Graph.capturing.add(operation, *given) if Graph.capturing else operation(*given[0], **given[1])
 
         def back(value):
             if not isinstance(value, torch.Tensor):
@@ -214,10 +227,13 @@ def _kernel(operation):
                 if _is_ours(original) and (original.shape, original.stride()) != (value.shape, value.stride()):
                     _reshaped(original, value, _storage(value, DEVICE))
                 return original
-            shared = storages.get(value.untyped_storage().data_ptr()) if value.numel() else None
-            return _tensor(value, _storage(value, DEVICE) if shared is None else shared)
+            address = value.untyped_storage().data_ptr() if value.numel() else None
+            for each in ours:
+                if (shared := each.untyped_storage()).data_ptr() == address:
+                    return _tensor(value, shared)
+            return _tensor(value, _storage(value, DEVICE))
 
-        return optree.tree_map(back, result)
+        return back(result) if isinstance(result, torch.Tensor) else optree.tree_map(back, result)
 
     return run
 
@@ -253,7 +269,7 @@ _register()
 def _clone_storage(storage, clone=torch.UntypedStorage.clone):
     if storage.device.type != DEVICE.type:
         return clone(storage)
-    view = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
+    view = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), _HOST, storage.nbytes())
     return _storage(torch.empty(0, dtype=torch.uint8).set_(clone(view)), DEVICE)
 
 

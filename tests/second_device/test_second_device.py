@@ -6,23 +6,11 @@ import pytest
 
 from tests.building import run_python
 
-# The first two go through every algorithm.
-PARTS = [
-    pytest.param("trains_saves", marks=pytest.mark.slow),
-    pytest.param("waits_once", marks=pytest.mark.slow),
-    "not trains_saves and not waits_once",
-]
-
-
-@pytest.mark.parametrize("part", PARTS)
-def test_on_a_second_device(part):
-    tests = Path(__file__).with_name("on_the_stand_in.py")
-    assert " passed" in run_python(
-        "-m", "pytest", tests, "-k", part, "--tb=short", "--show-capture=no", "-p", "no:cacheprovider"
-    )
+FILES = [Path(__file__).with_name(name) for name in ("on_the_stand_in.py", "graphs_on_the_stand_in.py")]
 
 
 @pytest.mark.slow
-def test_the_rules_of_cuda_graphs_on_a_second_device():
-    tests = Path(__file__).with_name("graphs_on_the_stand_in.py")
-    assert " passed" in run_python("-m", "pytest", tests, "--tb=short", "--show-capture=no", "-p", "no:cacheprovider")
+@pytest.mark.parametrize("part", ["waits_once", "not waits_once"])
+def test_on_a_second_device(part):
+    options = "-k", part, "--tb=short", "--show-capture=no", "-p", "no:cacheprovider"
+    assert " passed" in run_python("-m", "pytest", *FILES, *options)

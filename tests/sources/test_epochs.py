@@ -1,18 +1,17 @@
-from types import SimpleNamespace
-
 import pytest
 
 from alf_lite import TrainerConfig
 from alf_lite.sources import Unroll
 from alf_lite.sources.epochs import Epochs
-from tests.building import rows_of
+from tests.building import OffPolicySpy, rows_of
 
 
 @pytest.mark.parametrize("size", [2, 4, 99])
 @pytest.mark.parametrize("writes", [None, "observation", "valid"])
 def test_each_epoch_covers_the_steps_as_they_were_collected_whatever_was_written_into_a_minibatch(size, writes):
     config = TrainerConfig("run", num_updates_per_train_iter=3, mini_batch_length=1, mini_batch_size=size)
-    source, rows, seen = Epochs(SimpleNamespace(bootstrap_rows=0), config, None), rows_of([0, 1, 2, 0, 1]), []
+    spy = OffPolicySpy((), (), bootstrap_rows=0)
+    source, rows, seen = Epochs(spy, config, None), rows_of([0, 1, 2, 0, 1]), []
     source.add(Unroll(rows, rows, 4))
     for batch in map(source.cut, source.plans()):
         seen += batch.observation[batch.valid].flatten().tolist()

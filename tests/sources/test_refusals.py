@@ -33,7 +33,7 @@ def test_an_argument_for_minibatches_is_refused_where_the_unroll_is_the_batch(op
 def test_a_confs_line_that_a_later_choice_made_idle_says_nothing_also_on_resuming():
     Path("own.gin").write_text("include 'a2c.gin'\nTrainerConfig.mini_batch_size = 64\n")
     quickly("own.gin", num_updates_per_train_iter=1)
-    assert loop_of(alf_lite.train(root_dir="run", num_iterations=3).algorithm).run.iteration == 3
+    assert loop_of(alf_lite.train(None, root_dir="run", num_iterations=3).algorithm).run.iteration == 3
 
 
 def test_a_dataset_refuses_the_length_of_replay_as_an_argument_but_not_as_its_confs_line():
