@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from alf_lite import context, nest
 from alf_lite.config.arguments import configurable
-from alf_lite.data_structures import MirrorMap
-from alf_lite.environments import base
+from alf_lite.data_structures import MirrorMap, declared_by
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.networks.network import call, state_spec_of
@@ -49,7 +48,7 @@ class MirrorSymmetric(nn.Module):
         self.network = network_ctor(input_tensor_spec, *[action_spec] * self._is_actor)
         inner = state_spec_of(self.network)
         self.state_spec = () if nest.is_empty(inner) else (inner, inner)
-        mirror_map = mirror_map or base.declared_by(context.get_env())
+        mirror_map = mirror_map or declared_by(context.get_env())
         action_mirror = torch.tensor(mirror_map.action_matrix())
         observation_mirror = torch.tensor(mirror_map.observation_matrix(input_tensor_spec.numel))
         self.register_buffer("observation_mirror", observation_mirror, persistent=False)

@@ -1,10 +1,12 @@
 import functools
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 from alf_lite import BoundedTensorSpec, TensorSpec, UserError, nest, networks, specs
+from alf_lite.context import Run
 from alf_lite.environments import MirrorMap
 from alf_lite.ops.sequences import scan
 
@@ -46,6 +48,12 @@ def test_a_symmetric_actor_mirrors_its_action_and_a_symmetric_value_stays():
     assert_close(image.mean, -plain.mean.flip(-1))
     assert_close(image.stddev, plain.stddev.flip(-1))
     assert_close(value(inputs)[0], (value.network(inputs)[0] + value.network(mirrored(inputs))[0]) / 2)
+
+
+def test_a_symmetric_network_takes_the_map_that_the_environment_declares():
+    with Run(env=SimpleNamespace(mirror_map=MIRROR)).active(stays=False):
+        value, inputs = networks.MirrorSymmetric(VECTOR, None, networks.ValueNetwork), torch.randn(6, 3)
+    assert_close(value(inputs)[0], value(mirrored(inputs))[0])
 
 
 def test_a_symmetric_discrete_actor_swaps_its_probabilities():
