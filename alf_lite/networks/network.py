@@ -37,7 +37,7 @@ def run_sequence(network: nn.Module, inputs: Nest, state: Nest, is_first: Tensor
         network: a module that maps ``(inputs, state)`` to ``(output, state)``.
         inputs, state, is_first: nests of ``[T, B, ...]`` and of ``[B, ...]`` tensors, and where episodes start.
     """
-    if _takes_sequences(type(network)):
+    if _takes_sequences(type(network).forward):
         return network(inputs, state, is_first=is_first)[0]
     return scan(network, inputs, state, is_first)
 
@@ -48,8 +48,8 @@ def call(network: nn.Module, inputs: Nest, state: Nest, is_first: Tensor | None)
 
 
 @functools.cache
-def _takes_sequences(kind: Any) -> bool:
-    return "is_first" in inspect.signature(kind.forward).parameters
+def _takes_sequences(forward: Callable[..., Any]) -> bool:
+    return "is_first" in inspect.signature(forward).parameters
 
 
 class Ensemble(nn.Module):

@@ -174,7 +174,8 @@ class ReplayBuffer:
         size = self.capacity * self.num_envs
         check_buffer_fits(size, step_bytes := sum(leaf[0, 0].nbytes for leaf in leaves), self.device)
         try:
-            self._storage = [leaf.new_empty((size, *leaf.shape[2:]), device=self.device) for leaf in leaves]
+            empty = functools.partial(torch.empty, device=self.device)
+            self._storage = [empty((size, *leaf.shape[2:]), dtype=leaf.dtype) for leaf in leaves]
         except RuntimeError as error:  # A limit on the process, or another process, can leave less than there is.
             if "memory" not in str(error):
                 raise

@@ -201,9 +201,9 @@ class Episodes(Store):
         self._streams, self._waiting, self._order = not held, list[Experience](), list[int]()
         self._example: Any = None
         if held:  # Copies of the last step, a LAST, make room for the sequences that train the first and the last.
-            index = torch.arange(-before, length + after)
-            index = torch.where(index < 0, length, index).clamp(max=length - 1)[:, None]
-            self._waiting = [select_rows(tensors.concat(held, 0), index)]
+            times = torch.arange(-before, length + after)
+            times = torch.where(times < 0, length, times).clamp(max=length - 1)[:, None]
+            self._waiting = [select_rows(tensors.concat(held, 0), times)]
         else:
             _log.info("%s streams from disk: of its %s steps, %s are in memory.", path, f"{length:,}", f"{limit:,}")
 

@@ -95,12 +95,15 @@ class Sampling(Greedy):
         noise = torch.distributions.Normal(policy.logits, policy.probs, validate_args=False).sample()
         return AlgStep(noise.argmax(-1), state, policy)
 
+    def preprocess_experience(self, experience):
+        return experience._replace(reward=2 * experience.reward)
+
     def train_step(self, experience, state):
         return AlgStep((), state, self.actor(experience.observation, state)[0])
 
 
 def test_a_function_whose_capture_fails_goes_on_without_a_graph(caplog):
-    assert_captured_as_eager(Sampling, bandit, graphs=1)
+    assert_captured_as_eager(Sampling, bandit, graphs=2)
     assert caplog.text.count("could not be captured") == 1 and len(stand_in.streams) == 1
 
 

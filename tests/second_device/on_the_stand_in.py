@@ -114,8 +114,8 @@ def test_with_a_simulator_on_the_host_a_step_takes_one_copy_each_way(name, compi
 def test_many_agents_take_one_copy_each_way_and_are_compiled():
     ctor = functools.partial(algorithms.MultiAgentAlgorithm, policies=CASES["ppo"].made())
     env = create_environment("mpe2.simple_spread_v4:parallel_env", 2)
-    algorithm = build(ctor, env, compile=True, unroll_length=3, **ON_DEVICE)
-    assert waits_in(algorithm, 2) == {"to_host": {"devices.py:moved": 6}, "to_device": {"devices.py:moved": 6}}
+    algorithm = build(ctor, env, compile=True, unroll_length=3, num_updates_per_train_iter=1, **ON_DEVICE)
+    assert waits_in(algorithm, 2, after=7) == {"to_host": {"devices.py:moved": 6}, "to_device": {"devices.py:moved": 6}}
     assert loop_of(algorithm).rollout.compiled.runs
     assert all(loop_of(policy).learner.compiled.runs for policy in algorithm.policies.values())
 
