@@ -8,9 +8,10 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from alf_lite import context, nest, pickling, specs
+from alf_lite import context, nest, specs
 from alf_lite.config.trainer_config import TrainerConfig
 from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.environments.base import Environment, SpecsOnly
 from alf_lite.errors import UserError
 from alf_lite.metrics import Episode, EpisodeMetric, MetricSet
 from alf_lite.nest import Nest
@@ -20,6 +21,7 @@ from alf_lite.ops.sequences import scan
 from alf_lite.optimizers.base import Optimizer, minimize
 from alf_lite.optimizers.from_torch import OptimizerLike
 from alf_lite.optimizers.ownership import Assignment, Default, Ownership, nearest_children
+from alf_lite.pickling import CopiedForActing
 from alf_lite.sources.base import BatchSource, Unroll
 from alf_lite.specs import TensorSpec
 from alf_lite.transformers.base import create_data_transformer
@@ -34,21 +36,20 @@ class Loop(Protocol):
     def iterate(self) -> int: ...
     def train_on(self, unroll: Unroll) -> None: ...
     def unroll(self, length: int) -> Experience: ...
-    def observe_for_metrics(self, time_step: TimeStep) -> None: ...
-    def observe_for_replay(self, experience: Experience) -> None: ...
+    def observe(self, step: TimeStep | Experience) -> None: ...
     def checkpoint_parts(self, part: str) -> dict[str, Any]: ...
 
 
-class Algorithm(nn.Module):
-    """Override ``rollout_step`` and ``calc_loss``; docs/algorithms.md covers the other hooks.
+class Algorithm(CopiedForActing):
+    """Override ``rollout_step`` and ``calc_loss``; docs/custom-algorithms.md covers the other hooks.
 
     Args:
-        observation_spec: of the observation after ``config``'s data transformers.
+        observation_spec, action_spec: of one observation, after ``config``'s data transformers, and of one action.
         reward_spec: by default the environment's.
         train_state_spec, rollout_state_spec, predict_state_spec: the state of each step hook. Each
             defaults to the one before it.
         env, config: what it trains on, and how. An algorithm inside another gets neither.
-        optimizer: for the parameters that no ``add_optimizer`` claims. It is one of ``alf_lite.optimizers``, or a
+        optimizer: for the parameters that ``add_optimizer`` leaves. It is one of ``alf_lite.optimizers``, or a
             class of ``torch.optim``.
         debug_summaries: whether it should record further summaries.
         name: for messages; by default the class's.
@@ -56,18 +57,21 @@ class Algorithm(nn.Module):
 
     #: The packaged conf that ``alf_lite.train`` starts from when it is given this class or a subclass.
     general_conf: str | None = None
-    #: How many rows at the end of a replayed batch only bootstrap: ``n`` for n-step returns, and 0 if
+    #: How many time steps at the end of a replayed batch only bootstrap: ``n`` for n-step returns, and 0 if
     #: ``preprocess_experience`` has already computed the targets.
     bootstrap_rows = 1
     #: The keys of ``time_step.env_info`` that ``experience.env_info`` holds. They must be among the ``info_keys``.
     env_info_keys: Sequence[str] = ()
     #: Set this to ``True`` in a subclass whose hooks keep all that changes in tensors, and write into those in place.
-    #: ``TrainerConfig.compile`` may then run them without their Python. ``check_algorithm`` tests the claim.
+    #: ``TrainerConfig.compile`` may then run them without their Python. ``check_algorithm`` tests that.
     traceable: bool | None = None
     #: Whether ``SelfPlayAlgorithm`` hands it both players' moves, with a discount of -1 where the turn passes.
     models_opponent = False
-    #: Whether it can tell the players of a game of turns apart, as ``SelfPlayAlgorithm`` does.
-    takes_turns = False
+    #: Whether it tells the players of a PettingZoo game apart, each with its own rewards and action mask.
+    is_multi_agent = False
+    #: Set where its weights depend on the model version, so that checkpoints record that.
+    model_version: int
+    env: Any
     _device_marker: torch.Tensor
 
     def __init__(
@@ -78,7 +82,7 @@ class Algorithm(nn.Module):
         train_state_spec: Nest = (),
         rollout_state_spec: Nest = None,
         predict_state_spec: Nest = None,
-        env: Any = None,
+        env: Environment | SpecsOnly | None = None,
         config: TrainerConfig | None = None,
         optimizer: OptimizerLike | None = None,
         debug_summaries: bool = False,
@@ -94,7 +98,7 @@ class Algorithm(nn.Module):
         #: What it has worked out for the parameters that were left to it, such as those set to ``"auto"``, by name.
         self.chosen_settings: dict[str, Any] = {}
         self._run = None if env is None else context.for_algorithm(config, env)
-        self._claims: list[Assignment] = []
+        self._assignments: list[Assignment] = []
         raw_spec = observation_spec if env is None else env.observation_spec()
         self.data_transformer = create_data_transformer(config and config.data_transformer_ctor, raw_spec)
         self.register_buffer("_device_marker", torch.zeros(0), persistent=False)
@@ -122,10 +126,10 @@ class Algorithm(nn.Module):
         step = self.rollout_step(time_step, state)
         if (policy := distributions.policy_in(step)) is None:
             return step
-        greedy = distributions.mode(policy)
-        return step._replace(
-            output=distributions.with_chance(epsilon_greedy, step.output, greedy) if epsilon_greedy else greedy
-        )
+        action = distributions.mode(policy)
+        if epsilon_greedy:
+            action = distributions.with_chance(epsilon_greedy, step.output, action)
+        return step._replace(output=action)
 
     def train_step(self, experience: Experience, state: Nest) -> AlgStep:
         """Compute ``train_info`` for one ``[B]`` slice of stored experience."""
@@ -134,14 +138,12 @@ class Algorithm(nn.Module):
     def train_sequence(self, experience: Experience, state: Nest) -> Nest:
         """Compute ``train_info`` for all of ``[T, B]``; override it for speed."""
 
-        def step(row: Experience, state: Nest) -> tuple[Nest, Nest]:
-            result = self.train_step(row, state)
+        def step(one: Experience, state: Nest) -> tuple[Nest, Nest]:
+            result = self.train_step(one, state)
             return result.info, result.state
 
-        first = experience.is_first()
-        return scan(
-            step, experience._replace(batch_info=()), state, first, self.get_initial_train_state(first.shape[1])
-        )
+        initial = self.get_initial_train_state(experience.step_type.shape[1])
+        return scan(step, experience._replace(batch_info=()), state, experience.is_first(), initial)
 
     def preprocess_experience(self, experience: Experience) -> Experience:
         """Change a ``[T, B]`` batch once, before any minibatch is cut from it."""
@@ -154,9 +156,6 @@ class Algorithm(nn.Module):
     def update(self, experience: Experience, train_info: Nest, loss_info: LossInfo) -> None:
         """Step the optimizers, this algorithm's and those of the algorithms inside it."""
         minimize(self._ownership.groups, reduce_losses(experience, loss_info, self.bootstrap_rows))
-
-    def _check_config(self, config: TrainerConfig) -> None:
-        """Refuse settings that it cannot train with. A wrapper calls this too, since its child gets no config."""
 
     def after_update(self, experience: Experience, train_info: Nest) -> None:
         """Called after each ``update``."""
@@ -172,11 +171,18 @@ class Algorithm(nn.Module):
         """Further numbers for each line of ``metrics.jsonl``."""
         return {}
 
+    def check_config(self, config: TrainerConfig) -> None:
+        """Before training: refuse settings that it cannot train with. A wrapper hands its child the run's config."""
+
+    def inner_algorithm(self) -> "Algorithm | None":
+        """The algorithm to which it hands ``train_sequence`` on, as a wrapper does."""
+        return None
+
     def actor_keys(self) -> Sequence[str] | None:
         """The keys of a dict observation that acting needs, or ``None`` for all. A ``Policy`` asks for no others."""
         return None
 
-    # Given.
+    # What every algorithm is given.
 
     @property
     def device(self) -> torch.device:
@@ -211,7 +217,7 @@ class Algorithm(nn.Module):
         return specs.zeros(self.data_transformer.state_spec, (batch_size,), self.device)
 
     def get_stored_train_state(self, experience: Experience) -> Nest:
-        """The train state at row 0: the parts that ``experience.state`` has too, and the initial one for the rest."""
+        """The train state at step 0: the parts that ``experience.state`` has too, and the initial one for the rest."""
         initial = self.get_initial_train_state(experience.valid.shape[1])
         if nest.is_empty(initial):
             return initial
@@ -235,7 +241,7 @@ class Algorithm(nn.Module):
         """
         if "_ownership" in vars(self):
             raise UserError(f"{self.name}.add_optimizer came after the optimizers were set up. Call it in __init__.")
-        self._claims.append(Assignment(optimizer, list(modules), loss))
+        self._assignments.append(Assignment(optimizer, list(modules), loss))
 
     def relink(self, replaced: Mapping[Any, Any]) -> None:
         """Called after a module, parameter or optimizer has been replaced; ``replaced`` maps each to its successor."""
@@ -252,19 +258,19 @@ class Algorithm(nn.Module):
         return list(dict.fromkeys(group.optimizer for group in self._ownership.groups if group.optimizer))
 
     def unroll(self, unroll_length: int) -> Experience:
-        """Collect that many rows, transformed; on-policy, ``rollout_info`` keeps its graph.
+        """Collect that many time steps, transformed; on-policy, ``rollout_info`` keeps its graph.
 
-        Training uses an override of this, and adds the row that bootstraps.
+        Training uses an override of this, and adds the step that bootstraps.
         """
         return self._loop.unroll(unroll_length)
 
     def observe_for_metrics(self, time_step: TimeStep) -> None:
         """Within an ``unroll`` of your own: count one step of the environment, once."""
-        self._loop.observe_for_metrics(time_step)
+        self._loop.observe(time_step)
 
     def observe_for_replay(self, experience: Experience) -> None:
-        """Within an ``unroll`` of your own: hand one untransformed ``[B]`` row to replay and to the normalisers."""
-        self._loop.observe_for_replay(experience)
+        """Within an ``unroll`` of your own: hand one untransformed ``[B]`` step to replay and to the normalisers."""
+        self._loop.observe(experience)
 
     def train_iter(self) -> int:
         """Collect one unroll and train; returns the environment steps that it took."""
@@ -287,31 +293,6 @@ class Algorithm(nn.Module):
         parts = self._loop.checkpoint_parts(part) if self._run else {}
         return {"moments": self._ownership, **parts} if part == "optimizer" else parts
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy or a pickle acts alike, but cannot train: its ``env`` has only the specs."""
-        return pickling.state_for_acting(super().__getstate__())
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Algorithm":
-        return pickling.deep_copy(self, memo)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickling.reduce(self)
-
-    def _predates(self, version: int) -> bool:
-        """Whether its run keeps the rules of an earlier model version. The attribute has checkpoints record that."""
-        self.model_version = (self._run or context.current()).model_version
-        return self.model_version < version
-
-    def _refuse(self, problem: str) -> None:
-        """Refuse a hook or a setting that would have no effect, unless a stored run has trained with it."""
-        if not self._predates(3):
-            raise UserError(problem)
-
-    def _refuse_arguments(self, given: dict[str, Any], names: Sequence[str], reason: str) -> None:
-        """For arguments of a base class that this one has no use for."""
-        for name in filter(given.__contains__, names):
-            self._refuse(f"{self.name}.{name} would have no effect: {reason}. Leave it out.")
-
     @functools.cached_property
     def _loop(self) -> Loop:
         """A trainer hands its loop in. An algorithm that is driven by hand gets the usual one, by name."""
@@ -323,9 +304,8 @@ class Algorithm(nn.Module):
 
     @functools.cached_property
     def _ownership(self) -> Ownership:
-        return Ownership(
-            self, self._claims, self.default_optimizer, [child._ownership for child in self._children.values()]
-        )
+        children = [child._ownership for child in self._children.values()]
+        return Ownership(self, self._assignments, self.default_optimizer, children)
 
 
 def run_of(algorithm: Algorithm) -> context.Run:

@@ -19,6 +19,14 @@ from alf_lite.specs import TensorSpec
 from alf_lite.system import learners
 from alf_lite.system.learners import LearnerGroup, Share
 
+Built = TypeVar("Built")
+
+_DEFAULT_ITERATIONS = 1000
+#: Held while a checkpoint is written outside its turn.
+SAVING = threading.RLock()
+# For each build under way: whether integers stay as they are, or ``None`` while that is open.
+_keeps: list[bool | None] = [False]
+
 
 def model_version_of(config: TrainerConfig) -> int:
     """The config's own; else that of the run's newest checkpoint, or of the one that it starts from."""
@@ -36,11 +44,6 @@ def model_version_of(config: TrainerConfig) -> int:
 def saved_model_version(content: dict[str, Any]) -> int:
     """Of a checkpoint's file. Format version 1 does not state it."""
     return int(content.get("model_version", 1))
-
-
-_DEFAULT_ITERATIONS = 1000
-#: Held while a checkpoint is written outside its turn.
-SAVING = threading.RLock()
 
 
 class Run:
@@ -183,12 +186,6 @@ def _settle(latest: Run) -> None:
 _active: list[Run] = []
 _latest: Run
 _settle(Run())
-
-
-Built = TypeVar("Built")
-
-# For each build under way: whether integers stay as they are, or ``None`` while that is open.
-_keeps: list[bool | None] = [False]
 
 
 class Standardized(TensorSpec):

@@ -27,7 +27,7 @@ class StepType:
     LAST = 2
 
 
-#: The fields of a row that holds no step, as while an agent is away.
+#: The fields of a time step that holds nothing, as while an agent is away.
 ABSENT_ROW = {"step_type": StepType.LAST, "reward": 0, "discount": 0, "env_id": -1}
 
 
@@ -70,7 +70,7 @@ class AlgStep(NamedTuple):
 
 
 class BatchInfo(NamedTuple):
-    """Where each of a replayed batch's ``[B]`` windows starts, and how much it counts."""
+    """Where each of a replayed batch's ``[B]`` sequences starts, and how much it counts."""
 
     env_ids: Any = ()
     positions: Any = ()
@@ -113,7 +113,7 @@ class Experience(NamedTuple):
 
 
 def make_experience(time_step: TimeStep, alg_step: AlgStep, state: Nest) -> Experience:
-    """One ``[B]`` row: a step, what the algorithm did on it, and the state that it started from."""
+    """One ``[B]`` time step, what the algorithm did on it, and the state that it started from."""
     taken = alg_step.output, alg_step.info, state, ~time_step.is_last(), (), ()
     return Experience._make((*time_step[STORED_FIELDS], *taken))
 
@@ -121,8 +121,8 @@ def make_experience(time_step: TimeStep, alg_step: AlgStep, state: Nest) -> Expe
 class LossInfo(NamedTuple):
     """What ``calc_loss`` returns.
 
-    ``loss`` is unreduced, ``[T, B]`` or without the rows that only bootstrap, or a dict of such named
-    losses; the framework averages it over the valid rows. ``scalar_loss`` is added as it is, ``extra``
+    ``loss`` is unreduced, ``[T, B]`` or without the steps that only bootstrap, or a dict of such named
+    losses; the framework averages it over the valid steps. ``scalar_loss`` is added as it is, ``extra``
     is logged, and ``priority``, ``[B]``, updates prioritised replay.
     """
 

@@ -62,10 +62,10 @@ def _join_parts(join: Callable[[Any], Tensor], leaves: Sequence[Any]) -> Any:
     own = vars(leaves[0])
     names = [next((name for name in own if own[name] is each), None) for each in tensors]
     if None in names or len(set(names)) < len(names) or any(vars(each).keys() != own.keys() for each in leaves):
-        rows = [take_apart(each)[0] for each in leaves]
+        parts = [take_apart(each)[0] for each in leaves]
     else:
-        rows = [[vars(each)[name] for name in names] for each in leaves]
-    return build([join(column) for column in zip(*rows, strict=True)])
+        parts = [[vars(each)[name] for name in names] for each in leaves]
+    return build([join(column) for column in zip(*parts, strict=True)])
 
 
 def _split(

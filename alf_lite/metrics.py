@@ -2,8 +2,9 @@
 
 import collections
 import math
+import operator
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,11 +42,8 @@ class EpisodeAccumulator:
         self._returns: np.ndarray = np.zeros(0)
         self._starts: np.ndarray = np.zeros(0)
 
-    def add(self, step: TimeStep) -> list[Episode]:
+    def add(self, step_type: np.ndarray, reward: np.ndarray, env_info: Nest) -> list[Episode]:
         """Take the next step of every environment; return the episodes that it ends."""
-        return self.add_arrays(step.step_type.numpy(force=True), step.reward.numpy(force=True), step.env_info)
-
-    def add_arrays(self, step_type: np.ndarray, reward: np.ndarray, env_info: Nest) -> list[Episode]:
         if self._returns.shape != reward.shape:
             self._returns, self._starts = np.zeros(reward.shape), np.full(len(reward), self._calls)
         self._returns += reward
@@ -59,16 +57,12 @@ class EpisodeAccumulator:
             return []
         named = [(path, leaf) for path, leaf in nest.flatten_with_paths(env_info) if path != LOST_OBSERVATION]
         numbers = {path: leaf.tolist() for path, leaf in named if isinstance(leaf, Tensor) and leaf.ndim == 1}
-        return [
-            Episode(
-                self.env_steps,
-                index,
-                np.array(self._returns[index]),
-                self._calls - int(self._starts[index]),
-                {path: float(values[index]) for path, values in numbers.items()},
-            )
-            for index in (step_type == StepType.LAST).nonzero()[0].tolist()
-        ]
+        episodes = []
+        for index in (step_type == StepType.LAST).nonzero()[0].tolist():
+            total, length = np.array(self._returns[index]), self._calls - int(self._starts[index])
+            info = {path: float(values[index]) for path, values in numbers.items()}
+            episodes.append(Episode(self.env_steps, index, total, length, info))
+        return episodes
 
     def leave_out(self, waited: np.ndarray) -> None:
         """The latest call was no step for the environments in this mask."""
@@ -79,14 +73,14 @@ class EpisodeAccumulator:
 class EpisodeMetric:
     """The mean of one value over the last ``buffer_size`` episodes. Call it on each ``TimeStep``."""
 
-    def __init__(self, name: str, buffer_size: int, shape: Sequence[int] = ()) -> None:
-        self.name = name
-        self._shape = tuple(shape)
+    def __init__(self, name: str, value: Callable[[Episode], Any], buffer_size: int, shape: Sequence[int] = ()) -> None:
+        self.name, self._value, self._shape = name, value, tuple(shape)
         self._values: collections.deque[Any] = collections.deque(maxlen=buffer_size)
         self._tracker = EpisodeAccumulator()
 
     def __call__(self, time_step: TimeStep) -> TimeStep:
-        for episode in self._tracker.add(time_step):
+        step_type, reward = time_step.step_type.numpy(force=True), time_step.reward.numpy(force=True)
+        for episode in self._tracker.add(step_type, reward, time_step.env_info):
             self.record(episode)
         return time_step
 
@@ -119,47 +113,39 @@ class EpisodeMetric:
         self.reset()
         self._values.extend(state["values"])
 
-    def _value(self, episode: Episode) -> Any:
-        raise NotImplementedError
-
 
 class AverageReturnMetric(EpisodeMetric):
     """The undiscounted return, component by component for a vector reward.
 
     Args:
+        buffer_size: how many of the latest episodes are averaged.
         reward_shape: that of one step's reward.
     """
 
     def __init__(self, buffer_size: int = 10, reward_shape: Sequence[int] = ()) -> None:
-        super().__init__("return", buffer_size, reward_shape)
-
-    def _value(self, episode: Episode) -> Any:
-        return episode.total_reward
+        super().__init__("return", operator.attrgetter("total_reward"), buffer_size, reward_shape)
 
 
 class AverageEpisodeLengthMetric(EpisodeMetric):
-    """The number of transitions in an episode."""
+    """The number of transitions in an episode.
+
+    Args:
+        buffer_size: how many of the latest episodes are averaged.
+    """
 
     def __init__(self, buffer_size: int = 10) -> None:
-        super().__init__("episode_length", buffer_size)
-
-    def _value(self, episode: Episode) -> Any:
-        return episode.length
+        super().__init__("episode_length", operator.attrgetter("length"), buffer_size)
 
 
 class AverageInfoMetric(EpisodeMetric):
     """An ``env_info`` value at the end of an episode; for ``is_success``, the success rate.
 
     Args:
-        key: its name in ``env_info``.
+        key, buffer_size: its name in ``env_info``, and how many of the latest episodes are averaged.
     """
 
     def __init__(self, key: str, buffer_size: int = 10) -> None:
-        super().__init__(info_name(key, _OWN_METRICS), buffer_size)
-        self._key = key
-
-    def _value(self, episode: Episode) -> Any:
-        return episode.info.get(self._key, np.nan)
+        super().__init__(info_name(key, _OWN_METRICS), lambda episode: episode.info.get(key, np.nan), buffer_size)
 
 
 class MetricSet:

@@ -12,17 +12,29 @@ Nest = Any
 
 
 def flatten(nest: Nest) -> list[Any]:
-    """The leaves, in order."""
+    """The leaves, in order.
+
+    Args:
+        nest: tuples, namedtuples, lists and dicts, nested in any way.
+    """
     return optree.tree_leaves(nest)
 
 
 def is_empty(nest: Nest) -> bool:
-    """Whether there is no leaf at all."""
+    """Whether there is no leaf at all.
+
+    Args:
+        nest: any nest.
+    """
     return (type(nest) is tuple and len(nest) == 0) or not optree.tree_leaves(nest)
 
 
 def structure(nest: Nest) -> optree.PyTreeSpec:
-    """The layout alone; its ``unflatten(leaves)`` is the quick way to build many like nests."""
+    """The layout alone; its ``unflatten(leaves)`` is the quick way to build many like nests.
+
+    Args:
+        nest: any nest.
+    """
     return optree.tree_structure(nest)
 
 
@@ -39,7 +51,7 @@ def map_structure(function: Callable[..., Any], nest: Nest, *others: Nest) -> Ne
     """Apply ``function`` to matching leaves. Raises ``ValueError`` unless all nests have the same layout.
 
     Args:
-        function: gets one leaf of each nest.
+        function, nest, others: it gets one leaf of each of the nests.
     """
     if not others:
         return optree.tree_map(function, nest)
@@ -57,7 +69,7 @@ def flatten_with_paths(nest: Nest, root: str = "") -> list[tuple[str, Any]]:
     """``(path, leaf)`` pairs, with paths such as ``state.lstm[0]``.
 
     Args:
-        root: what each path starts with.
+        nest, root: any nest, and what each path starts with.
     """
     accessors, leaves, _ = optree.tree_flatten_with_accessor(nest)
     return [(_path(root, accessor), leaf) for accessor, leaf in zip(accessors, leaves, strict=True)]
@@ -67,7 +79,7 @@ def map_structure_with_paths(function: Callable[[str, Any], Any], nest: Nest) ->
     """Apply ``function(path, leaf)`` to each leaf.
 
     Args:
-        function: returns the new leaf.
+        function, nest: it returns each new leaf of the nest.
     """
     return pack_sequence_as(nest, [function(path, leaf) for path, leaf in flatten_with_paths(nest)])
 
@@ -76,7 +88,7 @@ def get_field(nest: Nest, name: str, default: Any = None) -> Any:
     """The part at a key, a field or a path such as ``state.lstm[0]``, or ``default`` where the nest has no such part.
 
     Args:
-        name, default: the key, field or path, and the result if it is absent.
+        nest, name, default: any nest, the key, field or path, and the result if it is absent.
     """
     if isinstance(nest, dict):
         if name in nest:
@@ -114,7 +126,11 @@ def _path(root: str, accessor: optree.PyTreeAccessor) -> str:
 
 
 def stack_nests(nests: Sequence[Nest]) -> Nest:
-    """Stack like nests of tensors and distributions along a new first dimension."""
+    """Stack like nests of tensors and distributions along a new first dimension.
+
+    Args:
+        nests: they must have the same layout.
+    """
     from alf_lite.flattening import stack  # It imports torch, which an environment's worker does without.
 
     return stack(nests)

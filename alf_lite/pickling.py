@@ -5,7 +5,7 @@ import copy
 import io
 import pickle
 import types
-from typing import Any
+from typing import Any, Self
 
 import cloudpickle
 import gin
@@ -21,37 +21,37 @@ from alf_lite.environments.base import SpecsOnly
 _FOR_TRAINING = ("algorithm_ctor", "data_transformer_ctor", "environment_ctor", "batch_source", "collectors")
 
 
-def state_for_acting(state: dict[str, Any]) -> dict[str, Any]:
-    """An algorithm's attributes, without what ties it to the process that trained it."""
-    state = {name: value for name, value in state.items() if name not in ("_ownership", "_loop")}
-    if state["config"] is not None:
-        state["config"] = _config_for_acting(state["config"])
-    if (own := state["_run"]) is not None:
-        with context.kept():
-            config = changed(_config_for_acting(own.config), model_version=own.model_version)
-            state["_run"] = detached = context.Run(config, SpecsOnly.of(own.env))
-        state["env"] = detached.env
-        detached.load_state_dict(own.state_dict())
-        detached.stopped, detached.share, detached.bindings = own.stopped, own.share, own.bindings
-    return state
+class CopiedForActing(nn.Module):
+    """The base of ``Algorithm``. A copy or a pickle cannot train: its ``env`` has only the specs."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in super().__getstate__().items() if name not in ("_ownership", "_loop")}
+        if state["config"] is not None:
+            state["config"] = _config_for_acting(state["config"])
+        if (own := state["_run"]) is not None:
+            with context.kept():
+                config = changed(_config_for_acting(own.config), model_version=own.model_version)
+                state["_run"] = detached = context.Run(config, SpecsOnly.of(own.env))
+            state["env"] = detached.env
+            detached.load_state_dict(own.state_dict())
+            detached.stopped, detached.share, detached.bindings = own.stopped, own.share, own.bindings
+        return state
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """What ``copy.deepcopy`` would do if there were no ``__reduce__``: functions and classes are shared."""
+        memo[id(self)] = twin = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By itself, ``pickle`` refuses a lambda, and a function or class as a conf hands it out."""
+        pickler = _Pickler(file := io.BytesIO())
+        pickler.dump(self)
+        return restore, (file.getvalue(), pickler.outside)
 
 
 def _config_for_acting(config: TrainerConfig) -> TrainerConfig:
     return changed(config, **dict.fromkeys(_FOR_TRAINING), callbacks=(), data_parallel=False)
-
-
-def deep_copy(algorithm: nn.Module, memo: dict[int, Any]) -> Any:
-    """What ``copy.deepcopy`` would do if there were no ``reduce``: functions and classes are shared."""
-    memo[id(algorithm)] = twin = object.__new__(type(algorithm))
-    twin.__setstate__(copy.deepcopy(algorithm.__getstate__(), memo))
-    return twin
-
-
-def reduce(algorithm: nn.Module) -> tuple[Any, ...]:
-    """For ``pickle``, which by itself refuses a lambda, and a function or class as a conf hands it out."""
-    pickler = _Pickler(file := io.BytesIO())
-    pickler.dump(algorithm)
-    return restore, (file.getvalue(), pickler.outside)
 
 
 def restore(content: bytes, outside: list[Any]) -> Any:
@@ -91,7 +91,7 @@ class _Pickler(cloudpickle.Pickler):
             return registered, (entry.wrapped, entry.name, entry.module)
         if gin_state.is_wrapper(value):  # Around a local class's ``__init__``. Its closure holds all of gin.
             return copy.copy, (value.__wrapped__,)
-        if isinstance(value, nn.Module) and hasattr(value, "predict_step"):
+        if isinstance(value, CopiedForActing):
             return object.__new__, (type(value),), value.__getstate__()
         return super().reducer_override(value)
 

@@ -1,8 +1,4 @@
-"""Schedules: values that follow the current run, and so resume with it.
-
-``progress_type`` is what a schedule follows: ``"percent"`` (the run's progress, 0 to 1),
-``"env_steps"`` or ``"iterations"``. Any function of no arguments is a schedule too.
-"""
+"""Schedules: values that follow the current run, and so resume with it. Any function of no arguments is one too."""
 
 import bisect
 import functools
@@ -18,13 +14,11 @@ from alf_lite.config.arguments import Kind, NonNegative, Positive, Schedule, con
 
 _CLOCKS = {"percent": "progress", "env_steps": "env_steps", "iterations": "iteration"}
 _Clock = Annotated[str, one_of(*_CLOCKS)]
-_Points = Annotated[
-    Sequence[tuple[float, float]],
-    Kind(
-        "a list of (time, value) pairs with rising times",
-        lambda points: len(points) and all(a[0] < b[0] for a, b in itertools.pairwise(points)),
-    ),
-]
+_RISING = Kind(
+    "a list of (time, value) pairs with rising times",
+    lambda points: len(points) and all(a[0] < b[0] for a, b in itertools.pairwise(points)),
+)
+_Points = Annotated[Sequence[tuple[float, float]], _RISING]
 
 
 def value_of(schedule: Schedule) -> Any:
@@ -68,6 +62,7 @@ class LinearScheduler(_Piecewise):
     """Straight lines through ``(time, value)`` points, level beyond both ends.
 
     Args:
+        progress_type: the unit of time: ``'percent'``, from 0 to 1, or ``'env_steps'`` or ``'iterations'``.
         schedule: the points, in order of time.
     """
 
@@ -89,6 +84,7 @@ class StepScheduler(_Piecewise):
     """Each ``(time, value)`` holds until its time; the last holds from then on.
 
     Args:
+        progress_type: the unit of time: ``'percent'``, from 0 to 1, or ``'env_steps'`` or ``'iterations'``.
         schedule: the points, in order of time.
     """
 
@@ -104,6 +100,7 @@ class ExponentialScheduler(_Scheduler):
     """``initial_value * decay_rate ** (time / decay_time)``.
 
     Args:
+        progress_type: the unit of time: ``'percent'``, from 0 to 1, or ``'env_steps'`` or ``'iterations'``.
         initial_value, decay_rate, decay_time: the value at the start, and the factor by which it changes in that time.
     """
 

@@ -18,6 +18,8 @@ OuterDims = Sequence[int] | None
 
 # Gymnasium environments write "no bound" as infinity or as the largest float32.
 _NO_BOUND = 1e30
+#: An image at least this wide and high gets convolutions by default.
+LARGE_SIDE = 36
 
 
 class TensorSpec:
@@ -68,10 +70,8 @@ class TensorSpec:
     def _full_shape(self, outer_dims: OuterDims) -> tuple[int, ...]:
         return (*(outer_dims or ()), *self.shape)
 
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, TensorSpec) or type(other) is not type(self):
-            return False
-        return (self.shape, self.dtype) == (other.shape, other.dtype)
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is type(self) and (self.shape, self.dtype) == (other.shape, other.dtype)
 
     def __hash__(self) -> int:
         return hash((self.shape, self.dtype))
@@ -84,6 +84,7 @@ class BoundedTensorSpec(TensorSpec):
     """A spec with inclusive bounds, each a number or an array that broadcasts to the shape.
 
     Args:
+        shape, dtype: as in ``TensorSpec``.
         minimum, maximum: the lowest and the highest value.
     """
 
@@ -120,9 +121,7 @@ class BoundedTensorSpec(TensorSpec):
         return values.clamp(low, high).to(self.dtype)
 
     def __eq__(self, other: Any) -> bool:
-        return super().__eq__(other) and bool(
-            np.all(self.minimum == other.minimum) and np.all(self.maximum == other.maximum)
-        )
+        return bool(super().__eq__(other) and np.all((self.minimum == other.minimum) & (self.maximum == other.maximum)))
 
     __hash__ = TensorSpec.__hash__
 
@@ -142,9 +141,8 @@ def _bound(given: ArrayLike, dtype: np.dtype[Any]) -> np.ndarray:
 
 def zeros(spec: Nest, outer_dims: OuterDims = None, device: torch.device | None = None) -> Nest:
     """Zeros for a nest of specs."""
-    return nest.map_structure(
-        lambda leaf: torch.zeros(leaf._full_shape(outer_dims), dtype=leaf.dtype, device=device), spec
-    )
+    outer = tuple(outer_dims or ())
+    return nest.map_structure(lambda leaf: torch.zeros(outer + leaf.shape, dtype=leaf.dtype, device=device), spec)
 
 
 def has_bounds(low: Tensor, high: Tensor) -> Tensor:
@@ -166,6 +164,16 @@ def finite_bounds(spec: TensorSpec, user: str) -> tuple[Tensor, Tensor]:
     return low, high
 
 
+def require_continuous(action_spec: Nest, user: str, others: str) -> None:
+    if any(spec.is_discrete for spec in nest.flatten(action_spec)):
+        raise UserError(f"{user} needs continuous actions, not {action_spec}. Use {others}.")
+
+
+def require_one_choice(action_spec: Nest, user: str, others: str) -> None:
+    if not (isinstance(action_spec, TensorSpec) and action_spec.is_discrete and action_spec.shape == ()):
+        raise UserError(f"{user} needs one discrete action, not {action_spec}. Use {others}.")
+
+
 def mismatches(values: Nest, spec: Nest, outer_dims: Sequence[int], root: str, dtypes: bool = True) -> list[str]:
     """A phrase for each way in which ``values`` departs from ``spec``, naming the nest path."""
     found: dict[str, Any] = dict(nest.flatten_with_paths(values, root))
@@ -182,10 +190,6 @@ def mismatches(values: Nest, spec: Nest, outer_dims: Sequence[int], root: str, d
     return problems
 
 
-#: An image at least this wide and high gets convolutions by default.
-LARGE_SIDE = 36
-
-
 def side_axes(shape: tuple[int, ...], version: int) -> tuple[int, int] | None:
     """The axes of the height and the width, under that model version. All the others hold channels or frames."""
     if len(shape) not in ((3,) if version == 1 else (2, 3, 4)):
@@ -195,7 +199,7 @@ def side_axes(shape: tuple[int, ...], version: int) -> tuple[int, int] | None:
 
 
 def is_grey_picture(spec: TensorSpec) -> bool:
-    """Whether a matrix is a picture, and not a table of features."""
+    """Whether a matrix is an image, and not a table of features."""
     return spec.ndim == 2 and (spec.dtype == torch.uint8 or min(spec.shape) >= LARGE_SIDE)
 
 

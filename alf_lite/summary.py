@@ -80,9 +80,8 @@ def scalar(name: str, data: Any, step: int | None = None) -> None:
     """
     if should_record_summaries():
         value = data.detach() if isinstance(data, torch.Tensor) else data
-        writer().add_scalar(
-            context.current().summary_prefix + name, float(value), context.current().step if step is None else step
-        )
+        run = context.current()
+        writer().add_scalar(run.summary_prefix + name, float(value), run.step if step is None else step)
 
 
 def histogram(name: str, data: Any, step: int | None = None) -> None:
@@ -93,14 +92,9 @@ def histogram(name: str, data: Any, step: int | None = None) -> None:
     """
     if should_record_summaries():
         values = torch.as_tensor(data).detach().float().flatten()
-        values = values[values.isfinite()]
+        run, values = context.current(), values[values.isfinite()]
         if len(values):
-            writer().add_histogram(
-                context.current().summary_prefix + name,
-                values,
-                context.current().step if step is None else step,
-                bins=30,
-            )
+            writer().add_histogram(run.summary_prefix + name, values, run.step if step is None else step, bins=30)
 
 
 @contextlib.contextmanager

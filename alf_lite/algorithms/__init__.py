@@ -13,13 +13,13 @@ from alf_lite.algorithms.off_policy.pqn import PqnAlgorithm
 from alf_lite.algorithms.off_policy.sac import SacAlgorithm
 from alf_lite.algorithms.off_policy.temporal_difference import Rows, TemporalDifferenceAlgorithm
 from alf_lite.algorithms.off_policy.tqc import TqcAlgorithm
+from alf_lite.algorithms.offline.behavior_cloning import BehaviorCloningAlgorithm, Td3BcAlgorithm
 from alf_lite.algorithms.offline.cql import CqlAlgorithm
 from alf_lite.algorithms.offline.iql import IqlAlgorithm
-from alf_lite.algorithms.offline.td3_bc import Td3BcAlgorithm
 from alf_lite.algorithms.on_policy.actor_critic import ActorCriticAlgorithm
 from alf_lite.algorithms.on_policy.ars import ArsAlgorithm
 from alf_lite.algorithms.on_policy.impala import AsyncPPOAlgorithm, ImpalaAlgorithm
-from alf_lite.algorithms.on_policy.policy_gradient import BehaviorCloningAlgorithm, PolicyGradientAlgorithm
+from alf_lite.algorithms.on_policy.policy_gradient import PolicyGradientAlgorithm
 from alf_lite.algorithms.on_policy.ppo import PPOAlgorithm
 from alf_lite.algorithms.on_policy.search import RandomAlgorithm, SearchController
 from alf_lite.algorithms.on_policy.trac import TracAlgorithm

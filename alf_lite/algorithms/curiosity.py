@@ -1,4 +1,4 @@
-"""Intrinsic rewards for ``Agent``: ICM (Pathak et al., 2017) and RND (Burda et al., 2019).
+"""``Agent``, and the intrinsic rewards that it adds: ICM (Pathak et al., 2017) and RND (Burda et al., 2019).
 
 Each pays the error of a prediction, divided by the running mean of that error.
 """
@@ -16,35 +16,38 @@ from alf_lite.algorithms.wrapper import AlgorithmWrapper
 from alf_lite.config.arguments import Kind, Schedule, Share, Size, configurable
 from alf_lite.data_structures import Experience, LossInfo
 from alf_lite.nest import Nest
-from alf_lite.networks import ActorDistributionNetwork, EncodingNetwork, run_sequence, state_spec_of
+from alf_lite.networks import ActionRange, ActorDistributionNetwork, EncodingNetwork, run_sequence, state_spec_of
 from alf_lite.networks.building import NetworkCtor, build_network, refuse_copies
-from alf_lite.networks.heads import ActionRange
 from alf_lite.ops import distributions, tensors
 from alf_lite.ops.returns import total_reward
 from alf_lite.schedules import value_of
 from alf_lite.specs import TensorSpec
 from alf_lite.system.learners import batch_mean
 
+_LOSS = "intrinsic_reward_module"
+_MODULE = Kind("an algorithm or its constructor, such as @RNDAlgorithm", callable)
+
 
 @configurable
 class _Curiosity(Algorithm):
-    """``train_sequence`` gives a ``surprise`` about the observation that follows each row.
+    """``train_sequence`` gives a ``surprise`` about the observation that follows each step.
 
     Args:
         averaging_rate: how far the mean surprise, which scales the reward, moves towards each batch's.
-        encoder_ctor, feature_size: make the network whose features are predicted, and give the number of those.
     """
 
     mean_surprise: Tensor
 
-    def __init__(self, observation_spec: Nest, action_spec: Nest, averaging_rate: Share = 0.05, **kwargs: Any) -> None:
+    def __init__(
+        self, observation_spec: Nest, action_spec: Nest, *, averaging_rate: Share = 0.05, **kwargs: Any
+    ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
         self.averaging_rate = averaging_rate
         self.register_buffer("mean_surprise", torch.zeros(()))
 
     @torch.no_grad()
     def preprocess_experience(self, experience: Experience) -> Experience:
-        # Kept with each row, because a minibatch need not hold the row after it.
+        # Kept with each step, because a minibatch need not hold the step after it.
         following = tensors.map_tensors(lambda leaf: torch.cat([leaf[1:], leaf[-1:]]), experience.observation)
         experience = experience._replace(rollout_info=following)
         surprise = self.train_sequence(experience, ()).surprise[:-1]
@@ -60,7 +63,7 @@ class CuriosityInfo(NamedTuple):
 
 
 class _Features(nn.Module):
-    """An encoder with a linear output. Any memory starts afresh on each row, so features depend on that row alone."""
+    """An encoder with a linear output. Recurrent state starts afresh at each step, so features see no history."""
 
     def __init__(self, encoder: Any, size: int) -> None:
         super().__init__()
@@ -74,22 +77,20 @@ class _Features(nn.Module):
 
 @configurable
 class RNDAlgorithm(_Curiosity):
-    """Random network distillation: a predictor learns a fixed random network's features."""
+    """Random network distillation: a predictor learns a fixed random network's features.
+
+    Args:
+        encoder_ctor, feature_size: make both networks, and give the number of their features.
+    """
 
     def __init__(
-        self,
-        observation_spec: Nest,
-        action_spec: Nest,
-        encoder_ctor: NetworkCtor = EncodingNetwork,
-        feature_size: Size = 32,
-        **kwargs: Any,
+        self, *specs: Nest, encoder_ctor: NetworkCtor = EncodingNetwork, feature_size: Size = 32, **kwargs: Any
     ) -> None:
-        super().__init__(observation_spec, action_spec, **kwargs)
+        super().__init__(*specs, **kwargs)
         refuse_copies(encoder_ctor, "RNDAlgorithm.encoder_ctor", "the predictor must not start as its target")
-        self.predictor = _Features(build_network(encoder_ctor, "encoder", observation_spec), feature_size)
-        self.target = _Features(build_network(encoder_ctor, "encoder", observation_spec), feature_size).requires_grad_(
-            False
-        )
+        self.predictor = _Features(build_network(encoder_ctor, "encoder", self.observation_spec), feature_size)
+        self.target = _Features(build_network(encoder_ctor, "encoder", self.observation_spec), feature_size)
+        self.target.requires_grad_(False)
 
     def train_sequence(self, experience: Experience, state: Nest) -> CuriosityInfo:
         inputs = experience.rollout_info, experience.is_first()
@@ -104,28 +105,28 @@ class ICMAlgorithm(_Curiosity):
     """Intrinsic curiosity: a forward model predicts features, which an inverse model shapes to reveal the action.
 
     Args:
+        encoder_ctor, feature_size: make the network whose features are predicted, and give the number of those.
         hidden_size: the width of both models.
         forward_weight: the forward model's share of the loss.
     """
 
     def __init__(
         self,
-        observation_spec: Nest,
-        action_spec: Nest,
+        *specs: Nest,
         encoder_ctor: NetworkCtor = EncodingNetwork,
         feature_size: Size = 32,
         hidden_size: Size = 64,
         forward_weight: Share = 0.2,
         **kwargs: Any,
     ) -> None:
-        super().__init__(observation_spec, action_spec, **kwargs)
+        super().__init__(*specs, **kwargs)
         features, sizes = TensorSpec((feature_size,)), {"fc_layer_params": (hidden_size,), "lstm_hidden_size": None}
-        self.features = _Features(build_network(encoder_ctor, "encoder", observation_spec), feature_size)
+        self.features = _Features(build_network(encoder_ctor, "encoder", self.observation_spec), feature_size)
         joined: dict[str, Any] = {**sizes, "input_preprocessors": None, "preprocessing_combiner": None}
-        self.forward_model = _Features(EncodingNetwork((features, action_spec), **joined), feature_size)
-        self.inverse_model = ActorDistributionNetwork((features, features), action_spec, **sizes)  # type: ignore[arg-type]
+        self.forward_model = _Features(EncodingNetwork((features, self.action_spec), **joined), feature_size)
+        self.inverse_model = ActorDistributionNetwork((features, features), self.action_spec, **sizes)  # type: ignore[arg-type]
         self.forward_weight = forward_weight
-        self.ranges: Any = nn.ModuleList(ActionRange(spec) for spec in nest.flatten(action_spec))
+        self.ranges: Any = nn.ModuleList(map(ActionRange, nest.flatten(self.action_spec)))
 
     def train_sequence(self, experience: Experience, state: Nest) -> CuriosityInfo:
         first = experience.is_first()
@@ -134,16 +135,11 @@ class ICMAlgorithm(_Curiosity):
         unit_action = [bounds.to_unit(leaf) if leaf.is_floating_point() else leaf for bounds, leaf in pairs]
         change = self.forward_model((now.detach(), unit_action), first)
         guess = run_sequence(self.inverse_model, (now, following - now), (), first)
-        return CuriosityInfo(
-            (change - (following - now).detach()).square().mean(-1), -distributions.log_prob(guess, experience.action)
-        )
+        surprise = (change - (following - now).detach()).square().mean(-1)
+        return CuriosityInfo(surprise, -distributions.log_prob(guess, experience.action))
 
     def calc_loss(self, experience: Experience, train_info: CuriosityInfo) -> LossInfo:
         return LossInfo(self.forward_weight * train_info.surprise + (1 - self.forward_weight) * train_info.inverse_loss)
-
-
-_LOSS = "intrinsic_reward_module"
-_MODULE = Kind("an algorithm or its constructor, such as @RNDAlgorithm", callable)
 
 
 class AgentInfo(NamedTuple):
@@ -161,6 +157,7 @@ class Agent(AlgorithmWrapper):
     reward with its own. It trains on the same batches, through ``train_sequence`` and ``calc_loss``.
 
     Args:
+        observation_spec, action_spec: the specs of one observation and of one action.
         rl_algorithm_cls: makes the algorithm that acts.
         intrinsic_reward_module: such as ``RNDAlgorithm``.
         intrinsic_reward_coef, extrinsic_reward_coef: the weights of the module's reward, and of the environment's.

@@ -9,6 +9,7 @@ from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.metrics import Episode
 from alf_lite.nest import Nest
 from alf_lite.sources import BatchSource
+from alf_lite.training.building import refuse_overrides_inside
 
 
 class AlgorithmWrapper(Algorithm):
@@ -18,6 +19,7 @@ class AlgorithmWrapper(Algorithm):
     The ``after_*`` hooks are not handed on, because the learner finds a child's by itself.
 
     Args:
+        observation_spec, action_spec: the specs of one observation and of one action.
         inner_ctor: makes ``inner``.
     """
 
@@ -29,20 +31,19 @@ class AlgorithmWrapper(Algorithm):
         self.bootstrap_rows, self.train_state_spec = inner.bootstrap_rows, inner.train_state_spec
         self.rollout_state_spec, self.predict_state_spec = inner.rollout_state_spec, inner.predict_state_spec
         self.env_info_keys = [*self.env_info_keys, *inner.env_info_keys]
-        if self.config:
-            self._check_config(self.config)
 
-    def _check_config(self, config: TrainerConfig) -> None:
-        self.inner._check_config(config)
+    def check_config(self, config: TrainerConfig) -> None:
+        refuse_overrides_inside(self, self.inner, "train_iter", "unroll", "train_on", "transform_timestep")
+        self.inner.check_config(config)
+
+    def inner_algorithm(self) -> Algorithm:
+        return self.inner
 
     def adopt(self, child: Algorithm | Callable[..., Algorithm]) -> Algorithm:
         """A child for this algorithm's specs, built if it is a constructor."""
         if not isinstance(child, Algorithm):
-            child = child(
-                observation_spec=self.observation_spec,
-                action_spec=self.action_spec,
-                debug_summaries=self.debug_summaries,
-            )
+            specs = {"observation_spec": self.observation_spec, "action_spec": self.action_spec}
+            child = child(**specs, debug_summaries=self.debug_summaries)
         child.default_optimizer = child.default_optimizer or self.default_optimizer
         return child
 

@@ -56,7 +56,7 @@ class DistillationAlgorithm(PolicyAlgorithm):
         self.train_state_spec = DistillationState(self.train_state_spec)
         self.ranges: Any = torch.nn.ModuleList(map(ActionRange, nest.flatten(action_spec)))
 
-    def _check_config(self, config: TrainerConfig) -> None:
+    def check_config(self, config: TrainerConfig) -> None:
         _ = self._teacher  # Loading it refuses one that does not fit.
 
     def is_on_policy(self) -> bool:

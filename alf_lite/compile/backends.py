@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,20 @@ _THIN = 8
 # tanh(x) = x P(x^2) / Q(x^2), fitted for the least relative error up to 8. In float32 it is off by at most 3.1e-7.
 _TANH_P = (1.52923639e-08, 2.19390585e-05, 0.00357430945, 0.134467921, 1.0)
 _TANH_Q = (8.54765603e-07, 0.00034157122, 0.0261747892, 0.467801214, 1.0)
+_OPTIONS = {
+    # Random numbers come from torch's own generator, so they are the ones that eager code would draw.
+    "fallback_random": True,
+    "size_asserts": False,
+    "cpp.enable_floating_point_contract_flag": "fast",
+    # Below this many elements, waking a second thread takes longer than the work.
+    "cpp.min_chunk_size": 8192,
+}
+
+#: Takes the graph's inputs, and returns outputs that the next call leaves alone.
+Runner = Callable[[list[Tensor]], Sequence[Tensor]]
+
+_uncompiled = [False]
+_log = logging.getLogger(__name__)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
@@ -43,11 +58,9 @@ def product(left: Tensor, right: Tensor) -> Tensor:
         return functools.reduce(operator.add, (left[:, index, None] * laid_out[index] for index in range(inner)))
     if columns <= _THIN:
         return torch.stack([(left * column).sum(1) for column in _stored(right.T)], 1)
-    return (
-        (left[:, :, None] * right).sum(1)
-        if rows * inner * columns <= 2**17
-        else product(right.T, left.T).T.contiguous()
-    )
+    if rows * inner * columns <= 2**17:
+        return (left[:, :, None] * right).sum(1)
+    return product(right.T, left.T).T.contiguous()
 
 
 def product_plus(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
@@ -85,16 +98,6 @@ BY_OPERATION: dict[Any, Any] = {
     _aten.addmm.default: product_plus,
     _aten.tanh.default: tanh,
     _aten.tanh_.default: lambda values: values.copy_(_stored(tanh(values))),
-}
-
-
-_OPTIONS = {
-    # Random numbers come from torch's own generator, so they are the ones that eager code would draw.
-    "fallback_random": True,
-    "size_asserts": False,
-    "cpp.enable_floating_point_contract_flag": "fast",
-    # Below this many elements, waking a second thread takes longer than the work.
-    "cpp.min_chunk_size": 8192,
 }
 
 
@@ -163,20 +166,13 @@ def _main() -> None:
     library.rename(kept / "program.so")
 
 
-#: Takes the graph's inputs, and returns outputs that the next call leaves alone.
-Runner = Callable[[list[Tensor]], Sequence[Tensor]]
-
-_uncompiled = [False]
-_log = logging.getLogger(__name__)
-
-
 def needs_compiler(device: torch.device) -> bool:
     return device.type == "cpu" and not _uncompiled[-1]
 
 
 @contextlib.contextmanager
 def without_compiler() -> Iterator[None]:
-    """Within the block, a CPU replays graphs uncompiled. That is no quicker than eager code, but shows what they do."""
+    """Within the block, a CPU runs graphs uncompiled. That is no quicker than eager code, but shows what they do."""
     _uncompiled.append(True)
     try:
         yield
@@ -184,9 +180,7 @@ def without_compiler() -> Iterator[None]:
         _uncompiled.pop()
 
 
-def runner_for(
-    trace: Trace, device: torch.device, waiting: Callable[[], contextlib.AbstractContextManager[Any]]
-) -> Runner:
+def runner_for(trace: Trace, device: torch.device, waiting: Callable[[], AbstractContextManager[None]]) -> Runner:
     """``waiting`` is entered if the compiler has to run."""
     if needs_compiler(device):
         if not (library := library_of(trace)).exists():
@@ -227,29 +221,18 @@ class _CudaGraph:
         stream, self._graph = cuda.Stream(), cuda.CUDAGraph()
         self._arguments = [each.clone() for each in inputs[: self._count]]
         stream.wait_stream(cuda.current_stream())
-        with cuda.stream(stream):  # A capture that fails does not switch back from its stream.
+        # A capture that fails does not switch back from its stream.
+        with cuda.stream(stream), contextlib.ExitStack() as stack:
             results = self._module.forward(*inputs)
+            if gc.isenabled():  # Freeing another graph, such as an earlier run's, is an error during a capture.
+                gc.disable()
+                stack.callback(gc.enable)
             try:
                 # Other threads, such as a simulator's, may use the device meanwhile.
-                with (
-                    _without_garbage_collection(),
-                    cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"),
-                ):
+                with cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
                     self._outputs = self._module.forward(*self._arguments, *inputs[self._count :])
             except RuntimeError as error:  # Some kernels wait for the device, as that of torch.normal does.
                 _log.warning("a CUDA graph could not be captured, so its operations run one by one: %s", error)
                 self._has_failed = True
         cuda.current_stream().wait_stream(stream)
         return results
-
-
-@contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Freeing another graph, such as an earlier run's, is an error during a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from alf_lite import context
-from alf_lite.compile import backends, markers, snapshot
-from alf_lite.compile.snapshot import Snapshot
+from alf_lite.compile import backends, markers
+from alf_lite.compile.snapshot import Snapshot, has_hooks, objection
 from alf_lite.compile.tracer import Trace, trace_call
 from alf_lite.errors import UserError, WorkerError
 from alf_lite.flattening import Build, take_apart
@@ -24,6 +24,7 @@ _SHARE_TO_JUDGE_BY = 0.02
 # Tracing is slow and compiling slower, so a function that keeps changing is left to Python.
 _MOST_TRACES, _MOST_GRAPHS = 24, 8
 
+_Function = Callable[..., Nest]
 _log = logging.getLogger(__name__)
 
 
@@ -81,11 +82,11 @@ class Compilation:
 
     def _look_for_hooks(self) -> None:
         #: A hook is Python that must run at each call, so nothing is compiled until it is removed.
-        self.has_hooks = snapshot.has_hooks(self._model)
+        self.has_hooks = has_hooks(self._model)
         self._hooks_registered = RemovableHandle.next_id
 
     def _look_for_objections(self) -> None:
-        self._objection = snapshot.objection(self._model, self._settings())
+        self._objection = objection(self._model, self._settings())
         if self._objection and self.is_forced:
             _log.warning("nothing is compiled, because %s.", self._objection)
 
@@ -131,13 +132,7 @@ def _feeder(target: Tensor) -> Callable[[Any], Any]:
 class CompiledFunction:
     """Calls ``function``, whose result must need no gradient. Calls run eagerly until two traces of them agree."""
 
-    def __init__(
-        self,
-        name: str,
-        function: Callable[..., Nest],
-        compilation: Compilation,
-        then: Callable[[], None] = lambda: None,
-    ) -> None:
+    def __init__(self, name: str, function: _Function, compilation: Compilation, then: _Function = tuple) -> None:
         """``then`` is traced after the function."""
         self._name, self._function, self._compilation, self._then = name, function, compilation, then
         self._snapshot: Snapshot | None = None

@@ -8,11 +8,19 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from alf_lite.config.parameters import is_users
 
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
+_MEMBERS = ("_parameters", "_buffers", "_modules")
+_CONTAINERS = (dict, list, set, collections.deque)
+# A larger container holds data, not settings, and only its length is watched.
+_MOST_ENTRIES = 1000
+# Far enough for a class, its method, a function that this calls, and a dict of settings that the function reads.
+_DEPTH = 4
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+_LAYOUT = operator.attrgetter("shape", "dtype", "device")
 
 
 def objection(root: nn.Module, others: Iterable[Any] = ()) -> str | None:
@@ -21,9 +29,8 @@ def objection(root: nn.Module, others: Iterable[Any] = ()) -> str | None:
     A class of the user's needs ``traceable = True``. An algorithm's declaration covers its parts, apart from the
     algorithms inside it, and a subclass that has methods of its own must declare it again.
     """
-    return next(
-        filter(None, (_objection(each, is_declared(root) and each is not root) for each in (root, *others))), None
-    )
+    found = (_objection(each, is_declared(root) and each is not root) for each in (root, *others))
+    return next(filter(None, found), None)
 
 
 def is_declared(part: Any) -> bool:
@@ -50,9 +57,8 @@ def _undeclared(kind: type) -> type | None:
     for base in kind.__mro__:
         if is_users(base) and "traceable" in vars(base):
             return None
-        members = [
-            each.fget if isinstance(each, property) else each for name, each in vars(base).items() if name != "__init__"
-        ]
+        defined = (each for name, each in vars(base).items() if name != "__init__")
+        members = [each.fget if isinstance(each, property) else each for each in defined]
         if any(inspect.isroutine(each) and (is_users(base) or _is_patch(each, base)) for each in members):
             return base
     return None
@@ -65,17 +71,6 @@ def _is_patch(member: Any, kind: type) -> bool:
 
 def _is_replaced(part: Any, name: str) -> bool:
     return callable(vars(part)[name]) and inspect.isfunction(getattr(type(part), name, None))
-
-
-_OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
-_MEMBERS = ("_parameters", "_buffers", "_modules")
-_CONTAINERS = (dict, list, set, collections.deque)
-# A larger container holds data, not settings, and only its length is watched.
-_MOST_ENTRIES = 1000
-# Far enough for a class, its method, a function that this calls, and a dict of settings that the function reads.
-_DEPTH = 4
-_REQUIRES_GRAD = operator.attrgetter("requires_grad")
-_LAYOUT = operator.attrgetter("shape", "dtype", "device")
 
 
 class Snapshot:
@@ -101,9 +96,9 @@ class Snapshot:
         self._layouts = self._present_layouts()
 
     def is_current(self) -> bool:
-        if [*map(len, self._containers)] != self._sizes or [*map(_REQUIRES_GRAD, self._weights)] != self._flags:
+        if any(self._empty) or [*map(len, self._containers)] != self._sizes:
             return False
-        if any(self._empty):
+        if [*map(_REQUIRES_GRAD, self._weights)] != self._flags:
             return False
         if (addresses := [*map(Tensor.data_ptr, self._weights)]) != self._addresses:  # Somebody has set ``data``.
             if self._present_layouts() != self._layouts:
@@ -210,8 +205,3 @@ def has_hooks(module: nn.Module) -> bool:
         or any(getattr(each, kind) for each in module.modules() for kind in _MODULE_HOOKS)
         or any(each._backward_hooks or each._post_accumulate_grad_hooks for each in module.parameters())
     )
-
-
-def hooks_registered() -> int:
-    """A count that rises whenever a hook is registered anywhere in the process."""
-    return RemovableHandle.next_id

@@ -128,11 +128,8 @@ class Tracer(TorchDispatchMode):
             self._literals.add(id(arguments[0]))
             operation = _aten.clone.default
         if operation.namespace != "aten":  # Each step of a torch.optim class reports itself to the profiler.
-            self.refuse(
-                "it steps an optimizer of torch.optim"
-                if "Optimizer.step" in str(arguments[:1])
-                else f"it calls {operation}"
-            )
+            is_optimizer = "Optimizer.step" in str(arguments[:1])
+            self.refuse("it steps an optimizer of torch.optim" if is_optimizer else f"it calls {operation}")
         elif _reads(operation, arguments):
             self.refuse("it reads a tensor's values")
         node = self._trace.graph.call_function(operation, *fx.node.map_aggregate((arguments, keywords), self._stand_in))

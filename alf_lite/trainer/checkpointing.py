@@ -1,57 +1,101 @@
-"""When a run writes a checkpoint, and which ones it keeps."""
+"""When a run writes a checkpoint, which ones it keeps, and how it resumes."""
 
 import itertools
+import logging
 import math
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from alf_lite import nest
+from alf_lite import context, nest
 from alf_lite.algorithm import Algorithm, run_of
 from alf_lite.config.trainer_config import TrainerConfig
 from alf_lite.errors import UserError
 from alf_lite.metrics import metric_in
 from alf_lite.storage.checkpointer import Checkpointer, checkpoint_path
 from alf_lite.storage.run_folder import UNSAVED, best_dir, checkpoint_dir, earlier_best_dir, learner_dir
-from alf_lite.storage.weights import WeightsAndCounters
+from alf_lite.storage.weights import WeightsAndCounters, refuse_lost_checkpoints
 from alf_lite.trainer.logging import RunLogger
+from alf_lite.training.loop import TrainingLoop
 from alf_lite.transformers import RunningMoments
 
 # The newest checkpoint may turn out to be damaged, so the one before it stays complete too.
 _COMPLETE = 2
 
+_log = logging.getLogger(__name__)
+
+
+def resume(loop: TrainingLoop) -> None:
+    """Load the newest checkpoint of the run's folder, if it has one."""
+    run, root_dir = loop.run, loop.run.config.root_dir
+    if root_dir:
+        refuse_lost_checkpoints(root_dir)
+        if (checkpointer := Checkpointer(checkpoint_dir(root_dir), algorithm=loop.algorithm)).has_checkpoint():
+            with run.active():
+                run.iteration = checkpointer.load()  # One that was saved by hand may hold no counters.
+            _log.info("resuming from iteration %d", run.iteration)
+    _check_replay(loop)
+    if len(set(run.learners.gather(run.iteration))) > 1:
+        raise UserError(f"the learners see different checkpoints. Put {root_dir} on a shared disk.")
+
+
+def join_learners(loop: TrainingLoop) -> None:
+    """Every learner starts from the first one's weights, and from its own replay unless it is new to the run."""
+    learners, root_dir, algorithm = loop.run.learners, loop.run.config.root_dir, loop.algorithm
+    weights = {} if learners.rank else algorithm.state_dict()
+    # They travel on the host, because a pickled tensor would land on the sender's GPU.
+    weights = nest.map_structure(lambda each: each.cpu() if isinstance(each, Tensor) else each, weights)
+    algorithm.load_state_dict(learners.gather(weights)[0])
+    if root_dir and learners.rank and (own := _ReplayAlone(root_dir, algorithm).checkpointer).has_checkpoint():
+        own.load()
+        _check_replay(loop)
+
+
+def _check_replay(loop: TrainingLoop) -> None:
+    if loop.run.iteration and loop.source.keeps_steps:
+        loop.source.prepare(loop.example.raw)
+
 
 class Saver:
     """``num_checkpoints`` are spread over the run, and ``checkpoint_interval`` adds more.
 
-    Interim ones, on a clock, last until two newer ones exist.
+    Interim ones, on a clock, last until two newer ones exist. Only the first learner has a ``logger``, and the others
+    save their replay alone. Without a ``root_dir``, nothing is saved.
     """
 
-    def __init__(self, root_dir: str, algorithm: Algorithm, logger: RunLogger) -> None:
-        self._root, self._algorithm, self._run, self._logger = root_dir, algorithm, run_of(algorithm), logger
-        self._checkpointer = Checkpointer(checkpoint_dir(root_dir), algorithm=algorithm)
+    def __init__(
+        self, algorithm: Algorithm, root_dir: str | None, logger: RunLogger | None, on_saved: Callable[[Path], None]
+    ) -> None:
+        self._algorithm, self._run, self._root = algorithm, run_of(algorithm), root_dir or ""
+        self._logger, self._on_saved = logger, on_saved
         self._saved_share, self._saved_at, self._saved_iteration = self._share, time.monotonic(), self._run.iteration
-        self.best = BestKeeper(root_dir, algorithm, logger) if self._run.config.keep_best else None
+        self.best = BestKeeper(self._root, algorithm, logger) if logger and self._run.config.keep_best else None
         #: The latest iteration that has a checkpoint, or whose saving has failed.
         self.tried_iteration = self._run.iteration
 
-    def save_if_due(self) -> Path | None:
+    def save_if_due(self) -> None:
+        """For the first learner. The others save when it has."""
         config = self._run.config
         is_counted = config.checkpoint_interval and self._run.iteration % config.checkpoint_interval == 0
         if is_counted or self._run.progress >= 1 or self._saved_share < self._share < config.num_checkpoints:
-            return self.save()
-        return self.save(interim=True) if 0 < config.checkpoint_seconds <= time.monotonic() - self._saved_at else None
+            self.save()
+        elif 0 < config.checkpoint_seconds <= time.monotonic() - self._saved_at:
+            self.save(interim=True)
 
-    def save(self, interim: bool = False) -> Path | None:
-        """Returns the checkpoint's folder, unless this iteration had one already."""
-        run, checkpointer = self._run, self._checkpointer
-        if run.iteration == self._saved_iteration:
-            return None
+    def save(self, interim: bool = False) -> None:
+        run = self._run
+        if not self._root or run.iteration == self._saved_iteration:
+            return
         self.tried_iteration = run.iteration
+        if not self._logger:
+            self._saved_iteration = run.iteration
+            return _ReplayAlone(self._root, self._algorithm).save(run.iteration)
         refuse_diverged(self._algorithm)
         self._logger.flush()
+        checkpointer = Checkpointer(checkpoint_dir(self._root), algorithm=self._algorithm)
         checkpointer.save(run.iteration, interim)
         self._saved_share, self._saved_at, self._saved_iteration = self._share, time.monotonic(), run.iteration
         steps = [step for step in checkpointer.steps() if step <= run.iteration]
@@ -64,48 +108,53 @@ class Saver:
         Path(self._root, UNSAVED).unlink(missing_ok=True)
         if self.best:
             self.best.prune()
-        return checkpoint_path(checkpoint_dir(self._root), run.iteration)
+        self._on_saved(checkpoint_path(checkpoint_dir(self._root), run.iteration))
 
-    def save_early(self) -> Path | None:
+    def save_early(self) -> None:
         """An interim checkpoint, before a long evaluation. A regular one that is due in this iteration replaces it."""
-        before = self._saved_share, self._saved_iteration
-        path = None if self.tried_iteration == self._run.iteration else self.save(interim=True)
-        self._saved_share, self._saved_iteration = before
-        return path
+        with context.SAVING:
+            if self.tried_iteration != self._run.iteration:
+                before = self._saved_share, self._saved_iteration
+                self.save(interim=True)
+                self._saved_share, self._saved_iteration = before
+
+    def try_to_save(self, interim: bool = False) -> None:
+        with context.SAVING:
+            try:
+                if self.tried_iteration != self._run.iteration:
+                    self.save(interim)
+            except (UserError, OSError) as error:
+                _log.warning("no checkpoint was saved: %s", error)
+
+    def save_if_waiting(self) -> bool:
+        """For another thread. Returns whether the run was waiting, as it does for an environment that hangs."""
+        with context.SAVING:
+            if is_waiting := self._run.is_waiting:
+                self.try_to_save(interim=True)
+                _log.info("still waiting for an environment. Another Ctrl-C or SIGTERM ends the run at once.")
+        return is_waiting
 
     @property
     def _share(self) -> int:
         return int(self._run.progress * self._run.config.num_checkpoints + 1e-9)
 
 
-class ReplaySaver:
-    """The replay of a learner other than the first, which has all else in common with that one."""
+class _ReplayAlone(nn.Module):
+    """What a learner other than the first saves. It has all else in common with that one."""
 
     def __init__(self, root_dir: str, algorithm: Algorithm) -> None:
-        run = run_of(algorithm)
-        self._algorithm, self._run, self.tried_iteration = algorithm, run, run.iteration
-        self._checkpointer = Checkpointer(learner_dir(root_dir, run.learners.rank), algorithm=self)
+        super().__init__()
+        self._replay = algorithm.checkpoint_parts("replay")
+        self.checkpointer = Checkpointer(learner_dir(root_dir, run_of(algorithm).learners.rank), algorithm=self)
 
-    def save(self, interim: bool = False) -> None:
-        if self.tried_iteration != self._run.iteration and self.checkpoint_parts("replay"):
-            self.tried_iteration = self._run.iteration
-            self._checkpointer.save(self._run.iteration)
-            for step in self._checkpointer.steps()[:-_COMPLETE]:
-                self._checkpointer.remove(step)
-
-    def load(self) -> None:
-        """A learner that is new to the run keeps the first one's."""
-        if self._checkpointer.has_checkpoint():
-            self._checkpointer.load()
+    def save(self, iteration: int) -> None:
+        if self._replay:
+            self.checkpointer.save(iteration)
+            for step in self.checkpointer.steps()[:-_COMPLETE]:
+                self.checkpointer.remove(step)
 
     def checkpoint_parts(self, part: str) -> dict[str, Any]:
-        return self._algorithm.checkpoint_parts(part) if part == "replay" else {}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The weights are the first learner's."""
+        return self._replay if part == "replay" else {}
 
 
 def refuse_diverged(algorithm: Algorithm) -> None:
@@ -116,10 +165,8 @@ def refuse_diverged(algorithm: Algorithm) -> None:
         named += module.named_buffers(prefix) if isinstance(module, RunningMoments) else ()
     for name, values in named:
         if isinstance(values, Tensor) and not (values.to_dense() if values.is_sparse else values).isfinite().all():
-            raise UserError(
-                f"training diverged: {name} is not finite. Check the size of the rewards and observations, lower "
-                "the learning rate, or use --debug."
-            )
+            remedy = "Check the size of the rewards and observations, lower the learning rate, or use --debug."
+            raise UserError(f"training diverged: {name} is not finite. {remedy}")
 
 
 def metric_to_maximise(config: TrainerConfig) -> str:
@@ -137,12 +184,8 @@ class BestKeeper:
     """
 
     def __init__(self, root_dir: str, algorithm: Algorithm, logger: RunLogger) -> None:
-        self._algorithm, self._run, self._root, self._folder = (
-            algorithm,
-            run_of(algorithm),
-            root_dir,
-            best_dir(root_dir),
-        )
+        self._algorithm, self._run = algorithm, run_of(algorithm)
+        self._root, self._folder = root_dir, best_dir(root_dir)
         self._logger, self._metric, self._score = logger, metric_to_maximise(self._run.config), -math.inf
         if (saved := Checkpointer(self._folder, best=self)).has_checkpoint():
             try:
@@ -156,9 +199,8 @@ class BestKeeper:
             refuse_diverged(self._algorithm)
             self._logger.write_record()
             self._score = score
-            checkpointer = Checkpointer(
-                self._folder, algorithm=WeightsAndCounters(self._algorithm, self._run), best=self
-            )
+            weights = WeightsAndCounters(self._algorithm, self._run)
+            checkpointer = Checkpointer(self._folder, algorithm=weights, best=self)
             checkpointer.save(self._run.iteration)
             for step in checkpointer.steps()[:-1]:
                 checkpointer.move(step, earlier_best_dir(self._root))
@@ -171,10 +213,8 @@ class BestKeeper:
         self._score = state["score"] if state["metric"] == self._metric else -math.inf
 
     def prune(self) -> None:
-        earlier, resumable = (
-            Checkpointer(earlier_best_dir(self._root)),
-            Checkpointer(checkpoint_dir(self._root)).steps(),
-        )
+        earlier = Checkpointer(earlier_best_dir(self._root))
+        resumable = Checkpointer(checkpoint_dir(self._root)).steps()
         for step, beaten_at in itertools.pairwise([*earlier.steps(), *Checkpointer(self._folder).steps()[:1]]):
             if not any(step <= each < beaten_at for each in resumable):
                 earlier.remove(step)

@@ -1,12 +1,14 @@
 """What a run writes as it goes, apart from its checkpoints, and the lines of metrics with their evaluations."""
 
+import contextlib
 import csv
+import errno
 import io
 import itertools
 import json
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +26,7 @@ from alf_lite.storage.weights import replace_conf, replace_specs
 from alf_lite.system.files import write_atomically
 from alf_lite.system.seeds import ForkedGenerators
 from alf_lite.training.episodes import LONG_EPISODE, EpisodeTimeout, RolloutStats
-from alf_lite.training.evaluation import Tempered, run_episodes
+from alf_lite.training.evaluation import run_episodes
 from alf_lite.training.loop import TrainingLoop
 
 _EPISODE_COLUMNS = ["env_steps", "env_id", "return", "length"]
@@ -163,9 +165,8 @@ class Reporter:
         if run.seconds > self._seconds:
             self._speed = round((run.env_steps - self._steps) / (run.seconds - self._seconds), 1)
         evaluation = self.evaluation() if self._is_evaluation_due else {}
-        return finite(
-            {**counters, "steps_per_second": self._speed, **self._loop.statistics(), **evaluation, **counters}
-        )
+        line = counters | {"steps_per_second": self._speed} | self._loop.statistics() | evaluation
+        return finite(line | counters)
 
     def evaluation(self) -> dict[str, Any]:
         """The weights of an iteration are evaluated once. A signal ends that with no result."""
@@ -183,18 +184,20 @@ class Reporter:
     def _evaluate(self) -> dict[str, Any]:
         config, loop = self._run.config, self._loop
         self._timeout.long = max(LONG_EPISODE, 3 * int(loop.metrics.metrics["episode_length"].result()))
-        results = self._played(loop.algorithm, config.epsilon_greedy)
+        results = self._played(config.epsilon_greedy)
         for temperature in config.eval_temperatures:
-            own = self._played(Tempered(loop.algorithm, temperature), 0.0)
+            own = self._played(0.0, temperature)
             results |= {f"temperature_{temperature:g}/{name}": value for name, value in own.items()}
         return results
 
-    def _played(self, policy: Any, epsilon_greedy: float) -> dict[str, Any]:
-        count = self._run.config.num_eval_episodes
+    def _played(self, epsilon: float, temperature: float | None = None) -> dict[str, Any]:
+        env, algorithm, count = self._eval_env, self._loop.algorithm, self._run.config.num_eval_episodes
+        assert env is not None
         metrics = MetricSet(count, self._run.env.reward_spec().shape)
         with self._run.active(), ForkedGenerators(), self._run.waiting():
-            for episode in run_episodes(self._eval_env, policy, epsilon_greedy, count, gives_up=self._gives_up):
-                metrics.record(episode)
+            played = run_episodes(env, algorithm, epsilon, count, gives_up=self._gives_up, temperature=temperature)
+        for episode in played:
+            metrics.record(episode)
         return metrics.results()
 
     def _gives_up(self, steps: int) -> bool:
@@ -203,3 +206,14 @@ class Reporter:
         if is_over := self._timeout(steps):
             _log.warning("evaluation has cut an episode off after %d steps, and plays no further ones.", steps)
         return is_over or self._run.signalled
+
+
+@contextlib.contextmanager
+def reporting_a_full_disk() -> Iterator[None]:
+    """Whichever library was writing, the user needs one line."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise OSError(f"{error}. Free some space, then train again to resume from the last checkpoint.") from error

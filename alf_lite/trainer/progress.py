@@ -4,11 +4,13 @@ import datetime
 import math
 import sys
 import time
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from alf_lite.context import Run
+from alf_lite import context
 from alf_lite.metrics import EpisodeMetric
 
 _SECONDS_BETWEEN_LINES = 10.0
@@ -16,15 +18,14 @@ _SECONDS_BETWEEN_REDRAWS = 0.25
 
 
 class ProgressDisplay:
-    def __init__(self, run: Run, returns: EpisodeMetric) -> None:
+    def __init__(self, run: context.Run, returns: EpisodeMetric) -> None:
         self._run, self._returns = run, returns
         self._shown_at, run.shows_progress = -math.inf, True
         self._bar: Progress | None = None
         self._start = self._counters()
         if sys.stdout.isatty():
-            self._bar = Progress(
-                BarColumn(20), TaskProgressColumn(), TextColumn("{task.description}"), auto_refresh=False
-            )
+            columns = BarColumn(20), TaskProgressColumn(), TextColumn("{task.description}")
+            self._bar = Progress(*columns, auto_refresh=False)
             self._task = self._bar.add_task("starting", total=1.0)
             self._bar.start()
 
@@ -54,3 +55,10 @@ class ProgressDisplay:
             self._bar.update(self._task, completed=run.progress, description=text, refresh=True)
         else:
             print(f"{run.progress:4.0%}  {text}", flush=True)
+
+
+class ProgressMethod:
+    """``trainer.progress()`` is that of the trainer's run, and ``RLTrainer.progress()`` that of the current run."""
+
+    def __get__(self, trainer: Any, kind: type | None = None) -> Callable[[], float]:
+        return lambda: (context.current() if trainer is None else trainer._run).progress

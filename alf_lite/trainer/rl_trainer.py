@@ -1,7 +1,6 @@
 """``RLTrainer``: build a run, resume it, and train it until a limit is reached."""
 
 import contextlib
-import errno
 import logging
 import math
 import secrets
@@ -10,9 +9,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
-from alf_lite import context, nest
 from alf_lite.algorithm import Algorithm
 from alf_lite.callbacks.callback import Callback, checked
 from alf_lite.config import gin_state, record
@@ -25,27 +21,20 @@ from alf_lite.storage import run_folder
 from alf_lite.storage.checkpointer import Checkpointer
 from alf_lite.storage.rewinding import rewind
 from alf_lite.storage.stored_specs import SpacesAlone, check_actions
-from alf_lite.storage.weights import refuse_lost_checkpoints, start_from
+from alf_lite.storage.weights import start_from
 from alf_lite.system.learners import LearnerGroup, Share
 from alf_lite.system.machine import torch_threads
 from alf_lite.system.seeds import ForkedGenerators, derive_seeds, seed_generators
-from alf_lite.trainer.checkpointing import ReplaySaver, Saver, metric_to_maximise
-from alf_lite.trainer.logging import Reporter, RunLogger
-from alf_lite.trainer.progress import ProgressDisplay
+from alf_lite.trainer.checkpointing import Saver, join_learners, metric_to_maximise, resume
+from alf_lite.trainer.logging import Reporter, RunLogger, reporting_a_full_disk
+from alf_lite.trainer.progress import ProgressDisplay, ProgressMethod
 from alf_lite.trainer.signals import stop_requests
 from alf_lite.training.building import build_algorithm
 from alf_lite.training.debug import watching_for_nan
-from alf_lite.training.evaluation import Tempered, check_same_task, run_episodes
+from alf_lite.training.evaluation import check_same_task, run_episodes
 from alf_lite.training.loop import loop_of
 
 _log = logging.getLogger(__name__)
-
-
-class _OfTheTrainer(staticmethod):
-    """Through a trainer, the method speaks of that trainer's run; through the class, of the current one."""
-
-    def __get__(self, trainer: Any, kind: Any = None) -> Callable[[], float]:
-        return self.__func__ if trainer is None else lambda: trainer._run.progress
 
 
 class RLTrainer:
@@ -53,6 +42,9 @@ class RLTrainer:
 
     Nothing is written before training starts, which resumes from the folder's newest checkpoint. With
     a ``root_dir`` of ``None``, nothing is written at all.
+
+    Args:
+        config: what to train, for how long, and where to write.
     """
 
     algorithm: Algorithm
@@ -60,6 +52,8 @@ class RLTrainer:
     env: TrainingEnvironments
     #: The same for evaluation's environments, which are separate; ``None`` if this trainer does not evaluate.
     eval_env: TrainingEnvironments | None
+    #: ``progress()`` runs from 0 to 1: of this trainer's run or, called on the class, of the current run.
+    progress = ProgressMethod()
 
     def __init__(self, config: TrainerConfig) -> None:
         refuse_missing()
@@ -79,19 +73,14 @@ class RLTrainer:
         self.config, self.is_main = config, learners.rank == 0
         self._own_callbacks, self._callbacks = checked(config.callbacks), list[Callback]()
         self._logger: RunLogger | None = None
-        self._saver: Saver | ReplaySaver | None = None
         self._reporter: Reporter | None = None
         with contextlib.ExitStack() as environments, gin_state.reads() as read:
             self._build(seed, learners, environments)
             self._environments = environments.pop_all()
+        self._saver = Saver(self.algorithm, None, None, self._on_saved)
         self._run.seed, self._run.conf_text = seed, conf.text()
         #: Every setting that building the run used, defaults included, by its name in a conf.
         self.settings = record.settings_of(config, conf, read, self.algorithm)
-
-    @_OfTheTrainer
-    def progress() -> float:
-        """From 0 to 1: of this trainer's run or, called on the class, of the current run."""
-        return context.current().progress
 
     def train(self, show_progress: bool = True, on_start: Callable[[], None] | None = None) -> None:
         """Train until a limit is reached or ``stop`` is called, then close the environments.
@@ -106,7 +95,7 @@ class RLTrainer:
                 return _log.warning("this run has reached its limit. To go on, raise %s.", limits)
             if display := show_progress and self.is_main and ProgressDisplay(run, self.algorithm.get_step_metrics()[0]):
                 stack.callback(display.close)
-            stack.enter_context(stop_requests(run, self._save_if_waiting))
+            stack.enter_context(stop_requests(run, self._saver.save_if_waiting))
             while run.progress < 1:
                 with self._iterating():
                     self._loop.train_iter()
@@ -119,7 +108,7 @@ class RLTrainer:
 
     def _after_iteration(self) -> bool:
         """Log, evaluate, call the callbacks, and save. Returns whether a signal has interrupted the run."""
-        run, saver = self._run, self._saver
+        run = self._run
         # Learners must reach their limit at the same iteration, and stop at the same one.
         run.seconds = run.learners.gather(time.monotonic() - self._started_at)[0]
         finished, self._loop.finished = self._loop.finished or [], []
@@ -132,9 +121,9 @@ class RLTrainer:
         if self._logger and not run.warming_up:
             self._logger.write_record()
         self._notify("on_iteration")  # It comes before saving, so a checkpoint holds what a callback changes.
-        if isinstance(saver, Saver):
-            self._saved(saver.save_if_due())
-        has_saved = bool(saver and saver.tried_iteration == run.iteration)
+        if self.is_main:
+            self._saver.save_if_due()
+        has_saved = self._saver.tried_iteration == run.iteration
         views = run.learners.gather((run.stop_requested, run.signalled, has_saved))
         stopping, signalled, _ = map(any, zip(*views, strict=True))
         if stopping or signalled:
@@ -151,21 +140,22 @@ class RLTrainer:
         """Hold the folder, resume, and start collectors and callbacks, for a loop of your own over ``train_iter``."""
         config, run = self.config, self._run
         folder = config.root_dir if self.is_main else None
-        with _reporting_a_full_disk(), self._environments, contextlib.ExitStack() as stack:
+        with reporting_a_full_disk(), self._environments, contextlib.ExitStack() as stack:
             if folder:
                 stack.enter_context(run_folder.locked(folder))
                 run_folder.refuse_others_files(folder)
-            self._restore()
+            resume(self._loop)
             if on_start and self.is_main:  # It may refuse the run, so nothing has been written yet.
                 on_start()
             if folder:
                 rewind(Path(folder), run)
             if run.learners.size > 1:
-                self._join_learners()
+                join_learners(self._loop)
             logger = RunLogger(folder, run, self.settings) if folder else None
-            self._reporter, self._loop.finished = Reporter(self._loop, self._eval_env, self._save_early), []
+            self._loop.finished = []
             stack.callback(setattr, self._loop, "finished", None)
-            stack.callback(setattr, run, "deadline", math.inf)
+            stack.callback(vars(run).update, deadline=math.inf, stop_requested=False)  # Playing it is in no hurry.
+            self._reporter = Reporter(self._loop, self._eval_env, lambda: self._saver.save_early())
             if run.progress < 1:
                 self._start(logger, stack)
             self._restart_clock()
@@ -188,8 +178,7 @@ class RLTrainer:
 
     def save(self) -> None:
         """Within ``started()``: write a checkpoint now, unless this iteration has one."""
-        if self._saver:
-            self._saved(self._saver.save())
+        self._saver.save()
 
     def metrics(self) -> dict[str, Any]:
         """Within ``started()``: a line of ``metrics.jsonl`` as of now. It has an evaluation where one is due."""
@@ -229,12 +218,12 @@ class RLTrainer:
         seed_generators(own_seed)
         self.algorithm = build_algorithm(config, env)
         self._loop = loop_of(self.algorithm).build()
-        self._run, self._is_restored = self._loop.run, False
+        self._run = self._loop.run
         for episodes in filter(None, (config.dataset, None if saved else config.demonstrations)):
             check_actions(episodes, env)
         if config.eval_temperatures and self._eval_env is not None:  # One step shows whether a temperature applies.
             with self._run.active(), ForkedGenerators():
-                run_episodes(self._eval_env, Tempered(self.algorithm, 1.0), 0.0, 1, max_episode_length=1)
+                run_episodes(self._eval_env, self.algorithm, 0.0, 1, max_episode_length=1, temperature=1.0)
         if config.init_from and not saved:
             start_from(config.init_from, self.algorithm)
 
@@ -251,42 +240,13 @@ class RLTrainer:
         if logger:
             logger.open()
             self._logger = stack.enter_context(contextlib.closing(logger))
-        if root_dir := config.root_dir:
-            self._saver = Saver(root_dir, self.algorithm, logger) if logger else ReplaySaver(root_dir, self.algorithm)
+        self._saver = Saver(self.algorithm, config.root_dir, logger, self._on_saved)
         stack.callback(self._callbacks.clear)
         with self._run.active():
             for callback in self._own_callbacks:
                 callback.on_start(self)
                 self._callbacks.append(callback)
                 stack.callback(callback.on_end, self)
-
-    def _restore(self) -> None:
-        run, root_dir = self._run, self.config.root_dir
-        if root_dir:
-            refuse_lost_checkpoints(root_dir)
-            checkpointer = Checkpointer(run_folder.checkpoint_dir(root_dir), algorithm=self.algorithm)
-            if checkpointer.has_checkpoint() and not self._is_restored:
-                with run.active():
-                    run.iteration = checkpointer.load()  # One that was saved by hand may hold no counters.
-                _log.info("resuming from iteration %d", run.iteration)
-        self._is_restored = True
-        self._check_replay()
-        if len(set(run.learners.gather(run.iteration))) > 1:
-            raise UserError(f"the learners see different checkpoints. Put {root_dir} on a shared disk.")
-
-    def _join_learners(self) -> None:
-        """Every learner starts from the first one's weights, and from its own replay."""
-        learners = self._run.learners
-        # They travel on the host, because a pickled tensor would land on the sender's GPU.
-        weights = None if learners.rank else nest.map_structure(_on_host, self.algorithm.state_dict())
-        self.algorithm.load_state_dict(learners.gather(weights)[0])
-        if self.config.root_dir and learners.rank:
-            ReplaySaver(self.config.root_dir, self.algorithm).load()
-            self._check_replay()
-
-    def _check_replay(self) -> None:
-        if self._run.iteration and self._loop.source.keeps_steps:
-            self._loop.source.prepare(self._loop.example.raw)
 
     def _started(self) -> Reporter:
         if self._reporter is None:
@@ -306,14 +266,14 @@ class RLTrainer:
                 yield
             except BaseException:
                 if not self._run.is_updating:
-                    self._try_to_save()
+                    self._saver.try_to_save()
                 raise
 
     def _report(self, interrupted: bool = False) -> None:
         if (self._logger or self._callbacks) and (line := self._started().next_line(interrupted)):
             if self._logger:
                 self._logger.log_metrics(line)
-            if isinstance(self._saver, Saver) and self._saver.best:
+            if self._saver.best:
                 self._saver.best.keep_if_best(line)
             self._notify("on_metrics", line)
 
@@ -321,41 +281,5 @@ class RLTrainer:
         for callback in self._callbacks:
             getattr(callback, hook)(self, *arguments)
 
-    def _saved(self, path: Path | None) -> None:
-        if path:
-            self._notify("on_checkpoint", path)
-
-    def _save_early(self) -> None:
-        with context.SAVING:
-            self._saved(self._saver.save_early() if isinstance(self._saver, Saver) else None)
-
-    def _save_if_waiting(self) -> bool:
-        """For another thread. Returns whether the run was waiting, as it does for an environment that hangs."""
-        with context.SAVING:
-            if is_waiting := self._run.is_waiting:
-                self._try_to_save(interim=True)
-                _log.info("still waiting for an environment. Another Ctrl-C or SIGTERM ends the run at once.")
-        return is_waiting
-
-    def _try_to_save(self, interim: bool = False) -> None:
-        with context.SAVING:
-            try:
-                if self._saver and self._saver.tried_iteration != self._run.iteration:
-                    self._saved(self._saver.save(interim))
-            except (UserError, OSError) as error:
-                _log.warning("no checkpoint was saved: %s", error)
-
-
-@contextlib.contextmanager
-def _reporting_a_full_disk() -> Iterator[None]:
-    """Whichever library was writing, the user needs one line."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        raise OSError(f"{error}. Free some space, then train again to resume from the last checkpoint.") from error
-
-
-def _on_host(value: Any) -> Any:
-    return value.cpu() if isinstance(value, Tensor) else value
+    def _on_saved(self, path: Path) -> None:
+        self._notify("on_checkpoint", path)

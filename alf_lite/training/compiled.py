@@ -16,7 +16,6 @@ from alf_lite.environments.vector.batched import BatchedEnvironment
 from alf_lite.nest import Nest
 from alf_lite.networks import modes
 from alf_lite.ops import devices, tensors
-from alf_lite.ops.tensors import where
 from alf_lite.sources.base import BatchSource, Unroll
 from alf_lite.sources.epochs import Epochs
 from alf_lite.sources.replay import Replay, Sampled
@@ -104,8 +103,8 @@ def _is_traceable(source: BatchSource) -> bool:
 class CompiledLockstepRollout(LockstepRollout):
     def __init__(self, compiler: Compiler) -> None:
         super().__init__(compiler.run.env, compiler.algorithm)
-        self._act, self.compiled = self._runner.act, CompiledFunction("the rollout step", self._runner.act, compiler)
-        self._runner.act = self._act_compiled
+        self._act, self.compiled = self.runner.act, CompiledFunction("the rollout step", self.runner.act, compiler)
+        self.runner.act = self._act_compiled
 
     def _act_compiled(self, time_step: TimeStep, state: Nest) -> AlgStep:
         if self.compiled.refusal or torch.is_grad_enabled() or not self._checked:
@@ -121,16 +120,17 @@ class CompiledRollout(Rollout):
         self._compiler, self.is_fixed, self._is_built_in = compiler, False, is_built_in(policy.modules())
         # A user's code may hold on to an unroll after its iteration.
         self._is_kept = not self._is_built_in or callable(compiler.run.config.batch_source)
-        self._transforms = self._runner.has_state or len(policy.data_transformer.stages) > 0
+        self._transforms = self.runner.has_state or len(policy.data_transformer.stages) > 0
         self.compiled = CompiledFunction("the rollout step", self._take_step, compiler)
         self._see_only = CompiledFunction("the transformers", self._see, compiler)
         # On the host, our own batch keeps its step in fixed tensors already.
+        self._env: Any
         self._shares_memory = isinstance(env, BatchedEnvironment) and self._device.type == "cpu"
         self._fixed: Nest = None
         self._unroll: Unroll | None = None
-        self._rows: list[Tensor] = []
+        self._stacked: list[Tensor] = []
         # Before each call: the place of its step in the unroll, whether that is new, and whether it will be executed.
-        self._row, self._is_new, self._executes = 0, False, True
+        self._index, self._is_new, self._executes = 0, False, True
 
     def unroll_for_training(self, length: int, bootstrap: bool, complete_episodes: bool) -> Unroll:
         self._compiler.check(run := context.current())
@@ -139,17 +139,17 @@ class CompiledRollout(Rollout):
         if is_eager or self.compiled.refusal or not ((self.is_fixed and self._size == size) or self._fix(size)):
             return self.unroll(length, bootstrap, complete_episodes)
         infos, self._executes = [], True
-        for self._row in range(length):
-            self._is_new = self._row > 0
+        for self._index in range(length):
+            self._is_new = self._index > 0
             infos.append(self._step_in_place(self.compiled()))
         self.tracker.settle()
-        self._row, self._is_new, self._executes = length, True, False
+        self._index, self._is_new, self._executes = length, True, False
         if bootstrap:
             self.compiled()
         elif self._transforms:
             self._see_only()
         if self._unroll is None or self._unroll.length != length or self._has_distributions:
-            raw, changed = self._build(self._rows)
+            raw, changed = self._build(self._stacked)
             self._unroll = Unroll(raw, raw._replace(**changed) if changed else raw, length)
         unroll = cut_short(self._unroll, infos)
         raw, seen = tensors.map_tensors(torch.clone, unroll[:2]) if self._is_kept else unroll[:2]
@@ -160,7 +160,7 @@ class CompiledRollout(Rollout):
         super().restart()
 
     def decide(self) -> RolloutStep:
-        if self.is_fixed:  # The rows of an ordinary unroll must not change under their holder.
+        if self.is_fixed:  # The steps of an ordinary unroll must not change under their holder.
             self.is_fixed = False
             self._set(nest.map_structure(torch.clone, self._fixed))
         return super().decide()
@@ -179,11 +179,8 @@ class CompiledRollout(Rollout):
     def _fix(self, size: int) -> bool:
         """Move the present step and states into the fixed tensors; returns whether they can be."""
         raw, seen = self._kept(self._raw), self._time_step
-        changed = {
-            name: getattr(seen, name)
-            for name in TimeStep._fields[STORED_FIELDS]
-            if getattr(seen, name) is not getattr(raw, name)
-        }
+        fields = zip(TimeStep._fields[STORED_FIELDS], raw, seen, strict=False)
+        changed = {name: transformed for name, own, transformed in fields if transformed is not own}
         present = raw, changed, self._transform_state, self._state
         if not all(isinstance(leaf, Tensor) for leaf in nest.flatten(present)):
             return False
@@ -193,8 +190,8 @@ class CompiledRollout(Rollout):
             self._raw_leaves, self._layout = nest.flatten(self._fixed[0]), nest.structure(raw)
         else:
             _put(self._fixed[self._shares_memory :], present[self._shares_memory :])
-        if self._rows and len(self._rows[0]) != size:
-            self._rows, self._unroll = [], None
+        if self._stacked and len(self._stacked[0]) != size:
+            self._stacked, self._unroll = [], None
             self.compiled.forget()
         self._set(self._fixed)
         self.is_fixed, self._size = True, size
@@ -210,26 +207,26 @@ class CompiledRollout(Rollout):
 
     def _see(self, is_new: Any = True) -> None:
         raw, changed, *states = self._fixed
-        seen, *new_states = self._runner.see(raw, (states[0], states[1]))
+        seen, *new_states = self.runner.see(raw, (states[0], states[1]))
         _put((changed, states), ({name: getattr(seen, name) for name in changed}, new_states), is_new)
 
     def _take_step(self) -> Nest:
-        """Transform the step if it is new, act on it, and write its row. Returns the action."""
+        """Transform the step if it is new, act on it, and store it. Returns the action."""
         if self._transforms:
             self._see(markers.on_host(lambda: self._is_new))
         raw, changed, _, state = self._fixed
-        step, executes = self._runner.act(self._time_step, state), markers.on_host(lambda: self._executes)
+        step, executes = self.runner.act(self._time_step, state), markers.on_host(lambda: self._executes)
         valid = (raw.step_type != StepType.LAST) & executes
         info = {key: raw.env_info[key] for key in self._info_keys} or ()
         taken = Experience._make((*raw[STORED_FIELDS], step.output, step.info, state, valid, (), info))
         leaves, build = tensors.take_apart((taken, changed))
-        if not self._rows:
-            self._rows = [leaf.new_empty((self._size, *leaf.shape)) for leaf in leaves]
+        if not self._stacked:
+            self._stacked = [leaf.new_empty((self._size, *leaf.shape)) for leaf in leaves]
             self._build: Callable[[list[Tensor]], Nest] = build
             self._has_distributions = not all(isinstance(leaf, Tensor) for leaf in nest.flatten(step.info))
-        row = markers.on_host(lambda: self._row) if self._size > 1 else 0
-        for rows, leaf in zip(self._rows, leaves, strict=True):
-            rows.index_put_((row.view(1),), leaf[None]) if isinstance(row, Tensor) else rows[row].copy_(leaf)
+        index = markers.on_host(lambda: self._index) if self._size > 1 else 0
+        for whole, leaf in zip(self._stacked, leaves, strict=True):
+            whole.index_put_((index.view(1),), leaf[None]) if isinstance(index, Tensor) else whole[index].copy_(leaf)
         action = nest.map_structure(torch.clone, step.output)  # It may be the state, which now moves on.
         _put(state, step.state, executes)
         return action
@@ -239,7 +236,7 @@ def _put(fixed: Nest, values: Nest, condition: Tensor | bool = True) -> None:
     """All values are read before any is written, since one may be a view of another's place."""
     targets, sources = nest.flatten(fixed), nest.flatten(values)
     if targets and condition is not False:
-        sources = where(condition, sources, targets) if isinstance(condition, Tensor) else [*map(torch.clone, sources)]
+        sources = [*map(torch.clone, sources)] if condition is True else tensors.where(condition, sources, targets)
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
 

@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,12 +23,15 @@ from alf_lite.replay.trajectories import Arrays, TrajectoryBuilder
 
 #: The square of a larger reward does not fit in a float32.
 HUGE_REWARD = 1e19
+#: An episode of this many steps may never end.
+LONG_EPISODE = 10_000
+_REMEDY = "If it may never end, set create_environment.max_episode_steps or lower TrainerConfig.episode_step_limit"
 _EPISODES_WATCHED = 20
 
 _log = logging.getLogger(__name__)
 
 
-def problems_with(step: AlgStep, hook: str, env: Any, state: Nest, strict: bool = False) -> list[str]:
+def problems_with(step: AlgStep, hook: str, env: Environment, state: Nest, strict: bool = False) -> list[str]:
     """How the answer of ``Class.hook`` to ``state`` departs from the specs; ``strict`` adds the action's dtype."""
     outer = (env.batch_size,)
     if not isinstance(step, AlgStep):
@@ -55,45 +58,6 @@ def refuse_infinite(step: TimeStep, number: int) -> None:
             raise UserError(f"environment {index[0]} {verb} {value} in {path} at step {number}.")
 
 
-def huge_reward(size: float, number: int) -> str:
-    return (
-        f"the environment returned a reward of size {size:g} at step {number}, which overflows a loss. Correct it, or "
-        "clip it with RewardClipping."
-    )
-
-
-def missing_info(steps: Nest, keys: Collection[str]) -> str:
-    """What to say if these steps, which the user's code has had a part in, hold a NaN; else nothing."""
-    for path, leaf in nest.flatten_with_paths(steps) if keys else ():
-        parts = tensors.take_apart(leaf)[0] if isinstance(leaf, Tensor | Distribution) else ()
-        if any(part.isnan().any() for part in parts):
-            return (
-                f"{path} holds NaN, as env_info does on a step whose info lacks {' or '.join(map(repr, keys))}. Put "
-                "the key in every info, that of reset too, or read it with torch.nan_to_num."
-            )
-    return ""
-
-
-class InfoWatch:
-    """Warns once of the ``info_keys`` with which none of the first episodes ends. They are likely to be misspelt."""
-
-    def __init__(self) -> None:
-        self._episodes = 0
-        self._seen: set[str] = set()
-
-    def see(self, info: dict[str, float]) -> None:
-        self._episodes += 1
-        if self._episodes <= _EPISODES_WATCHED:
-            self._seen.update(key for key, value in info.items() if not math.isnan(value))
-        if self._episodes == _EPISODES_WATCHED and (missing := sorted(info.keys() - self._seen)):
-            _log.warning(
-                "none of the first %d episodes had %s in the info of its last step, so there is nothing to log. "
-                "Check create_environment.info_keys.",
-                _EPISODES_WATCHED,
-                " or ".join(map(repr, missing)),
-            )
-
-
 def with_own_copies(info: Nest, keys: Sequence[str], device: torch.device) -> Nest:
     """An ``env_info`` whose values of those keys the environment will not write into."""
     for key in keys:
@@ -102,17 +66,12 @@ def with_own_copies(info: Nest, keys: Sequence[str], device: torch.device) -> Ne
     return {**info, **devices.moved({key: info[key] for key in keys}, device)}
 
 
-def refuse_other_specs(step: TimeStep, env: Any) -> None:
+def refuse_other_specs(step: TimeStep, env: Environment) -> None:
     """A batch of the user's own has passed through no boundary."""
     given, wanted = (step.observation, step.reward), (env.observation_spec(), env.reward_spec())
     for name, values, spec in zip(("observation", "reward"), given, wanted, strict=True):
         for problem in specs.mismatches(values, spec, (env.batch_size,), name):
             raise UserError(f"the environment returned {problem}. Correct that, or its {name}_spec().")
-
-
-#: An episode of this many steps may never end.
-LONG_EPISODE = 10_000
-_REMEDY = "If it may never end, set create_environment.max_episode_steps or lower TrainerConfig.episode_step_limit"
 
 
 class EpisodeTimeout:
@@ -151,7 +110,7 @@ class EpisodeTracker:
         self._info: Nest = ()
         self._waiting: list[tuple[TimeStep, TimeStep]] = []
         self._latest: TimeStep | None = None
-        self._infos = InfoWatch()
+        self._episodes_seen, self._keys_seen = 0, set[str]()
         self.accumulator = EpisodeAccumulator()
         #: Episodes that have ended since the last ``stats``.
         self.episodes: list[Episode] = []
@@ -189,21 +148,42 @@ class EpisodeTracker:
         return stats
 
     def missing_info_in(self, steps: Nest) -> str:
+        """What to say if these steps, which the user's code has had a part in, hold a NaN; else nothing."""
         keys = [path for path, _ in nest.flatten_with_paths(self._info) if path != LOST_OBSERVATION]
-        return missing_info(steps, keys)
+        for path, leaf in nest.flatten_with_paths(steps) if keys else ():
+            if has_nan(leaf):
+                return (
+                    f"{path} holds NaN, as env_info does on a step whose info lacks {' or '.join(map(repr, keys))}. "
+                    "Put the key in every info, that of reset too, or read it with torch.nan_to_num."
+                )
+        return ""
 
     def _take(self, step: TimeStep, step_type: np.ndarray, reward: np.ndarray, info: Nest, is_ordinary: bool) -> None:
         if not is_ordinary:
             refuse_infinite(step, self._steps_seen)
             if not self._huge_reward and (size := float(np.abs(reward).max())) > HUGE_REWARD:
-                self._huge_reward = huge_reward(size, self._steps_seen)
+                problem = f"the environment returned a reward of size {size:g} at step {self._steps_seen}"
+                self._huge_reward = f"{problem}, which overflows a loss. Correct it, or clip it with RewardClipping."
         self._steps_seen, self._info = self._steps_seen + 1, info
-        for episode in self.accumulator.add_arrays(step_type, reward, info):
+        for episode in self.accumulator.add(step_type, reward, info):
             if episode.env_id not in self._unreported:
-                self._infos.see(episode.info)
+                self._warn_of_absent_keys(episode.info)
                 described = self._describe(episode)
                 own = {f"info_{key}" if key in described else key: value for key, value in episode.info.items()}
                 self.episodes.append(episode._replace(info=own | described))
+
+    def _warn_of_absent_keys(self, info: dict[str, float]) -> None:
+        """The ``info_keys`` with which none of the first episodes ends are likely to be misspelt."""
+        self._episodes_seen += 1
+        if self._episodes_seen <= _EPISODES_WATCHED:
+            self._keys_seen.update(key for key, value in info.items() if not math.isnan(value))
+        if self._episodes_seen == _EPISODES_WATCHED and (absent := sorted(info.keys() - self._keys_seen)):
+            problem = f"none of the first {_EPISODES_WATCHED} episodes had {' or '.join(map(repr, absent))} in the info"
+            _log.warning("%s of its last step, so nothing is logged. Check create_environment.info_keys.", problem)
+
+
+def has_nan(leaf: object) -> bool:
+    return isinstance(leaf, Tensor | Distribution) and any(part.isnan().any() for part in tensors.take_apart(leaf)[0])
 
 
 def _floats_in(step: TimeStep) -> list[Tensor]:

@@ -1,15 +1,17 @@
 """Whole episodes of ``predict_step``, for evaluation and play."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 
 from alf_lite import nest
+from alf_lite.algorithm import Algorithm
 from alf_lite.config.trainer_config import default_config
 from alf_lite.data_structures import AlgStep, TimeStep
+from alf_lite.environments.base import Environment
 from alf_lite.errors import UserError
 from alf_lite.metrics import Episode
 from alf_lite.nest import Nest
@@ -22,23 +24,27 @@ from alf_lite.training.rollout import Rollout, RolloutStep
 
 @torch.no_grad()
 def run_episodes(
-    env: Any,
-    algorithm: Any,
+    env: Environment,
+    algorithm: Algorithm,
     epsilon_greedy: float,
     num_episodes: int,
     max_episode_length: int = 0,
     num_steps: int = 0,
     observer: Callable[[RolloutStep, list[int]], None] | None = None,
     gives_up: Callable[[int], bool] | None = None,
+    temperature: float | None = None,
 ) -> list[Episode]:
     """Play until ``num_episodes`` or ``num_steps`` is reached; 0 is no limit.
 
     An episode is truncated at ``max_episode_length``, which by default is the algorithm's ``episode_step_limit``.
     All environments start together and each counts once a round, so short episodes are not favoured.
-    ``observer`` gets every row, the LAST included, with the environments whose episodes count. If ``gives_up`` is
-    true of the steps that the open episodes have taken, they are truncated and no others are played.
+    ``observer`` gets every step, the LAST included, with the environments whose episodes count. If ``gives_up`` is
+    true of the steps that the open episodes have taken, they are truncated and no others are played. With a
+    ``temperature``, actions are sampled from the policy at that, and at 0 they are its mode.
     """
     rollout = (LockstepRollout if getattr(env, "pauses", False) else Rollout)(env, algorithm, epsilon_greedy)
+    if temperature is not None:
+        rollout.runner.act = functools.partial(_tempered_step, algorithm, temperature)
     limit = max_episode_length or (algorithm.config or default_config()).episode_step_limit or math.inf
     episodes: list[Episode] = []
     gives_up = gives_up or (None if max_episode_length or num_steps else EpisodeTimeout("play"))
@@ -49,9 +55,9 @@ def run_episodes(
             steps, length = 0, min(limit, steps_left / len(playing))
             rollout.restart()
             while playing:
-                row = rollout.decide()
+                step = rollout.decide()
                 if observer:
-                    observer(row, playing)
+                    observer(step, playing)
                 for episode in rollout.tracker.episodes:
                     if episode.env_id in playing:
                         playing.remove(episode.env_id)
@@ -62,42 +68,27 @@ def run_episodes(
                     steps += 1
                     if gives_up and gives_up(steps):
                         length = steps_left = 0
-                    rollout.execute(row, np.ones(env.batch_size, bool) if steps >= length else None)
+                    rollout.execute(step, np.ones(env.batch_size, bool) if steps >= length else None)
     return episodes
 
 
-class Tempered:
-    """An algorithm whose ``predict_step`` samples from its policy at a temperature. At 0 it takes the mode."""
-
-    def __init__(self, algorithm: Any, temperature: float) -> None:
-        self._algorithm, self._temperature = algorithm, temperature
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._algorithm, name)
-
-    def predict_step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float) -> AlgStep:
-        step = self._algorithm.predict_step(time_step, state, 0.0)
-        if (policy := distributions.policy_in(step)) is None:
-            raise UserError(
-                f"eval_temperatures needs {self.name}.predict_step to have an action_distribution in its info. "
-                "Without one, use epsilon_greedy."
-            )
-        if not self._temperature:
-            return step
-        policy = nest.map_structure(lambda each: distributions.tempered(each, self._temperature), policy)
-        return step._replace(output=distributions.sample(policy))
+def _tempered_step(algorithm: Algorithm, temperature: float, time_step: TimeStep, state: Nest) -> AlgStep:
+    step = algorithm.predict_step(time_step, state, 0.0)
+    if (policy := distributions.policy_in(step)) is None:
+        problem = f"eval_temperatures needs {algorithm.name}.predict_step to have an action_distribution in its info"
+        raise UserError(f"{problem}. Without one, use epsilon_greedy.")
+    if not temperature:
+        return step
+    policy = nest.map_structure(lambda each: distributions.tempered(each, temperature), policy)
+    return step._replace(output=distributions.sample(policy))
 
 
-def check_same_task(env: Any, eval_env: Any) -> None:
+def check_same_task(env: Environment, eval_env: Environment) -> None:
     """Refuse an environment for evaluation whose observations or actions have other shapes."""
-    training, evaluation = (
-        [(path, tuple(spec.shape)) for path, spec in nest.flatten_with_paths(specs)]
-        for specs in (
-            {"observation": each.observation_spec(), "action": each.action_spec()} for each in (env, eval_env)
-        )
-    )
+    specs = ({"observation": each.observation_spec(), "action": each.action_spec()} for each in (env, eval_env))
+    training, evaluation = ({path: spec.shape for path, spec in nest.flatten_with_paths(each)} for each in specs)
     if training != evaluation:
         raise UserError(
-            f"training has {dict(training)}, but evaluation has {dict(evaluation)}. With addresses, set "
+            f"training has {training}, but evaluation has {evaluation}. With addresses, set "
             "create_environment.eval_addresses or env_name to the same task."
         )

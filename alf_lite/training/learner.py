@@ -1,7 +1,6 @@
 """``Learner``: from a batch to optimizer steps."""
 
 import contextlib
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,11 +10,10 @@ from alf_lite.algorithm import Algorithm, run_of
 from alf_lite.data_structures import Experience, LossInfo
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
-from alf_lite.networks import EncodingNetwork, modes
-from alf_lite.ops import devices
+from alf_lite.networks import modes
 from alf_lite.ops.losses import masked_mean, reduce_losses
 from alf_lite.sources.base import BatchSource, Unroll
-from alf_lite.training.building import has_own_train_step
+from alf_lite.training.building import has_own_train_step, refuse_idle_layers
 from alf_lite.training.model_changes import ModelChanges
 
 
@@ -27,7 +25,7 @@ class Learner:
         self._config, self.always_recomputes = run_of(algorithm).config, has_own_train_step(algorithm)
         #: What the latest ``update`` returned.
         self.last: tuple[Experience, LossInfo] | None = None
-        self._refuse_idle_settings()
+        refuse_idle_layers(algorithm)
         self.changes = ModelChanges(algorithm)
 
     @property
@@ -54,8 +52,7 @@ class Learner:
                 train_info = algorithm.train_sequence(batch, algorithm.get_stored_train_state(stored))
             loss_info = algorithm.calc_loss(batch, train_info)
             if not isinstance(loss_info, LossInfo):
-                kinds = type(algorithm).__name__, type(loss_info).__name__
-                raise UserError(f"{kinds[0]}.calc_loss returned a {kinds[1]}, not a LossInfo.")
+                raise UserError(f"{algorithm.name}.calc_loss returned a {type(loss_info).__name__}, not a LossInfo.")
             algorithm.update(batch, train_info, loss_info)
         _notify("after_update", algorithm, batch, train_info)
         if self._outer:
@@ -80,7 +77,7 @@ class Learner:
     def follow_changes(self) -> None:
         """Have the optimizers follow what has been changed in the model since the last iteration."""
         if self.changes.follow():
-            self._refuse_idle_settings()
+            refuse_idle_layers(self._algorithm)
 
     @torch.no_grad()
     def losses(self) -> dict[str, float]:
@@ -113,28 +110,8 @@ class Learner:
                 summary.histogram(f"gradients/{name}", parameter.grad)
                 summary.scalar(f"gradient_norms/{name}", parameter.grad.norm())
 
-    def _refuse_idle_settings(self) -> None:
-        """Layers and settings that would do nothing. A run of an earlier model version goes on without them."""
-        algorithm, name = self._algorithm, type(self._algorithm).__name__
-        if run_of(algorithm).model_version < 3 or not algorithm.optimizers():
-            return
-        # An on-policy update must see the policy that acted. A child with an environment has a learner of its own.
-        apart = {each for child in algorithm.child_algorithms().values() if child.config for each in child.modules()}
-        idle = [each for each in modes.regularizers(algorithm) if each.training and each not in apart]
-        if idle and algorithm.is_on_policy():
-            raise UserError(
-                f"{name} is on-policy, so it cannot train with {type(idle[0]).__name__}'s dropout or batch statistics. "
-                "Remove that layer, call .eval() on it, or use PPO."
-            )
-        if self._config.mixed_precision:
-            remedy = "Set TrainerConfig.mixed_precision = False"
-            if not devices.has_bfloat16(algorithm.device):
-                raise UserError(f"{algorithm.device} has no bfloat16 products, so it would only be slower. {remedy}.")
-            if not any(isinstance(each, EncodingNetwork) for each in algorithm.modules()):
-                raise UserError(f"{name} has no built-in network. {remedy}, and use torch.autocast in your own.")
 
-
-def _detached(leaf: Any) -> Any:
+def _detached(leaf: object) -> object:
     return leaf.detach() if isinstance(leaf, Tensor) else leaf
 
 
@@ -142,7 +119,6 @@ def _notify(hook: str, algorithm: Algorithm, experience: Experience, train_info:
     """Call a hook on an algorithm and on those inside it. A child gets the part of each info that bears its name."""
     getattr(algorithm, hook)(experience, train_info)
     for name, child in algorithm.child_algorithms().items():
-        info, state, own = (
-            nest.get_field(whole, name, whole) for whole in (experience.rollout_info, experience.state, train_info)
-        )
-        _notify(hook, child, experience._replace(rollout_info=info, state=state), own)
+        info, state = (nest.get_field(whole, name, whole) for whole in (experience.rollout_info, experience.state))
+        own = experience._replace(rollout_info=info, state=state)
+        _notify(hook, child, own, nest.get_field(train_info, name, train_info))

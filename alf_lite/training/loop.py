@@ -65,8 +65,7 @@ class TrainingLoop:
                 start = time.perf_counter()
                 with run.waiting():
                     unroll, stats = self.collectors.collect() if self.collectors else self._collect()
-                    unroll = self._counted(unroll, stats)
-                if unroll:
+                if unroll := self._counted(unroll, stats):
                     run.is_updating, collected = True, time.perf_counter()
                     blaming = self._blaming() if self._suspect else contextlib.nullcontext()
                     with torch_threads(run.config.num_threads), torch.enable_grad(), blaming:
@@ -92,7 +91,7 @@ class TrainingLoop:
     def collect_for_training(self, length: int, with_graph: bool, bootstrap: bool) -> tuple[Unroll, RolloutStats]:
         """Within an iteration, here or in a collector."""
         if self._own_unroll:
-            return self._own_unroll.collect(length, with_graph, bootstrap, self.run.config.complete_episodes)
+            return self._own_unroll.collect(length, with_graph, bootstrap)
         with torch.set_grad_enabled(with_graph):
             unroll = self.rollout.unroll_for_training(length, bootstrap, self.run.config.complete_episodes)
         return unroll, self.rollout.stats(unroll)
@@ -128,14 +127,14 @@ class TrainingLoop:
     @functools.cached_property
     def rollout(self) -> Rollout:
         env, config = self.run.env, self.run.config
-        kind = LockstepRollout if (pauses := getattr(env, "pauses", False)) else Rollout
+        pauses = getattr(env, "pauses", False)
+        kind = LockstepRollout if pauses else Rollout
         rollout = self._compiler.rollout() if self._compiler else kind(env, self.algorithm)
-        rollout.recorder = (
-            TrajectoryRecorder(config.save_trajectory_infos, pauses) if config.save_trajectories else None
-        )
+        if config.save_trajectories:
+            rollout.recorder = TrajectoryRecorder(config.save_trajectory_infos, pauses)
         return rollout
 
-    # What the algorithm's methods of the same names call.
+    # The rest of what an algorithm's own methods call.
 
     def unroll(self, length: int) -> Experience:
         if not (unroll := self._own_unroll and self._own_unroll.of_the_base_class(length)):
@@ -143,11 +142,10 @@ class TrainingLoop:
             self._counted(unroll, [stats])
         return unroll.experience._replace(**{} if unroll.train_info is None else {"rollout_info": unroll.train_info})
 
-    def observe_for_metrics(self, time_step: TimeStep) -> None:
-        self._observer("observe_for_metrics").observe_for_metrics(time_step)
-
-    def observe_for_replay(self, experience: Experience) -> None:
-        self._observer("observe_for_replay").observe_for_replay(experience)
+    def observe(self, step: TimeStep | Experience) -> None:
+        if not self._own_unroll:
+            raise UserError(f"{self.algorithm.name}.observe_* is for an override of unroll. The usual one does that.")
+        self._own_unroll.observe(step)
 
     def checkpoint_parts(self, part: str) -> dict[str, Any]:
         if part == "optimizer":
@@ -168,7 +166,8 @@ class TrainingLoop:
 
     def _counted(self, unroll: Unroll | None, stats: Sequence[RolloutStats]) -> Unroll | None:
         """Count what all learners took; returns the unroll only if each of them has one."""
-        run, reports = self.run, self.run.learners.gather((unroll is not None, stats))
+        with (run := self.run).waiting():
+            reports = run.learners.gather((unroll is not None, stats))
         for each in (each for _, theirs in reports for each in theirs):
             episodes = [episode._replace(env_steps=run.env_steps + episode.env_steps) for episode in each.episodes]
             for episode in episodes:
@@ -199,11 +198,6 @@ class TrainingLoop:
     def _override(self, name: str) -> Callable[..., Any] | None:
         method = getattr(self.algorithm, name)
         return None if getattr(method, "__func__", None) is getattr(Algorithm, name) else method
-
-    def _observer(self, method: str) -> OwnUnroll:
-        if not self._own_unroll:
-            raise UserError(f"{self.algorithm.name}.{method} is for an override of unroll. The built-in one does that.")
-        return self._own_unroll
 
     @functools.cached_property
     def _own_unroll(self) -> OwnUnroll | None:

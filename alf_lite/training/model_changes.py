@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from alf_lite.algorithm import Algorithm
 from alf_lite.config.parameters import is_users, parameters_of
 from alf_lite.errors import UserError, did_you_mean
 
@@ -17,7 +18,7 @@ _OPTIMIZER = operator.attrgetter("default_optimizer")
 class ModelChanges:
     """Optimizers and target networks hold on to parts of the model. Their ``relink`` hands them the successors."""
 
-    def __init__(self, algorithm: Any) -> None:
+    def __init__(self, algorithm: Algorithm) -> None:
         self._algorithm, self._as_built = algorithm, _plain_attributes(algorithm)
         self._changed: dict[str, Any] = {}
         self._note()
@@ -36,7 +37,7 @@ class ModelChanges:
             for path, old in before.items()
             if (new := self._parts.get(path)) is not old and (new is not None or old not in kept)
         }
-        modules = list(self._algorithm.modules())
+        modules: list[Any] = list(self._algorithm.modules())
         for module in modules:
             vars(module).pop("_regularizers", None)
         for module in reversed(modules):  # An algorithm's optimizers take what its children's leave.
@@ -58,8 +59,8 @@ class ModelChanges:
     def _note(self) -> None:
         modules = dict(self._algorithm.named_modules(remove_duplicate=False))
         parameters = dict(self._algorithm.named_parameters(remove_duplicate=False))
-        owners = {path: each for path, each in modules.items() if hasattr(each, "default_optimizer")}
-        optimizers = {(path,): rule for path, each in owners.items() if (rule := each.default_optimizer)}
+        owners = {path: each for path, each in modules.items() if isinstance(each, Algorithm)}
+        optimizers = {(path,): each.default_optimizer for path, each in owners.items() if each.default_optimizer}
         self._parts: dict[Any, Any] = {**modules, **parameters, **optimizers}
         self._owners, self._frozen = list(owners.values()), [p for p in parameters.values() if not p.requires_grad]
         self._tables = [table.values() for each in modules.values() for table in (each._modules, each._parameters)]
@@ -81,7 +82,7 @@ class ModelChanges:
         self._attribute_count = sum(map(len, self._attributes))
 
 
-def set_attributes(algorithm: Any, values: dict[str, Any]) -> None:
+def set_attributes(algorithm: Algorithm, values: dict[str, Any]) -> None:
     """Of its modules, by path. Only attributes that it has are set."""
     known = _plain_attributes(algorithm) if values else {}
     for path in values.keys() & known.keys():
@@ -89,7 +90,7 @@ def set_attributes(algorithm: Any, values: dict[str, Any]) -> None:
         setattr(algorithm.get_submodule(owner), name, values[path])
 
 
-def _plain_attributes(algorithm: Any) -> dict[str, Any]:
+def _plain_attributes(algorithm: Algorithm) -> dict[str, Any]:
     """The public ones. Anything but a number, a flag or a string, such as a schedule, is given as ``...``."""
     return {
         f"{path}.{name}": value.item() if isinstance(value, np.generic) else value if isinstance(value, _PLAIN) else ...

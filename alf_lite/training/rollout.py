@@ -11,15 +11,14 @@ from torch import Tensor
 from alf_lite import context, nest
 from alf_lite.algorithm import Algorithm
 from alf_lite.data_structures import LOST_OBSERVATION, STORED_FIELDS, AlgStep, Experience, StepType, TimeStep
+from alf_lite.environments.base import Environment
 from alf_lite.environments.vector.batched import Clipping, needs_clipping
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.ops import devices, tensors
 from alf_lite.ops.sequences import episode_ends_within
-from alf_lite.ops.tensors import reset_state_if_necessary
 from alf_lite.sources.base import Unroll
 from alf_lite.training import episodes
-from alf_lite.training.episodes import EpisodeTimeout, EpisodeTracker, RolloutStats, TrajectoryRecorder
 
 
 class RolloutStep(NamedTuple):
@@ -31,12 +30,12 @@ class RolloutStep(NamedTuple):
     policy_step: AlgStep
 
     def as_unroll(self, valid: Tensor, length: int, has_graph: bool) -> Unroll:
-        """The unroll of rows that have been stacked to ``[T, B]``."""
+        """The unroll of steps that have been stacked to ``[T, B]``."""
         taken = self.policy_step.output, self.policy_step.info, self.state
         taken = tensors.detach(taken) if has_graph else taken
         raw, seen = (
-            Experience._make((*steps[STORED_FIELDS], *taken, valid, (), steps.env_info))
-            for steps in (self.raw, self.time_step)
+            Experience._make((*each[STORED_FIELDS], *taken, valid, (), each.env_info))
+            for each in (self.raw, self.time_step)
         )
         return Unroll(raw, seen, length, self.policy_step.info if has_graph else None)
 
@@ -62,7 +61,7 @@ class PolicyRunner:
     def see(self, raw: TimeStep, states: tuple[Nest, Nest]) -> tuple[TimeStep, Nest, Nest]:
         """The transformed step, the transformers' next state, and the state to act from. FIRST resets both."""
         if self.has_state and (not devices.is_free_to_read(raw.step_type) or raw.is_first().any()):
-            states = reset_state_if_necessary(states, self.initial, raw.is_first())
+            states = tensors.reset_state_if_necessary(states, self.initial, raw.is_first())
         return *self._algorithm.transform_timestep(raw, states[0]), states[1]
 
 
@@ -72,22 +71,22 @@ class Rollout:
     ``decide`` changes nothing, so it can run on one step again after the weights have moved.
     """
 
-    def __init__(self, env: Any, policy: Algorithm, epsilon_greedy: float | None = None) -> None:
+    def __init__(self, env: Environment, policy: Algorithm, epsilon_greedy: float | None = None) -> None:
         self._env, self._device = env, policy.device
-        self._runner = PolicyRunner(policy, env.batch_size, epsilon_greedy)
+        self.runner = PolicyRunner(policy, env.batch_size, epsilon_greedy)
         self._hook = f"{type(policy).__name__}.{'rollout_step' if epsilon_greedy is None else 'predict_step'}"
         # An environment may reuse or change the tensors that it returns and gets, unless it says otherwise.
         self._copies = not getattr(env, "shares_no_tensors", False)
         self._clipping = Clipping(env.action_spec(), self._device) if needs_clipping(env) else None
         self._checked = self._started = False
-        self._timeout, self.tracker = EpisodeTimeout("complete_episodes"), EpisodeTracker(policy, env)
+        self._timeout, self.tracker = episodes.EpisodeTimeout("complete_episodes"), episodes.EpisodeTracker(policy, env)
         self._info_keys = policy.env_info_keys if epsilon_greedy is None else ()
         #: With ``save_trajectories``, it sees each step before its action is executed.
-        self.recorder: TrajectoryRecorder | None = None
+        self.recorder: episodes.TrajectoryRecorder | None = None
 
     def restart(self) -> None:
         """Reset every environment."""
-        (self._transform_state, self._state), self._started = self._runner.initial, True
+        (self._transform_state, self._state), self._started = self.runner.initial, True
         first = self._env.reset()
         if not self._checked:
             episodes.refuse_other_specs(first, self._env)
@@ -99,7 +98,7 @@ class Rollout:
         if not self._started:
             self.restart()
         try:
-            policy_step = self._runner.act(self._time_step, self._state)
+            policy_step = self.runner.act(self._time_step, self._state)
         except (RuntimeError, ValueError) as error:  # A distribution refuses NaN.
             if suspect := self.tracker.missing_info_in(TimeStep(*self._time_step[STORED_FIELDS])):
                 raise UserError(suspect) from error
@@ -110,64 +109,64 @@ class Rollout:
             self._checked = True
         return RolloutStep(self._raw, self._time_step, self._state, policy_step)
 
-    def execute(self, row: RolloutStep, truncated: np.ndarray | None = None) -> None:
-        """Hand the row's action to the environment.
+    def execute(self, step: RolloutStep, truncated: np.ndarray | None = None) -> None:
+        """Hand the step's action to the environment.
 
         ``truncated`` is a mask of the episodes that end with this step. The environment is not told, so ``restart``
         must follow.
         """
-        self._execute(row, truncated)
+        self._execute(step, truncated)
         self.tracker.settle()
 
     def unroll(self, length: int, bootstrap: bool = False, complete_episodes: bool = False) -> Unroll:
         """Execute ``length`` steps.
 
         With ``complete_episodes``, all environments start afresh and run on until each has finished an
-        episode or reached ``episode_step_limit``; rows of the episodes still open then are not valid.
+        episode or reached ``episode_step_limit``; steps of the episodes still open then are not valid.
         """
         if complete_episodes or not self._started:
             self.restart()
         unfinished = np.full(self._env.batch_size, complete_episodes)
         limit = context.current().config.episode_step_limit if complete_episodes else 0
-        rows: list[RolloutStep] = []
-        while len(rows) < length or (complete_episodes and unfinished.any()):
-            rows.append(self.decide())
-            is_cut = len(rows) == limit and unfinished.any()
-            self._execute(rows[-1], unfinished if is_cut else None)
+        steps: list[RolloutStep] = []
+        while len(steps) < length or (complete_episodes and unfinished.any()):
+            steps.append(self.decide())
+            is_cut = len(steps) == limit and unfinished.any()
+            self._execute(steps[-1], unfinished if is_cut else None)
             if complete_episodes:
                 unfinished &= ~self._raw.is_last().numpy(force=True)
-                if is_cut or (unfinished.any() and self._timeout(len(rows))):
+                if is_cut or (unfinished.any() and self._timeout(len(steps))):
                     break
         self.tracker.settle()
-        infos = [*(row.raw.env_info for row in rows[1:]), self._raw.env_info][: len(rows)]
+        infos = [*(step.raw.env_info for step in steps[1:]), self._raw.env_info][: len(steps)]
         if bootstrap or complete_episodes:
-            rows.append(self.decide())
-        if complete_episodes:  # No later unroll opens with that row, so it belongs to this one.
-            length = len(rows)
-            self._show(rows[-1])
-        if self._runner.has_state:
+            steps.append(self.decide())
+        if complete_episodes:  # No later unroll opens with that step, so it belongs to this one.
+            length = len(steps)
+            self._show(steps[-1])
+        if self.runner.has_state:
             self._state = tensors.detach(self._state)
-        return cut_short(stacked(rows, length, complete_episodes, self._info_keys), infos)
+        return cut_short(stacked(steps, length, complete_episodes, self._info_keys), infos)
 
     def unroll_for_training(self, length: int, bootstrap: bool, complete_episodes: bool) -> Unroll:
         """The same, for a caller that is done with it before the next call."""
         return self.unroll(length, bootstrap, complete_episodes)
 
-    def stats(self, unroll: Unroll) -> RolloutStats:
+    def stats(self, unroll: Unroll) -> episodes.RolloutStats:
         """What has been counted since the last call."""
         return self.tracker.stats(unroll.experience, self.recorder.finished(self._raw) if self.recorder else ())
 
     def problems_with(self, step: AlgStep, strict: bool = False) -> list[str]:
-        return episodes.problems_with(step, self._hook, self._env, self._runner.initial[1], strict)
+        return episodes.problems_with(step, self._hook, self._env, self.runner.initial[1], strict)
 
-    def _show(self, row: RolloutStep) -> None:
+    def _show(self, step: RolloutStep) -> None:
         if self.recorder:
-            self.recorder.add(row.raw, row.policy_step)
+            self.recorder.add(step.raw, step.policy_step)
 
-    def _execute(self, row: RolloutStep, truncated: np.ndarray | None = None) -> None:
-        self._show(row)
-        self._state = row.policy_step.state
-        self._arrive(self._step_env(row.policy_step.output, torch.is_grad_enabled(), truncated))
+    def _execute(self, step: RolloutStep, truncated: np.ndarray | None = None) -> None:
+        self._show(step)
+        self._state = step.policy_step.state
+        self._arrive(self._step_env(step.policy_step.output, torch.is_grad_enabled(), truncated))
 
     def _step_env(self, action: Nest, has_graph: bool, truncated: np.ndarray | None = None) -> TimeStep:
         given = self._clipping.clipped(action) if self._clipping else action
@@ -198,13 +197,13 @@ class Rollout:
 
     def _arrive(self, raw: TimeStep) -> None:
         states = self._transform_state, self._state
-        self._raw, (self._time_step, self._transform_state, self._state) = raw, self._runner.see(raw, states)
+        self._raw, (self._time_step, self._transform_state, self._state) = raw, self.runner.see(raw, states)
 
 
 def cut_short(unroll: Unroll, infos: list[Nest]) -> Unroll:
     """Where a simulator has lost the last observation of a truncated episode, the step before that becomes LAST.
 
-    ``infos`` are the ``env_info`` that followed each executed row.
+    ``infos`` are the ``env_info`` that followed each executed step.
     """
     if not infos or nest.get_field(infos[0], LOST_OBSERVATION) is None:
         return unroll
@@ -214,22 +213,21 @@ def cut_short(unroll: Unroll, infos: list[Nest]) -> Unroll:
     return unroll._replace(raw=unroll.raw._replace(**changes), experience=unroll.experience._replace(**changes))
 
 
-def stacked(rows: list[RolloutStep], length: int, complete_episodes: bool, info_keys: Sequence[str]) -> Unroll:
-    if len(rows) == 1 == length:  # The collector is done with this step, so a view of it serves.
-        raw = TimeStep(*nest.map_structure(lambda leaf: leaf.unsqueeze(0), rows[0].raw[STORED_FIELDS]))
+def stacked(steps: list[RolloutStep], length: int, complete_episodes: bool, info_keys: Sequence[str]) -> Unroll:
+    if len(steps) == 1 == length:  # The rollout is done with this step, so a view of it serves.
+        raw = TimeStep(*nest.map_structure(lambda leaf: leaf.unsqueeze(0), steps[0].raw[STORED_FIELDS]))
     else:
-        raw = TimeStep(*tensors.stack([row.raw[STORED_FIELDS] for row in rows]))
+        raw = TimeStep(*tensors.stack([step.raw[STORED_FIELDS] for step in steps]))
     if info_keys:
-        raw = raw._replace(env_info={key: torch.stack([row.raw.env_info[key] for row in rows]) for key in info_keys})
-    fields = [index for index in range(STORED_FIELDS.stop) if rows[0].time_step[index] is not rows[0].raw[index]]
-    action, info, state, *seen = tensors.stack(
-        [(row.policy_step.output, row.policy_step.info, row.state, *(row.time_step[i] for i in fields)) for row in rows]
-    )
+        raw = raw._replace(env_info={key: torch.stack([step.raw.env_info[key] for step in steps]) for key in info_keys})
+    fields = [index for index in range(STORED_FIELDS.stop) if steps[0].time_step[index] is not steps[0].raw[index]]
+    taken = [(s.policy_step.output, s.policy_step.info, s.state, [s.time_step[i] for i in fields]) for s in steps]
+    action, info, state, seen = tensors.stack(taken)
     changed = {TimeStep._fields[index]: each for index, each in zip(fields, seen, strict=True)}
     valid: Tensor = raw.step_type != StepType.LAST
     if complete_episodes:
         valid &= episode_ends_within(raw.is_last())
-    if length < len(rows):
+    if length < len(steps):
         valid[length:].fill_(False)
-    steps = RolloutStep(raw, raw._replace(**changed), state, AlgStep(action, (), info))
-    return steps.as_unroll(valid, length, torch.is_grad_enabled())
+    whole = RolloutStep(raw, raw._replace(**changed), state, AlgStep(action, (), info))
+    return whole.as_unroll(valid, length, torch.is_grad_enabled())

@@ -14,6 +14,8 @@ from torch.testing import assert_close
 
 from alf_lite import Checkpointer, RLTrainer, UserError, algorithms, common, optimizers, play, schedules, summary
 from alf_lite.storage import run_folder
+from alf_lite.trainer.checkpointing import resume
+from alf_lite.training.loop import loop_of
 from alf_lite.transformers import ObservationNormalizer
 from tests.building import REPLAY, OffPolicySpy, Spy, first_prediction, metrics_of, trainer_for, with_adam, world
 
@@ -55,7 +57,7 @@ def test_progress_runs_to_one_and_is_a_half_when_the_limit_doubles():
     trainer.train()
     assert (RLTrainer.progress(), checkpoints()) == (1, [5, 10, 15, 20])
     longer = trainer_for(counter(), Spy, num_iterations=40)
-    longer._restore()
+    resume(loop_of(longer.algorithm))
     assert RLTrainer.progress() == 0.5
     longer.train()
     assert (RLTrainer.progress(), summary.get_global_counter()) == (1, 40)
@@ -97,7 +99,7 @@ def test_a_signal_saves_and_schedules_resume_where_they_stopped(number):
     options = {"num_env_steps": 1000, "unroll_length": 100, "num_checkpoints": 1}
     with pytest.raises(KeyboardInterrupt, match="saved at iteration 6"):
         trainer_for(counter(length=5000), functools.partial(Stopping, 6, number), **options).train()
-    trainer_for(counter(length=5000), Spy, **options)._restore()
+    resume(loop_of(trainer_for(counter(length=5000), Spy, **options).algorithm))
     assert schedules.LinearScheduler("env_steps", [(0, 1), (1000, 0)])() == pytest.approx(0.4)
     assert schedules.LinearScheduler("percent", [(0, 1), (1, 0)])() == pytest.approx(0.4)
 

@@ -19,7 +19,6 @@ from alf_lite.specs import TensorSpec
 
 # Bins reach this far in symlog, which is about 22,000.
 _SYMLOG_LIMIT = 10.0
-SIMPLEX_SIZE = 8
 
 
 class Heads(nn.Module):
@@ -64,20 +63,13 @@ def cross_entropy(logits: Tensor, probabilities: Tensor) -> Tensor:
     return -(probabilities * logits.log_softmax(-1)).sum(-1)
 
 
-def simplices(features: Tensor) -> Tensor:
-    """SimNorm: a softmax over each group of 8 features."""
-    groups = features.unflatten(-1, (-1, SIMPLEX_SIZE))
-    weights = (groups - groups.detach().amax(-1, keepdim=True)).exp()  # torch's softmax is slow on so few numbers.
-    return (weights / weights.sum(-1, keepdim=True)).flatten(-2)
-
-
-def ahead(rows: Nest, count: int, length: int) -> Nest:
-    """``[count, length, B]`` from ``[T, B]``: entry ``[k, t]`` is row ``t + k``."""
-    return tensors.map_tensors(lambda leaf: torch.stack([leaf[k : k + length] for k in range(count)]), rows)
+def ahead(steps: Nest, count: int, length: int) -> Nest:
+    """``[count, length, B]`` from ``[T, B]``: entry ``[k, t]`` is step ``t + k``."""
+    return tensors.map_tensors(lambda leaf: torch.stack([leaf[k : k + length] for k in range(count)]), steps)
 
 
 def within_episode(is_last: Tensor, count: int, length: int) -> Tensor:
-    """``[count, length, B]``: whether the action of row ``t + k`` was taken in the episode of row ``t``."""
+    """``[count, length, B]``: whether the action of step ``t + k`` was taken in the episode of step ``t``."""
     return ahead(is_last, count, length).cumsum(0) == 0
 
 
@@ -86,6 +78,7 @@ class LatentModelAlgorithm(Algorithm):
     """An off-policy algorithm that learns a model of latent states, and plans with it.
 
     Args:
+        observation_spec, action_spec: the specs of one observation and of one action.
         gamma: the discount.
         horizon: how many steps the model is unrolled for in training.
         latent_size: the numbers in a latent state.
@@ -99,6 +92,7 @@ class LatentModelAlgorithm(Algorithm):
         self,
         observation_spec: Nest,
         action_spec: Nest,
+        *,
         gamma: ShareSchedule = 0.99,
         horizon: Size = 3,
         latent_size: Size = 64,
@@ -113,7 +107,7 @@ class LatentModelAlgorithm(Algorithm):
         self.latent_size, self.hidden_layers, self.numbers = latent_size, hidden_layers, TwoHot(num_bins)
         self.encoder = build_network(encoder_ctor, "encoder", observation_spec, keys=actor_observation_keys, owner=self)
         if not nest.is_empty(state_spec_of(self.encoder)):
-            raise UserError(f"{self.name} needs an encoder without memory. Use FrameStacker.")
+            raise UserError(f"{self.name} needs an encoder without recurrent state. Use FrameStacker.")
         self.embedding = nn.Linear(self.encoder.output_spec.numel, latent_size)
         self._actor_keys = key_list(actor_observation_keys)
 

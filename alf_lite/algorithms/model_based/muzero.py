@@ -20,7 +20,7 @@ from alf_lite.ops import distributions, returns, tensors
 from alf_lite.ops.distributions import MASKED_LOGIT, is_allowed
 from alf_lite.ops.losses import sequence_priorities
 from alf_lite.schedules import value_of
-from alf_lite.specs import TensorSpec
+from alf_lite.specs import require_one_choice
 
 # The paper's c_visit and c_scale.
 _VISIT_OFFSET, _VALUE_SCALE = 50.0, 0.1
@@ -45,7 +45,7 @@ class SearchResult(NamedTuple):
 
 
 class GumbelSearch(nn.Module):
-    """Sequential halving among at most ``considered`` actions at the root, and a deterministic rule below it."""
+    """Sequential halving among at most ``considered`` actions at the root, and a deterministic choice below it."""
 
     schedule: Tensor
 
@@ -88,10 +88,8 @@ class _Tree:
 
     def improved(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
         """For the first nodes, ``[count, A, B]``: ``logits + sigma(q)``, the visits, and the completed ``q``."""
-        logits, children = self._logits[:count], self._children[:count]
-        visits, returns = (
-            each.gather(0, children.flatten(0, 1)).view_as(logits) for each in (self._visits, self._returns)
-        )
+        logits, places = self._logits[:count], self._children[:count].flatten(0, 1)
+        visits, returns = (each.gather(0, places).view_as(logits) for each in (self._visits, self._returns))
         q, total = returns / visits.clamp(min=1), visits.sum(1, keepdim=True)
         prior = logits.masked_fill(visits == 0, MASKED_LOGIT).softmax(1)
         mixed = (self._values[:count, None] + total * (prior * q).sum(1, keepdim=True)) / (1 + total)
@@ -166,8 +164,7 @@ class MuZeroAlgorithm(LatentModelAlgorithm):
 
     def __init__(
         self,
-        observation_spec: Nest,
-        action_spec: Nest,
+        *specs: Nest,
         num_simulations: Size = 16,
         num_considered_actions: Size = 16,
         n_step: Count = 5,
@@ -177,10 +174,10 @@ class MuZeroAlgorithm(LatentModelAlgorithm):
         consistency_weight: NonNegative = 1.0,
         **kwargs: Any,
     ) -> None:
-        super().__init__(observation_spec, action_spec, **kwargs)
-        if not (isinstance(action_spec, TensorSpec) and action_spec.is_discrete and action_spec.shape == ()):
-            raise UserError(f"{self.name} needs one discrete action, not {action_spec}. Use TD-MPC2, SAC or PPO.")
-        (self._lowest, self._choices), self._masks = choices_of(action_spec), ActionMasks(observation_spec, action_spec)
+        super().__init__(*specs, **kwargs)
+        require_one_choice(self.action_spec, self.name, "TD-MPC2, SAC or PPO")
+        self._lowest, self._choices = choices_of(self.action_spec)
+        self._masks = ActionMasks(self.observation_spec, self.action_spec)
         size, hidden, bins = self.latent_size, self.hidden_layers, self.numbers.count
         self.dynamics = Heads(size + self._choices, hidden, [size, bins, 3], random=1)
         self.prediction = Heads(size, hidden, [self._choices, bins])
@@ -189,18 +186,16 @@ class MuZeroAlgorithm(LatentModelAlgorithm):
         self._n_step, self._reanalyse_share, self.bootstrap_rows = n_step, reanalyse_share, self.horizon + n_step
         self.uniform_share = uniform_share
         self._weights = {"value": value_weight, "consistency": consistency_weight}
-        if self.config:
-            self._check_config(self.config)
 
-    def _check_config(self, config: TrainerConfig) -> None:
+    def check_config(self, config: TrainerConfig) -> None:
         if self._reanalyse_share < 1 and (config.dataset or config.demonstrations):
             raise UserError(f"recorded episodes hold no search, so {self.name}.reanalyse_share must be 1.")
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         found = self.search(time_step.observation, len(time_step.step_type), 1.0)
-        action = (
-            self._masks.best(torch.rand_like(found.logits), time_step.observation) if is_warming_up() else found.action
-        )
+        action = found.action
+        if is_warming_up():
+            action = self._masks.best(torch.rand_like(found.logits), time_step.observation)
         return AlgStep(action + self._lowest, state, MuZeroTargets(found.logits, found.value))
 
     def predict_step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float) -> AlgStep:
@@ -226,22 +221,21 @@ class MuZeroAlgorithm(LatentModelAlgorithm):
 
     def preprocess_experience(self, experience: Experience) -> Experience:
         """Reanalyse: the batch's first columns get new targets."""
-        rows, width = experience.valid.shape
+        length, width = experience.valid.shape
         if not (count := round(self._reanalyse_share * width)):
             return experience
         observation = tensors.map_tensors(lambda leaf: leaf[:, :count].flatten(0, 1), experience.observation)
-        pairs = zip(self.search(observation, rows * count, 0.0)[1:], experience.rollout_info, strict=True)
-        targets = (torch.cat([new.unflatten(0, (rows, count)), old[:, count:]], 1) for new, old in pairs)
+        pairs = zip(self.search(observation, length * count, 0.0)[1:], experience.rollout_info, strict=True)
+        targets = (torch.cat([new.unflatten(0, (length, count)), old[:, count:]], 1) for new, old in pairs)
         return experience._replace(rollout_info=MuZeroTargets(*targets))
 
     def train_sequence(self, experience: Experience, state: Nest) -> dict[str, Tensor]:
-        """Each loss for the steps from each trained row: ``[H, T, B]``, or ``[H + 1, T, B]`` for those of a state."""
+        """Each loss along the model from each trained step: ``[H, T, B]``, or ``[H + 1, T, B]`` for a state's."""
         count, length = self.horizon, len(experience.valid) - self.bootstrap_rows
         reward, (found_logits, target) = returns.total_reward(experience.reward), experience.rollout_info
         if self._n_step:
-            n_step = returns.n_step_returns(
-                reward, experience.discount, experience.is_last(), value_of(self.gamma), self._n_step
-            )
+            ends = experience.discount, experience.is_last()
+            n_step = returns.n_step_returns(reward, *ends, value_of(self.gamma), self._n_step)
             target = n_step.reward + n_step.factor * target.gather(0, n_step.row)
         latents = self.encode(experience.observation, experience.valid.shape)
         policy, target = ahead((found_logits.softmax(-1), target), count + 1, length)
@@ -264,10 +258,8 @@ class MuZeroAlgorithm(LatentModelAlgorithm):
 
     def calc_loss(self, experience: Experience, train_info: dict[str, Tensor]) -> LossInfo:
         counts = within_episode(experience.is_last(), *train_info["policy"].shape[:2])
-        terms = {
-            name: self._weights.get(name, 1.0) * (counts[: len(each)] * each).mean(0)
-            for name, each in train_info.items()
-        }
+        means = {name: (counts[: len(each)] * each).mean(0) for name, each in train_info.items()}
+        terms = {name: self._weights.get(name, 1.0) * each for name, each in means.items()}
         return LossInfo(sum(terms.values()), extra=terms, priority=sequence_priorities(experience, terms["value"]))
 
     def _step(self, latent: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:

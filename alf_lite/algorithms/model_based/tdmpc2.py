@@ -9,14 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, layer_norm
 
 from alf_lite import nest
-from alf_lite.algorithms.model_based.latent import (
-    SIMPLEX_SIZE,
-    Heads,
-    LatentModelAlgorithm,
-    ahead,
-    simplices,
-    within_episode,
-)
+from alf_lite.algorithms.model_based.latent import Heads, LatentModelAlgorithm, ahead, within_episode
 from alf_lite.config.arguments import NonNegative, Share, Size, configurable
 from alf_lite.context import is_warming_up
 from alf_lite.data_structures import PLAN, AlgStep, Experience, LossInfo, TimeStep
@@ -28,9 +21,15 @@ from alf_lite.ops.losses import sequence_priorities
 from alf_lite.optimizers.from_torch import OptimizerLike
 from alf_lite.optimizers.ownership import Default
 from alf_lite.schedules import value_of
-from alf_lite.specs import TensorSpec
+from alf_lite.specs import TensorSpec, require_continuous
+from alf_lite.training.building import predates
 
 _MIN_STD, _MAX_STD = 0.05, 2.0
+_WEIGHTS = {"consistency": 20.0, "reward": 0.1, "value": 0.1, "continuation": 1.0}
+_LOG_STD_LOW, _LOG_STD_HIGH = -10.0, 2.0
+_SCALE_RATE = 0.01
+_ENCODER_RATE = 0.3
+_SIMPLEX_SIZE = 8
 
 
 class Plan(NamedTuple):
@@ -76,14 +75,8 @@ def mppi(
     return Plan(mean[:, :, 0], std[:, :, 0], chosen, logits)
 
 
-_WEIGHTS = {"consistency": 20.0, "reward": 0.1, "value": 0.1, "continuation": 1.0}
-_LOG_STD_LOW, _LOG_STD_HIGH = -10.0, 2.0
-_SCALE_RATE = 0.01
-_ENCODER_RATE = 0.3
-
-
 class TdMpc2Info(NamedTuple):
-    """``[H, T, B]`` for the ``H`` steps from each trained row. The policy's are for the ``H + 1`` latent states."""
+    """``[H, T, B]`` for the ``H`` steps from each trained one. The policy's are for the ``H + 1`` latent states."""
 
     model_losses: dict[str, Tensor]
     policy_q: Tensor
@@ -102,6 +95,7 @@ class TdMpc2Algorithm(LatentModelAlgorithm):
     the episode goes on, and ends with the value of the policy's mode. ``gamma`` does not follow the time limit.
 
     Args:
+        num_critic_replicas: the number of critics.
         num_samples, num_policy_samples: the sequences of actions that each round of planning draws at random, and
             those that the policy proposes.
         num_elites, num_planning_iterations: how many of the best a round keeps, and the number of rounds.
@@ -120,8 +114,7 @@ class TdMpc2Algorithm(LatentModelAlgorithm):
 
     def __init__(
         self,
-        observation_spec: Nest,
-        action_spec: Nest,
+        *specs: Nest,
         num_critic_replicas: Size = 2,
         num_samples: Size = 64,
         num_policy_samples: Size = 8,
@@ -134,16 +127,14 @@ class TdMpc2Algorithm(LatentModelAlgorithm):
         actor_optimizer: OptimizerLike | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(observation_spec, action_spec, **kwargs)
-        specs = nest.flatten(action_spec)
-        if any(spec.is_discrete for spec in specs):
-            raise UserError(f"{self.name} needs continuous actions, not {action_spec}. Use MuZero, DQN or PPO.")
-        if self.latent_size % SIMPLEX_SIZE or num_elites > num_samples + num_policy_samples:
-            raise UserError(
-                f"{self.name} needs a latent_size that {SIMPLEX_SIZE} divides, and no more elites than samples."
-            )
-        self.ranges = nn.ModuleList(ActionRange(spec, self.name) for spec in specs)
-        size, hidden, bins = sum(spec.numel for spec in specs), self.hidden_layers, self.numbers.count
+        super().__init__(*specs, **kwargs)
+        require_continuous(self.action_spec, self.name, "MuZero, DQN or PPO")
+        if self.latent_size % _SIMPLEX_SIZE or num_elites > num_samples + num_policy_samples:
+            problem = f"{self.name} needs a latent_size that {_SIMPLEX_SIZE} divides"
+            raise UserError(f"{problem}, and no more elites than samples.")
+        actions = nest.flatten(self.action_spec)
+        self.ranges = nn.ModuleList(ActionRange(spec, self.name) for spec in actions)
+        size, hidden, bins = sum(spec.numel for spec in actions), self.hidden_layers, self.numbers.count
         self.dynamics = Heads(self.latent_size + size, hidden, [self.latent_size], random=1)
         self.outcome = Heads(self.latent_size + size, hidden, [bins, 1])
         self.critics = Ensemble(lambda: _Critic(self.latent_size + size, hidden, [bins]), num_critic_replicas)
@@ -152,13 +143,10 @@ class TdMpc2Algorithm(LatentModelAlgorithm):
         self.add_optimizer(actor_optimizer or Default.OPTIMIZER, [self.actor], "actor")
         self.rollout_state_spec = TensorSpec((self.horizon, size))
         self._planner = functools.partial(mppi, elites=num_elites, sharpness=sharpness)
-        self._proposals, self.step_decay, self.entropy_regularization = (
-            num_policy_samples,
-            step_decay,
-            entropy_regularization,
-        )
+        self._proposals = num_policy_samples
+        self.step_decay, self.entropy_regularization = step_decay, entropy_regularization
         # Earlier runs act on the elites' mean, count the entropy after tanh, and move the encoder at the full rate.
-        self._is_early = self._predates(3)
+        self._is_early = predates(self, 3)
         self.register_buffer("scale", torch.ones(()))
         # Greedy play plans with the same draws each time, so that it is a function of what it has seen.
         shape = num_planning_iterations, self.horizon, 1, num_policy_samples + num_samples, size
@@ -176,9 +164,9 @@ class TdMpc2Algorithm(LatentModelAlgorithm):
         latent = self.encode(time_step.observation, time_step.step_type.shape)
         plan = self._plan(latent, state, self.steady_noise)
         best = plan.mean if self._is_early else plan.elites[:, :, 0]
-        action = (
-            distributions.with_chance(epsilon_greedy, self._exploring(plan), best[0]) if epsilon_greedy else best[0]
-        )
+        action = best[0]
+        if epsilon_greedy:
+            action = distributions.with_chance(epsilon_greedy, self._exploring(plan), action)
         rewards = self.numbers.number(self.outcome(self._unrolled(latent, best)[:-1], best)[0])
         shown = {"actions": self._as_action(best.transpose(0, 1)), "rewards": rewards.T}
         info = {"value": self._q(self.critics, latent, best[0]).mean(-1), PLAN: shown}
@@ -189,17 +177,13 @@ class TdMpc2Algorithm(LatentModelAlgorithm):
 
     def train_sequence(self, experience: Experience, state: Nest) -> TdMpc2Info:
         count, length = self.horizon, len(experience.valid) - self.horizon
-        reward, latents = (
-            returns.total_reward(experience.reward),
-            self.encode(experience.observation, experience.valid.shape),
-        )
+        reward = returns.total_reward(experience.reward)
+        latents = self.encode(experience.observation, experience.valid.shape)
         with torch.no_grad():
             next_q = self._q(self.target_critics, latents[1:], self._policy(latents[1:]).rsample()).amin(-1)
             target = reward[1:] + value_of(self.gamma) * experience.discount[1:] * next_q
-        following = reward[1:], experience.discount[1:], latents[1:].detach(), target
-        action, reward, discount, next_latent, target = ahead(
-            (self._as_unit(experience.action), *following), count, length
-        )
+        steps = self._as_unit(experience.action), reward[1:], experience.discount[1:], latents[1:].detach(), target
+        action, reward, discount, next_latent, target = ahead(steps, count, length)
 
         imagined = self._unrolled(latents[:length], action)
         reward_logits, goes_on = self.outcome(imagined[:-1], action)
@@ -213,9 +197,8 @@ class TdMpc2Algorithm(LatentModelAlgorithm):
         policy = self._policy(imagined.detach())
         raw = policy.normal.rsample()
         log_prob = policy.raw_log_prob(raw) if self._is_early else raw.shape[-1] * policy.normal.log_prob(raw)
-        return TdMpc2Info(
-            model_losses, self._q(self.critics, imagined.detach(), policy.squash(raw)).mean(-1), -log_prob
-        )
+        policy_q = self._q(self.critics, imagined.detach(), policy.squash(raw)).mean(-1)
+        return TdMpc2Info(model_losses, policy_q, -log_prob)
 
     def calc_loss(self, experience: Experience, train_info: TdMpc2Info) -> LossInfo:
         count, length = self.horizon, len(experience.valid) - self.horizon
@@ -308,4 +291,7 @@ class _Critic(nn.Module):
 
 
 def _normalized(features: Tensor) -> Tensor:
-    return simplices(layer_norm(features, features.shape[-1:]))
+    """Layer normalisation, and then SimNorm: a softmax over each group of 8 features."""
+    groups = layer_norm(features, features.shape[-1:]).unflatten(-1, (-1, _SIMPLEX_SIZE))
+    weights = (groups - groups.detach().amax(-1, keepdim=True)).exp()  # torch's softmax is slow on so few numbers.
+    return (weights / weights.sum(-1, keepdim=True)).flatten(-2)

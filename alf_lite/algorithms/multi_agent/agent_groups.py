@@ -1,6 +1,7 @@
-"""Which policy plays which agent, and a group of agents seen as a batch of single-agent environments."""
+"""What trains several policies: their container, who plays which agent, and a group of agents seen as one batch."""
 
 import fnmatch
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,34 +9,74 @@ import torch
 from torch import Tensor
 
 from alf_lite import nest
+from alf_lite.algorithm import Algorithm
 from alf_lite.config.arguments import Schedule
+from alf_lite.config.trainer_config import TrainerConfig
 from alf_lite.data_structures import ABSENT_ROW, StepType, TimeStep
+from alf_lite.environments.base import Environment, SpecsOnly
 from alf_lite.environments.suites.pettingzoo_games import is_parallel_game
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.ops.tensors import where
 from alf_lite.schedules import value_of
+from alf_lite.sources import BatchSource
 from alf_lite.specs import TensorSpec
+from alf_lite.training.building import is_overridden, refuse_overrides_inside
+from alf_lite.transformers.base import create_data_transformer
+
+AgentToPolicy = Mapping[str, str] | Callable[[str], str] | None
 
 
-class AgentGroup:
+class PolicyContainer(Algorithm):
+    """It leaves the learning to the policies inside it. Each has its own transformers, source and learner."""
+
+    is_multi_agent = True
+    #: The hooks that are called on its policies, and not on it.
+    idle_hooks: Sequence[str] = ("preprocess_experience", "train_step", "train_sequence", "calc_loss", "update")
+    config: TrainerConfig
+
+    def __init__(self, observation_spec: Nest, action_spec: Nest, **kwargs: Any) -> None:
+        super().__init__(observation_spec, action_spec, **kwargs)
+        if self.env is None or self.config is None:
+            raise UserError(f"{self.name} needs env= and config=.")
+        for hook in self.idle_hooks:
+            if is_overridden(self, hook):
+                raise UserError(f"{self.name}.{hook} would never be called. Override it in a policy's class.")
+        self.data_transformer = create_data_transformer(None, self.env.observation_spec())
+
+    def batch_sources(self) -> Sequence[str | type[BatchSource]]:
+        return (BatchSource,)
+
+    def check_config(self, config: TrainerConfig) -> None:
+        for policy in self.child_algorithms().values():
+            refuse_overrides_inside(self, policy, "train_iter", "unroll")
+
+    def get_initial_rollout_state(self, batch_size: int) -> Nest:
+        return self._initial_state(batch_size, None)
+
+    def get_initial_predict_state(self, batch_size: int) -> Nest:
+        return self._initial_state(batch_size, 0.0)
+
+    def _initial_state(self, batch_size: int, epsilon_greedy: float | None) -> Nest:
+        raise NotImplementedError
+
+
+class AgentGroup(SpecsOnly):
     """Column ``b * len(agents) + i`` is agent ``i`` of environment ``b``. It has an environment's specs."""
 
-    def __init__(self, env: Any, agents: Sequence[str]) -> None:
+    def __init__(self, env: Environment, agents: Sequence[str]) -> None:
         self.agents, self.indices = agents, [self.agents_of(env).index(agent) for agent in agents]
-        self.batch_size = env.batch_size * len(agents)
         specs = [(env.observation_spec()[agent]["observation"], env.action_spec()[agent]) for agent in agents]
         for agent, own in zip(agents, specs, strict=True):
             if own != specs[0]:
-                raise UserError(
-                    f"{agents[0]} and {agent} have different spaces, so they can share neither weights nor samples."
-                )
-        self._observation_spec, self._action_spec = specs[0]
+                problem = f"{agents[0]} and {agent} have different spaces"
+                raise UserError(f"{problem}, so they can share neither weights nor samples.")
         spaces = getattr(env, "gym_spaces", None)
-        self.gym_spaces = spaces and (spaces[0][agents[0]]["observation"], spaces[1][agents[0]])
+        spaces = spaces and (spaces[0][agents[0]]["observation"], spaces[1][agents[0]])
+        super().__init__(env.batch_size * len(agents), *specs[0], TensorSpec(()), None, spaces)
 
     @staticmethod
-    def agents_of(env: Any) -> list[str]:
+    def agents_of(env: Environment) -> list[str]:
         spec = env.observation_spec()
         if not is_parallel_game(spec):
             raise UserError(
@@ -44,17 +85,8 @@ class AgentGroup:
             )
         return sorted(spec)
 
-    def observation_spec(self) -> Nest:
-        return self._observation_spec
-
-    def action_spec(self) -> Nest:
-        return self._action_spec
-
-    def reward_spec(self) -> TensorSpec:
-        return TensorSpec(())
-
     def view(self, steps: TimeStep, plays: Tensor | None = None) -> TimeStep:
-        """The team's own ``[..., B * agents]`` steps. An absent agent's ``env_id`` is -1.
+        """The group's own ``[..., B * agents]`` steps. An absent agent's ``env_id`` is -1.
 
         An agent also counts as absent where ``plays``, ``[..., B, agents]``, is false.
         """
@@ -63,36 +95,26 @@ class AgentGroup:
         def joined(*leaves: Tensor) -> Tensor:
             return torch.stack(leaves, axis + 1).flatten(axis, axis + 1)
 
-        own, prev_action = nest.map_structure(
-            joined, *((steps.observation[agent], steps.prev_action[agent]) for agent in self.agents)
-        )
+        each_agents = ((steps.observation[agent], steps.prev_action[agent]) for agent in self.agents)
+        own, prev_action = nest.map_structure(joined, *each_agents)
         # A time limit around the whole environment ends every agent's episode.
-        step_type = torch.where(
-            steps.is_last().repeat_interleave(len(self.agents), axis), StepType.LAST, own["step_type"]
-        ).int()
+        is_over = steps.is_last().repeat_interleave(len(self.agents), axis)
+        step_type = torch.where(is_over, StepType.LAST, own["step_type"]).int()
         first = step_type == StepType.FIRST
-        reward, prev_action = where(
-            first,
-            nest.map_structure(
-                torch.zeros_like, pair := (joined(*(steps.reward[..., index] for index in self.indices)), prev_action)
-            ),
-            pair,
-        )
+        pair = joined(*(steps.reward[..., index] for index in self.indices)), prev_action
+        reward, prev_action = where(first, nest.map_structure(torch.zeros_like, pair), pair)
         env_id = torch.where(own["present"] == 1, torch.arange(step_type.shape[-1], device=first.device), -1).int()
         view = TimeStep(step_type, reward, own["discount"], own["observation"], prev_action, env_id)
         if plays is None:
             return view
         away = ~plays.flatten(axis)
-        return view._replace(
-            **{name: getattr(view, name).masked_fill(away, blank) for name, blank in ABSENT_ROW.items()}
-        )
+        blanked = {name: getattr(view, name).masked_fill(away, blank) for name, blank in ABSENT_ROW.items()}
+        return view._replace(**blanked)
 
     def split(self, action: Nest) -> dict[str, Nest]:
         """Each agent's ``[B]`` actions."""
-        size = len(self.agents)
-        return {
-            agent: nest.map_structure(lambda leaf, i=i: leaf[i::size], action) for i, agent in enumerate(self.agents)
-        }
+        parts = (operator.itemgetter(slice(index, None, len(self.agents))) for index in range(len(self.agents)))
+        return {agent: nest.map_structure(part, action) for agent, part in zip(self.agents, parts, strict=True)}
 
     def by_environment(self, state: Nest) -> Nest:
         return nest.map_structure(lambda leaf: leaf.unflatten(0, (-1, len(self.agents))), state)
@@ -101,19 +123,14 @@ class AgentGroup:
         return nest.map_structure(lambda leaf: leaf.flatten(0, 1), state)
 
 
-AgentToPolicy = Mapping[str, str] | Callable[[str], str] | None
-
-
 class Mappings:
     """One mapping, or several of which each episode draws one."""
 
     def __init__(
         self, agents: Sequence[str], given: AgentToPolicy | Sequence[AgentToPolicy], weights: Sequence[Schedule] | None
     ) -> None:
-        self._tables = [
-            {agent: _policy_of(agent, each) for agent in agents}
-            for each in (given if isinstance(given, Sequence) else [given])
-        ]
+        mappings = given if isinstance(given, Sequence) else [given]
+        self._tables = [{agent: _policy_of(agent, each) for agent in agents} for each in mappings]
         self._weights = [1.0] * len(self._tables) if weights is None else weights
         if not self._tables or len(self._weights) != len(self._tables):
             raise UserError("agent_to_policy needs at least one mapping, and mapping_weights a weight for each.")

@@ -9,7 +9,7 @@ from torch import nn
 
 from alf_lite import summary
 from alf_lite.algorithm import Algorithm, run_of
-from alf_lite.algorithms.multi_agent.agent_groups import AgentGroup, AgentToPolicy, Mappings
+from alf_lite.algorithms.multi_agent.agent_groups import AgentGroup, AgentToPolicy, Mappings, PolicyContainer
 from alf_lite.config.arguments import NonNegativeSchedule, configurable
 from alf_lite.config.trainer_config import TrainerConfig, changed
 from alf_lite.data_structures import STORED_FIELDS, AlgStep, TimeStep
@@ -17,13 +17,11 @@ from alf_lite.errors import UserError, did_you_mean
 from alf_lite.metrics import Episode
 from alf_lite.nest import Nest
 from alf_lite.ops import tensors
-from alf_lite.ops.tensors import where
-from alf_lite.sources import BatchSource, Unroll
+from alf_lite.sources import Unroll
 from alf_lite.sources.choosing import share_replay_settings
-from alf_lite.training.building import build_algorithm, is_overridden, refuse_hooks_of_a_policy
+from alf_lite.training.building import build_algorithm, is_overridden
 from alf_lite.training.loop import loop_of
 from alf_lite.training.rollout import PolicyRunner, RolloutStep
-from alf_lite.transformers.base import create_data_transformer
 
 Constructor = Callable[..., Algorithm]
 
@@ -34,13 +32,14 @@ _OF_THE_RUN = ("num_iterations", "num_env_steps", "max_seconds", "unroll_length"
 
 
 @configurable
-class MultiAgentAlgorithm(Algorithm):
+class MultiAgentAlgorithm(PolicyContainer):
     """Each policy sees its agents as a batch of single-agent environments, and trains as it would alone.
 
     Its own ``after_update`` follows each update of any policy, with that policy's batch. Its ``after_train_iter`` gets
     the joint unroll.
 
     Args:
+        observation_spec, action_spec: the specs of one observation and of one action.
         policies: a constructor for each policy's name, or one for all.
         agent_to_policy: ``{pattern: policy name}``, where the first shell-style pattern that matches an
             agent's name wins, or a function of that name. Agents of one policy share its weights. By
@@ -68,22 +67,16 @@ class MultiAgentAlgorithm(Algorithm):
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
-        if self.env is None or self.config is None:
-            raise UserError(f"{self.name} needs env= and config=.")
-        refuse_hooks_of_a_policy(self)
-        # The config's transformers belong to each policy.
-        self.data_transformer = create_data_transformer(None, self.env.observation_spec())
         self._mappings = Mappings(AgentGroup.agents_of(self.env), agent_to_policy, mapping_weights)
         members = self._mappings.members
         policy_configs = policy_configs or {}
         for name in (*frozen, *share_samples, *policy_configs):
             if name not in members:
                 raise UserError(f"no agent uses the policy {name!r}; they use {list(members)}.")
-        self._teams = {name: AgentGroup(self.env, agents) for name, agents in members.items()}
-        self._peers = {
-            name: list(share_samples) if name in share_samples else [name] for name in members if name not in frozen
-        }
-        self._sharing, self.policies, training_run = list(share_samples), nn.ModuleDict(), run_of(self)
+        self._groups = {name: AgentGroup(self.env, agents) for name, agents in members.items()}
+        self._sharing, self.policies = list(share_samples), nn.ModuleDict()
+        learning = [name for name in members if name not in frozen]
+        self._peers = {name: self._sharing if name in share_samples else [name] for name in learning}
         for name in members:
             if not name or "." in name or hasattr(self.policies, name):
                 raise UserError(f"torch cannot give a module the name {name!r}. Choose another in agent_to_policy.")
@@ -95,11 +88,9 @@ class MultiAgentAlgorithm(Algorithm):
                 if field in _OF_THE_RUN:
                     raise UserError(f"policy_configs cannot set {field}, which all policies share.")
                 setattr(config, field, value)
-            learns_from = AgentGroup(
-                self.env, [agent for peer in self._peers.get(name, [name]) for agent in members[peer]]
-            )
-            with training_run.active():
-                self.policies[name] = policy = build_algorithm(config, learns_from)
+            learns_from = [agent for peer in self._peers.get(name, [name]) for agent in members[peer]]
+            with run_of(self).active():
+                self.policies[name] = policy = build_algorithm(config, AgentGroup(self.env, learns_from))
             policy.default_optimizer = policy.default_optimizer or self.default_optimizer
             if name in frozen:
                 policy.requires_grad_(False).eval()
@@ -108,15 +99,13 @@ class MultiAgentAlgorithm(Algorithm):
 
     def policies_of(self, agent: str) -> list[Algorithm]:
         """Those that may play it."""
-        return [self.policies[name] for name, team in self._teams.items() if agent in team.agents]
+        return [self.policies[name] for name, group in self._groups.items() if agent in group.agents]
 
     def is_on_policy(self) -> bool:
         return any(self.policies[name].is_on_policy() for name in self._peers)
 
-    def batch_sources(self) -> Sequence[str | type[BatchSource]]:
-        return (BatchSource,)  # Each policy has a source of its own.
-
-    def _check_config(self, config: TrainerConfig) -> None:
+    def check_config(self, config: TrainerConfig) -> None:
+        super().check_config(config)
         if config.dataset:
             raise UserError(f"{self.name} cannot train on a dataset.")
         share_replay_settings([self.policies[name] for name in self._peers])
@@ -128,12 +117,6 @@ class MultiAgentAlgorithm(Algorithm):
     def describe_training(self) -> dict[str, Any]:
         losses = {name: loop_of(self.policies[name]).learner.losses() for name in self._peers}
         return {key.replace("/", f"/{name}/", 1): value for name, own in losses.items() for key, value in own.items()}
-
-    def get_initial_rollout_state(self, batch_size: int) -> Nest:
-        return self._initial_state(batch_size, None)
-
-    def get_initial_predict_state(self, batch_size: int) -> Nest:
-        return self._initial_state(batch_size, 0.0)
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         return self._step(time_step, state, None)
@@ -157,7 +140,7 @@ class MultiAgentAlgorithm(Algorithm):
     def describe_episode(self, episode: Episode) -> dict[str, float]:
         numbers: dict[str, float] = {}
         everyone = AgentGroup.agents_of(self.env)
-        for name in self._teams:
+        for name in self._groups:
             if indices := [everyone.index(agent) for agent in self._mappings.agents_of(name, episode.env_id)]:
                 own = episode._replace(total_reward=np.array(episode.total_reward[indices].mean()))
                 described = {**self.policies[name].describe_episode(own), "return": float(own.total_reward)}
@@ -167,17 +150,12 @@ class MultiAgentAlgorithm(Algorithm):
     def checkpoint_parts(self, part: str) -> dict[str, Any]:
         if part != "replay":
             return super().checkpoint_parts(part)
-        return {
-            f"{name}/{key}": each
-            for name in self._peers
-            for key, each in self.policies[name].checkpoint_parts(part).items()
-        }
+        parts = {name: self.policies[name].checkpoint_parts(part) for name in self._peers}
+        return {f"{name}/{key}": each for name, own in parts.items() for key, each in own.items()}
 
     def _initial_state(self, batch_size: int, epsilon_greedy: float | None) -> Nest:
-        teams = self._teams.items()
-        state = {
-            name: team.by_environment(self._acting(name, batch_size, epsilon_greedy).initial) for name, team in teams
-        }
+        initial = {name: self._acting(name, batch_size, epsilon_greedy).initial for name in self._groups}
+        state = {name: group.by_environment(initial[name]) for name, group in self._groups.items()}
         number = torch.zeros(batch_size, dtype=torch.int64, device=self.device)
         return {**state, _MAPPING: number} if self._mappings.varies else state
 
@@ -187,35 +165,35 @@ class MultiAgentAlgorithm(Algorithm):
     def _acting(self, name: str, batch_size: int, epsilon_greedy: float | None = None) -> PolicyRunner:
         """A frozen policy plays while the others collect."""
         epsilon_greedy = epsilon_greedy if name in self._peers else epsilon_greedy or 0.0
-        return PolicyRunner(self.policies[name], batch_size * len(self._teams[name].agents), epsilon_greedy)
+        return PolicyRunner(self.policies[name], batch_size * len(self._groups[name].agents), epsilon_greedy)
 
     def _step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float | None) -> AlgStep:
         actions, new_state, infos = (dict[str, Any]() for _ in range(3))
         if self._mappings.varies:
             new_state[_MAPPING] = self._mappings.drawn(time_step.is_first(), state[_MAPPING])
             infos = {} if epsilon_greedy is not None else dict(new_state)
-        for name, team in self._teams.items():
+        for name, group in self._groups.items():
             acting = self._acting(name, time_step.step_type.shape[0], epsilon_greedy)
             plays = self._plays(name, new_state)
-            seen, transform_state, own_state = acting.see(team.view(time_step, plays), team.by_agent(state[name]))
+            seen, transform_state, own_state = acting.see(group.view(time_step, plays), group.by_agent(state[name]))
             collects = epsilon_greedy is None and name in self._peers
             with torch.set_grad_enabled(torch.is_grad_enabled() and collects and self.policies[name].is_on_policy()):
                 step = acting.act(seen, own_state)
-            for index, (agent, action) in enumerate(team.split(step.output).items()):
-                is_sole = plays is None or agent not in actions
-                actions[agent] = action if is_sole else where(plays[:, index], action, actions[agent])  # type: ignore[index]
-            new_state[name] = team.by_environment((transform_state, step.state))
-            if collects:  # The collector stacks these rows; their raw steps are views of its own.
-                infos[name] = RolloutStep(
-                    TimeStep(), TimeStep(*seen[STORED_FIELDS]), own_state, step._replace(state=())
-                )
+            for index, (agent, action) in enumerate(group.split(step.output).items()):
+                if plays is not None and agent in actions:
+                    action = tensors.where(plays[:, index], action, actions[agent])
+                actions[agent] = action
+            new_state[name] = group.by_environment((transform_state, step.state))
+            if collects:  # The rollout stacks these steps; their raw ones are views of its own.
+                seen = TimeStep(*seen[STORED_FIELDS])
+                infos[name] = RolloutStep(TimeStep(), seen, own_state, step._replace(state=()))
             elif epsilon_greedy is not None:
                 infos[name] = step.info
         return AlgStep(actions, new_state, infos)
 
     def _unroll_of(self, name: str, unroll: Unroll) -> Unroll:
-        team, has_graph = self._teams[name], bool(unroll.train_info) and self.policies[name].is_on_policy()
-        raw = team.view(unroll.raw.time_step(), self._plays(name, unroll.experience.rollout_info))
-        rows = (unroll.train_info if has_graph else unroll.experience.rollout_info)[name]._replace(raw=raw)
-        valid = unroll.raw.valid.repeat_interleave(len(team.agents), 1) & ~raw.is_last()
-        return rows.as_unroll(valid, unroll.length, has_graph)._replace(origins=unroll.origins, lengths=unroll.lengths)
+        group, has_graph = self._groups[name], bool(unroll.train_info) and self.policies[name].is_on_policy()
+        raw = group.view(unroll.raw.time_step(), self._plays(name, unroll.experience.rollout_info))
+        steps = (unroll.train_info if has_graph else unroll.experience.rollout_info)[name]._replace(raw=raw)
+        valid = unroll.raw.valid.repeat_interleave(len(group.agents), 1) & ~raw.is_last()
+        return steps.as_unroll(valid, unroll.length, has_graph)._replace(origins=unroll.origins, lengths=unroll.lengths)

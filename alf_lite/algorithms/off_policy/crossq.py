@@ -18,6 +18,7 @@ from alf_lite.networks.building import NetworkCtor
 from alf_lite.networks.modes import without_regularizers
 from alf_lite.networks.network import Turns
 from alf_lite.ops import tensors
+from alf_lite.training.building import refuse_arguments
 
 
 @configurable
@@ -35,18 +36,13 @@ class CrossQAlgorithm(SacAlgorithm):
     needs_continuous_actions = True
 
     def __init__(
-        self,
-        observation_spec: Nest,
-        action_spec: Nest,
-        critic_network_ctor: NetworkCtor | None = None,
-        policy_delay: Size = 3,
-        **kwargs: Any,
+        self, *specs: Nest, critic_network_ctor: NetworkCtor | None = None, policy_delay: Size = 3, **kwargs: Any
     ) -> None:
         critic_network_ctor = critic_network_ctor or functools.partial(CriticNetwork, block="batch_norm")
-        super().__init__(observation_spec, action_spec, critic_network_ctor=critic_network_ctor, **kwargs)
+        super().__init__(*specs, critic_network_ctor=critic_network_ctor, **kwargs)
         if not nest.is_empty(self.train_state_spec):
-            raise UserError(f"{self.name} needs networks without memory. Use SAC or TQC.")
-        self._refuse_arguments(kwargs, ["target_update_tau"], "CrossQ has no target networks")
+            raise UserError(f"{self.name} needs networks without recurrent state. Use SAC or TQC.")
+        refuse_arguments(self, kwargs, "target_update_tau", because="CrossQ has no target networks")
         del self.target_critics
         self._turns = Turns(policy_delay)
 

@@ -1,6 +1,5 @@
 """DDPG (Lillicrap et al., 2016), and TD3 (Fujimoto et al., 2018), which is DDPG with three changes."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,14 +10,13 @@ from alf_lite.algorithms.off_policy.temporal_difference import ActorAndCriticsSt
 from alf_lite.config.arguments import NonNegative, NonNegativeSchedule, Share, Size, configurable
 from alf_lite.context import is_warming_up
 from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
-from alf_lite.errors import UserError
 from alf_lite.nest import Nest
-from alf_lite.networks import ActorNetwork, CriticNetwork, TargetNetwork, state_spec_of
+from alf_lite.networks import ActionRange, ActorNetwork, CriticNetwork, TargetNetwork, state_spec_of
 from alf_lite.networks.building import NetworkCtor
-from alf_lite.networks.heads import ActionRange
 from alf_lite.ops.distributions import with_chance
 from alf_lite.optimizers.from_torch import OptimizerLike
 from alf_lite.schedules import value_of
+from alf_lite.specs import require_continuous
 
 
 class DdpgInfo(NamedTuple):
@@ -35,6 +33,9 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
     Noises are standard deviations of a Gaussian, as shares of half the action's range.
 
     Args:
+        actor_network_ctor, critic_network_ctor: make those networks; ``networks.build_network`` has the contract.
+        num_critic_replicas: the number of critics.
+        actor_optimizer, critic_optimizer: for those networks; by default they share ``optimizer``.
         exploration_noise: added while collecting.
         target_noise, target_noise_clip: added to the target's action, and that noise's limit.
         policy_delay: the actor and the targets move on every so many updates.
@@ -42,11 +43,11 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
     """
 
     general_conf = "ddpg"
+    ranges: Any
 
     def __init__(
         self,
-        observation_spec: Nest,
-        action_spec: Nest,
+        *specs: Nest,
         actor_network_ctor: NetworkCtor = ActorNetwork,
         critic_network_ctor: NetworkCtor = CriticNetwork,
         num_critic_replicas: Size = 1,
@@ -59,12 +60,11 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
         critic_optimizer: OptimizerLike | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(observation_spec, action_spec, **kwargs)
-        if any(spec.is_discrete for spec in nest.flatten(action_spec)):
-            raise UserError(f"{self.name} needs continuous actions, not {action_spec}. Use DQN, SAC or PPO.")
-        self.ranges = nn.ModuleList(ActionRange(spec, self.name) for spec in nest.flatten(action_spec))
+        super().__init__(*specs, **kwargs)
+        require_continuous(self.action_spec, self.name, "DQN, SAC or PPO")
+        self.ranges = nn.ModuleList(ActionRange(spec, self.name) for spec in nest.flatten(self.action_spec))
         self.actor = self.build_actor(actor_network_ctor, "deterministic_actor")
-        self.critics = self.build_critics(critic_network_ctor, action_spec, num_critic_replicas)
+        self.critics = self.build_critics(critic_network_ctor, self.action_spec, num_critic_replicas)
         self.target_actor = TargetNetwork(self.actor, target_update_tau, policy_delay)
         self.target_critics = TargetNetwork(self.critics, target_update_tau, policy_delay)
         self.train_state_spec = ActorAndCriticsState(state_spec_of(self.actor), self.critics.state_spec)
@@ -76,15 +76,12 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         action, actor_state = self.actor(time_step.observation, state.actor)
         if is_warming_up():
-            action = self._per_tensor(action, lambda bounds, leaf: bounds.uniform_like(leaf))
+            action = nest.pack_sequence_as(action, map(ActionRange.uniform_like, self.ranges, nest.flatten(action)))
         else:
             action = self._with_noise(action, value_of(self.exploration_noise))
-        # A critic with memory runs along, so that replay can store its state.
-        critics_state = (
-            state.critics
-            if nest.is_empty(state.critics)
-            else self.critics((time_step.observation, action), state.critics)[1]
-        )
+        critics_state = state.critics
+        if not nest.is_empty(critics_state):  # They run along, so that replay can store their state.
+            _, critics_state = self.critics((time_step.observation, action), critics_state)
         return AlgStep(action, ActorAndCriticsState(actor_state, critics_state))
 
     def predict_step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float) -> AlgStep:
@@ -123,34 +120,27 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
     def _with_noise(self, action: Nest, deviation: float, limit: float = torch.inf) -> Nest:
         if not (isinstance(deviation, Tensor) or deviation):
             return action
-        return self._per_tensor(
-            action, lambda bounds, leaf: bounds.shifted(leaf, (deviation * torch.randn_like(leaf)).clamp(-limit, limit))
-        )
-
-    def _per_tensor(self, action: Nest, function: Callable[[Any, Tensor], Tensor]) -> Nest:
-        return nest.pack_sequence_as(action, map(function, self.ranges, nest.flatten(action)))
+        noise = [(deviation * torch.randn_like(leaf)).clamp(-limit, limit) for leaf in nest.flatten(action)]
+        return nest.pack_sequence_as(action, map(ActionRange.shifted, self.ranges, nest.flatten(action), noise))
 
 
 @configurable
 class Td3Algorithm(DdpgAlgorithm):
-    """Twin critics, a smoothed target action and a delayed actor. Other arguments are ``DdpgAlgorithm``'s."""
+    """Twin critics, a smoothed target action and a delayed actor. Other arguments are ``DdpgAlgorithm``'s.
+
+    Args:
+        num_critic_replicas, target_noise, policy_delay: as in ``DdpgAlgorithm``, with the defaults that make it TD3.
+    """
 
     general_conf = "td3"
 
     def __init__(
         self,
-        observation_spec: Nest,
-        action_spec: Nest,
+        *specs: Nest,
         num_critic_replicas: Size = 2,
         target_noise: NonNegative = 0.2,
         policy_delay: Size = 2,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            observation_spec,
-            action_spec,
-            num_critic_replicas=num_critic_replicas,
-            target_noise=target_noise,
-            policy_delay=policy_delay,
-            **kwargs,
-        )
+        kwargs |= {"num_critic_replicas": num_critic_replicas, "target_noise": target_noise}
+        super().__init__(*specs, policy_delay=policy_delay, **kwargs)

@@ -19,7 +19,7 @@ from alf_lite.ops import distributions
 from alf_lite.ops.losses import project_onto_support
 from alf_lite.ops.returns import NStepReturn
 from alf_lite.schedules import value_of
-from alf_lite.specs import TensorSpec
+from alf_lite.specs import require_one_choice
 
 
 class DqnInfo(NamedTuple):
@@ -48,8 +48,7 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
 
     def __init__(
         self,
-        observation_spec: Nest,
-        action_spec: Nest,
+        *specs: Nest,
         q_network_ctor: NetworkCtor = QNetwork,
         epsilon: ShareSchedule = 0.1,
         double: bool = True,
@@ -61,19 +60,14 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
         target_update_tau: Share = 1.0,
         **kwargs: Any,
     ) -> None:
-        super().__init__(observation_spec, action_spec, **kwargs)
-        if not (isinstance(action_spec, TensorSpec) and action_spec.is_discrete and action_spec.shape == ()):
-            raise UserError(
-                f"{self.name} needs one discrete action, not {action_spec}. Use PPO, or the DiscretizeAction wrapper."
-            )
-        self._lowest, _ = choices_of(action_spec)
-        self._masks = ActionMasks(observation_spec, action_spec)
+        super().__init__(*specs, **kwargs)
+        require_one_choice(self.action_spec, self.name, "PPO, or the DiscretizeAction wrapper")
+        self._lowest, _ = choices_of(self.action_spec)
+        self._masks = ActionMasks(self.observation_spec, self.action_spec)
         self.epsilon, self._double, self._is_distributional = epsilon, double, num_atoms > 1
         switches = {"dueling": dueling, "noisy": noisy, "num_atoms": self._is_distributional and num_atoms}
         if self._actor_keys and self._critic_keys and key_list(self._actor_keys) != key_list(self._critic_keys):
-            raise UserError(
-                f"{self.name} acts with its one critic, so its actor and critic observation keys cannot differ."
-            )
+            raise UserError(f"{self.name} has one network, so its actor and critic observation keys cannot differ.")
         self._actor_keys = self._actor_keys or self._critic_keys
         self.q = self.build_actor(q_network_ctor, "q", **{name: value for name, value in switches.items() if value})
         self.target_q = TargetNetwork(self.q, target_update_tau, target_update_period)
@@ -128,7 +122,7 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
 
 
 def entry_at(output: Tensor, action: Tensor) -> Tensor:
-    """Each row's entry for its action."""
+    """Each time step's entry for its action."""
     index = action.reshape(*action.shape, *[1] * (output.ndim - action.ndim))
     if atoms := output.shape[action.ndim + 1 :]:
         index = index.expand(*action.shape, 1, *atoms)

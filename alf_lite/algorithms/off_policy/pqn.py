@@ -17,6 +17,7 @@ from alf_lite.networks.building import NetworkCtor
 from alf_lite.ops import returns
 from alf_lite.schedules import value_of
 from alf_lite.sources import BatchSource
+from alf_lite.training.building import refuse_arguments
 
 
 @configurable
@@ -29,24 +30,20 @@ class PqnAlgorithm(DqnAlgorithm):
 
     Args:
         q_network_ctor: by default a ``QNetwork`` with ``block="layer_norm"``.
+        td_lambda: from 0, for one-step targets, to 1, for whole returns.
     """
 
     general_conf = "pqn"
 
     def __init__(
-        self,
-        observation_spec: Nest,
-        action_spec: Nest,
-        q_network_ctor: NetworkCtor | None = None,
-        td_lambda: ShareSchedule = 0.65,
-        **kwargs: Any,
+        self, *specs: Nest, q_network_ctor: NetworkCtor | None = None, td_lambda: ShareSchedule = 0.65, **kwargs: Any
     ) -> None:
         q_network_ctor = q_network_ctor or functools.partial(QNetwork, block="layer_norm")
-        super().__init__(observation_spec, action_spec, q_network_ctor=q_network_ctor, **kwargs)
+        super().__init__(*specs, q_network_ctor=q_network_ctor, **kwargs)
         if self._is_distributional or self.bootstrap_rows > 1:
             raise UserError(f"{self.name} takes no num_atoms or n_step. Its td_lambda sets how far returns reach.")
         of_a_target = "double", "target_update_period", "target_update_tau"
-        self._refuse_arguments(kwargs, of_a_target, "PQN has no target network")
+        refuse_arguments(self, kwargs, *of_a_target, because="PQN has no target network")
         del self.target_q
         self.td_lambda, self.bootstrap_rows = td_lambda, 0
 

@@ -8,23 +8,18 @@ from torch import Tensor, nn
 from alf_lite import context, nest
 from alf_lite.algorithms.off_policy.temporal_difference import ActorAndCriticsState, Rows, TemporalDifferenceAlgorithm
 from alf_lite.config.arguments import Share, Size, configurable
-from alf_lite.context import is_warming_up
 from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
-from alf_lite.networks import (
-    ActorDistributionNetwork,
-    CriticNetwork,
-    TargetNetwork,
-    state_spec_of,
-)
+from alf_lite.networks import ActorDistributionNetwork, CriticNetwork, TargetNetwork, state_spec_of
 from alf_lite.networks.actors import squashed
 from alf_lite.networks.building import NetworkCtor
 from alf_lite.networks.heads import ActionRange, choices_of
 from alf_lite.ops import distributions, returns
-from alf_lite.ops.distributions import is_allowed
 from alf_lite.optimizers.from_torch import OptimizerLike
 from alf_lite.schedules import value_of
+from alf_lite.specs import require_continuous
+from alf_lite.training.building import predates, refuse_idle
 
 
 class SacInfo(NamedTuple):
@@ -46,13 +41,16 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
     in every state that it passes through.
 
     Args:
+        actor_network_ctor, critic_network_ctor: make those networks; ``networks.build_network`` has the contract.
+        num_critic_replicas: the number of critics.
+        actor_optimizer, critic_optimizer, alpha_optimizer: for the actor, the critics and the temperatures. By default
+            they share ``optimizer``.
         target_entropy: of the continuous part; by default minus its size.
         target_entropy_share: of the discrete part, as a share of the most that it can have.
         use_entropy_reward: count entropy in the critics' targets, not only in the actor's loss.
         target_update_tau: the share of the way that the target critics move at each update.
         critic_outputs: for a subclass whose critics each give several numbers, which ``value_of_critics`` joins.
         initial_log_alpha: the logarithm of the starting temperature, which is in units of reward for each nat.
-        alpha_optimizer: for the temperatures; by default they share ``optimizer``.
     """
 
     general_conf = "sac"
@@ -61,8 +59,7 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
 
     def __init__(
         self,
-        observation_spec: Nest,
-        action_spec: Nest,
+        *specs: Nest,
         actor_network_ctor: NetworkCtor = ActorDistributionNetwork,
         critic_network_ctor: NetworkCtor = CriticNetwork,
         num_critic_replicas: Size = 2,
@@ -77,34 +74,31 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         critic_outputs: Size | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(observation_spec, action_spec, **kwargs)
+        super().__init__(*specs, **kwargs)
+        action_spec = self.action_spec
         continuous, discrete = _by_kind(action_spec, action_spec)
         if len(discrete) > 1 or any(spec.shape for spec in discrete):
-            raise UserError(
-                f"{self.name} takes at most one discrete action, of one choice, not {action_spec}. Use PPO."
-            )
+            raise UserError(f"{self.name} takes at most one discrete choice, not {action_spec}. Use PPO.")
+        if self.needs_continuous_actions:
+            require_continuous(action_spec, self.name, "SAC, DQN or PPO")
         self.ranges = nn.ModuleList(ActionRange(spec, self.name) for spec in continuous)
         self._lowest, choices = choices_of(discrete[0]) if discrete else (0, 0)
         self.actor = self.build_actor(actor_network_ctor, "squashed_actor")
-        if discrete and self.needs_continuous_actions:
-            raise UserError(f"{self.name} needs continuous actions, not {action_spec}. Use SAC, DQN or PPO.")
         outputs = {"num_outputs": choices or critic_outputs} if discrete or critic_outputs else {}
-        self.critics = self.build_critics(
-            critic_network_ctor, self._continuous(action_spec), num_critic_replicas, **outputs
-        )
+        self.critics = self.build_critics(critic_network_ctor, _packed(continuous), num_critic_replicas, **outputs)
         self.target_critics = TargetNetwork(self.critics, target_update_tau)
         self.log_alpha = nn.Parameter(torch.full((2,), float(initial_log_alpha)))
         self.train_state_spec = ActorAndCriticsState(state_spec_of(self.actor), self.critics.state_spec)
         size = sum(spec.numel for spec in continuous)
         if target_entropy is not None and not size:
-            self._refuse(f"{self.name}.target_entropy is for continuous actions. Set target_entropy_share instead.")
+            refuse_idle(self, f"{self.name}.target_entropy is for continuous actions. Set target_entropy_share.")
         self.target_entropy = -size if target_entropy is None or not size else target_entropy
         if target_entropy is None and size:
             self.chosen_settings["target_entropy"] = self.target_entropy
         self._log_volume = sum(float(each.radius.log().sum()) for each in self.ranges)
         if continuous:
             self.model_version = context.current().model_version
-        self._counts_entropy_between = self.bootstrap_rows > 1 and not self._predates(3)
+        self._counts_entropy_between = self.bootstrap_rows > 1 and not predates(self, 3)
         self.target_entropy_share, self.use_entropy_reward = target_entropy_share, use_entropy_reward
         self.assign_loss("actor", actor_optimizer, self.actor)
         self.assign_loss("critic", critic_optimizer, self.critics)
@@ -113,7 +107,7 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         policy, actor_state = self.actor(time_step.observation, state.actor)
         policy = self._within_bounds(policy)
-        action = self._uniform(policy) if is_warming_up() else distributions.sample(policy)
+        action = self._uniform(policy) if context.is_warming_up() else distributions.sample(policy)
         critics_state = state.critics
         if not nest.is_empty(critics_state):  # They run along, so that replay can store their state.
             _, critics_state = self.critics((time_step.observation, self._continuous(action)), critics_state)
@@ -128,14 +122,13 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         return AlgStep(action, ActorAndCriticsState(actor_state, critics_state), info)
 
     def split(self, experience: Experience, state: Nest) -> tuple[Rows, Nest, returns.NStepReturn, Rows]:
-        """Its returns also hold the entropy bonus of each state between a trained row and the one that bootstraps."""
+        """Its returns also hold the entropy bonus of each state between a trained step and the one that bootstraps."""
         now, action, n_step, later = super().split(experience, state)
         if self._counts_entropy_between and self.use_entropy_reward:
             gamma, discount, is_last = value_of(self.gamma), experience.discount, experience.is_last()
             with torch.no_grad():
-                _, _, entropy = self._policy(
-                    Rows(experience.observation, experience.is_first(), slice(-1), False), state
-                )
+                steps = Rows(experience.observation, experience.is_first(), slice(-1), False)
+                _, _, entropy = self._policy(steps, state)
                 # An episode's last state is one that bootstraps, and its bonus comes with its value.
                 bonus = gamma * (discount * ~is_last)[:-1] * (entropy @ self.log_alpha.exp())
             between = returns.n_step_returns(bonus, discount[:-1], is_last[:-1], gamma, self.bootstrap_rows - 1)
@@ -146,12 +139,10 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         now, action, n_step, later = self.split(experience, state)
         with torch.no_grad():
             next_q, next_entropy, _ = self._policy_value(later, self.target_critics, state)
-            next_value = later.select(
-                next_q + next_entropy @ self.log_alpha.exp() if self.use_entropy_reward else next_q
-            )
+            next_value = next_q + next_entropy @ self.log_alpha.exp() if self.use_entropy_reward else next_q
         q = now.run(self.critics, state.critics, self._continuous(action))
         policy_value = self._policy_value(now, self.critics, state, None if self.ranges else q.detach())
-        return SacInfo(self._taken(q, action), n_step.reward + n_step.factor * next_value, *policy_value)
+        return SacInfo(self._taken(q, action), n_step.reward + n_step.factor * later.select(next_value), *policy_value)
 
     def calc_loss(self, experience: Experience, train_info: SacInfo) -> LossInfo:
         errors = train_info.q - train_info.target[..., None]
@@ -174,16 +165,16 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
             extra["entropy"] = info.entropy.detach().unbind(-1)
         return LossInfo(losses, extra=extra, priority=self.priority(experience, errors))
 
-    def _sampled(self, rows: Rows, state: Nest) -> tuple[Nest, Tensor]:
+    def _sampled(self, steps: Rows, state: Nest) -> tuple[Nest, Tensor]:
         """For continuous actions alone: one from the policy, and the entropy bonus that a target gets with it."""
-        parts = nest.flatten(self._within_bounds(rows.run(self.actor, state.actor)))
+        parts = nest.flatten(self._within_bounds(steps.run(self.actor, state.actor)))
         actions, log_probs = zip(*map(distributions.rsample_with_log_prob, parts), strict=True)
         weight = self.log_alpha[0].exp() * self.use_entropy_reward
         return _packed([*actions]), -weight * sum(log_probs, self._log_volume)
 
-    def _policy(self, rows: Rows, state: Nest) -> tuple[Nest, list[Any], Tensor]:
+    def _policy(self, steps: Rows, state: Nest) -> tuple[Nest, list[Any], Tensor]:
         """A sample of the continuous part, the distribution of any discrete one, and their ``[..., 2]`` entropies."""
-        continuous, discrete = _by_kind(self._within_bounds(rows.run(self.actor, state.actor)), self.action_spec)
+        continuous, discrete = _by_kind(self._within_bounds(steps.run(self.actor, state.actor)), self.action_spec)
         samples = [distributions.rsample_with_log_prob(part) for part in continuous]
         like = samples[0][1] if samples else discrete[0].logits[..., 0]
         entropy = -sum((log_prob for _, log_prob in samples), torch.full_like(like, self._log_volume))
@@ -191,15 +182,15 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         return _packed([action for action, _ in samples]), discrete, torch.stack(entropies, -1)
 
     def _policy_value(
-        self, rows: Rows, critics: nn.Module, state: Nest, q: Tensor | None = None
+        self, steps: Rows, critics: nn.Module, state: Nest, q: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """``E[min Q]`` under the policy, its entropies and their targets; ``q`` if it depends on no sample."""
-        action, discrete, entropy = self._policy(rows, state)
-        value = self.value_of_critics(rows.run(critics, state.critics, action) if q is None else q)
+        action, discrete, entropy = self._policy(steps, state)
+        value = self.value_of_critics(steps.run(critics, state.critics, action) if q is None else q)
         discrete_target = value.new_zeros(value.shape[:2])
         for choice in discrete:
             value = (choice.probs * value).sum(-1)
-            discrete_target = self.target_entropy_share * is_allowed(choice.logits).sum(-1).log()
+            discrete_target = self.target_entropy_share * distributions.is_allowed(choice.logits).sum(-1).log()
         return value, entropy, torch.stack([torch.full_like(value, self.target_entropy), discrete_target], -1)
 
     def _within_bounds(self, policy: Nest) -> Nest:
@@ -220,16 +211,14 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         return q
 
     def _uniform(self, policy: Nest) -> Nest:
-        ranges = iter(self.ranges)
-        return nest.pack_sequence_as(
-            policy,
-            [
-                (torch.rand_like(part.logits) + is_allowed(part.logits)).argmax(-1) + self._lowest
-                if spec.is_discrete
-                else next(ranges).uniform_like(part.sample())
-                for part, spec in zip(nest.flatten(policy), nest.flatten(self.action_spec), strict=True)
-            ],
-        )
+        ranges, actions = iter(self.ranges), []
+        for part, spec in zip(nest.flatten(policy), nest.flatten(self.action_spec), strict=True):
+            if spec.is_discrete:
+                scores = torch.rand_like(part.logits) + distributions.is_allowed(part.logits)
+                actions.append(scores.argmax(-1) + self._lowest)
+            else:
+                actions.append(next(ranges).uniform_like(part.sample()))
+        return nest.pack_sequence_as(policy, actions)
 
 
 def _by_kind(parts: Nest, action_spec: Nest) -> tuple[list[Any], list[Any]]:

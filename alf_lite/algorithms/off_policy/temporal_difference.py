@@ -28,11 +28,11 @@ class ActorAndCriticsState(NamedTuple):
 
 
 class Rows:
-    """Some rows of a batch. Networks with memory must run over all rows; the others run on these alone.
+    """Some time steps of a batch. Recurrent networks must run over all steps; the others run on these alone.
 
     Args:
-        observation: of the whole batch.
-        rows: a slice, or ``[N, B]`` row numbers.
+        observation, is_first: of the whole ``[T, B]`` batch.
+        rows: a slice of time, or ``[N, B]`` indices into it.
         has_memory: whether the networks are recurrent.
     """
 
@@ -47,7 +47,7 @@ class Rows:
         return run_sequence(network, inputs, state, self._is_first)
 
     def select(self, outputs: Nest) -> Nest:
-        """The wanted rows of what was computed from ``run``."""
+        """The wanted time steps of what was computed from ``run``."""
         return outputs if self._rows is None else select_rows(outputs, self._rows)
 
 
@@ -56,16 +56,18 @@ class TemporalDifferenceAlgorithm(Algorithm):
     """An off-policy algorithm whose targets are ``n_step`` rewards, discounted by ``gamma``, plus a later value.
 
     Args:
+        observation_spec, action_spec: the specs of one observation and of one action.
         actor_observation_keys, critic_observation_keys: what the actor, and the critics, read of a dict observation:
             one key, or a list. By default each reads all of it.
         encoder_ctor: makes an encoder for each network; ``networks.build_network`` has the contract.
-        n_step: the number of real rewards in a target.
+        gamma, n_step: the discount for each step, and the number of real rewards in a target.
     """
 
     def __init__(
         self,
         observation_spec: Nest,
         action_spec: Nest,
+        *,
         gamma: ShareSchedule = 0.99,
         n_step: Size = 1,
         actor_observation_keys: Keys = None,
@@ -84,9 +86,8 @@ class TemporalDifferenceAlgorithm(Algorithm):
 
     def build_actor(self, ctor: NetworkCtor, role: Role, **options: Any) -> Any:
         """The network that chooses actions, over the actor's keys."""
-        return self._build(
-            ctor, role, self.observation_spec, self.action_spec, keys=self._actor_keys, owner=self, **options
-        )
+        options |= {"keys": self._actor_keys, "owner": self}
+        return self._build(ctor, role, self.observation_spec, self.action_spec, **options)
 
     def build_critics(self, ctor: NetworkCtor, action_spec: Nest, count: int, **options: Any) -> Ensemble:
         """That many networks of ``(observation, action)``, over the critic's keys."""
@@ -99,12 +100,10 @@ class TemporalDifferenceAlgorithm(Algorithm):
         return False
 
     def split(self, experience: Experience, state: Nest) -> tuple[Rows, Nest, returns.NStepReturn, Rows]:
-        """The rows to train, their actions, their n-step returns, and the rows that those bootstrap from."""
-        reward, trained = returns.total_reward(experience.reward), slice(-self.bootstrap_rows)
-        n_step = returns.n_step_returns(
-            reward, experience.discount, experience.is_last(), value_of(self.gamma), self.bootstrap_rows
-        )
-        inputs = experience.observation, experience.is_first()
+        """The steps to train, their actions, their n-step returns, and the steps that those bootstrap from."""
+        steps = returns.total_reward(experience.reward), experience.discount, experience.is_last()
+        n_step = returns.n_step_returns(*steps, value_of(self.gamma), self.bootstrap_rows)
+        inputs, trained = (experience.observation, experience.is_first()), slice(-self.bootstrap_rows)
         later = Rows(*inputs, slice(1, None) if self.bootstrap_rows == 1 else n_step.row, not nest.is_empty(state))
         return Rows(*inputs, trained, False), select_rows(experience.action, trained), n_step, later
 
@@ -113,5 +112,5 @@ class TemporalDifferenceAlgorithm(Algorithm):
         self.add_optimizer(optimizer or Default.OPTIMIZER, [module], loss)
 
     def priority(self, experience: Experience, errors: Tensor) -> Any:
-        """Each window's mean absolute error over its valid rows, if replay is prioritised."""
+        """Each sequence's mean absolute error over its valid steps, if replay is prioritised."""
         return sequence_priorities(experience, errors)

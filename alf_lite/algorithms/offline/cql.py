@@ -23,10 +23,8 @@ class CqlAlgorithm(DqnAlgorithm):
 
     general_conf = "cql"
 
-    def __init__(
-        self, observation_spec: Nest, action_spec: Nest, conservatism: NonNegativeSchedule = 1.0, **kwargs: Any
-    ) -> None:
-        super().__init__(observation_spec, action_spec, **kwargs)
+    def __init__(self, *specs: Nest, conservatism: NonNegativeSchedule = 1.0, **kwargs: Any) -> None:
+        super().__init__(*specs, **kwargs)
         self.conservatism = conservatism
 
     def train_sequence(self, experience: Experience, state: Nest) -> Any:

@@ -5,23 +5,16 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from alf_lite import nest
+from alf_lite import nest, networks
 from alf_lite.algorithms.off_policy.temporal_difference import TemporalDifferenceAlgorithm
 from alf_lite.config.arguments import NonNegative, Positive, Range, Share, Size, configurable
 from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
-from alf_lite.networks import (
-    ActionRange,
-    ActorDistributionNetwork,
-    CriticNetwork,
-    TargetNetwork,
-    ValueNetwork,
-    state_spec_of,
-)
 from alf_lite.networks.building import NetworkCtor
 from alf_lite.ops import distributions
 from alf_lite.optimizers.from_torch import OptimizerLike
+from alf_lite.specs import require_continuous
 from alf_lite.system.learners import batch_mean
 
 
@@ -41,6 +34,9 @@ class IqlAlgorithm(TemporalDifferenceAlgorithm):
     recorded actions, each with the weight ``exp(inverse_temperature * (Q' - V))``.
 
     Args:
+        actor_network_ctor, critic_network_ctor: make those networks; ``networks.build_network`` has the contract.
+        num_critic_replicas: the number of critics.
+        actor_optimizer, critic_optimizer: for those networks; by default they share ``optimizer``.
         expectile: 0.5 values the data's own policy, and more values its better actions.
         inverse_temperature: per unit of advantage. 0 is plain cloning.
         normalize_advantages: make that unit the root mean square of the batch's advantages, and not the reward's.
@@ -54,11 +50,10 @@ class IqlAlgorithm(TemporalDifferenceAlgorithm):
 
     def __init__(
         self,
-        observation_spec: Nest,
-        action_spec: Nest,
-        actor_network_ctor: NetworkCtor = ActorDistributionNetwork,
-        critic_network_ctor: NetworkCtor = CriticNetwork,
-        value_network_ctor: NetworkCtor = ValueNetwork,
+        *specs: Nest,
+        actor_network_ctor: NetworkCtor = networks.ActorDistributionNetwork,
+        critic_network_ctor: NetworkCtor = networks.CriticNetwork,
+        value_network_ctor: NetworkCtor = networks.ValueNetwork,
         num_critic_replicas: Size = 2,
         expectile: Annotated[float, Range(0, 1, above=True, below=True)] = 0.7,
         inverse_temperature: NonNegative = 3.0,
@@ -69,16 +64,15 @@ class IqlAlgorithm(TemporalDifferenceAlgorithm):
         normalize_advantages: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(observation_spec, action_spec, **kwargs)
-        if any(spec.is_discrete for spec in nest.flatten(action_spec)):
-            raise UserError(f"{self.name} needs continuous actions, not {action_spec}. Use CQL.")
-        self.ranges = nn.ModuleList(map(ActionRange, nest.flatten(action_spec)))
+        super().__init__(*specs, **kwargs)
+        require_continuous(self.action_spec, self.name, "CQL")
+        self.ranges = nn.ModuleList(map(networks.ActionRange, nest.flatten(self.action_spec)))
         self.actor = self.build_actor(actor_network_ctor, "actor")
-        self.critics = self.build_critics(critic_network_ctor, action_spec, num_critic_replicas)
-        self.target_critics = TargetNetwork(self.critics, target_update_tau)
-        self.value = self._build(value_network_ctor, "value", observation_spec, keys=self._critic_keys, owner=self)
-        if not nest.is_empty([*map(state_spec_of, (self.actor, self.critics, self.value))]):
-            raise UserError(f"{self.name} needs networks without memory. Use FrameStacker, or TD3+BC.")
+        self.critics = self.build_critics(critic_network_ctor, self.action_spec, num_critic_replicas)
+        self.target_critics = networks.TargetNetwork(self.critics, target_update_tau)
+        self.value = self._build(value_network_ctor, "value", self.observation_spec, keys=self._critic_keys, owner=self)
+        if not nest.is_empty([*map(networks.state_spec_of, (self.actor, self.critics, self.value))]):
+            raise UserError(f"{self.name} needs networks without recurrent state. Use FrameStacker, or TD3+BC.")
         self.expectile, self.inverse_temperature, self.max_weight = expectile, inverse_temperature, max_weight
         self.normalize_advantages = normalize_advantages
         self.assign_loss("actor", actor_optimizer, self.actor)

@@ -18,29 +18,25 @@ from alf_lite.networks.building import Keys, NetworkCtor, build_network, key_lis
 from alf_lite.networks.network import call
 from alf_lite.ops import distributions, losses, returns
 from alf_lite.schedules import LinearScheduler, value_of
+from alf_lite.training.building import predates
 
 Normalizing = bool | Annotated[str, one_of("discrete")]
 _Auto = Annotated[str, one_of("auto")]
 
 
-class _Settings(NamedTuple):
-    gamma: Any
-    td_lambda: Any
-    entropy_regularization: Any
-
-
-def _auto_settings(observation_spec: Nest, action_spec: Nest) -> _Settings:
+def _auto_settings(observation_spec: Nest, action_spec: Nest) -> dict[str, Any]:
     """What ``"auto"`` stands for."""
     if not any(spec.is_discrete for spec in nest.flatten(action_spec)):
-        return _Settings(0.99, 0.95, 0.0)
+        return {"gamma": 0.99, "td_lambda": 0.95, "entropy_regularization": 0.0}
     if isinstance(observation_spec, dict):
         observation_spec = [spec for key, spec in observation_spec.items() if key != ACTION_MASK]
     # The values of a table can be learned exactly, so they can look far and be trusted more; on LunarLander, which is
     # no table, that does worse. Without the large early bonus, an action that most states punish, such as Taxi's
     # drop-off, can die out before it is tried where it pays.
     if all(spec.is_discrete and not spec.shape for spec in nest.flatten([observation_spec, action_spec])):
-        return _Settings(0.997, 0.9, LinearScheduler("percent", [(0, 0.25), (1, 0)]))
-    return _Settings(0.99, 0.95, 0.01)
+        falling = LinearScheduler("percent", [(0, 0.25), (1, 0)])
+        return {"gamma": 0.997, "td_lambda": 0.9, "entropy_regularization": falling}
+    return {"gamma": 0.99, "td_lambda": 0.95, "entropy_regularization": 0.01}
 
 
 class ActorCriticState(NamedTuple):
@@ -59,6 +55,7 @@ class ActorCriticAlgorithm(Algorithm):
     """Minimises ``-A log pi(a) + td_loss_weight * (R - V)^2 - entropy_regularization * H(pi)``.
 
     Args:
+        observation_spec, action_spec: the specs of one observation and of one action.
         actor_network_ctor, value_network_ctor: make the two networks; ``networks.build_network`` has the contract.
         encoder_ctor: makes a network, such as an ``EncodingNetwork``, whose output both of those read. If they read
             different keys, each gets one of its own.
@@ -79,6 +76,7 @@ class ActorCriticAlgorithm(Algorithm):
         self,
         observation_spec: Nest,
         action_spec: Nest,
+        *,
         actor_network_ctor: NetworkCtor = ActorDistributionNetwork,
         value_network_ctor: NetworkCtor = ValueNetwork,
         encoder_ctor: NetworkCtor | None = None,
@@ -106,31 +104,25 @@ class ActorCriticAlgorithm(Algorithm):
         if normalize_advantages == "discrete":
             self.chosen_settings["normalize_advantages"] = normalize_advantages = is_discrete
         auto = _auto_settings(observation_spec, action_spec)
-        if gamma == "auto" and not is_discrete and self._predates(3):  # Such a run looks a fifth of its limit ahead.
+        if gamma == "auto" and not is_discrete and predates(self, 3):  # Such a run looks a fifth of its limit ahead.
             limit = getattr(self.env or context.current().env, "time_limit", None) or math.inf
-            auto = auto._replace(gamma=1 - 1 / min(max(limit / 5, 20), 100))
-        given = _Settings(gamma, td_lambda, entropy_regularization)._asdict()
-        chosen = {name: getattr(auto, name) for name, value in given.items() if value == "auto"}
+            auto["gamma"] = 1 - 1 / min(max(limit / 5, 20), 100)
+        given = dict[str, Any](gamma=gamma, td_lambda=td_lambda, entropy_regularization=entropy_regularization)
+        chosen = {name: auto[name] for name, value in given.items() if value == "auto"}
         self.gamma, self.td_lambda, self.entropy_regularization = (given | chosen).values()
         self.chosen_settings |= chosen
-        self.normalize_advantages = normalize_advantages
-        self.td_loss_weight = td_loss_weight
+        self.normalize_advantages, self.td_loss_weight = normalize_advantages, td_loss_weight
 
     def actor_keys(self) -> Sequence[str] | None:
         return self._actor_keys
 
     def evaluate(
-        self,
-        observation: Nest,
-        state: ActorCriticState,
-        is_first: Tensor | None = None,
-        policy: bool = True,
-        value: bool = True,
+        self, observation: Nest, state: Nest, is_first: Tensor | None = None, policy: bool = True, value: bool = True
     ) -> tuple[ActorCriticInfo, ActorCriticState]:
         """The policy and the value, or one of them, for a step or, with ``is_first``, a sequence."""
-        features, encoder_state = (
-            call(self.encoder, observation, state.encoder, is_first) if self.encoder is not None else (observation, ())
-        )
+        features, encoder_state = observation, ()
+        if self.encoder is not None:
+            features, encoder_state = call(self.encoder, observation, state.encoder, is_first)
         skipped = (), ()
         actor = call(self.actor, with_mask(features, observation), state.actor, is_first) if policy else skipped
         critic = call(self.value, features, state.value, is_first) if value else skipped
@@ -154,13 +146,11 @@ class ActorCriticAlgorithm(Algorithm):
 
     def advantages_and_returns(self, experience: Experience, value: Tensor) -> tuple[Tensor, Tensor]:
         """``[T-1, B]`` advantages, standardised if asked, and the value targets."""
-        reward, value = returns.total_reward(experience.reward), value.detach()
-        advantage = returns.generalized_advantages(
-            reward, experience.discount, experience.is_last(), value, value_of(self.gamma), value_of(self.td_lambda)
-        )
-        return losses.standardize(
-            advantage, experience.valid
-        ) if self.normalize_advantages else advantage, advantage + value[:-1]
+        value = value.detach()
+        steps = returns.total_reward(experience.reward), experience.discount, experience.is_last()
+        advantage = returns.generalized_advantages(*steps, value, value_of(self.gamma), value_of(self.td_lambda))
+        target = advantage + value[:-1]
+        return losses.standardize(advantage, experience.valid) if self.normalize_advantages else advantage, target
 
     def calc_loss(self, experience: Experience, train_info: ActorCriticInfo) -> LossInfo:
         advantage, target = self.advantages_and_returns(experience, train_info.value)
@@ -168,11 +158,11 @@ class ActorCriticAlgorithm(Algorithm):
         return self.total_loss(train_info, policy_loss, target)
 
     def total_loss(self, train_info: ActorCriticInfo, policy_loss: Tensor, target: Tensor, **extra: Any) -> LossInfo:
-        """Add the value and entropy terms, over as many rows as ``policy_loss`` has."""
-        rows = policy_loss.shape[0]
-        value_loss = (train_info.value[:rows] - target).square()
+        """Add the value and entropy terms, over as many time steps as ``policy_loss`` has."""
+        length = policy_loss.shape[0]
+        value_loss = (train_info.value[:length] - target).square()
         loss = policy_loss.add(value_loss, alpha=self.td_loss_weight)
         if self.entropy_regularization:
-            extra["entropy"] = distributions.entropy(train_info.action_distribution)[:rows]
+            extra["entropy"] = distributions.entropy(train_info.action_distribution)[:length]
             loss = loss - value_of(self.entropy_regularization) * extra["entropy"]
         return LossInfo(loss, extra={"policy_loss": policy_loss, "value_loss": value_loss, **extra})

@@ -26,6 +26,7 @@ class ArsAlgorithm(Algorithm):
     returns; with ``SGD`` that is the paper's step. It needs ``TrainerConfig.complete_episodes``.
 
     Args:
+        observation_spec, action_spec: the specs of one observation and of one action.
         noise: the standard deviation of the changes to the weights.
         top_share: the share of directions that an update uses.
     """
@@ -44,8 +45,6 @@ class ArsAlgorithm(Algorithm):
         super().__init__(observation_spec, action_spec, **kwargs)
         if not isinstance(action_spec, TensorSpec) or (action_spec.is_discrete and action_spec.shape):
             raise UserError(f"{self.name} needs one continuous action or one discrete choice, not {action_spec}.")
-        if self.config:
-            self._check_config(self.config)
         self.encoder = plain_encoder(observation_spec, (), (), "relu")
         self.range = ActionRange(action_spec) if action_spec.is_continuous else None
         self._lowest, outputs = (0, action_spec.numel) if self.range else choices_of(action_spec)
@@ -54,13 +53,11 @@ class ArsAlgorithm(Algorithm):
         self.noise, self.top_share = noise, top_share
         self._directions: Tensor | None = None
 
-    def _check_config(self, config: TrainerConfig) -> None:
+    def check_config(self, config: TrainerConfig) -> None:
         if not config.complete_episodes:
             raise UserError(f"{self.name} compares whole episodes: set TrainerConfig.complete_episodes = True.")
         if config.collectors:
-            raise UserError(
-                f"{self.name} must draw its own directions. Use create_environment.num_workers, not collectors."
-            )
+            raise UserError(f"{self.name} draws its own directions. Use num_workers in place of collectors.")
 
     def predict_step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float) -> AlgStep:
         return AlgStep(self._action(self.encoder(time_step.observation)[0] @ self.weights, time_step), state)

@@ -25,15 +25,8 @@ class ImpalaAlgorithm(ActorCriticAlgorithm):
 
     general_conf = "impala"
 
-    def __init__(
-        self,
-        observation_spec: Nest,
-        action_spec: Nest,
-        rho_clip: Positive = 1.0,
-        c_clip: NonNegative = 1.0,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(observation_spec, action_spec, **kwargs)
+    def __init__(self, *specs: Nest, rho_clip: Positive = 1.0, c_clip: NonNegative = 1.0, **kwargs: Any) -> None:
+        super().__init__(*specs, **kwargs)
         self.rho_clip, self.c_clip = rho_clip, c_clip
 
     def calc_loss(self, experience: Experience, train_info: ActorCriticInfo) -> LossInfo:
@@ -47,20 +40,16 @@ class AsyncPPOAlgorithm(PPOAlgorithm):
     """PPO that clips around the policy at the start of the iteration, not the one that acted.
 
     V-trace makes up for the gap between those two (Hilton et al., 2022); with no gap this is PPO.
-    ``rho_clip`` and ``c_clip`` are as in ``ImpalaAlgorithm``, and other arguments are ``PPOAlgorithm``'s.
+    Other arguments are ``PPOAlgorithm``'s.
+
+    Args:
+        rho_clip, c_clip: V-trace's limits on the importance weight: of a step's own error, and of later ones.
     """
 
     general_conf = "appo"
 
-    def __init__(
-        self,
-        observation_spec: Nest,
-        action_spec: Nest,
-        rho_clip: Positive = 1.0,
-        c_clip: NonNegative = 1.0,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(observation_spec, action_spec, **kwargs)
+    def __init__(self, *specs: Nest, rho_clip: Positive = 1.0, c_clip: NonNegative = 1.0, **kwargs: Any) -> None:
+        super().__init__(*specs, **kwargs)
         self.rho_clip, self.c_clip = rho_clip, c_clip
 
     @torch.no_grad()
@@ -68,7 +57,7 @@ class AsyncPPOAlgorithm(PPOAlgorithm):
         policy, value = self.evaluate_unroll(experience)
         log_prob = distributions.log_prob(policy, experience.action)
         corrected = _corrected(self, experience, log_prob, value)
-        advantage, target = (torch.cat([rows, value[-1:]]) for rows in corrected)
+        advantage, target = (torch.cat([each, value[-1:]]) for each in corrected)
         return experience._replace(rollout_info=PPOTargets(policy, log_prob, advantage, target))
 
 

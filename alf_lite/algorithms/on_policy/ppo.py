@@ -17,6 +17,7 @@ from alf_lite.optimizers.from_torch import OptimizerLike, as_optimizer
 from alf_lite.schedules import value_of
 from alf_lite.sources import BatchSource
 from alf_lite.system.learners import batch_mean
+from alf_lite.training.building import refuse_idle
 
 _LR_SCALE_RANGE = (0.01, 10.0)
 _KL_PENALTY_RANGE = (1e-4, 1e4)
@@ -43,6 +44,7 @@ class PPOAlgorithm(ActorCriticAlgorithm):
         adaptive_lr: also divide or multiply the actor's learning rate by 1.2 when that KL is 30%
             above or below ``kl_target``.
         actor_optimizer: for the actor; by default it shares ``optimizer``.
+        normalize_advantages: standardise the advantages of each unroll.
     """
 
     general_conf = "ppo"
@@ -52,8 +54,7 @@ class PPOAlgorithm(ActorCriticAlgorithm):
 
     def __init__(
         self,
-        observation_spec: Nest,
-        action_spec: Nest,
+        *specs: Nest,
         importance_ratio_clipping: PositiveSchedule | None = 0.2,
         kl_penalty: NonNegative = 0.0,
         kl_target: PositiveSchedule | None = None,
@@ -62,7 +63,7 @@ class PPOAlgorithm(ActorCriticAlgorithm):
         normalize_advantages: Normalizing = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(observation_spec, action_spec, normalize_advantages=normalize_advantages, **kwargs)
+        super().__init__(*specs, normalize_advantages=normalize_advantages, **kwargs)
         self.importance_ratio_clipping = importance_ratio_clipping
         self.kl_penalty, self.kl_target, self._adaptive_lr = kl_penalty, kl_target, adaptive_lr
         self.register_buffer("lr_scale", torch.ones(()))
@@ -70,12 +71,12 @@ class PPOAlgorithm(ActorCriticAlgorithm):
         # One call on the whole unroll is quicker, unless it would repeat a shared encoder or lose a state.
         self._values_each_step = self.encoder is not None or not nest.is_empty(self.train_state_spec.value)
         if kl_target is not None and not (kl_penalty or adaptive_lr):
-            self._refuse(f"{self.name}.kl_target would steer nothing. Set adaptive_lr = True, or a kl_penalty.")
+            refuse_idle(self, f"{self.name}.kl_target would steer nothing. Set adaptive_lr = True, or a kl_penalty.")
         if adaptive_lr:
-            rule = as_optimizer(actor_optimizer or self.default_optimizer)
-            if kl_target is None or rule is None:
+            optimizer = as_optimizer(actor_optimizer or self.default_optimizer)
+            if kl_target is None or optimizer is None:
                 raise UserError("PPOAlgorithm.adaptive_lr needs a kl_target and an optimizer.")
-            actor_optimizer = rule.scaled(lambda: self.lr_scale)
+            actor_optimizer = optimizer.scaled(lambda: self.lr_scale)
         if actor_optimizer:
             self.add_optimizer(actor_optimizer, [self.actor])
 
@@ -83,7 +84,7 @@ class PPOAlgorithm(ActorCriticAlgorithm):
         return False
 
     def batch_sources(self) -> Sequence[str | type[BatchSource]]:
-        """Advantages run to the end of an unroll, so windows that were sampled from replay would cut them short."""
+        """Advantages run to the end of an unroll, so sequences that were sampled from replay would cut them short."""
         return [each for each in super().batch_sources() if each not in ("replay", "dataset")]
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
@@ -95,7 +96,7 @@ class PPOAlgorithm(ActorCriticAlgorithm):
         policy, value = experience.rollout_info
         if not self._values_each_step:
             value = self.evaluate_unroll(experience, policy=False).value
-        advantage, target = (torch.cat([rows, value[-1:]]) for rows in self.advantages_and_returns(experience, value))
+        advantage, target = (torch.cat([each, value[-1:]]) for each in self.advantages_and_returns(experience, value))
         log_prob = distributions.log_prob(policy, experience.action)
         return experience._replace(rollout_info=PPOTargets(policy, log_prob, advantage, target))
 
@@ -108,9 +109,8 @@ class PPOAlgorithm(ActorCriticAlgorithm):
         else:
             policy_loss = losses.clipped_surrogate_loss(ratio, old.advantage, value_of(self.importance_ratio_clipping))
         if self.kl_penalty:
-            policy_loss = policy_loss + self.kl_penalty * self.kl_scale * distributions.kl_divergence(
-                old.action_distribution, policy
-            )
+            kl = distributions.kl_divergence(old.action_distribution, policy)
+            policy_loss = policy_loss + self.kl_penalty * self.kl_scale * kl
         return self.total_loss(train_info, policy_loss, old.value_target)
 
     @torch.no_grad()

@@ -14,10 +14,12 @@ from alf_lite.networks.heads import ActionMasks, CategoricalProjectionNetwork
 from alf_lite.ops import returns
 from alf_lite.ops.sequences import episode_ends_within
 
+_Payment = Annotated[str, one_of("last", "every_step")]
+
 
 @configurable
 class SearchController(PPOAlgorithm):
-    """PPO that learns from whole episodes by a reward rule. Other arguments are ``PPOAlgorithm``'s.
+    """PPO that learns from whole episodes by their scores. Other arguments are ``PPOAlgorithm``'s.
 
     An episode's score is the sum of its rewards. An episode that the unroll does not hold whole is not trained on.
 
@@ -27,14 +29,8 @@ class SearchController(PPOAlgorithm):
 
     general_conf = "search"
 
-    def __init__(
-        self,
-        observation_spec: Nest,
-        action_spec: Nest,
-        reward_rule: Annotated[str, one_of("last", "every_step")] = "last",
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(observation_spec, action_spec, **kwargs)
+    def __init__(self, *specs: Nest, reward_rule: _Payment = "last", **kwargs: Any) -> None:
+        super().__init__(*specs, **kwargs)
         self._pays_every_step = reward_rule == "every_step"
 
     def preprocess_experience(self, experience: Experience) -> Experience:
@@ -49,7 +45,11 @@ class SearchController(PPOAlgorithm):
 
 @configurable
 class RandomAlgorithm(Algorithm):
-    """Chooses uniformly among the actions that are allowed, and learns nothing. It is the baseline for any other."""
+    """Chooses uniformly among the actions that are allowed, and learns nothing. It is the baseline for any other.
+
+    Args:
+        observation_spec, action_spec: the specs of one observation and of one action.
+    """
 
     general_conf = "random"
 
@@ -57,13 +57,10 @@ class RandomAlgorithm(Algorithm):
         super().__init__(observation_spec, action_spec, **kwargs)
         self._masks = ActionMasks(observation_spec, action_spec)
         # With no weights, each of these gives all of its choices the same logit.
-        self.choosers = torch.nn.ModuleDict(
-            {
-                str(index): CategoricalProjectionNetwork(1, spec, 0.0).requires_grad_(False)
-                for index, spec in enumerate(nest.flatten(action_spec))
-                if spec.is_discrete
-            }
-        )
+        self.choosers = torch.nn.ModuleDict()
+        for index, spec in enumerate(nest.flatten(action_spec)):
+            if spec.is_discrete:
+                self.choosers[str(index)] = CategoricalProjectionNetwork(1, spec, 0.0).requires_grad_(False)
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         nothing = torch.zeros_like(time_step.discount)[:, None]

@@ -30,6 +30,7 @@ class TracAlgorithm(AlgorithmWrapper):
     ``ac_algorithm_cls`` must have an ``action_distribution`` in its train info.
 
     Args:
+        observation_spec, action_spec: the specs of one observation and of one action.
         ac_algorithm_cls: makes the actor-critic algorithm inside.
         max_kl: the limit for one update, in nats.
     """

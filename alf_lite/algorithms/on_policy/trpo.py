@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import grad
 
 from alf_lite import summary
 from alf_lite.algorithms.on_policy.actor_critic import ActorCriticAlgorithm, ActorCriticInfo
@@ -15,6 +16,7 @@ from alf_lite.nest import Nest
 from alf_lite.ops import devices, distributions, tensors
 from alf_lite.schedules import value_of
 from alf_lite.system.learners import batch_mean, mean_over_learners
+from alf_lite.training.building import refuse_arguments
 
 
 @configurable
@@ -28,14 +30,14 @@ class TrpoAlgorithm(ActorCriticAlgorithm):
         line_search_steps: how many step lengths are tried, each 0.8 of the last, before the step is dropped.
         value_steps: optimizer steps on the value network, for each of the actor's.
         max_kl: the limit on the mean KL divergence of one update, in nats.
+        normalize_advantages: standardise the advantages of each batch.
     """
 
     general_conf = "trpo"
 
     def __init__(
         self,
-        observation_spec: Nest,
-        action_spec: Nest,
+        *specs: Nest,
         max_kl: PositiveSchedule = 0.01,
         cg_iterations: Size = 10,
         cg_damping: NonNegative = 0.1,
@@ -44,12 +46,10 @@ class TrpoAlgorithm(ActorCriticAlgorithm):
         normalize_advantages: bool = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(observation_spec, action_spec, normalize_advantages=normalize_advantages, **kwargs)
+        super().__init__(*specs, normalize_advantages=normalize_advantages, **kwargs)
         if self.encoder:
-            raise UserError(
-                "TRPO takes no encoder_ctor: fitting the value would move the policy out of its trust region."
-            )
-        self._refuse_arguments(kwargs, ["td_loss_weight"], "the value network is fitted apart from the actor")
+            raise UserError("TRPO takes no encoder_ctor: fitting the value would move the policy past max_kl.")
+        refuse_arguments(self, kwargs, "td_loss_weight", because="the value network is fitted apart from the actor")
         self.max_kl, self.cg_iterations, self.cg_damping = max_kl, cg_iterations, cg_damping
         self.line_search_steps, self.value_steps = line_search_steps, value_steps
         self.add_optimizer(None, [self.actor])
@@ -84,9 +84,7 @@ class TrpoAlgorithm(ActorCriticAlgorithm):
             return batch_mean(gain, experience.valid), batch_mean(kl, experience.valid)
 
         def gradient(output: Tensor, create_graph: bool = False) -> Tensor:
-            parts = torch.autograd.grad(
-                output, parameters, retain_graph=True, create_graph=create_graph, materialize_grads=True
-            )
+            parts = grad(output, parameters, retain_graph=True, create_graph=create_graph, materialize_grads=True)
             own = torch.cat([part.flatten() for part in parts])
             return own if create_graph else mean_over_learners(own)
 
