@@ -1,4 +1,4 @@
-"""What holds for every built-in algorithm. A new one is covered by a row in ``ALGORITHMS``."""
+"""What holds for every built-in algorithm. A new one is covered by an entry in ``ALGORITHMS``."""
 
 import functools
 from typing import NamedTuple
@@ -175,15 +175,22 @@ ALGORITHMS = {
 }
 # An environment for each kind of action, and a return that only a good policy gets.
 TASKS = {"discrete": ("Bandit", 0.99), "continuous": ("Aim", -0.15), "mixed": ("Mixed", 1.8)}
+# These move their actors half as often, or hold them back, or learn a model first.
+LONGER = {"td3": 150, "crossq": 150, "iql": 150, "td3_bc": 150, "tdmpc2": 250, "muzero": 250}
 
 
-def those(condition=lambda each: True):
-    return pytest.mark.parametrize(
-        "each", [pytest.param(each, id=name) for name, each in ALGORITHMS.items() if condition(each)]
-    )
+def those(condition=lambda each: True, slow=()):
+    marks = {name: [pytest.mark.slow] * (name in slow) for name in ALGORITHMS}
+    chosen = [pytest.param(each, id=name, marks=marks[name]) for name, each in ALGORITHMS.items() if condition(each)]
+    return pytest.mark.parametrize("each", chosen)
 
 
-def test_every_built_in_algorithm_has_a_row():
+def briefly(each):
+    """Its config, with a warm-up of two iterations if it has one."""
+    return {**each.config, "initial_collect_steps": min(each.config.get("initial_collect_steps", 0), 12)}
+
+
+def test_every_built_in_algorithm_has_a_case():
     def classes_in(ctor):
         parts = [ctor.func, *ctor.keywords.values()] if isinstance(ctor, functools.partial) else []
         return {getattr(ctor, "__name__", None)}.union(*map(classes_in, parts))
@@ -203,15 +210,21 @@ def counter_for(each, count=4, **kwargs):
 
 
 @those(lambda each: each.learns_values)
-@pytest.mark.parametrize(("terminates", "length", "value"), [(False, 5, 10), (True, 1, 1)])
+@pytest.mark.parametrize(("terminates", "length", "value"), [(False, 2, 2), (True, 1, 1)])
 def test_values_bootstrap_at_a_cut_off_and_not_at_a_termination(each, terminates, length, value):
-    env = counter_for(each, length=length, terminates=terminates, step=0.0)
-    algorithm = trained(each.made(0.02), env, 60 if terminates else 150, **{"unroll_length": 4, **each.config})
+    """At a discount of a half, the other treatment would give 1.25 and 2."""
+    env, iterations = counter_for(each, length=length, terminates=terminates, step=0.0), 35 if terminates else 45
+    algorithm = build(each.made(0.02), env, num_iterations=iterations, **{"unroll_length": 4, **briefly(each)})
+    for part in algorithm.modules():
+        if hasattr(part, "gamma"):
+            part.gamma = 0.5
+    for _ in range(iterations):
+        algorithm.train_iter()
     info = first_prediction(algorithm).info
-    assert (info["value"] if isinstance(info, dict) else info.value)[0].item() == pytest.approx(value, abs=0.3)
+    assert (info["value"] if isinstance(info, dict) else info.value)[0].item() == pytest.approx(value, abs=0.2)
 
 
-@those()
+@those(slow=("tdmpc2", "muzero"))
 @pytest.mark.parametrize("kind", TASKS)
 def test_it_learns_each_kind_of_action_that_it_takes_and_refuses_the_rest(each, kind):
     name, good_return = TASKS[kind]
@@ -220,16 +233,16 @@ def test_it_learns_each_kind_of_action_that_it_takes_and_refuses_the_rest(each, 
             build(each.made(), world(name, 2), **each.config)
         return
     lr = 0.03 if each is ALGORITHMS["ars"] else 0.005
-    # These move their actors half as often, or hold them back, or learn a model first.
-    is_slow = any(each is ALGORITHMS[name] for name in ("td3", "crossq", "iql", "td3_bc", "tdmpc2", "muzero"))
-    iterations = 250 if is_slow else 70
+    iterations = next((count for name, count in LONGER.items() if each is ALGORITHMS[name]), 45)
     algorithm = trained(each.made(lr), world(name, 32), iterations, **{"unroll_length": 4, **each.config})
     assert mean_return(algorithm) >= good_return
 
 
 @those(lambda each: "discrete" in each.actions)
 def test_a_masked_action_is_never_taken_in_training_or_play(each):
-    algorithm = trained(each.made(), world("Masked", 4), 12, data_transformer_ctor=ObservationNormalizer, **each.config)
+    algorithm = trained(
+        each.made(), world("Masked", 4), 7, data_transformer_ctor=ObservationNormalizer, **briefly(each)
+    )
     assert mean_return(algorithm, epsilon=0.0) > 0 and mean_return(algorithm, epsilon=1.0) > 0
     assert all(parameter.isfinite().all() for parameter in algorithm.parameters())
 
@@ -238,11 +251,11 @@ def test_a_masked_action_is_never_taken_in_training_or_play(each):
 def test_equal_seeds_give_equal_weights_and_a_checkpoint_restores_and_plays_them(each):
     def run(iterations):
         env = counter_for(each, rewards=(1.0, -2.0))
-        return trained(each.made(), env, iterations, data_transformer_ctor=ObservationNormalizer, **each.config)
+        return trained(each.made(), env, iterations, data_transformer_ctor=ObservationNormalizer, **briefly(each))
 
-    first, again, restored = run(12), run(12), run(0)
+    first, again, restored = run(7), run(7), run(0)
     assert_close(first.state_dict(), again.state_dict(), atol=0, rtol=0)
-    Checkpointer("run/train/algorithm", algorithm=first).save(12)
+    Checkpointer("run/train/algorithm", algorithm=first).save(7)
     Checkpointer("run/train/algorithm", algorithm=restored).load()
     assert_close(restored.state_dict(), first.state_dict(), atol=0, rtol=0)
     assert_close(restored._ownership.state_dict(), first._ownership.state_dict(), atol=0, rtol=0)

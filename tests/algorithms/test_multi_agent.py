@@ -22,6 +22,7 @@ from alf_lite import (
 )
 from alf_lite.algorithms import ActorCriticAlgorithm, MultiAgentAlgorithm, PPOAlgorithm
 from alf_lite.algorithms.multi_agent.agent_groups import AgentGroup
+from alf_lite.compile.backends import without_compiler
 from alf_lite.environments import create_environment, wrappers
 from alf_lite.training.loop import loop_of
 from alf_lite.transformers import ObservationNormalizer
@@ -170,7 +171,7 @@ def test_each_agent_keeps_its_own_state_and_a_frozen_policy_plays_its_mode():
     assert not algorithm.policies["b"].training and not algorithm.policies["b"].weight.requires_grad
 
 
-def test_a_team_sees_the_time_limit_and_reports_its_mean_return_and_its_losses():
+def test_a_group_sees_the_time_limit_and_reports_its_mean_return_and_its_losses():
     algorithm = party(policies=Tagged)
     algorithm.train_iter()
     batch, found = algorithm.policies["a"].batches[0], loop_of(algorithm).statistics()
@@ -212,10 +213,12 @@ def league(on_policy=True, **options):
     return multi(policies, agent_to_policy=mappings, **options)
 
 
-@pytest.mark.parametrize("config", [{}, REPLAY, {"collectors": Collectors(1)}])
+@pytest.mark.parametrize("config", [{}, REPLAY, pytest.param({"collectors": Collectors(1)}, marks=pytest.mark.slow)])
 def test_each_episode_draws_a_mapping_and_a_policy_trains_only_on_the_agents_that_it_played(config):
     ctor = league(on_policy=config is not REPLAY, mapping_weights=[3, 1])
-    trainer = trainer_for(lambda: world("Party", 40, {"choices": 3}), ctor, num_iterations=9, unroll_length=4, **config)
+    trainer = trainer_for(
+        lambda: world("Party", 40, {"choices": 3}), ctor, num_iterations=9, unroll_length=4, num_checkpoints=1, **config
+    )
     trainer.train()
     rows = [*csv.DictReader(Path("run/episodes.csv").read_text().splitlines())]
     # Each agent earns one more than its choice, for 2 steps if early and 5 if late.
@@ -273,19 +276,19 @@ def test_an_agent_that_another_policy_plays_reads_as_absent():
     env = world("Party")
     env.reset()
     step = env.step(nest.map_structure(lambda spec: spec.zeros((1,)), env.action_spec()))
-    team, step = AgentGroup(env, ["early"]), step._replace(reward=step.reward + 5)
-    seen = [team.view(step, torch.tensor([[plays]])) for plays in (False, True)]
+    group, step = AgentGroup(env, ["early"]), step._replace(reward=step.reward + 5)
+    seen = [group.view(step, torch.tensor([[plays]])) for plays in (False, True)]
     assert [(each.step_type, each.reward == 0, each.discount, each.env_id) for each in seen] == [
         (2, 1, 0, -1),
         (1, 0, 1, 0),
     ]
 
 
-def test_drawn_mappings_are_not_captured_or_shown_and_an_idle_hook_watches_no_policy(monkeypatch):
-    monkeypatch.setattr("alf_lite.compile.markers.refuse", (refusals := []).append)
-    algorithm = build(league(), world("Party"))
-    assert first_prediction(algorithm).info.keys() == {"x", "y", "z"} and "mapping" in refusals[0]
-    algorithm.train_iter()
+def test_drawn_mappings_are_not_compiled_or_shown_and_an_idle_hook_watches_no_policy():
+    with without_compiler():
+        algorithm = trained(league(on_policy=False), world("Party"), 3, compile="auto")
+    assert "in drawn" in loop_of(algorithm).rollout.compiled.refusal
+    assert first_prediction(algorithm).info.keys() == {"x", "y", "z"}
     assert not any(loop_of(each).learner._outer for each in algorithm.policies.values())
 
 

@@ -33,9 +33,9 @@ def test_a_further_loss_where_every_parameter_has_its_own():
 )
 def test_what_an_algorithm_lacks_alone_or_inside_another(inner, message):
     with pytest.raises(UserError, match=message):
-        build(with_adam(inner), world("Aim", 2))
+        trained(with_adam(inner), world("Aim", 2), 1)
     with pytest.raises(UserError, match=message):
-        build(with_adam(algorithms.Agent, rl_algorithm_cls=inner), world("Aim", 2))
+        trained(with_adam(algorithms.Agent, rl_algorithm_cls=inner), world("Aim", 2), 1)
 
 
 @pytest.mark.parametrize("name", ["sac", "td3", "tdmpc2"])
@@ -51,7 +51,7 @@ def test_a_wrappers_optimizer_trains_each_part_of_its_child_as_the_childs_own_wo
         weights(functools.partial(algorithms.Agent, rl_algorithm_cls=case.ctor))
 
 
-def test_demonstrations_that_would_fill_no_window():
+def test_demonstrations_that_would_fill_no_sequence():
     with pytest.raises(UserError, match="leaves no sequence of a batch of 2"):
         trained(OffPolicySpy, world("Aim", 2), 1, batch_source="replay", demonstrations="anywhere")
 

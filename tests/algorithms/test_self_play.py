@@ -136,7 +136,7 @@ def test_copies_replace_the_oldest_and_only_those_held_are_drawn():
 
 @pytest.mark.parametrize("opponent", [0, 1])
 @pytest.mark.parametrize("pays", [(1, -1), (1, 1)])
-def test_ratings_follow_elos_rule_and_random_play_stays_at_zero(opponent, pays):
+def test_ratings_follow_elos_formula_and_random_play_stays_at_zero(opponent, pays):
     algorithm = build(self_play(pool_share=1.0), game(6, order=(0, 1), pays=pays), unroll_length=3)
     algorithm.counts[2], algorithm.ratings[1] = opponent, 500
     own, theirs = algorithm.rating.fill_(100).item(), 500.0 * opponent
@@ -176,6 +176,7 @@ def test_a_run_resumes_with_its_pool_and_replay_and_plays_from_the_games_own_obs
         "num_updates_per_train_iter": 1,
         "evaluate": True,
         "num_eval_episodes": 1,
+        "num_checkpoints": 1,
     }
     alf_lite.train("muzero_tictactoe", num_iterations=4, **options)
     before = metrics_of()[-1]
@@ -226,7 +227,7 @@ def test_games_of_a_later_match_are_rated_and_a_checkpoint_holds_counters_replay
     assert restored.ratings.shape == (4,)
 
 
-def test_an_opponent_keeps_its_own_memory():
+def test_an_opponent_keeps_its_own_recurrent_state():
     class Summing(Counting):
         def rollout_step(self, time_step, state):
             return AlgStep((state + self.weight).long(), state + self.weight)
@@ -243,7 +244,7 @@ def test_it_needs_a_config():
         algorithms.SelfPlayAlgorithm(env.observation_spec(), env.action_spec(), Spy, env=env)
 
 
-def test_a_minibatch_has_by_default_a_window_for_each_game():
+def test_a_minibatch_has_by_default_a_sequence_for_each_game():
     learner = functools.partial(Counting, on_policy=False)
     algorithm = trained(self_play(learner), game(4), 1, unroll_length=6, mini_batch_length=1)
     assert {batch.valid.shape[1] for batch in algorithm.policy.batches} <= {3, 4}

@@ -72,12 +72,9 @@ def test_the_unit_of_reward_and_an_unused_time_limit_do_not_matter(conf, unpaid)
     usual = weights(conf, 1.0, 100, unpaid)
     assert_close(weights(conf, 2.0**-14, 1000, unpaid), usual, atol=1e-4, rtol=1e-3)
     assert_close(weights(conf, 2.0**14, 20, unpaid), usual, atol=1e-4, rtol=1e-3)
-
-
-def test_those_runs_are_long_enough_for_the_rewards_to_matter():
-    for conf in QUICK:
+    if conf in QUICK and not unpaid:  # These runs are long enough for the rewards to matter.
         with pytest.raises(AssertionError, match="not close"):
-            assert_close(weights(conf, -1.0, 100, 0), weights(conf, 1.0, 100, 0), atol=1e-4, rtol=1e-3)
+            assert_close(weights(conf, -1.0, 100, 0), usual, atol=1e-4, rtol=1e-3)
 
 
 class NowOrLater(gym.Env):

@@ -15,8 +15,9 @@ import torch
 import alf_lite
 from alf_lite import Callback, Checkpointer, UserError, algorithms
 from alf_lite.bin import export, play, train
-from alf_lite.trainer import logging as reports
-from alf_lite.training import episodes as patience
+from alf_lite.trainer import logging as run_logging
+from alf_lite.training import episodes as tracking
+from alf_lite.training.evaluation import run_episodes
 from tests import worlds
 from tests.building import SHORT, Spy, metrics_of, quickly, start_python, trained, trainer_for, with_adam, world
 
@@ -32,13 +33,13 @@ def contents():
 
 
 @pytest.fixture
-def impatient(monkeypatch):
-    for module in (patience, reports):
+def short_timeout(monkeypatch):
+    for module in (tracking, run_logging):
         monkeypatch.setattr(module, "LONG_EPISODE", 30)
 
 
 @pytest.mark.parametrize(("config", "length"), [({"max_seconds": 1e-3}, 30), ({"episode_step_limit": 70}, 70)])
-def test_an_endless_evaluation_saves_first_says_why_and_ends(config, length, impatient, caplog):
+def test_an_endless_evaluation_saves_first_says_why_and_ends(config, length, short_timeout, caplog):
     class Watch(Callback):
         def on_checkpoint(self, trainer, path):
             lines_at_each_save.append(len(metrics_of()))
@@ -62,7 +63,7 @@ def test_a_signal_ends_an_evaluation_at_once_with_a_checkpoint():
     assert saved_steps() == [2] and "eval_return" not in metrics_of()[-1]
 
 
-def test_waiting_for_complete_episodes_is_bounded(impatient, caplog):
+def test_waiting_for_complete_episodes_is_bounded(short_timeout, caplog):
     spy = trained(Spy, world("Counter", 1, ENDLESS), 1, complete_episodes=True, episode_step_limit=70)
     assert len(spy.transitions()) == 70
     assert "complete_episodes is waiting" in caplog.text
@@ -70,7 +71,7 @@ def test_waiting_for_complete_episodes_is_bounded(impatient, caplog):
     assert metrics_of()[-1]["env_steps"] == 30
 
 
-def test_play_says_why_it_waits(impatient, caplog):
+def test_play_says_why_it_waits(short_timeout, caplog):
     quickly(env="tests.worlds:Counter", params={"Counter.length": 40})
     assert play.main(["--root_dir=run", "--norender", "--num_episodes=2"]) == 0
     assert caplog.text.count("play is waiting for an episode") == 1
@@ -159,6 +160,14 @@ def test_an_environment_that_fails_costs_nothing_that_was_learned():
     assert saved_steps() == [3]
 
 
+def test_a_run_that_was_stopped_plays_long_episodes_to_their_end(short_timeout):
+    trainer = trainer_for(lambda: world("Counter"), Spy)
+    with trainer.started():
+        trainer.stop(), trainer.train_iter()
+    (episode,) = run_episodes(world("Counter", 1, {"length": 40}), trainer.algorithm, 0.0, 1)
+    assert episode.length == 40
+
+
 def test_sighup_saves():
     class HangUp(Callback):
         def on_iteration(self, trainer):
@@ -230,7 +239,8 @@ def test_a_recording_that_fails_leaves_the_old_video(fault, monkeypatch):
     assert Path("out.mp4").read_bytes() == good and not list(Path().glob(".*partial*"))
 
 
-def test_a_simulator_that_changes_directory_moves_none_of_the_files(tmp_path, monkeypatch):
+@pytest.mark.parametrize("exports", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_simulator_that_changes_directory_moves_none_of_the_files(exports, tmp_path, monkeypatch):
     def run(command, *flags):
         os.chdir(tmp_path)
         assert command.main([*flags, "--conf_param=create_environment.num_workers=0"]) == 0
@@ -242,12 +252,13 @@ def test_a_simulator_that_changes_directory_moves_none_of_the_files(tmp_path, mo
     env, short = "--env=tests.worlds:Counter", "--conf_param=TrainerConfig.num_iterations=2"
     run(train, "--conf=ppo", "--root_dir=run", env, *SHORT)
     run(play, "--root_dir=run", "--num_episodes=2", "--record_file=a.gif", "--result_file=a.json", "--out=data")
-    run(export, "--root_dir=run", "--out=a.onnx")
+    if exports:  # Loading the exporter takes seconds.
+        run(export, "--root_dir=run", "--out=a.onnx")
     run(train, "--conf=ppo", "--root_dir=later", env, *SHORT, "--conf_param=TrainerConfig.init_from='run'")
     run(train, "--conf=cql", "--root_dir=offline", env, short, "--dataset=data")
     assert not list(elsewhere.iterdir())
     os.chdir(tmp_path)
-    assert saved_steps() == [1, 2] and all(Path(name).is_file() for name in ("a.gif", "a.json", "a.onnx"))
+    assert saved_steps() == [1, 2] and all(Path(name).is_file() for name in ("a.gif", "a.json", *["a.onnx"] * exports))
     assert "TrainerConfig.dataset = 'data'" in Path("offline/config.gin").read_text()
 
 

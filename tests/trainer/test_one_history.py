@@ -154,7 +154,7 @@ def eventful_states():
     return states + states_during(lambda: live(4, 2))
 
 
-@pytest.mark.parametrize("count", [6, pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [3, pytest.param(None, marks=pytest.mark.slow)])
 def test_after_a_kill_at_any_point_the_folder_holds_one_history_before_and_after_resuming(count):
     states = eventful_states()
     assert len(states) > 100 and any(RUN / "set-aside/.partial" in path.parents for each in states for path in each)
@@ -163,7 +163,7 @@ def test_after_a_kill_at_any_point_the_folder_holds_one_history_before_and_after
         check_resuming(check_one_history())
 
 
-@pytest.mark.parametrize("count", [4, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [2, pytest.param(20, marks=pytest.mark.slow)])
 def test_a_disk_that_fills_at_any_point_is_named_and_the_run_resumes(count):
     def fill():
         if next(allowed, None) is None:

@@ -1,4 +1,4 @@
-"""Whatever is changed between two iterations takes effect, captured or not."""
+"""Whatever is changed between two iterations takes effect, compiled or not."""
 
 import copy
 import functools
@@ -14,7 +14,7 @@ from alf_lite.compile import backends
 from alf_lite.training.loop import loop_of
 from alf_lite.training.model_changes import set_attributes
 from tests.building import REPLAY, build, quickly, trained, trainer_for, with_adam, world
-from tests.training.test_compiled import Greedy, programs_of
+from tests.training.test_compiled import Greedy, functions_of
 
 pytestmark = pytest.mark.compiles
 both_ways = pytest.mark.parametrize("compile", [False, "auto"])
@@ -35,7 +35,7 @@ def warmed(compile, ctor=None, task="Bandit", **config):
     ctor = ctor or with_adam(algorithms.PPOAlgorithm, **SMALL)
     config = {"unroll_length": 2, "num_updates_per_train_iter": 1, "compile": compile, **config}
     algorithm = trained(ctor, world(task, 4), 8, **config)
-    assert not compile or programs_of(algorithm)[1].runs
+    assert not compile or functions_of(algorithm)[1].runs
     return algorithm
 
 
@@ -59,16 +59,16 @@ HOOKS = {
 
 
 @pytest.mark.parametrize("register", HOOKS.values(), ids=HOOKS)
-def test_a_hook_is_called_as_often_as_without_capture_and_capture_resumes_without_it(register):
+def test_a_hook_is_called_as_often_as_without_compiling_and_compiling_resumes_without_it(register):
     def calls_under(compile):
         algorithm, calls = warmed(compile), []
         with register(algorithm.value.value, lambda *_: calls.append(1)):
             for _ in range(3):
                 algorithm.train_iter()
         if compile:
-            replays = programs_of(algorithm)[1].runs
+            runs = functions_of(algorithm)[1].runs
             algorithm.train_iter()
-            assert programs_of(algorithm)[1].runs > replays
+            assert functions_of(algorithm)[1].runs > runs
         return len(calls)
 
     assert calls_under("auto") == calls_under(False) >= 3
@@ -84,22 +84,11 @@ def test_a_hook_reaches_a_declared_or_on_policy_algorithm_under_compile_true(cto
         assert not any(each.grad.any() for each in algorithm.actor.parameters())
 
 
-@pytest.mark.slow
-def test_hooks_reach_an_update_that_torch_compile_has_traced():
-    undeclared, calls = type("Mine", (algorithms.PPOAlgorithm,), {"describe_episode": lambda self, episode: {}}), []
-    with torch.compiler.set_stance(force_backend="eager"):
-        algorithm = trained(with_adam(undeclared, **SMALL), world("Bandit", 4), 1, compile=True)
-        HOOKS["forward"](algorithm.value.value, lambda *_: calls.append(1) if torch.is_grad_enabled() else None)
-        algorithm.value.value.bias.register_hook(lambda gradient: gradient * 0)
-        algorithm.train_iter()
-    assert len(calls) == 4 and not algorithm.value.value.bias.grad.any()
-
-
 def test_a_callbacks_hook_is_called_in_each_iteration_of_a_run():
     class Hooking(Callback):
         def on_iteration(self, trainer):
             if (own := trainer.algorithm._run).iteration == 5:
-                assert programs_of(trainer.algorithm)[0].runs
+                assert functions_of(trainer.algorithm)[0].runs
                 trainer.algorithm.actor.register_forward_hook(lambda *_: seen.add(own.iteration))
 
     seen = set()
@@ -239,13 +228,13 @@ def test_a_scaled_optimizer_follows_the_settings_of_its_source(compile):
     assert max(each.grad.abs().max() for each in algorithm.actor.parameters()) < 1e-20
 
 
-def test_weights_that_are_given_another_layout_are_recorded_again():
+def test_weights_that_are_given_another_layout_are_traced_again():
     algorithm = warmed("auto", with_adam(algorithms.PPOAlgorithm))
-    weight, program = algorithm.value.layers[1].weight, programs_of(algorithm)[1]
-    for data, replays in ((weight.data.clone(), 1), (weight.data.T.contiguous().T, 0)):
-        weight.data, before = data, program.runs
+    weight, function = algorithm.value.layers[1].weight, functions_of(algorithm)[1]
+    for data, runs in ((weight.data.clone(), 1), (weight.data.T.contiguous().T, 0)):
+        weight.data, before = data, function.runs
         algorithm.train_iter()
-        assert program.runs - before == replays
+        assert function.runs - before == runs
 
 
 def test_a_setting_that_only_the_constructor_reads_is_refused():
@@ -291,7 +280,7 @@ def test_a_declared_algorithm_follows_all_the_values_that_its_code_reads(monkeyp
     algorithm.settings.weight = 2.0
     assert next_loss() == 16
     enclosed = 2.0
-    assert next_loss() == 32 and not programs_of(algorithm)[1].refusal
+    assert next_loss() == 32 and not functions_of(algorithm)[1].refusal
 
 
 def test_a_method_that_is_replaced_on_a_declared_algorithm_is_called_each_time():

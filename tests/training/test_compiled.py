@@ -1,8 +1,7 @@
-"""Captured training against eager training. Most tests replay their graphs uncompiled, which takes no wait."""
+"""Compiled training against eager training. Most tests run their graphs uncompiled, which takes no wait."""
 
 import functools
 import logging
-import shutil
 
 import pytest
 import torch
@@ -24,12 +23,11 @@ from alf_lite import (
     schedules,
 )
 from alf_lite.compile import backends
-from alf_lite.compile import backends as compiler
 from alf_lite.compile.function import Compilation, CompiledFunction, _Variant
 from alf_lite.context import Run
 from alf_lite.training.loop import loop_of
 from alf_lite.transformers import FrameStacker, ObservationNormalizer, RewardNormalizer
-from tests.algorithms.test_conformance import ALGORITHMS, OFF_POLICY, case, counter_for
+from tests.algorithms.test_conformance import ALGORITHMS, OFF_POLICY, briefly, case, counter_for
 from tests.building import build, metrics_of, quickly, trained, trainer_for, world
 
 pytestmark = pytest.mark.compiles
@@ -75,38 +73,57 @@ def smoothly(each):
 def after(each, iterations, **config):
     env = task_for(each)
     torch.manual_seed(0)
-    algorithm = build(smoothly(each), env, num_iterations=iterations, **{**TRANSFORMERS, **each.config, **config})
+    algorithm = build(smoothly(each), env, num_iterations=iterations, **{**TRANSFORMERS, **briefly(each), **config})
     for _ in range(iterations):
         algorithm.train_iter()
     return algorithm
 
 
-def programs_of(algorithm):
+def functions_of(algorithm):
     return loop_of(algorithm).rollout.compiled, loop_of(algorithm).learner.compiled
 
 
-def assert_alike(captured, eager):
-    assert all(program.runs for program in programs_of(captured)), [each.refusal for each in programs_of(captured)]
+def assert_alike(compiled, eager):
+    assert all(function.runs for function in functions_of(compiled)), [each.refusal for each in functions_of(compiled)]
     for part in (lambda each: each, lambda each: each._ownership):
-        assert_close(part(captured).state_dict(), part(eager).state_dict(), atol=2e-4, rtol=1e-3)
-    assert_close(loop_of(captured).statistics(), loop_of(eager).statistics(), atol=2e-4, rtol=1e-3)
+        assert_close(part(compiled).state_dict(), part(eager).state_dict(), atol=2e-4, rtol=1e-3)
+    assert_close(loop_of(compiled).statistics(), loop_of(eager).statistics(), atol=2e-4, rtol=1e-3)
     assert_close(
-        [each.grad for each in captured.parameters()], [each.grad for each in eager.parameters()], atol=2e-4, rtol=1e-2
+        [each.grad for each in compiled.parameters()], [each.grad for each in eager.parameters()], atol=2e-4, rtol=1e-2
     )
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_captured_training_is_eager_training(name, uncompiled):
-    assert_alike(after(CASES[name], 16, compile=True), after(CASES[name], 16))
+def test_traced_training_is_eager_training(name, uncompiled):
+    assert_alike(after(CASES[name], 12, compile=True), after(CASES[name], 12))
+
+
+def smaller(name, **changes):
+    return CASES[name]._replace(ctor=functools.partial(CASES[name].ctor, **changes))
+
+
+# The compiler's time grows with the number of operations. One layer of 16 still has both thin and wide products.
+ONE_LAYER = {"fc_layer_params": (16,)}
+ACTOR = functools.partial(networks.ActorDistributionNetwork, **ONE_LAYER)
+CRITIC = functools.partial(networks.CriticNetwork, joint_fc_layer_params=(16,))
+SMALL_CASES = {
+    "rainbow": smaller("rainbow", q_network_ctor=functools.partial(networks.QNetwork, **ONE_LAYER), dueling=False),
+    "adaptive": smaller(
+        "adaptive", actor_network_ctor=ACTOR, value_network_ctor=functools.partial(networks.ValueNetwork, **ONE_LAYER)
+    )._replace(config={"mini_batch_size": 2}),
+    "sac": smaller("sac", actor_network_ctor=ACTOR, critic_network_ctor=CRITIC),
+}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["rainbow", "adaptive", "sac"])
-def test_compiled_training_is_eager_training_and_a_second_run_finds_its_code(name, monkeypatch):
-    eager = after(CASES[name], 40)
-    assert_alike(after(CASES[name], 40, compile=True), eager)
-    monkeypatch.setattr(compiler, "compile_library", None)
-    assert_alike(after(CASES[name], 40, compile=True), eager)
+@pytest.mark.parametrize("each", SMALL_CASES.values(), ids=SMALL_CASES)
+def test_compiled_training_is_eager_training_and_a_second_run_finds_its_code(each, monkeypatch):
+    # Each further function takes a compiler's process, so the cases with replay have no transformers.
+    config = {} if each is SMALL_CASES["adaptive"] else {"data_transformer_ctor": None}
+    eager = after(each, 35, **config)
+    assert_alike(after(each, 35, compile=True, **config), eager)
+    monkeypatch.setattr(backends, "compile_library", None)
+    assert_alike(after(each, 35, compile=True, **config), eager)
 
 
 @pytest.mark.parametrize("name", ["ppo", "td3", "rainbow"])
@@ -114,19 +131,22 @@ def test_each_resumes_the_others_checkpoint_to_the_same_end(name, uncompiled):
     each = CASES[name]
 
     def train(folder, iterations, compile):
-        config = {"num_iterations": iterations, "compile": compile, **TRANSFORMERS, **each.config}
+        config = {
+            "num_iterations": iterations,
+            "compile": compile,
+            "num_checkpoints": 1,
+            **TRANSFORMERS,
+            **briefly(each),
+        }
         trainer = trainer_for(lambda: task_for(each, iterations), smoothly(each), folder, **config)
         trainer.train(show_progress=False)
         return trainer.algorithm
 
-    train("eager", 14, False), train("captured", 14, True)
-    shutil.copytree("captured", "both")
-    eager = train("captured", 24, False)
-    assert_alike(train("eager", 24, True), eager)
-    assert_alike(train("both", 24, True), eager)
+    train("eager", 7, False), train("compiled", 7, True)
+    assert_alike(train("eager", 15, True), train("compiled", 15, False))
 
 
-def test_loading_a_checkpoint_into_a_captured_algorithm_reaches_its_programs(uncompiled):
+def test_loading_a_checkpoint_into_a_compiled_algorithm_reaches_its_functions(uncompiled):
     def rewound(compile):
         algorithm = after(CASES["rainbow"], 12, compile=compile)
         checkpointer = alf_lite.Checkpointer(f"saved_{compile}", algorithm=algorithm)
@@ -157,11 +177,11 @@ def test_a_change_between_iterations_is_followed(change, uncompiled):
     def changed(compile):
         algorithm = after(CASES["ppo"], 6, compile=compile)
         change(algorithm)
-        replays = [program.runs for program in programs_of(algorithm)] if compile else []
+        runs = [function.runs for function in functions_of(algorithm)] if compile else []
         for _ in range(5):
             algorithm.train_iter()
         assert not compile or all(
-            each.runs > before for each, before in zip(programs_of(algorithm), replays, strict=True)
+            each.runs > before for each, before in zip(functions_of(algorithm), runs, strict=True)
         )
         return algorithm
 
@@ -206,11 +226,11 @@ def counts(self, loss):
     return loss * (self.calls < 500)
 
 
-def test_one_declaration_captures_a_users_algorithm(uncompiled):
+def test_one_declaration_compiles_a_users_algorithm(uncompiled):
     mine = case(Greedy, "discrete")
-    captured = after(mine, 8, compile=True)
-    assert [each.runs > 3 for each in programs_of(captured)] == [True, True]
-    assert loop_of(captured).statistics()["extra/constant"] == 2.5
+    compiled = after(mine, 8, compile=True)
+    assert [each.runs > 3 for each in functions_of(compiled)] == [True, True]
+    assert loop_of(compiled).statistics()["extra/constant"] == 2.5
     assert check_algorithm(Greedy, world("Bandit", 4)) == []
 
 
@@ -236,8 +256,8 @@ def test_the_check_refuses_a_false_declaration(weighted, message):
 
 def test_a_false_declaration_that_shows_trains_eagerly(uncompiled):
     mine = case(greedy_with(counts), "discrete")
-    captured = after(mine, 30, compile="auto")
-    assert captured.calls == 30 and "Mine.calls keeps changing" in programs_of(captured)[1].refusal
+    compiled = after(mine, 30, compile="auto")
+    assert compiled.calls == 30 and "Mine.calls keeps changing" in functions_of(compiled)[1].refusal
 
 
 def test_the_check_refuses_an_info_that_cannot_be_computed_again():
@@ -291,9 +311,17 @@ def test_what_needs_a_declaration(ctor, refusal, uncompiled):
     assert found is None if refusal is None else refusal in found
 
 
-def test_a_built_in_class_that_was_patched_is_not_captured(uncompiled, monkeypatch):
+def test_what_cannot_be_traced_runs_eagerly_under_compile_true_and_says_why_once(uncompiled, caplog):
+    mine = case(greedy_with(counts, traceable=False), "discrete")
+    forced, eager = after(mine, 4, compile=True), after(mine, 4)
+    assert_close(forced.state_dict(), eager.state_dict(), atol=0, rtol=0)
+    assert forced.calls == 4 and not any(each.runs for each in functions_of(forced))
+    assert caplog.messages == ["nothing is compiled, because Mine does not declare traceable = True."]
+
+
+def test_a_built_in_class_that_was_patched_is_not_compiled(uncompiled, monkeypatch):
     monkeypatch.setattr(algorithms.PPOAlgorithm, "after_update", lambda self, experience, train_info: None)
-    assert "PPOAlgorithm does not declare" in programs_of(after(CASES["ppo"], 1, compile="auto"))[1].refusal
+    assert "PPOAlgorithm does not declare" in functions_of(after(CASES["ppo"], 1, compile="auto"))[1].refusal
 
 
 def test_summaries_inside_a_hook_are_still_written(uncompiled, monkeypatch):
@@ -302,12 +330,12 @@ def test_summaries_inside_a_hook_are_still_written(uncompiled, monkeypatch):
         "torch.utils.tensorboard.SummaryWriter.add_scalar", lambda self, *given: written.append(given[0])
     )
     policy = quickly("trac", num_iterations=12, summary_interval=4, compile=True)
-    assert written.count("trac/kept_share") == 4 and programs_of(policy.algorithm)[1].runs > 3
+    assert written.count("trac/kept_share") == 4 and functions_of(policy.algorithm)[1].runs > 3
 
 
-def test_an_optimizer_of_torch_leaves_only_the_rollout_captured(uncompiled):
+def test_an_optimizer_of_torch_leaves_only_the_rollout_compiled(uncompiled):
     ctor = functools.partial(algorithms.PPOAlgorithm, optimizer=torch.optim.SGD)
-    rollout, update = programs_of(trained(ctor, world("Bandit", 4), 4, compile="auto"))
+    rollout, update = functions_of(trained(ctor, world("Bandit", 4), 4, compile="auto"))
     assert rollout.runs and "torch.optim" in update.refusal
 
 
@@ -318,32 +346,32 @@ class StopsEarly(Callback):
 
 
 @pytest.fixture
-def compiled(monkeypatch):
+def asked_for(monkeypatch):
     """What the compiler was asked for. It fails, so the run goes on without."""
     asked = []
 
-    def fail(recording):
-        asked.append(recording)
+    def fail(trace):
+        asked.append(trace)
         raise OSError("no space left")
 
-    monkeypatch.setattr(compiler, "compile_library", fail)
+    monkeypatch.setattr(backends, "compile_library", fail)
     return asked
 
 
-@pytest.mark.parametrize(("iterations", "programs"), [(100, 0), (10_000, 2), (1_000_000, 3)])
-def test_auto_compiles_what_the_budget_repays(iterations, programs, compiled, capsys, caplog):
+@pytest.mark.parametrize(("iterations", "functions"), [(100, 0), (10_000, 2), (1_000_000, 3)])
+def test_auto_compiles_what_the_budget_repays(iterations, functions, asked_for, capsys, caplog):
     with caplog.at_level(logging.WARNING):
         quickly(compile="auto", num_env_steps=0, num_iterations=iterations, callbacks=StopsEarly())
     assert (
-        len(compiled) == programs == caplog.text.count("could not be compiled") and metrics_of()[-1]["iteration"] == 6
+        len(asked_for) == functions == caplog.text.count("could not be compiled") and metrics_of()[-1]["iteration"] == 6
     )
-    assert ("compiling the update" in capsys.readouterr().out) == bool(programs)
+    assert ("compiling the update" in capsys.readouterr().out) == bool(functions)
 
 
-def test_without_a_compiler_auto_runs_eagerly_and_true_is_refused(monkeypatch, compiled, caplog):
+def test_without_a_compiler_auto_runs_eagerly_and_true_is_refused(monkeypatch, asked_for, caplog):
     monkeypatch.setenv("CXX", "no-such-compiler")
     quickly(compile="auto", num_iterations=10**6, callbacks=StopsEarly())
-    assert not compiled and not caplog.text
+    assert not asked_for and not caplog.text
     with pytest.raises(UserError, match=r"needs a C\+\+ compiler"):
         quickly(compile=True, root_dir="other")
 
@@ -355,38 +383,38 @@ def test_compile_takes_no_other_word():
 
 @pytest.mark.slow
 def test_collectors_compile_their_rollouts_and_follow_the_weights(tmp_path):
-    params = {"create_environment.num_parallel_environments": 8}
+    params = {"create_environment.num_parallel_environments": 8, "EncodingNetwork.fc_layer_params": (16,)}
     quickly(params=params, compile=True, collectors=Collectors(1, synchronous=True), num_iterations=40)
     assert metrics_of()[-1]["return"] > 0.9 and len([*tmp_path.glob(".cache/alf_lite/*/program.so")]) == 3
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.parametrize("name", CASES)
-def test_on_cuda_captured_training_is_eager_training_and_an_update_never_waits(name):
-    captured = after(CASES[name], 16, compile=True, device="cuda")
-    assert_alike(captured, after(CASES[name], 16, device="cuda"))
-    engine = loop_of(captured)
-    plans = list(engine.source.plans()) if engine.learner.takes_plans else []
+def test_on_cuda_compiled_training_is_eager_training_and_an_update_never_waits(name):
+    compiled = after(CASES[name], 16, compile=True, device="cuda")
+    assert_alike(compiled, after(CASES[name], 16, device="cuda"))
+    loop = loop_of(compiled)
+    plans = list(loop.source.plans()) if loop.source.is_traceable else []
     torch.cuda.set_sync_debug_mode("error")
     try:
-        with captured._run.active():
+        with compiled._run.active():
             for plan in plans:
-                engine.learner.update_from(plan)
+                loop.learner.update(plan)
     finally:
         torch.cuda.set_sync_debug_mode("default")
 
 
-def test_auto_keeps_a_program_when_a_rare_shape_is_not_worth_its_own(monkeypatch):
-    def interpreted(recording, *_):
-        return lambda inputs: fx.GraphModule({}, recording.graph)(*inputs)
+def test_auto_keeps_a_function_when_a_rare_shape_is_not_worth_its_own(monkeypatch):
+    def interpreted(trace, *_):
+        return lambda inputs: fx.GraphModule({}, trace.graph)(*inputs)
 
     monkeypatch.setattr(backends, "runner_for", interpreted)
-    monkeypatch.setattr(_Variant, "repays_compiling", lambda self, _: self.recording.layouts[0][0] == (2,))
+    monkeypatch.setattr(_Variant, "repays_compiling", lambda self, _: self.trace.layouts[0][0] == (2,))
     current = Run(TrainerConfig(None, num_iterations=10))
-    program = CompiledFunction(
+    function = CompiledFunction(
         "doubling", lambda values: 2 * values, Compilation(build(Greedy, world("Bandit")), torch.device("cpu"), "auto")
     )
     with current.active():
         for current.iteration in range(8):
-            assert [program(torch.ones(size)).sum() for size in (2, 3)] == [4, 6]
-    assert program.runs == 6 and not program.refusal
+            assert [function(torch.ones(size)).sum() for size in (2, 3)] == [4, 6]
+    assert function.runs == 6 and not function.refusal

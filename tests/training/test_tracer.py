@@ -1,4 +1,4 @@
-"""What a recording accepts, and how it names what it does not."""
+"""What a trace accepts, and how it names what it does not."""
 
 import _thread
 import threading
@@ -16,8 +16,8 @@ CPU = torch.device("cpu")
 def test_views_of_one_storage_may_be_written_unless_they_overlap(second, is_refused):
     whole = torch.zeros(6)
     views = whole[:3], whole[second]
-    _, recording = trace_call(lambda _: [each.add_(1) for each in views], [], CPU)
-    assert bool(recording.refusal) == is_refused
+    _, trace = trace_call(lambda _: [each.add_(1) for each in views], [], CPU)
+    assert bool(trace.refusal) == is_refused
 
 
 def test_a_tensor_that_is_made_from_a_storage_is_refused():
