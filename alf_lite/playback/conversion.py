@@ -10,6 +10,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from alf_lite import nest
+from alf_lite.algorithm import Algorithm
 from alf_lite.data_structures import ACTION_MASK
 from alf_lite.environments.spaces import Leaf, assembler, leaves_of
 from alf_lite.errors import UserError, did_you_mean
@@ -17,7 +18,7 @@ from alf_lite.nest import Nest
 from alf_lite.specs import BoundedTensorSpec, TensorSpec
 
 
-def keys_not_needed(algorithm: Any, observation_spec: Nest) -> list[str]:
+def keys_not_needed(algorithm: Algorithm, observation_spec: Nest) -> list[str]:
     """The keys of a dict observation that the actor does not read."""
     keys = algorithm.actor_keys()
     if keys is None or not isinstance(observation_spec, dict):
@@ -43,21 +44,17 @@ class Conversion:
 
     def read(self, observation: Any, device: torch.device) -> tuple[Nest, tuple[int, ...], Tensor | None]:
         """The batched observation; its batch's shape, ``()`` for one; and one of its tensors, if it came as torch."""
-        given = {
-            leaf.name: _array(leaf, observation)
-            for leaf in self._observations
-            if not (leaf.keys and leaf.keys[0] in self._optional and leaf.keys[0] not in _keys_of(observation))
-        }
+        absent = [key for key in self._optional if not (isinstance(observation, Mapping) and key in observation)]
+        present = [leaf for leaf in self._observations if not (leaf.keys and leaf.keys[0] in absent)]
+        given = {leaf.name: _array(leaf, observation) for leaf in present}
         outer: tuple[int, ...] | None = None
-        for leaf in (each for each in self._observations if each.name in given):
+        for leaf in present:
             shape = tuple(given[leaf.name].shape)
             outer = shape[: max(0, len(shape) - len(leaf.shape))][:1] if outer is None else outer
             if shape != (*outer, *leaf.shape):
                 batch = "".join(f", {size}" for size in leaf.shape) or ","
-                wanted = f"{leaf.shape}, or (N{batch}) for a batch"
-                raise UserError(
-                    f"{leaf.name} has shape {shape}. It must be {wanted}{', like the rest' * (len(given) > 1)}."
-                )
+                wanted = f"{leaf.shape}, or (N{batch}) for a batch" + ", like the rest" * (len(given) > 1)
+                raise UserError(f"{leaf.name} has shape {shape}. It must be {wanted}.")
         size = outer[0] if outer else 1
         pairs = zip(self._observations, nest.flatten(self._specs), strict=True)
         leaves = [self._tensor(leaf, spec, given.get(leaf.name), size, device) for leaf, spec in pairs]
@@ -71,33 +68,25 @@ class Conversion:
         result = batch if outer else self._assemble(batch, 0)
         if not self._has_spaces:  # A spec may be a list or a namedtuple, which no space is.
             result = nest.pack_sequence_as(self._action_spec, nest.flatten(result))
-        return (
-            result
-            if like is None
-            else nest.map_structure(lambda each: torch.as_tensor(each, device=like.device), result)
-        )
+        if like is None:
+            return result
+        return nest.map_structure(lambda each: torch.as_tensor(each, device=like.device), result)
 
     def _tensor(self, leaf: Leaf, spec: TensorSpec, value: Any, size: int, device: torch.device) -> Tensor:
         if value is None:  # A transformer that does read it then spreads NaN, which is noticed.
-            return torch.full(
-                (size, *spec.shape), torch.nan if spec.is_continuous else 0, dtype=spec.dtype, device=device
-            )
+            blank = torch.nan if spec.is_continuous else 0
+            return torch.full((size, *spec.shape), blank, dtype=spec.dtype, device=device)
         given = value.detach() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
         tensor = given.to(device, spec.dtype, copy=True)
         if not (tensor.isfinite().all() if spec.is_continuous else (tensor == given.to(device)).all()):
-            raise UserError(
-                f"{leaf.name} must hold {'finite numbers' if spec.is_continuous else spec.dtype}, not {value}."
-            )
+            wanted = "finite numbers" if spec.is_continuous else spec.dtype
+            raise UserError(f"{leaf.name} must hold {wanted}, not {value}.")
         tensor = tensor.reshape(size, *spec.shape)
         if isinstance(spec, BoundedTensorSpec) and not spec.is_continuous:
             low, high = (bound.to(device) for bound in spec.bounds())
             if ((tensor < low) | (tensor > high)).any():
                 raise UserError(f"{leaf.name} must be from {low.tolist()} to {high.tolist()}, not {value}.")
         return tensor
-
-
-def _keys_of(observation: Any) -> Any:
-    return observation if isinstance(observation, Mapping) else ()
 
 
 def _array(leaf: Leaf, observation: Any) -> Any:

@@ -1,11 +1,11 @@
 """A policy, with its transformers and state, as one ONNX file."""
 
-import contextlib
 import copy
 import io
 import logging
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,8 @@ from alf_lite.system.seeds import ForkedGenerators
 from alf_lite.training.evaluation import run_episodes
 from alf_lite.training.rollout import PolicyRunner, RolloutStep
 
+_CHECKED_STEPS, _TOLERANCE = 200, 1e-5
+
 
 class RandomSteps(StoredSpecs):
     """Random observations to check an export on, where the run's environment is not at hand."""
@@ -45,10 +47,6 @@ class RandomSteps(StoredSpecs):
         observation, reward = nest.map_structure(lambda spec: spec.sample(size), (self.observation, self.reward))
         step_type, env_id = torch.full(size, kind, dtype=torch.int32), torch.arange(*size, dtype=torch.int32)
         return TimeStep(step_type, reward * bool(self._count), torch.ones(size), observation, action, env_id)
-
-
-_CHECKED_STEPS = 200
-_TOLERANCE = 1e-5
 
 
 class _Step(nn.Module):
@@ -77,7 +75,7 @@ class _Step(nn.Module):
     def needed(self, observation: Nest) -> Nest:
         """Without the keys that only a critic reads."""
         return (
-            {key: part for key, part in observation.items() if key not in self._unread} if self._unread else observation
+            {key: observation[key] for key in observation if key not in self._unread} if self._unread else observation
         )
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -85,22 +83,16 @@ class _Step(nn.Module):
         size = is_first.shape[0]
         if self._unread:
             observation |= nest.map_structure(lambda spec: spec.zeros().expand(size, *spec.shape), self._unread)
-        prev_action = nest.map_structure(
-            lambda given, own, clipped: torch.where(given == clipped, own, given),
-            executed,
-            chosen,
-            self._clipped(chosen),
-        )
-        last = reward, prev_action
+        is_own = nest.map_structure(torch.eq, executed, self._clipped(chosen))
+        last = reward, nest.map_structure(torch.where, is_own, chosen, executed)
         reward, prev_action = where(is_first, nest.map_structure(torch.zeros_like, last), last)
         step_type = torch.where(is_first, StepType.FIRST, StepType.MID).int()
         raw = TimeStep(step_type, reward, torch.ones(size), observation, prev_action, torch.arange(size).int())
         time_step, transform_state, state = self.acting.see(raw, states)
         step = self.acting.act(time_step, state)
         action = nest.map_structure(lambda own, like: own.to(like.dtype), step.output, chosen)
-        return tuple(
-            leaf.clone() for leaf in nest.flatten((self._clipped(action), transform_state, step.state, action))
-        )
+        outputs = self._clipped(action), transform_state, step.state, action
+        return tuple(leaf.clone() for leaf in nest.flatten(outputs))
 
     def _clipped(self, action: Nest) -> Nest:
         pairs = zip(nest.flatten(action), self._bounds, strict=True)
@@ -130,9 +122,8 @@ def export_onnx(algorithm: Algorithm, env: Any, path: Path) -> float:
         torch.manual_seed(0)
         step = _Step(algorithm, env).eval()
         model = _traced(step).SerializeToString()
-        difference = _difference_from_play(
-            runtime.InferenceSession(model, providers=["CPUExecutionProvider"]), step, env
-        )
+        session = runtime.InferenceSession(model, providers=["CPUExecutionProvider"])
+        difference = _difference_from_play(session, step, env)
     if not difference <= _TOLERANCE:
         raise UserError(
             f"the exported actions differ from play's by {difference:.2g}, so nothing was written. "
@@ -146,46 +137,36 @@ def export_onnx(algorithm: Algorithm, env: Any, path: Path) -> float:
 
 def _traced(step: _Step) -> Any:
     inputs = tuple(nest.flatten(step.example))
+    names: dict[str, Any] = {"input_names": step.input_names, "output_names": step.output_names}
     try:
-        with _tracing():
-            program = torch.onnx.export(
-                step,
-                inputs,
-                input_names=step.input_names,
-                output_names=step.output_names,
-                dynamic_shapes=(tuple({0: "batch"} for _ in inputs),),
-                dynamo=True,
-            )
+        with _tracing(), torch.no_grad():
+            shapes = tuple({0: "batch"} for _ in inputs)
+            exported = torch.onnx.export(step, inputs, dynamic_shapes=(shapes,), dynamo=True, **names)
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UserError(
             f"{step.algorithm.name}.predict_step cannot be exported ({cause}). It must be tensor operations that ONNX "
             "has, with no branch on their values. Otherwise pickle the policy."
         ) from error
-    assert program is not None
+    assert exported is not None
     # A policy that does not read its previous action needs no state for it.
-    graph, count = program.model.graph, len(step.action_leaves)
+    graph, count = exported.model.graph, len(step.action_leaves)
     for kept, following in list(zip(graph.inputs[-count:], graph.outputs[-count:], strict=True))[::-1]:
         if kept.uses():
             break
         graph.inputs.remove(kept)
         graph.outputs.remove(following)
-    return program.model_proto
+    return exported.model_proto
 
 
-@contextlib.contextmanager
+@contextmanager
 def _tracing() -> Iterator[None]:
     """Quiet, and without the checks of a distribution's arguments, which branch on values and cannot be traced."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    validates, quiet = torch.distributions.Distribution._validate_args, io.StringIO()
+    validates, quiet = Distribution._validate_args, io.StringIO()
     Distribution.set_default_validate_args(False)
     try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            contextlib.redirect_stdout(quiet),
-            contextlib.redirect_stderr(quiet),
-            torch.no_grad(),
-        ):
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(quiet), redirect_stderr(quiet):
             yield
     finally:
         Distribution.set_default_validate_args(validates)
@@ -201,12 +182,12 @@ def _difference_from_play(session: Any, step: _Step, env: Any) -> float:
     last = [leaf[:1].numpy().repeat(env.batch_size, 0) for leaf in nest.flatten((action, state))]
     differences = [0.0]
 
-    def compare(row: RolloutStep, playing: list[int]) -> None:
-        raw = row.raw
+    def compare(played: RolloutStep, playing: list[int]) -> None:
+        raw = played.raw
         given = [leaf.numpy(force=True) for leaf in nest.flatten((raw.is_first(), step.needed(raw.observation)))]
         feed = zip(step.input_names, [*given, *last[:count], raw.reward.numpy(force=True), *last[count:]], strict=False)
         last[:] = session.run(None, {name: value for name, value in feed if name in wanted})
-        for ours, leaf, chosen in zip(last, step.action_leaves, nest.flatten(row.policy_step.output), strict=False):
+        for ours, leaf, chosen in zip(last, step.action_leaves, nest.flatten(played.policy_step.output), strict=False):
             theirs = leaf.members(chosen.numpy()).astype(float)
             differences.append((abs(ours - theirs) / np.maximum(abs(theirs), 1)).max())
 

@@ -103,6 +103,8 @@ def play(
 
     Args:
         root_dir: the run folder, whose checkpoint is loaded into ``algorithm``.
+        env: the batch of environments to play in.
+        algorithm: one that is built as the run's was.
         checkpoint_step: an iteration, ``"latest"`` or ``"best"``.
         epsilon_greedy: the chance of sampling an action, and not taking the likeliest.
         num_episodes, num_steps: play ends at either of these; 0 is no limit.
@@ -110,7 +112,7 @@ def play(
         sleep_time_per_step: the seconds between frames in a window.
         record_file, render: record the first environment to this file, or else show it in a window. By default
             there is a window if there is a display.
-        future_steps: plot this many coming rewards and actions beside the picture, and any plan.
+        future_steps: plot this many coming rewards and actions beside the frame, and any plan.
         append_blank_frames: the black frames after each episode.
         render_prediction: draw the policy's distribution, action, value and info.
         ignored_parameter_prefixes: weights whose names start with one of these are not loaded.
@@ -134,11 +136,11 @@ def play(
     elif render and hasattr(env, "render"):
         viewer = WindowViewer(env, future_steps, append_blank_frames, render_prediction)
 
-    def observe(row: RolloutStep, playing: list[int]) -> None:
+    def observe(played: RolloutStep, playing: list[int]) -> None:
         if writer:
-            writer.add(row.raw, row.policy_step, playing)
+            writer.add(played.raw, played.policy_step, playing)
         if viewer and 0 in playing:
-            viewer.capture_frame(row.raw, row.policy_step, bool(row.raw.is_last()[0]))
+            viewer.capture_frame(played.raw, played.policy_step, bool(played.raw.is_last()[0]))
             if not record_file:
                 time.sleep(sleep_time_per_step)
 

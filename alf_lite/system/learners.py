@@ -64,9 +64,8 @@ class LearnerGroup:
         if self.size > 1 and parameters:
             parts = [(torch.zeros_like(each) if each.grad is None else each.grad).flatten() for each in parameters]
             present = parts[0].new_tensor([each.grad is not None for each in parameters])
-            *means, present = (self.total(torch.cat([*parts, present])) / self.size).split(
-                [*map(len, parts), len(parts)]
-            )
+            together = self.total(torch.cat([*parts, present])) / self.size
+            *means, present = together.split([*map(len, parts), len(parts)])
             for parameter, mean, used in zip(parameters, means, present.tolist(), strict=True):
                 parameter.grad = mean.view_as(parameter).to(parameter.dtype) if used else None
 
@@ -76,12 +75,13 @@ in_force = LearnerGroup()
 
 
 def batch_mean(values: Tensor, valid: Tensor) -> Tensor:
-    """The mean of ``values``, which may lack trailing rows, over the valid rows of all learners' batches.
+    """The mean of ``values``, over the valid time steps of all learners' batches.
 
     Each learner gets the same number, and a gradient whose average over learners is that mean's.
 
     Args:
-        values: ``[T, B]``, or fewer rows.
+        values: ``[T, B]``, which may lack the last time steps.
+        valid: ``[T, B]`` booleans, true for the time steps that count.
     """
     learners, valid = in_force, valid[: values.shape[0]]
     own, count = torch.where(valid, values, 0).sum(), valid.sum()
