@@ -70,8 +70,8 @@ def test_the_camera_follows_the_robot():
     env.reset(seed=0)
     world = env._batch.worlds[0]
     pybullet.resetBasePositionAndOrientation(world.body, (40, 7, 1.4), (0, 0, 0, 1), world.client)
-    picture = env.render().astype(int)
-    rows, columns = (picture[..., 0] > picture[..., 2] + 60).nonzero()
-    assert picture.shape == (480, 640, 3)
+    frame = env.render().astype(int)
+    rows, columns = (frame[..., 0] > frame[..., 2] + 60).nonzero()
+    assert frame.shape == (480, 640, 3)
     assert abs(np.median(columns) - 320) < 40 and np.ptp(rows) > 250
     env.close()

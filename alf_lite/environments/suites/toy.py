@@ -12,7 +12,7 @@ SPECS = {f"alf_lite/{name}-v0": EnvSpec(f"alf_lite/{name}-v0", f"{__name__}:{nam
 class Catch(gym.Env[Any, Any]):
     """Move a paddle left or right under a falling ball: +1 for a catch, -1 for a miss.
 
-    It observes the ball's column and row and the paddle's column; wrappers swap that for the picture.
+    It observes the ball's column and row and the paddle's column; wrappers swap that for the frame.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 8}  # noqa: RUF012

@@ -15,6 +15,8 @@ from alf_lite.environments.suites.bullet.world import STEP_SECONDS, Camera, Worl
 _TARGET_X = 1000.0
 _METADATA = {"render_modes": ["rgb_array"], "render_fps": 60}
 
+Info = dict[str, Any]
+
 
 class LocomotionVectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
     """``num_envs`` robots, each in its own world, with next-step reset."""
@@ -38,25 +40,23 @@ class LocomotionVectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         self._base_height, self._distance = np.zeros(num_envs), np.zeros(num_envs)
         self._steps, self._ended = np.zeros(num_envs, np.int64), np.ones(num_envs, bool)
 
-    def reset(
-        self, *, seed: int | Sequence[int] | None = None, options: Any = None
-    ) -> tuple[np.ndarray, dict[str, Any]]:
+    def reset(self, *, seed: int | Sequence[int] | None = None, options: Any = None) -> tuple[np.ndarray, Info]:
         if seed is not None:
             seeds = range(seed, seed + self.num_envs) if isinstance(seed, int) else seed
             self._generators = [np.random.default_rng(each) for each in seeds]
         self._ended[:] = True
         return self.step(np.zeros((self.num_envs, len(self._range)), np.float32))[0], {}
 
-    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, Info]:
         robot, starting = self._robot, self._ended
         torques = (self._torque_scale * np.minimum(np.maximum(actions, -1), 1)).tolist()
-        rows, contacts = [], []
+        readings, contacts = [], []
         for index, (world, starts) in enumerate(zip(self.worlds, starting.tolist(), strict=True)):
             contacts.append(self._start_episode(index) if starts else world.step(torques[index]))
-            rows.append(world.read())
+            readings.append(world.read())
             if starts:
-                self._base_height[index] = robot.base_height or rows[-1][2]
-        state = np.array(rows)
+                self._base_height[index] = robot.base_height or readings[-1][2]
+        state = np.array(readings)
 
         before = self._distance
         observation, joints = self._observe(state)
@@ -115,23 +115,21 @@ class LocomotionEnv(gym.Env[Any, Any]):
 
     def __init__(self, task: str, render_mode: str | None = None, width: int = 640, height: int = 480) -> None:
         self._batch = LocomotionVectorEnv(task, max_episode_steps=np.inf)
-        self.observation_space, self.action_space = (
-            self._batch.single_observation_space,
-            self._batch.single_action_space,
-        )
+        self.observation_space = self._batch.single_observation_space
+        self.action_space = self._batch.single_action_space
         self.render_mode, self.mirror_map = render_mode, self._batch.mirror_map
         self._camera = Camera(self._batch.worlds[0], width, height) if render_mode else None
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, Info]:
         super().reset(seed=seed)
         return self._batch.reset(seed=seed)[0][0], {}
 
-    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, Info]:
         observation, reward, terminated, _, info = self._batch.step(np.asarray(action)[None])
         return observation[0], float(reward[0]), bool(terminated[0]), False, info
 
     def render(self) -> Any:
-        return self._camera.picture() if self._camera else None
+        return self._camera.frame() if self._camera else None
 
     def close(self) -> None:
         self._batch.close()

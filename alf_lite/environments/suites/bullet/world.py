@@ -32,7 +32,7 @@ with _muted_stderr():  # pybullet prints its build time when it is imported.
 
 
 class World:
-    """``read`` returns a row of: the torso's position (3), roll, pitch and yaw (3) and velocity (3),
+    """``read`` returns a list of: the torso's position (3), roll, pitch and yaw (3) and velocity (3),
     the mean x and y of all parts (2), then the joints' positions, and then their speeds.
     """
 
@@ -118,15 +118,8 @@ class World:
         # The original tasks count the floor, at the origin, as a part.
         parts = len(links) + floats + 1
         angles, speeds, *_ = zip(*pybullet.getJointStates(body, self._joints, client), strict=True)
-        return [
-            *position,
-            *pybullet.getEulerFromQuaternion(orientation),
-            *velocity,
-            x / parts,
-            y / parts,
-            *angles,
-            *speeds,
-        ]
+        euler = pybullet.getEulerFromQuaternion(orientation)
+        return [*position, *euler, *velocity, x / parts, y / parts, *angles, *speeds]
 
     def link_frame(self, link: int) -> tuple[np.ndarray, np.ndarray]:
         """The origin and rotation matrix of the frame in which the model gives a link's shapes."""
@@ -150,7 +143,7 @@ _SKIN, _LEFT_SKIN = np.array([[240, 160, 70], [225, 105, 65]], np.float32)
 # The camera's right, down and forward in the world; it stands to the robot's right.
 _AXES = np.array([[1, 0, 0], [0, -np.sin(_PITCH), -np.cos(_PITCH)], [0, np.cos(_PITCH), -np.sin(_PITCH)]])
 
-Window = tuple[slice, slice]
+Region = tuple[slice, slice]
 
 
 class Capsule(NamedTuple):
@@ -176,42 +169,42 @@ class Camera:
         self._tiles = (haze * _HAZE + (1 - haze) * np.array([_LIGHT_TILE, _DARK_TILE])).astype(np.uint8).reshape(-1, 3)
         self._sky = np.linspace(_SKY, _HAZE, self._horizon).astype(np.uint8)[:, None].repeat(width, axis=1)
 
-    def picture(self) -> np.ndarray:
+    def frame(self) -> np.ndarray:
         """``[height, width, 3]`` bytes."""
-        frames = {link: self._world.link_frame(link) for link in {capsule.link for capsule in self._capsules}}
-        ends = [frames[link][0] + local @ frames[link][1].T for link, local, *_ in self._capsules]
+        poses = {link: self._world.link_frame(link) for link in {capsule.link for capsule in self._capsules}}
+        ends = [poses[link][0] + local @ poses[link][1].T for link, local, *_ in self._capsules]
         eye = ends[0].mean(axis=0) * [1, 1, 0] + self._offset
         row_parity = np.floor(self._floor_y + eye[1]).astype(np.int32)[:, None]
         tile = (np.floor(self._floor_x + np.float32(eye[0])).astype(np.int32) + row_parity) & 1
         floor = self._tiles.take(tile + 2 * np.arange(len(tile))[:, None], axis=0)
-        picture = np.concatenate([self._sky, floor])
+        frame = np.concatenate([self._sky, floor])
 
-        shadow = np.zeros(picture.shape[:2], np.float32)
+        shadow = np.zeros(frame.shape[:2], np.float32)
         for capsule, points in zip(self._capsules, ends, strict=True):
             on_floor = points - np.outer(points[:, 2] / _TOWARDS_SUN[2], _TOWARDS_SUN)
-            window, cover, *_ = self._outline(on_floor - eye, capsule.radius, flatten=0.4)
-            shadow[window] = np.maximum(shadow[window], cover)
+            region, cover, *_ = self._outline(on_floor - eye, capsule.radius, flatten=0.4)
+            shadow[region] = np.maximum(shadow[region], cover)
         shaded = shadow > 0
-        picture[shaded] = picture[shaded] * (1 - 0.35 * shadow[shaded])[:, None]
+        frame[shaded] = frame[shaded] * (1 - 0.35 * shadow[shaded])[:, None]
 
-        nearest = np.full(picture.shape[:2], np.inf, np.float32)
+        nearest = np.full(frame.shape[:2], np.inf, np.float32)
         sun = (_AXES @ _TOWARDS_SUN).astype(np.float32)
         for index in np.argsort([-points[:, 1].mean() for points in ends]):
             capsule = self._capsules[index]
-            window, cover, right, down, depth = self._outline(ends[index] - eye, capsule.radius)
+            region, cover, right, down, depth = self._outline(ends[index] - eye, capsule.radius)
             facing = np.sqrt(np.maximum(1 - right**2 - down**2, 0))
             depth = depth - facing * capsule.radius
-            seen = (cover > 0) & (depth < nearest[window])
+            seen = (cover > 0) & (depth < nearest[region])
             light = 0.45 + 0.55 * np.maximum(sun[0] * right + sun[1] * down - sun[2] * facing, 0)
             share = cover[seen][:, None]
-            picture[window][seen] = share * light[seen][:, None] * capsule.colour + (1 - share) * picture[window][seen]
-            np.copyto(nearest[window], depth, where=seen & (cover == 1))
-        return picture
+            frame[region][seen] = share * light[seen][:, None] * capsule.colour + (1 - share) * frame[region][seen]
+            np.copyto(nearest[region], depth, where=seen & (cover == 1))
+        return frame
 
     def _outline(
         self, ends: np.ndarray, radius: float, flatten: float = 1.0
-    ) -> tuple[Window, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """A capsule's window, and in it: coverage, offsets from its axis in radii, and the axis' depth."""
+    ) -> tuple[Region, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """A capsule's region, and in it: coverage, offsets from its axis in radii, and the axis' depth."""
         seen = ends @ _AXES.T
         depths = np.maximum(seen[:, 2], 0.2)
         points = self._focal * seen[:, :2] / depths[:, None] + self._size / 2
@@ -234,11 +227,8 @@ def _read_capsules(world: World) -> Iterator[Capsule]:
     for body in ElementTree.parse(world.model_path).iter("body"):
         name = body.attrib["name"]
         for geom in body.findall("geom"):
-            numbers = {
-                key: np.array(geom.attrib[key].split(), float)
-                for key in ("fromto", "pos", "size", "axisangle")
-                if key in geom.attrib
-            }
+            keys = geom.attrib.keys() & {"fromto", "pos", "size", "axisangle"}
+            numbers = {key: np.array(geom.attrib[key].split(), float) for key in keys}
             if "fromto" in numbers:
                 ends = numbers["fromto"].reshape(2, 3)
             else:
