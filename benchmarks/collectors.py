@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import pickle
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ import psutil
 from gymnasium.envs.classic_control import CartPoleEnv
 
 from alf_lite import Conf, RLTrainer, TrainerConfig
-from alf_lite.distributed.worker import pack, unpack
+from alf_lite.system.worker import pack
 from alf_lite.training.loop import loop_of
 
 CARTPOLE = "create_environment.env_name = 'CartPole-v1'"
@@ -105,8 +106,8 @@ def _costs_of(algorithm: Any) -> str:
 
     message = pack(collect())
     collecting = milliseconds(lambda: pack(collect()))
-    passing = milliseconds(lambda: (unpack(message), pack(algorithm.state_dict())))
-    training = milliseconds(lambda: algorithm.train_on(unpack(message)[0]))
+    passing = milliseconds(lambda: (pickle.loads(message), pack(algorithm.state_dict())))
+    training = milliseconds(lambda: algorithm.train_on(pickle.loads(message)[0]))
     return (
         f"unroll {len(message) / 1e3:,.0f} kB, weights {len(pack(algorithm.state_dict())) / 1e3:,.0f} kB; collect "
         f"{collecting:.1f} ms, pack and unpack {passing:.1f} ms, train {training:.1f} ms; one learner keeps up with "

@@ -5,7 +5,6 @@ import contextlib
 import logging
 import os
 from types import ModuleType
-from typing import Any
 
 from alf_lite.errors import UserError, WorkerLostError, import_extra
 from alf_lite.system.worker import EXIT_SECONDS, Answer, ProcessWorker, Worker, WorkerEnd
@@ -63,12 +62,11 @@ class RayWorker(Worker):
     def __init__(self, name: str, ray: ModuleType, reserved: dict[str, float]) -> None:
         super().__init__(name)
         self._ray = ray
-        self._actor = (
-            ray.remote(WorkerEnd).options(**{"num_cpus": 0, **reserved}, scheduling_strategy="SPREAD").remote()
-        )
+        options = {"num_cpus": 0, **reserved, "scheduling_strategy": "SPREAD"}
+        self._actor = ray.remote(WorkerEnd).options(**options).remote()
 
-    def send(self, method: str, *arguments: Any) -> None:
-        self._pending = self._actor.answer.remote(method, arguments)
+    def _send(self, method: str, packed: bytes) -> None:
+        self._pending = self._actor.answer.remote(method, packed)
 
     def close(self) -> None:
         with contextlib.suppress(self._ray.exceptions.RayError):

@@ -1,14 +1,12 @@
-"""Nests of tensors as bytes, between a run's own processes."""
+"""``CollectorProcess``: what a collector runs, whether the learner started it or it has joined."""
 
-import io
-import pickle
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from alf_lite.algorithm import Algorithm
 from alf_lite.config.trainer_config import TrainerConfig, changed
 from alf_lite.data_structures import BatchInfo, Experience
 from alf_lite.environments.access import Request, reach
@@ -19,47 +17,30 @@ from alf_lite.ops.sequences import select_rows
 from alf_lite.sources.base import Unroll, Window
 from alf_lite.system.learners import Share
 from alf_lite.system.seeds import derive_seeds, seed_generators
-from alf_lite.system.worker import Portable
 from alf_lite.training.building import build_algorithm
 from alf_lite.training.episodes import RolloutStats
 from alf_lite.training.loop import loop_of
 from alf_lite.training.model_changes import set_attributes
 
 
-def pack(value: Any) -> bytes:
-    """A pickle whose tensors travel as arrays: several times quicker than torch's way, and off any GPU."""
-    file = io.BytesIO()
-    pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
-    pickler.dispatch_table = {torch.Tensor: lambda tensor: (_tensor, (tensor.numpy(force=True),))}
-    pickler.dump(value)
-    return file.getvalue()
-
-
-unpack = pickle.loads
-
-
-def _tensor(array: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(array)
-
-
 class FirstPriorities:
-    """Takes one collector's unrolls in order, since a window can begin in the unroll before."""
+    """Takes one collector's unrolls in order, since a sequence can begin in the unroll before."""
 
-    def __init__(self, algorithm: Any, config: TrainerConfig) -> None:
+    def __init__(self, algorithm: Algorithm, config: TrainerConfig) -> None:
         self._algorithm, self._keeps_state = algorithm, config.use_rollout_state
         self._window = Window.of(config, algorithm)
         self._recent: list[Experience] = []
 
     @torch.no_grad()
     def __call__(self, experience: Experience) -> Tensor | None:
-        """For each replay window that ends in these rows, the priority that ``calc_loss`` gives it now."""
+        """For each replay sequence that ends in these time steps, the priority that ``calc_loss`` gives it now."""
         algorithm, size = self._algorithm, self._window.rows
-        rows = tensors.concat([*self._recent, experience], 0)
-        self._recent = [select_rows(rows, slice(max(0, len(rows.valid) + 1 - size), None))]
-        if len(rows.valid) < size:
+        steps = tensors.concat([*self._recent, experience], 0)
+        self._recent = [select_rows(steps, slice(max(0, len(steps.valid) + 1 - size), None))]
+        if len(steps.valid) < size:
             return None
-        # Each window becomes a column, ordered by its first row and then by environment.
-        batch = tensors.map_tensors(lambda leaf: leaf.unfold(0, size, 1).movedim(-1, 0).flatten(1, 2), rows)
+        # Each sequence becomes a column, ordered by its first time step and then by environment.
+        batch = tensors.map_tensors(lambda leaf: leaf.unfold(0, size, 1).movedim(-1, 0).flatten(1, 2), steps)
         batch = batch._replace(
             valid=self._window.trained(batch.valid.device) & ~batch.is_last(),
             state=batch.state if self._keeps_state else (),
@@ -80,24 +61,16 @@ def config_for_a_collector(config: TrainerConfig, device: str, model_version: in
 class CollectorProcess:
     """A batch of environments, and a copy of the algorithm with its transformers.
 
-    ``requests`` are those that the environments of a collector which died had been given.
+    ``requests`` are those that the run's other environments were given before this collector started.
     """
 
     def __init__(
-        self,
-        config: TrainerConfig,
-        share: Share,
-        seed: int,
-        for_replay: bool,
-        requests: Sequence[Request] = (),
+        self, config: TrainerConfig, share: Share, seed: int, for_replay: bool, requests: Sequence[Request] = ()
     ) -> None:
         torch.set_num_threads(1)
         env_seed, own_seed = derive_seeds(seed, 2)
-        self._config, self._for_replay, self._env = (
-            config,
-            for_replay,
-            make_environment(config, seed=env_seed, share=share),
-        )
+        self._config, self._for_replay = config, for_replay
+        self._env = make_environment(config, seed=env_seed, share=share)
         for request in requests:
             reach(self._env, request)
         seed_generators(own_seed)
@@ -106,26 +79,18 @@ class CollectorProcess:
         self.loop.run.share = share
         self._priorities = FirstPriorities(self._algorithm, config) if for_replay and config.priority_replay else None
 
-    def take(self, weights: Any, counters: dict[str, Any]) -> tuple[Unroll, RolloutStats, torch.Tensor | None]:
-        """One unroll, its counts and any first priorities. ``counters`` are the learner's, for schedules."""
+    def collect(self, weights: Any, counters: dict[str, Any]) -> tuple[Unroll, RolloutStats, Tensor | None]:
+        """One unroll, its stats and any first priorities. ``counters`` are the learner's, for schedules."""
         if weights is not None:
             self._algorithm.load_state_dict(weights)
         self.loop.run.load_state_dict(counters)
         set_attributes(self._algorithm, counters.get("attributes", {}))
         with self.loop.run.active(), without_regularizers(self._algorithm):
-            unroll, counts = self.loop.collect_for_training(self._config.unroll_length, False, not self._for_replay)
-            return unroll, counts, self._priorities(unroll.experience) if self._priorities else None
+            unroll, stats = self.loop.collect_for_training(self._config.unroll_length, False, not self._for_replay)
+            return unroll, stats, self._priorities(unroll.experience) if self._priorities else None
 
-    def answers(self, request: Request) -> list[Any]:
+    def reach(self, request: Request) -> list[Any]:
         return reach(self._env, request)
-
-    def collect(self, weights: bytes | None, counters: dict[str, Any]) -> bytes:
-        """``take``, for a worker."""
-        return pack(self.take(weights and unpack(weights), counters))
-
-    def reach(self, request: Request) -> Portable:
-        """``answers``, for a worker."""
-        return Portable(self.answers(request))
 
     def close(self) -> None:
         self._env.close()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 
 from alf_lite.environments.suites.isaac import IsaacLabAdapter
-from alf_lite.environments.suites.pettingzoo_games import ParallelEnvAdapter, TurnsAdapter
+from alf_lite.environments.suites.pettingzoo_games import GameAdapter
 from alf_lite.environments.vector.autoreset import AlreadyReset
 from alf_lite.errors import UserError, did_you_mean
 
@@ -41,9 +41,9 @@ def layers_of(env: Any) -> list[Any]:
     layers = [env]
     while isinstance(layers[-1], gym.Wrapper | gym.vector.VectorWrapper):
         layers.append(layers[-1].env)
-    if isinstance(layers[-1], ParallelEnvAdapter | TurnsAdapter):
+    if isinstance(layers[-1], GameAdapter):
         # PettingZoo's wrappers pass reads on to the innermost environment, but keep what is written.
-        inner = layers[-1].game if isinstance(layers[-1], TurnsAdapter) else layers[-1].parallel_env
+        inner = layers[-1].pettingzoo_env
         layers += [getattr(inner, "unwrapped", inner), inner]
     if isinstance(layers[-1], IsaacLabAdapter):
         simulator = layers[-1].simulator

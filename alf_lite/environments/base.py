@@ -14,8 +14,7 @@ __all__ = ["Environment", "MirrorMap"]
 class Environment(Protocol):
     """A batch of environments. Any object with these members works, whatever it inherits from.
 
-    It may also have ``render()``, which returns the first environment's ``[H, W, 3]`` picture, and a
-    ``mirror_map``.
+    It may also have ``render()``, which returns the first environment's ``[H, W, 3]`` frame, and a ``mirror_map``.
     """
 
     @property
@@ -39,7 +38,11 @@ class Environment(Protocol):
 
 
 def get_initial_time_step(env: Environment) -> TimeStep:
-    """Reset ``env`` and return its FIRST step."""
+    """Reset ``env`` and return its FIRST step.
+
+    Args:
+        env: a batch of environments.
+    """
     return env.reset()
 
 

@@ -72,7 +72,7 @@ def create_environment(
         info_keys: numbers of ``info`` to put in ``env_info``; NaN on a step that lacks one.
         seed: fixes every environment's random stream, and Python's, NumPy's and torch's own.
             By default it is drawn from torch's.
-        render_mode: ``"rgb_array"`` makes ``render()`` return the first environment's picture.
+        render_mode: ``"rgb_array"`` makes ``render()`` return the first environment's frame.
         batch_size: for evaluation and play: make this many, in the caller's process, cycling
             through ``env_kwargs``.
         addresses: ``host:port`` of environment servers, which take the place of the environment and its settings.
@@ -86,24 +86,16 @@ def create_environment(
         action_bounds: ``(low, high)`` for a ``Box`` action, in place of its infinite bounds. SAC and TD3 need them.
         model_version: that of the run. One that began under an older version keeps the environment that it had.
     """
-    counts_lives = lives_as_episodes and not batch_size
-    info_keys = [*dict.fromkeys([*info_keys, LIVES])] if counts_lives else info_keys
-
-    def finished(env: Any) -> Any:
-        if isinstance(env, BatchedEnvironment) and not batch_size and model_version >= 3:
-            env.check_rounding()
-        if counts_lives:
-            if not (isinstance(env, BatchedEnvironment) and LIVES in env.description.info_keys):
-                env.close()
-                raise UserError(
-                    f"lives_as_episodes needs a Gymnasium environment of arrays, with {LIVES!r} in its info."
-                )
-            env.count_lives()
-        return env
-
     seed = int(torch.randint(2**31, ())) if seed is None else seed
     copying.reseed_arrived(seed)
-    short_episode_share = 0.0 if batch_size else short_episode_share
+    # What a function that makes environments gets, if it has parameters of these names.
+    offers = {"seed": seed, "batch_size": batch_size, "share": share, "render_mode": render_mode}
+    if inspect.unwrap(getattr(env_name, "func", env_name)) is inspect.unwrap(create_environment):
+        return env_name(**{key: each for key, each in offers.items() if each is not None}, model_version=model_version)
+    if batch_size:  # Evaluation and play see whole episodes.
+        lives_as_episodes, short_episode_share = False, 0.0
+    info_keys = [*dict.fromkeys([*info_keys, LIVES])] if lives_as_episodes else info_keys
+    finished = functools.partial(_finished, not batch_size and model_version >= 3, lives_as_episodes)
     if servers := _servers(addresses, eval_addresses, batch_size, share):
         _refuse_short_episodes(short_episode_share, "an environment behind a server")
         connect = functools.partial(RemoteShard, servers, _seeds(seed, len(servers)), RemoteOptions())
@@ -122,61 +114,65 @@ def create_environment(
     if count > _MOST_ENVIRONMENTS or processes > _MOST_WORKERS:
         raise UserError(f"the limits are {_MOST_ENVIRONMENTS} environments and {_MOST_WORKERS} workers.")
 
-    offers = {"num_envs": count, "seed": seed, "batch_size": batch_size, "share": share, "render_mode": render_mode}
-    found = resolve.resolve(env_name, kwargs[0], offers)
+    found = resolve.resolve(env_name, kwargs[0], {**offers, "num_envs": count})
     if isinstance(found, BatchedEnvironment):  # Another call of this function made it, under the same bindings.
         return found
     if not isinstance(found, EnvSpec) or found.entry_point is None or console_games.is_atari(found):
         _refuse_short_episodes(short_episode_share, str(getattr(found, "id", found)))
-    recipe = ShardFactory(
-        found, max_episode_steps, gym_env_wrappers, info_keys, render_mode, action_bounds, model_version
-    )
+    options = max_episode_steps, gym_env_wrappers, info_keys, render_mode, action_bounds, model_version
+    factory = ShardFactory(found, *options)
     if not isinstance(found, EnvSpec):
         refuse_options_of_one(f"{found} is a batch", gym_env_wrappers, max_episode_steps, len(kwargs) > 1)
         if not isinstance(found, gym.vector.VectorEnv):
             if action_bounds:
                 raise UserError(f"action_bounds cannot be used with {found}. Put the bounds in its action_spec.")
             return finished(found)
-        return finished(_from_vector(recipe.finished(found), seed, info_keys))
-    if isinstance(found, resolve.Sole):
+        return finished(_from_vector(factory.finished(found), seed, info_keys))
+    if isinstance(found.entry_point, resolve.Factory) and found.entry_point.is_sole:
         count, processes, num_workers = 1, 1, 0
     if found.entry_point == console_games.ENTRY_POINT:  # A process can hold only one emulator.
         processes = num_workers = count
+    kwargs, seeds = [kwargs[index % len(kwargs)] for index in range(count)], _seeds(seed, count)
     if found.entry_point is None and processes == 1 and not num_workers:
-        vector = recipe.make_vector([kwargs[i % len(kwargs)] for i in range(count)])
-        return finished(_from_vector(vector, seed, info_keys))
-    seeds = _seeds(seed, count)
+        return finished(_from_vector(factory.make_vector(kwargs), seed, info_keys))
     edges = [count * index // processes for index in range(processes + 1)]
     is_short = np.diff(np.floor(np.arange(count + 1) * short_episode_share)) > 0  # Spread evenly, and never the first.
     caps = [short_episode_steps if each else None for each in is_short]
-
-    def shard_of(rows: range) -> Callable[[], Any]:
-        own = [kwargs[i % len(kwargs)] for i in rows], [seeds[i] for i in rows], [caps[i] for i in rows]
-        return functools.partial(recipe.make_shard, *own)
-
-    shards = [(rows, shard_of(rows)) for rows in itertools.starmap(range, itertools.pairwise(edges))]
+    shards = [
+        (range(low, high), functools.partial(factory.make_shard, kwargs[low:high], seeds[low:high], caps[low:high]))
+        for low, high in itertools.pairwise(edges)
+    ]
     env = BatchedEnvironment(shards, step_in_caller=not num_workers)
-    env.unreported, env.time_limit = frozenset(is_short.nonzero()[0].tolist()), recipe.time_limit
+    env.unreported, env.time_limit = frozenset(is_short.nonzero()[0].tolist()), factory.time_limit
     return finished(env)
 
 
-def _refuse_short_episodes(share: float, name: str) -> None:
-    if share:
-        raise UserError(f"short_episode_share cannot be used with {name}, whose time limit is not ours to set.")
-
-
 def make_environment(config: TrainerConfig, **options: Any) -> Any:
-    """A batch from ``config.environment_ctor``, or else from the conf; ``options`` are ``create_environment``'s."""
-    ctor = create_environment if config.environment_ctor is None else config.environment_ctor
-    is_ours = inspect.unwrap(getattr(ctor, "func", ctor)) is inspect.unwrap(create_environment)
-    options["model_version"] = model_version_of(config)
-    return ctor(**options) if is_ours else create_environment(ctor, **options)
+    """A run's batch. ``config.environment_ctor``, if it is set, takes the place of the conf's ``env_name``."""
+    named = {} if config.environment_ctor is None else {"env_name": config.environment_ctor}
+    return create_environment(**named, **options, model_version=model_version_of(config))
 
 
 def has_no_environment(config: TrainerConfig) -> bool:
     """Whether the conf names no environment, and nothing else gives one."""
     bound = gin.get_bindings(create_environment, resolve_references=False)
     return config.environment_ctor is None and bound.get("env_name") is None and not bound.get("addresses")
+
+
+def _finished(checks_rounding: bool, counts_lives: bool, env: Any) -> Any:
+    if checks_rounding and isinstance(env, BatchedEnvironment):
+        env.check_rounding()
+    if counts_lives:
+        if not (isinstance(env, BatchedEnvironment) and LIVES in env.description.info_keys):
+            env.close()
+            raise UserError(f"lives_as_episodes needs a Gymnasium environment of arrays, with {LIVES!r} in its info.")
+        env.count_lives()
+    return env
+
+
+def _refuse_short_episodes(share: float, name: str) -> None:
+    if share:
+        raise UserError(f"short_episode_share cannot be used with {name}, whose time limit is not ours to set.")
 
 
 def _from_vector(env: Any, seed: int, info_keys: Sequence[str]) -> Any:
@@ -192,7 +188,7 @@ def _from_vector(env: Any, seed: int, info_keys: Sequence[str]) -> Any:
     first = [] if seed_each else nest.flatten(env.first[0])
     if first and isinstance(first[0], torch.Tensor):
         return TensorBatch(env, first[0].device, seeds[0], info_keys)
-    shard = functools.partial(VectorShard, lambda: env, seeds, info_keys, seed_each)
+    shard = functools.partial(VectorShard, env, seeds, info_keys, seed_each)
     return BatchedEnvironment([(range(env.num_envs), shard)], step_in_caller=True)
 
 

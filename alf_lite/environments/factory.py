@@ -11,10 +11,10 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from alf_lite.environments import resolve
 from alf_lite.environments.access import layers_of
-from alf_lite.environments.boundary import with_masks_from_infos
 from alf_lite.environments.suites import bullet, console_games
 from alf_lite.environments.vector import autoreset
 from alf_lite.environments.vector.shards import ListShard, Shard, VectorShard
+from alf_lite.environments.wrappers import with_masks_from_infos
 from alf_lite.errors import UserError
 from alf_lite.system import copying
 
@@ -28,26 +28,6 @@ _REWARDS = (
 )
 # Gymnasium's wrappers, and those written after them or after Stable-Baselines3's, keep the statistics by these names.
 _FAULTS = {"obs_rms": _OBSERVATIONS, "return_rms": _REWARDS, "ret_rms": _REWARDS}
-
-
-def refuse_running_statistics(env: Any) -> None:
-    """Statistics that are frozen are a fixed part of the task, and pass."""
-    while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
-        if getattr(env, "update_running_mean", True):
-            for name in filter(vars(env).__contains__, _FAULTS):
-                raise UserError(f"the wrapper {type(env).__name__} {_FAULTS[name]}")
-        env = env.env
-    if isinstance(env, gym.vector.SyncVectorEnv):
-        for each in env.envs:
-            refuse_running_statistics(each)
-    if isinstance(env, gym.vector.AsyncVectorEnv):
-        for name, fault in _FAULTS.items():
-            if any(env.call("has_wrapper_attr", name)):
-                raise UserError(f"a wrapper inside {env} {fault}")
-
-
-Kwargs = Mapping[str, Any]
-
 # Vector entry points that are the same task as the single environment: whether each takes a seed per
 # environment, and the smallest batch on which it is the faster.
 _NATIVE = {
@@ -55,6 +35,8 @@ _NATIVE = {
     bullet.VECTOR_ENTRY_POINT: (True, 1),
 }
 _NO_LIMIT = 2**31 - 1
+
+Kwargs = Mapping[str, Any]
 
 
 @dataclasses.dataclass
@@ -80,19 +62,16 @@ class ShardFactory:
         limits = [min(self.time_limit or _NO_LIMIT, cap) if cap else self.time_limit for cap in caps]
         alike = not (self.wrappers or self.action_bounds) and all(each is kwargs[0] for each in kwargs)
         if self.spec.entry_point is None:
-            return VectorShard(lambda: self.make_vector(kwargs), seeds, self.info_keys, seed_each=False)
+            return VectorShard(self.make_vector(kwargs), seeds, self.info_keys, seed_each=False)
         if console_games.is_atari(self.spec) and alike:
-            make: Any = functools.partial(
-                console_games.AtariVectorEnv, self.spec, len(seeds), self.time_limit, self.render_mode
-            )
-            return VectorShard(functools.partial(make, **kwargs[0]), seeds, self.info_keys, seed_each=True)
+            games = console_games.AtariVectorEnv(self.spec, len(seeds), self.time_limit, self.render_mode, **kwargs[0])
+            return VectorShard(games, seeds, self.info_keys, seed_each=True)
         entry_point = str(self.spec.vector_entry_point)
         seed_each, smallest = _NATIVE.get(entry_point, (False, _NO_LIMIT))
         if len(seeds) >= smallest and alike and not (kwargs[0] or self.render_mode):
             limit = np.array([each or _NO_LIMIT for each in limits]) if any(caps) else self.time_limit or _NO_LIMIT
-            arguments = {"num_envs": len(seeds), "max_episode_steps": limit, **self.spec.kwargs}
-            make = functools.partial(load_env_creator(entry_point), **arguments)
-            return VectorShard(make, seeds, self.info_keys, seed_each)
+            vector = load_env_creator(entry_point)(num_envs=len(seeds), max_episode_steps=limit, **self.spec.kwargs)
+            return VectorShard(vector, seeds, self.info_keys, seed_each)
         makers = [functools.partial(self._make_one, *each) for each in zip(kwargs, limits, strict=True)]
         return ListShard(makers, seeds, self.info_keys)
 
@@ -120,10 +99,8 @@ class ShardFactory:
 
     def _make_one(self, kwargs: Kwargs, limit: int | None) -> gym.Env[Any, Any]:
         rendering = {"render_mode": self.render_mode} if self.render_mode else {}
-        if self.max_episode_steps is not None and console_games.is_atari(
-            self.spec
-        ):  # The emulator has a limit of its own.
-            kwargs = {"max_num_frames_per_episode": None, **kwargs}
+        if self.max_episode_steps is not None and console_games.is_atari(self.spec):
+            kwargs = {"max_num_frames_per_episode": None, **kwargs}  # The emulator has a limit of its own.
         env = resolve.make(self.spec, **{"max_episode_steps": limit or -1, **kwargs, **rendering})
         if self.max_episode_steps is not None and isinstance(self.spec.entry_point, resolve.Factory):
             for layer in layers_of(env)[bool(limit) :]:  # Ours takes the place of a limit that it was made with.
@@ -134,6 +111,22 @@ class ShardFactory:
         for wrap in self.wrappers:
             env = wrap(env)
         return self.finished(with_masks_from_infos(env) if self.model_version >= 3 else env)
+
+
+def refuse_running_statistics(env: Any) -> None:
+    """Statistics that are frozen are a fixed part of the task, and pass."""
+    while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+        if getattr(env, "update_running_mean", True):
+            for name in filter(vars(env).__contains__, _FAULTS):
+                raise UserError(f"the wrapper {type(env).__name__} {_FAULTS[name]}")
+        env = env.env
+    if isinstance(env, gym.vector.SyncVectorEnv):
+        for each in env.envs:
+            refuse_running_statistics(each)
+    if isinstance(env, gym.vector.AsyncVectorEnv):
+        for name, fault in _FAULTS.items():
+            if any(env.call("has_wrapper_attr", name)):
+                raise UserError(f"a wrapper inside {env} {fault}")
 
 
 def refuse_options_of_one(reason: str, wrappers: Sequence[Any], time_limit: int | None, kwargs_differ: bool) -> None:

@@ -1,6 +1,7 @@
 """From whatever names an environment, an id, a class, a function or an instance, to what a batch is made from."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import inspect
@@ -29,11 +30,24 @@ _FAMILIES = (
     (r"dm_control/.*", "shimmy", "dm-control"),
     (r".*BulletEnv-v0", "pybullet_envs_gymnasium", "bullet-reference"),
 )
+_BATCH_MEMBERS = ("batch_size", "observation_spec", "action_spec", "reward_spec", "reset", "step")
 _EXTRAS = {"pettingzoo": "multiagent", "mpe2": "multiagent"} | {module: extra for _, module, extra in _FAMILIES}
 
 
-class Factory(functools.partial[gym.Env[Any, Any]]):
-    """The entry point of an environment that was not registered."""
+@dataclasses.dataclass
+class Factory:
+    """The entry point of an environment that was not registered. One that takes no render mode may have set its own."""
+
+    make: Callable[..., Any]
+    takes_render_mode: bool = False
+    #: Whether ``make`` always gives the user's one instance, which cannot be copied and is never closed.
+    is_sole: bool = False
+
+    def __call__(self, render_mode: str | None = None, **kwargs: Any) -> gym.Env[Any, Any]:
+        env = self.make(**kwargs, **{"render_mode": render_mode} if render_mode and self.takes_render_mode else {})
+        if not isinstance(env, gym.Env):
+            env = (TurnsAdapter if hasattr(env, "agent_iter") else ParallelEnvAdapter)(env, render_mode)
+        return _LeftOpen(env) if self.is_sole else env
 
 
 def find_spec(env_name: str) -> Any:
@@ -122,13 +136,6 @@ def _import_named(module: str, env_name: str) -> ModuleType:
         raise UserError(f"environment {env_name!r} needs the module {module!r}, which cannot be found.{hint}") from None
 
 
-_BATCH_MEMBERS = ("batch_size", "observation_spec", "action_spec", "reward_spec", "reset", "step")
-
-
-class Sole(EnvSpec):
-    """The spec of one Gymnasium environment that cannot be copied."""
-
-
 def resolve(given: Any, kwargs: Mapping[str, Any], offers: Mapping[str, Any]) -> Any:
     """An ``EnvSpec`` to make many from, a Gymnasium vector environment, or a batch of our own protocol.
 
@@ -139,7 +146,7 @@ def resolve(given: Any, kwargs: Mapping[str, Any], offers: Mapping[str, Any]) ->
         return given
     name = getattr(given, "__name__", type(given).__name__)
     if isinstance(given, type) and issubclass(given, gym.Env) and not has_isaac_api(given):
-        return EnvSpec(_as_id(name), Factory(given))
+        return EnvSpec(_as_id(name), Factory(given, takes_render_mode=True))
     if isinstance(given, type) and issubclass(given, gym.vector.VectorEnv):
         return EnvSpec(_as_id(name), vector_entry_point=functools.partial(given))
     if isinstance(given, type) or (callable(given) and not hasattr(given, "step")):
@@ -160,29 +167,24 @@ def _from_factory(factory: Callable[..., Any], name: str, kwargs: Mapping[str, A
     if not _is_single(made, name):
         return made
     getattr(made, "close", lambda: None)()
-    make = factory if takes_render_mode(factory) else functools.partial(_without_render_mode, factory)
-    return EnvSpec(_as_id(name), Factory(make) if isinstance(made, gym.Env) else Factory(_adapter_for(made), make))
-
-
-def _without_render_mode(factory: Callable[..., Any], render_mode: str | None = None, **kwargs: Any) -> Any:
-    """A factory that takes none may have set its own."""
-    return factory(**kwargs)
+    return EnvSpec(_as_id(name), Factory(factory, takes_render_mode(factory)))
 
 
 def _from_instance(env: Any, name: str, count: int, needs_copy: bool) -> Any:
     """The caller keeps its instance, which is never closed. Evaluation ``needs_copy``, or it would end episodes."""
     is_single = _is_single(env, name)
     if not (is_single or needs_copy):
-        return _borrowed(env)
+        return _VectorLeftOpen(without_pauses(env)) if isinstance(env, gym.vector.VectorEnv) else _Borrowed(env)
     if not (reason := why_not_copyable(env)):
-        return EnvSpec(_as_id(name), Factory(_copy_of, env)) if is_single else independent_copy(env)
+        copy = functools.partial(independent_copy, env)
+        return EnvSpec(_as_id(name), Factory(copy)) if is_single else copy()
     if needs_copy or count > 1:
         wanted = "evaluation needs a second environment" if needs_copy else f"the batch needs {count} environments"
         other = "" if needs_copy else ", or set create_environment.num_parallel_environments = 1"
         raise UserError(
             f"{wanted}, but {env} cannot be copied ({reason}). Give its class or a function that makes one{other}."
         )
-    return Sole(_as_id(name), Factory(_lent, env))
+    return EnvSpec(_as_id(name), Factory(lambda: env, is_sole=True))
 
 
 def _is_single(env: Any, name: str) -> bool:
@@ -202,26 +204,6 @@ def _is_single(env: Any, name: str) -> bool:
     )
 
 
-def _copy_of(env: Any, render_mode: str | None = None) -> gym.Env[Any, Any]:
-    return _as_gymnasium(independent_copy(env))
-
-
-def _lent(env: Any, render_mode: str | None = None) -> gym.Env[Any, Any]:
-    return _LeftOpen(_as_gymnasium(env))
-
-
-def _borrowed(batch: Any) -> Any:
-    return _VectorLeftOpen(without_pauses(batch)) if isinstance(batch, gym.vector.VectorEnv) else _Borrowed(batch)
-
-
-def _as_gymnasium(env: Any) -> gym.Env[Any, Any]:
-    return env if isinstance(env, gym.Env) else _adapter_for(env)(lambda: env)
-
-
-def _adapter_for(env: Any) -> Callable[..., gym.Env[Any, Any]]:
-    return TurnsAdapter if hasattr(env, "agent_iter") else ParallelEnvAdapter
-
-
 def _as_id(name: str) -> str:
     return "".join(filter(str.isalnum, name)) or "Environment"
 
@@ -237,8 +219,6 @@ class _VectorLeftOpen(gym.vector.VectorWrapper):
 
 
 class _Borrowed:
-    """A batch that its owner closes."""
-
     def __init__(self, env: Any) -> None:
         vars(self)["_env"] = env
 
@@ -252,4 +232,4 @@ class _Borrowed:
         return dir(self._env)
 
     def close(self) -> None:
-        pass
+        """Its owner closes it."""

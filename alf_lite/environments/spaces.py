@@ -49,9 +49,9 @@ class RoundingCheck:
         """Returns itself while it wants more, and raises ``UserError`` if float32 is too coarse."""
         if values.dtype != np.float64 or not self._size:
             return None
-        rows = values.reshape(-1, self._size)
-        self._low, self._high = np.fmin(self._low, rows.min(0)), np.fmax(self._high, rows.max(0))
-        self._left -= len(rows)
+        seen = values.reshape(-1, self._size)
+        self._low, self._high = np.fmin(self._low, seen.min(0)), np.fmax(self._high, seen.max(0))
+        self._left -= len(seen)
         if self._left > 0:
             return self
         with np.errstate(all="ignore"):

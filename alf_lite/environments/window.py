@@ -1,4 +1,4 @@
-"""``Window``: shows pictures on the screen. ``Rendering`` gives a batch its ``render``."""
+"""``Window``: shows frames on the screen."""
 
 import os
 import sys
@@ -6,11 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from alf_lite.errors import UserError
-
 
 class Window:
-    """It opens with the first picture. Closing it on the screen raises ``KeyboardInterrupt``."""
+    """It opens with the first frame. Closing it on the screen raises ``KeyboardInterrupt``."""
 
     _window: Any = None
 
@@ -31,34 +29,6 @@ class Window:
         if self._window:
             self._window.destroy()
         self._window = None
-
-
-class Rendering:
-    _window: Window | None = None
-
-    def render(self, mode: str | None = None) -> Any:
-        """The first environment's picture, which the ``mode`` ``"human"`` shows in a window instead.
-
-        With no ``mode``, a batch that was made without a ``render_mode`` returns ``None``.
-        """
-        if mode not in (None, "rgb_array", "human"):
-            raise UserError(f"render's mode must be 'rgb_array' or 'human', not {mode!r}.")
-        if mode == "human" and not can_open_window():
-            raise UserError("there is no display for a window. Use the mode 'rgb_array'.")
-        picture = self._picture()
-        if picture is None and mode:
-            raise UserError("this batch has no pictures. Make it with create_environment.render_mode = 'rgb_array'.")
-        if picture is None or mode != "human":
-            return picture
-        self._window = self._window or Window()
-        return self._window.show(picture)
-
-    def close(self) -> None:
-        if self._window:
-            self._window.close()
-
-    def _picture(self) -> np.ndarray | None:
-        raise NotImplementedError
 
 
 def has_display() -> bool:

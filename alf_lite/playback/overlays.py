@@ -22,6 +22,7 @@ BACKGROUND = (24, 27, 33)
 _LEFT, _TOP, _RIGHT, _BOTTOM = 42, 20, WIDTH - 8, HEIGHT - 8
 _TEXT, _GRID, _CHOSEN = (222, 226, 232), (66, 72, 84), (255, 176, 64)
 _SERIES = [(96, 170, 255), (110, 214, 150), (240, 120, 130), (200, 150, 255), (240, 214, 100), (100, 220, 226)]
+_CURVE_LENGTH, _SMALLEST_IMAGE, _SPREAD_SAMPLES = 200, 4, 256
 
 
 class _Plot:
@@ -69,9 +70,7 @@ def bars(title: str, values: np.ndarray, chosen: int | None = None) -> Image.Ima
 def spreads(title: str, low: np.ndarray, high: np.ndarray, marks: np.ndarray) -> Image.Image:
     """A bar from ``low`` to ``high`` for each dimension, with a mark across it."""
     plot = _Plot(title, np.concatenate([low, high, marks, [-1, 1]]))
-    for (left, right), bottom, top, mark in zip(
-        plot.slots(len(low)), plot.y(low), plot.y(high), plot.y(marks), strict=True
-    ):
+    for (left, right), bottom, top, mark in zip(plot.slots(len(low)), *map(plot.y, (low, high, marks)), strict=True):
         plot.pen.rectangle((left, top, right, bottom), _SERIES[0])
         plot.pen.line((left - 1, mark, right + 1, mark), _CHOSEN, 3)
     return plot.image
@@ -98,15 +97,10 @@ def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
     return ImageFont.load_default(11)
 
 
-_CURVE_LENGTH = 200
-_SMALLEST_IMAGE = 4
-_SPREAD_SAMPLES = 256
-
-
 class Moment(NamedTuple):
-    """A picture, with copies of the first environment's reward, actions and policy info."""
+    """A frame, with copies of the first environment's reward, actions and policy info."""
 
-    picture: np.ndarray
+    frame: np.ndarray
     reward: np.ndarray
     actions: list[tuple[str, np.ndarray]]
     info: list[tuple[str, Any]]
@@ -114,7 +108,7 @@ class Moment(NamedTuple):
     plan: Sequence[tuple[str, np.ndarray]] = ()
 
     @classmethod
-    def of(cls, picture: np.ndarray, time_step: TimeStep | None, policy_step: AlgStep | None) -> "Moment":
+    def of(cls, frame: np.ndarray, time_step: TimeStep | None, policy_step: AlgStep | None) -> "Moment":
         def first(leaf: torch.Tensor) -> torch.Tensor:
             return (leaf[:1] if leaf.ndim else leaf[None]).detach().clone()
 
@@ -124,28 +118,25 @@ class Moment(NamedTuple):
         planned = dict(nest.flatten_with_paths(nest.get_field(info, PLAN), PLAN))
         rest = [(path or "info", leaf) for path, leaf in nest.flatten_with_paths(info) if path not in planned]
         plan = [(path, np.atleast_1d(leaf[0].numpy(force=True))) for path, leaf in planned.items()]
-        return cls(picture, reward, actions, rest, [(path, each.reshape(len(each), -1)) for path, each in plan])
+        return cls(frame, reward, actions, rest, [(path, each.reshape(len(each), -1)) for path, each in plan])
 
 
 class Overlay:
     def __init__(self, render_prediction: bool, future_steps: int) -> None:
         self._render_prediction, self._future_steps = render_prediction, future_steps
-        self._curves: dict[str, collections.deque[float]] = collections.defaultdict(
-            lambda: collections.deque(maxlen=_CURVE_LENGTH)
-        )
+        self._curves: dict[str, collections.deque[float]] = {}
 
     def end_episode(self) -> None:
         self._curves.clear()
 
     def draw(self, moment: Moment, future: Sequence[Moment]) -> np.ndarray:
-        """The picture, with panels in columns to its right."""
-        drawn = (self._prediction(moment) if self._render_prediction else []) + (
-            self._future(moment, future) if self._future_steps else []
-        )
-        height, width, _ = moment.picture.shape
+        """The frame, with panels in columns to its right."""
+        drawn = self._prediction(moment) if self._render_prediction else []
+        drawn += self._future(moment, future) if self._future_steps else []
+        height, width, _ = moment.frame.shape
         rows = max(2, height // HEIGHT)
         canvas = Image.new("RGB", (width + WIDTH * -(-len(drawn) // rows), max(height, rows * HEIGHT)), BACKGROUND)
-        canvas.paste(Image.fromarray(moment.picture))
+        canvas.paste(Image.fromarray(moment.frame))
         for index, panel in enumerate(drawn):
             canvas.paste(panel, (width + index // rows * WIDTH, index % rows * HEIGHT))
         return np.asarray(canvas)
@@ -153,23 +144,18 @@ class Overlay:
     def _prediction(self, moment: Moment) -> list[Image.Image]:
         policies = [(path, leaf) for path, leaf in moment.info if isinstance(leaf, td.Distribution)]
         shapes = [(each.batch_shape + each.event_shape)[1:] for _, each in policies]
-        if shapes == [action.shape for _, action in moment.actions]:
-            drawn = [
-                _distribution(path, each, action)
-                for (path, each), (_, action) in zip(policies, moment.actions, strict=True)
-            ]
-        else:
-            drawn = [_distribution(path, each, None) for path, each in policies] + [
-                self._value(path, action) for path, action in moment.actions
-            ]
-        return drawn + [
-            self._value(path, leaf[0].numpy(force=True)) for path, leaf in moment.info if isinstance(leaf, torch.Tensor)
-        ]
+        values = [(path, leaf[0].numpy(force=True)) for path, leaf in moment.info if isinstance(leaf, torch.Tensor)]
+        marks: list[Any] = [action for _, action in moment.actions]
+        if shapes != [action.shape for action in marks]:  # The actions then get panels of their own.
+            marks, values = [None] * len(policies), moment.actions + values
+        drawn = [_distribution(path, each, mark) for (path, each), mark in zip(policies, marks, strict=True)]
+        return drawn + [self._value(path, value) for path, value in values]
 
     def _value(self, name: str, value: np.ndarray) -> Image.Image:
         if value.size == 1:
-            self._curves[name].append(float(value.item()))
-            return curves(f"{name} {value.item():.4g}", np.array(self._curves[name])[:, None], _CURVE_LENGTH)
+            curve = self._curves.setdefault(name, collections.deque(maxlen=_CURVE_LENGTH))
+            curve.append(float(value.item()))
+            return curves(f"{name} {value.item():.4g}", np.array(curve)[:, None], _CURVE_LENGTH)
         if value.ndim in (2, 3) and sorted(value.shape)[-2] >= _SMALLEST_IMAGE:
             return image(name, value)
         return bars(name, value.flatten().astype(float))
@@ -179,23 +165,17 @@ class Overlay:
         rewards = np.array([each.reward.flatten() for each in future]).reshape(len(future), moment.reward.size)
         acted = itertools.islice([moment, *future], len(future))
         size = sum(action.size for _, action in moment.actions)
-        actions = np.array([[value for _, action in each.actions for value in action.flat] for each in acted]).reshape(
-            len(future), size
-        )
-        return [
-            curves("coming rewards", rewards, self._future_steps),
-            curves("coming actions", actions, self._future_steps),
-            *(curves(name, lines, self._future_steps) for name, lines in moment.plan),
-        ]
+        actions = np.array([[value for _, action in each.actions for value in action.flat] for each in acted])
+        plots = [("coming rewards", rewards), ("coming actions", actions.reshape(len(future), size)), *moment.plan]
+        return [curves(title, lines, self._future_steps) for title, lines in plots]
 
 
 def _distribution(name: str, distribution: td.Distribution, action: np.ndarray | None) -> Image.Image:
     """Bars for one categorical; otherwise each dimension's mode and middle 68%. The action is marked."""
     if isinstance(distribution, td.Categorical) and len(distribution.batch_shape) == 1:
         chosen = None if action is None else int(action) - getattr(distribution, "lowest", 0)
-        return bars(
-            name if action is None else f"{name}, chose {int(action)}", distribution.probs[0].numpy(force=True), chosen
-        )
+        title = name if action is None else f"{name}, chose {int(action)}"
+        return bars(title, distribution.probs[0].numpy(force=True), chosen)
     # Drawing must not change what the policy samples next.
     with ForkedGenerators():
         torch.manual_seed(0)

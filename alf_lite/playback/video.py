@@ -1,36 +1,39 @@
-"""From an environment's pictures to a video file or a window, a frame at a time."""
+"""From an environment's frames to a video file or a window, a frame at a time."""
 
 import collections
 import contextlib
 import functools
 import inspect
 import os
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-import imageio.v2 as imageio
 import imageio_ffmpeg
 import numpy as np
 from PIL import Image, ImageOps
 
 from alf_lite.config.arguments import Count, Range, checking_arguments
 from alf_lite.data_structures import AlgStep, TimeStep
-from alf_lite.environments.boundary import as_picture
-from alf_lite.environments.window import Rendering, Window
+from alf_lite.environments.boundary import as_frame
+from alf_lite.environments.vector.batched import Batch
+from alf_lite.environments.window import Window
 from alf_lite.errors import UserError
 from alf_lite.playback.overlays import Moment, Overlay
+from alf_lite.system.files import replacing
 
 NO_DISPLAY = "there is no display for a window. Use --record_file=out.mp4, or --norender."
 
 _H264 = {"codec": "libx264", "output_params": ["-preset", "veryfast", "-crf", "20"]}
 # Each frame gets a palette of its own, so that none has to wait in memory.
 _PALETTES = "split[frame][copy];[copy]palettegen=stats_mode=single[palette];[frame][palette]paletteuse=new=1"
-_GIF = {"codec": "gif", "pixelformat": "pal8", "output_params": ["-vf", _PALETTES, "-f", "gif"]}
+_GIF = {"codec": "gif", "pix_fmt_out": "pal8", "output_params": ["-vf", _PALETTES, "-f", "gif"]}
 _ENCODINGS: dict[str, Any] = {".mp4": _H264, ".mkv": _H264, ".mov": _H264, ".avi": _H264, ".gif": _GIF}
 # Browsers slow a quicker GIF down to 10 frames a second.
 _FASTEST_GIF = 50
 # That many frames are held in memory.
-_MOST_FUTURE_STEPS = 1000
+FutureSteps = Annotated[int, Range(0, 1000)]
 
 
 class _Viewer:
@@ -38,28 +41,23 @@ class _Viewer:
 
     @checking_arguments
     def __init__(
-        self,
-        env: Any,
-        future_steps: Annotated[int, Range(0, _MOST_FUTURE_STEPS)],
-        append_blank_frames: Count,
-        render_prediction: bool,
+        self, env: Any, future_steps: FutureSteps, append_blank_frames: Count, render_prediction: bool
     ) -> None:
         self._env, self._future_steps, self._blank_frames = env, future_steps, append_blank_frames
         self._overlay = Overlay(render_prediction, future_steps) if render_prediction or future_steps else None
         self._waiting: collections.deque[Moment] = collections.deque()
         self._render: Any = getattr(env, "render", lambda: None)
-        is_ours = isinstance(getattr(self._render, "__self__", None), Rendering)
+        is_ours = isinstance(getattr(self._render, "__self__", None), Batch)
         self._takes_mode = not is_ours and "mode" in inspect.signature(self._render).parameters
         self._frame_shape: tuple[int, ...] = ()
 
     def capture_frame(
         self, time_step: TimeStep | None = None, policy_step: AlgStep | None = None, is_last_step: bool = False
     ) -> None:
-        """Take the environment's picture, with the step that it shows and the policy's answer to it."""
-        picture = self._picture()
-        if picture is None:
+        """Take the environment's frame, with the step that it shows and the policy's answer to it."""
+        if (frame := self._frame()) is None:
             return
-        self._waiting.append(Moment.of(picture, *((time_step, policy_step) if self._overlay else (None, None))))
+        self._waiting.append(Moment.of(frame, *((time_step, policy_step) if self._overlay else (None, None))))
         self._release(0 if is_last_step else self._future_steps)
         if is_last_step:
             if self._overlay:
@@ -76,19 +74,17 @@ class _Viewer:
     def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
         self.close()
 
-    def _picture(self, mode: str = "rgb_array") -> np.ndarray | None:
-        picture = self._render(mode=mode) if self._takes_mode else self._render()
-        return None if picture is None else as_picture(picture)
+    def _frame(self, mode: str = "rgb_array") -> np.ndarray | None:
+        frame = self._render(mode=mode) if self._takes_mode else self._render()
+        return None if frame is None else as_frame(frame)
 
     def _release(self, keep: int) -> None:
         while len(self._waiting) > keep:
             moment = self._waiting.popleft()
-            frame = self._overlay.draw(moment, self._waiting) if self._overlay else moment.picture
+            frame = self._overlay.draw(moment, self._waiting) if self._overlay else moment.frame
             # H.264 needs even sides, and every frame must have the size of the first.
-            height, width, _ = self._frame_shape = self._frame_shape or (
-                *(side + side % 2 for side in frame.shape[:2]),
-                3,
-            )
+            self._frame_shape = self._frame_shape or (*(side + side % 2 for side in frame.shape[:2]), 3)
+            height, width, _ = self._frame_shape
             if frame.shape[0] > height or frame.shape[1] > width:
                 frame = np.asarray(ImageOps.contain(Image.fromarray(frame), (width, height)))
             if frame.shape != self._frame_shape:
@@ -103,8 +99,11 @@ class VideoRecorder(_Viewer):
     """Streams frames to an H.264 file or a GIF, which replaces any old one only once it is whole.
 
     Args:
+        env: anything whose ``render()`` returns a frame.
         path: a file that ends in ``.mp4``, ``.mkv``, ``.mov``, ``.avi`` or ``.gif``.
-        future_steps, append_blank_frames, render_prediction: as for ``play``.
+        future_steps: plot this many coming rewards and actions beside the frame, and any plan.
+        append_blank_frames: the black frames after each episode.
+        render_prediction: draw the policy's distribution, action, value and info.
     """
 
     def __init__(
@@ -116,75 +115,58 @@ class VideoRecorder(_Viewer):
         render_prediction: bool = False,
     ) -> None:
         super().__init__(env, future_steps, append_blank_frames, render_prediction)
-        self._path = Path(path).expanduser().absolute()
-        if self._path.suffix.lower() not in _ENCODINGS or self._path.is_dir():
+        self._path = file = Path(path).expanduser().absolute()
+        if file.suffix.lower() not in _ENCODINGS or (file.exists() and not file.is_file()):
             raise UserError(f"cannot record to {path}: it must be a file that ends in one of {', '.join(_ENCODINGS)}.")
-        # imageio hands ffmpeg only the names of videos.
-        suffix = self._path.suffix.lower().replace(".gif", ".mp4")
-        self._partial = self._path.with_name(f".{os.getpid()}.partial{suffix}")
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._partial.touch()
+            file.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=file.parent).close()
         except OSError as error:
             raise UserError(f"cannot record to {path}: {error.strerror}.") from None
-        self._encoder: Any = None
-        self._frames = 0
+        self._writing, self._frames = contextlib.ExitStack(), 0
 
     def close(self) -> None:
-        try:
+        with self._writing:
             super().close()
-            if self._stop_encoder():
-                self._check_written()
-                self._partial.replace(self._path)
-        finally:
-            self._discard()
 
     def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
         """After an error the video is dropped. After Ctrl-C it is kept, unless it would replace another."""
         if kind is None or (kind is KeyboardInterrupt and not self._path.exists()):
             self.close()
-        self._discard()
+        self._writing.__exit__(kind, *details)
 
-    def _stop_encoder(self) -> bool:
-        encoder, self._encoder = self._encoder, None
-        if encoder:
-            encoder.close()
-        return bool(encoder)
+    def _frame(self, mode: str = "rgb_array") -> np.ndarray:
+        if (frame := super()._frame(mode)) is None:
+            raise UserError("nothing to record: render() gave no frame. The environment needs render_mode='rgb_array'.")
+        return frame
 
-    def _discard(self) -> None:
-        self._stop_encoder()
-        self._partial.unlink(missing_ok=True)
+    def _show(self, frame: np.ndarray) -> None:
+        if not self._frames:
+            self._write = self._writing.enter_context(self._encoder(frame.shape[1::-1]))
+        self._frames += 1
+        try:
+            self._write(frame)
+        except OSError:
+            raise self._failure() from None
 
-    def _check_written(self) -> None:
-        """imageio ignores ffmpeg's exit status, so the file is read back."""
-        with contextlib.suppress(RuntimeError):
-            if imageio_ffmpeg.count_frames_and_secs(str(self._partial))[0] == self._frames:
-                return
-        raise self._failure()
+    @contextlib.contextmanager
+    def _encoder(self, size: tuple[int, ...]) -> Iterator[Callable[[np.ndarray], None]]:
+        encoding, fps = _ENCODINGS[self._path.suffix.lower()], float(getattr(self._env, "render_fps", None) or 30)
+        options = {"fps": min(fps, _FASTEST_GIF) if encoding is _GIF else fps, "ffmpeg_log_level": "error", **encoding}
+        with replacing(self._path) as partial:
+            writer = imageio_ffmpeg.write_frames(partial, size, quality=None, macro_block_size=1, **options)
+            with contextlib.closing(writer):
+                next(writer)
+                yield writer.send
+            with contextlib.suppress(
+                RuntimeError
+            ):  # The writer ignores ffmpeg's exit status, so the file is read back.
+                if imageio_ffmpeg.count_frames_and_secs(partial)[0] == self._frames:
+                    return
+            raise self._failure()
 
     def _failure(self) -> OSError:
         return OSError(f"ffmpeg could not write {self._path}, so it is as it was. Check that the disk has room.")
-
-    def _picture(self, mode: str = "rgb_array") -> np.ndarray:
-        picture = super()._picture(mode)
-        if picture is None:
-            raise UserError(
-                "nothing to record: render() gave no picture. The environment needs render_mode='rgb_array'."
-            )
-        return picture
-
-    def _show(self, frame: np.ndarray) -> None:
-        if self._encoder is None:
-            encoding, fps = _ENCODINGS[self._path.suffix.lower()], getattr(self._env, "render_fps", None) or 30
-            options = {"fps": min(fps, _FASTEST_GIF) if encoding is _GIF else fps, "format": "FFMPEG", **encoding}
-            self._encoder = imageio.get_writer(
-                self._partial, quality=None, macro_block_size=1, ffmpeg_log_level="error", **options
-            )
-        try:
-            self._encoder.append_data(frame)
-        except OSError:
-            raise self._failure() from None
-        self._frames += 1
 
 
 class WindowViewer(_Viewer):
@@ -197,9 +179,9 @@ class WindowViewer(_Viewer):
     def close(self) -> None:
         self._window.close()
 
-    def _picture(self, mode: str = "human") -> np.ndarray | None:
+    def _frame(self, mode: str = "human") -> np.ndarray | None:
         # An environment whose render takes a mode draws its own window, unless there is more to draw.
-        return super()._picture("rgb_array" if self._overlay else mode)
+        return super()._frame("rgb_array" if self._overlay else mode)
 
     def _show(self, frame: np.ndarray) -> None:
         self._window.show(frame)

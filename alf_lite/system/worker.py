@@ -5,6 +5,7 @@ started, because forking after torch has used threads can hang.
 """
 
 import contextlib
+import io
 import os
 import pickle
 import select
@@ -17,6 +18,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
+from subprocess import DEVNULL
 from typing import Any, Protocol
 
 import cloudpickle
@@ -27,7 +29,7 @@ EXIT_SECONDS = 2.0
 #: Whether this process is a worker.
 is_serving = False
 
-#: The class of the error to raise, or ``None``; and its message, or the result.
+#: The class of the error to raise, or ``None``; and its message, or the packed result.
 Answer = tuple[type[Exception] | None, Any]
 
 
@@ -40,36 +42,45 @@ class Builder(Protocol):
         """The settings that building it has read."""
 
 
-class Portable:
-    """A value for a worker's call or answer, which may be of a class that a script or notebook defined."""
+def pack(value: Any) -> bytes:
+    """A pickle for another process of this run. It can hold the classes and functions of a script or a notebook."""
+    try:
+        _Pickler(file := io.BytesIO()).dump(value)
+    except (TypeError, pickle.PicklingError) as error:
+        raise UserError(f"a value cannot be sent to another process ({error}).") from None
+    return file.getvalue()
 
-    def __init__(self, value: Any) -> None:
-        try:
-            self._pickled = cloudpickle.dumps(value)
-        except (TypeError, pickle.PicklingError) as error:
-            raise UserError(f"a value cannot be sent to another process ({error}).") from None
 
-    def value(self) -> Any:
-        """A copy of it, in this process."""
-        return pickle.loads(self._pickled)
+class _Pickler(cloudpickle.Pickler):
+    """Tensors travel as arrays: several times quicker than torch's way, and off any GPU."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (self._pickled,)
+    def reducer_override(self, value: Any) -> Any:
+        if "torch" in sys.modules and type(value) is sys.modules["torch"].Tensor:
+            with contextlib.suppress(TypeError):  # NumPy lacks some dtypes, such as bfloat16.
+                return _as_tensor, (value.numpy(force=True),)
+        return super().reducer_override(value)
+
+
+def _as_tensor(array: Any) -> Any:
+    import torch
+
+    return torch.from_numpy(array)
 
 
 class WorkerEnd:
     """The worker's end. The first call builds the object, and later ones reach its attributes."""
 
-    def __init__(self) -> None:
-        self._served: Any = None
+    _served: Any = None
 
-    def answer(self, name: str, arguments: Sequence[Any]) -> Answer:
+    def answer(self, name: str, packed: bytes) -> Answer:
         try:
+            arguments: Sequence[Any] = pickle.loads(packed) if packed else ()
             if name == "__init__":
                 self._served = arguments[0](*arguments[1:])
-                return None, arguments[0].reads()
+                return None, pack(arguments[0].reads())
             member = getattr(self._served, name)
-            return None, member(*arguments) if callable(member) else member
+            result = member(*arguments) if callable(member) else member
+            return None, b"" if result is None else pack(result)
         except UserError as error:
             return UserError, message_of(error)
         except Exception:
@@ -94,17 +105,21 @@ class Worker:
         self.send(method, *arguments)
         return self.receive()
 
+    def send(self, method: str, *arguments: Any) -> None:
+        # An environment's step has no arguments and no result, and so pays for no packing.
+        self._send(method, pack(arguments) if arguments else b"")
+
     def receive(self) -> Any:
         failure, result = self._answer()
         if failure:
             raise failure(result if failure is UserError else f"{self.name} failed:\n{result}")
-        return result
-
-    def send(self, method: str, *arguments: Any) -> None:
-        raise NotImplementedError
+        return pickle.loads(result) if result else None
 
     def close(self) -> None:
         """End the worker. A ``receive`` that waits in another thread raises ``WorkerLostError``."""
+        raise NotImplementedError
+
+    def _send(self, method: str, packed: bytes) -> None:
         raise NotImplementedError
 
     def _answer(self) -> Answer:
@@ -117,24 +132,16 @@ class ProcessWorker(Worker):
     def __init__(self, name: str, spin_seconds: float = 0.0, shared_files: Sequence[int] = ()) -> None:
         super().__init__(name)
         self._socket, theirs = socket.socketpair()
-        program = f"from {__name__} import serve; serve({theirs.fileno()}, {spin_seconds}, {os.getpid()})"
+        code = f"from {__name__} import serve; serve({theirs.fileno()}, {spin_seconds}, {os.getpid()})"
+        env = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", program],
-                pass_fds=(theirs.fileno(), *shared_files),
-                stdin=subprocess.DEVNULL,
-                env={
-                    "OMP_NUM_THREADS": "1",
-                    **os.environ,
-                    "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-                },
-            )
+            files = theirs.fileno(), *shared_files
+            self._process = subprocess.Popen([sys.executable, "-c", code], pass_fds=files, stdin=DEVNULL, env=env)
         self._connection, self._spin_seconds = Connection(os.dup(self._socket.fileno())), spin_seconds
 
-    def send(self, method: str, *arguments: Any) -> None:
-        # If the worker is gone, the next receive says why.
-        with contextlib.suppress(ConnectionError):
-            self._connection.send_bytes(pickle.dumps((method, arguments)))
+    def _send(self, method: str, packed: bytes) -> None:
+        with contextlib.suppress(ConnectionError):  # If the worker is gone, the next receive says why.
+            self._connection.send_bytes(pickle.dumps((method, packed)))
 
     def close(self) -> None:
         with contextlib.suppress(OSError), self._socket:

@@ -2,22 +2,19 @@
 
 import contextlib
 import csv
-import functools
-import io
-import pickle
-import random
 import signal
 import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 from alf_lite import Collectors, Conf, RLTrainer, TrainerConfig, UserError
-from alf_lite.distributed import elastic
+from alf_lite.bin import collect
+from alf_lite.distributed.ray import Placement
 from alf_lite.environments.remote.wire import Listener
 from tests.building import metrics_of, start_python
+from tests.distributed.test_collectors import InThisProcess
 
 PARAMS = [
     "create_environment.env_name = 'tests.worlds:Bandit'",
@@ -36,7 +33,7 @@ def learner(conf, count, *params):
     with trainer.started(), contextlib.ExitStack() as stack:
 
         def join(*flags):
-            address = f"--address={trainer.env.fleet.door.address}"
+            address = f"--address={trainer.env.collectors.server.address}"
             process = stack.enter_context(start_python("-m", "alf_lite.bin.collect", "--root_dir=run", address, *flags))
             stack.callback(process.kill)
             return process
@@ -53,16 +50,17 @@ def episodes():
     return [*csv.DictReader(Path("run/episodes.csv").read_text().splitlines())]
 
 
-def test_a_collector_joins_with_the_newest_policy_and_leaves_and_the_run_goes_on():
+def test_a_collector_joins_with_the_newest_policy_and_leaves_and_the_run_goes_on(monkeypatch):
+    monkeypatch.setattr(Placement, "start", lambda self, name: InThisProcess(name))
     with learner("ppo", 1, "TrainerConfig.save_trajectories = True") as (trainer, join):
         for _ in range(15):
             trainer.train_iter()
-        guest = join("--max_unrolls=2")
-        assert "joined as collector 1" in guest.stdout.readline()
-        while guest.poll() is None:
+        client = join("--max_unrolls=2")
+        assert "joined as collector 1" in client.stdout.readline()
+        while trainer.metrics()["joined_collectors"]:
             trainer.train_iter()
         trainer.train_iter()
-        assert outcome(guest) == (0, "Left after 2 unrolls.\n")
+        assert outcome(client) == (0, "Left after 2 unrolls.\n")
     theirs = [float(row["return"]) for row in episodes() if int(row["env_id"]) >= 8]
     assert len(theirs) == 2 * 8 * 8 and np.mean(theirs) > 0.9
     assert len([*Path("run/trajectories").iterdir()]) == len(episodes())
@@ -70,31 +68,33 @@ def test_a_collector_joins_with_the_newest_policy_and_leaves_and_the_run_goes_on
     assert max(line["joined_collectors"] for line in metrics_of()) == 1 and not metrics_of()[-1]["joined_collectors"]
 
 
-def test_joined_collectors_alone_fill_replay_and_the_wrong_ones_are_refused(monkeypatch):
+def test_joined_collectors_alone_fill_replay_and_the_wrong_ones_are_refused(monkeypatch, capsys):
     monkeypatch.setenv("ALF_LITE_TOKEN", "right")
     params = "create_environment.env_name = 'tests.worlds:Counter'", "TrainerConfig.initial_collect_steps = 0"
     with learner("apex", 0, *params, "TrainerConfig.max_replay_ratio = 8") as (trainer, join):
         Path("token").write_text("wrong")
-        no_token = join("--conf_param=RemoteOptions.token_file='token'")
-        other_conf = join("--conf_param=DqnAlgorithm.n_step=2")
-        (status, output), (other_status, other_output) = outcome(no_token), outcome(other_conf)
-        assert status == other_status == 2 and "the token is wrong or missing" in output
-        assert "another conf. DqnAlgorithm.n_step is 2, and the run's is 3." in other_output
+        for param, reason in [
+            ("RemoteOptions.token_file='token'", "the token is wrong or missing"),
+            ("DqnAlgorithm.n_step=2", "another conf. DqnAlgorithm.n_step is 2, and the run's is 3."),
+        ]:
+            address = f"--address={trainer.env.collectors.server.address}"
+            assert collect.main(["--root_dir=run", address, f"--conf_param={param}"]) == 2
+            assert reason in capsys.readouterr().err
 
         trainer.env.set_attr("length", 5)
         for ending in (signal.SIGKILL, None):
-            guest, steps = join("--conf_param=TrainerConfig.num_threads=3"), trainer.metrics()["env_steps"]
-            assert "joined as collector" in guest.stdout.readline()
+            client, steps = join("--conf_param=TrainerConfig.num_threads=3"), trainer.metrics()["env_steps"]
+            assert "joined as collector" in client.stdout.readline()
             while trainer.metrics()["env_steps"] < steps + 600:
                 trainer.train_iter()
             assert trainer.env.get_attr("length") == [5] * 8
             with pytest.raises(UserError, match="Did you mean 'length'"):
                 trainer.env.get_attr("lenght")
             if ending:
-                guest.send_signal(ending)
+                client.send_signal(ending)
         assert trainer.metrics()["replay_ratio"] > 0 and trainer.metrics()["return"] == 5
-        trainer.env.fleet.close()
-        status, output = outcome(guest)
+        trainer.env.collectors.close()
+        status, output = outcome(client)
         assert status == 0 and "Left after" in output
     assert {int(row["env_id"]) // 8 for row in episodes()} == {0, 1}
 
@@ -104,35 +104,6 @@ def test_a_learner_that_waits_for_collectors_can_be_stopped(caplog):
         threading.Timer(0.3, trainer.stop).start()
         trainer.train_iter()
     assert "waiting for a collector to join at 127.0.0.1:" in caplog.text and trainer.progress() == 1
-
-
-def test_messages_carry_plain_values_and_arrays_and_nothing_else():
-    twice = torch.arange(3)
-    got = elastic.decode(elastic.encode({"a": (twice, twice), "b": np.ones((), bool), "c": np.float32(0.5)}))
-    assert got["a"][1].equal(twice) and got["b"].dtype == bool and got["c"] == 0.5
-    with pytest.raises(UserError, match="a partial cannot pass"):
-        elastic.encode([functools.partial(print)])
-
-
-class MakesAFolder:
-    def __reduce__(self):
-        return Path.mkdir, (Path("made"),)
-
-
-def test_a_message_that_is_pickled_packed_or_damaged_is_refused_in_one_line():
-    text = np.frombuffer(b'{"@array": "a"}', np.uint8)
-    np.savez(pickled := io.BytesIO(), text=text, a=np.array([MakesAFolder()]))
-    np.savez_compressed(packed := io.BytesIO(), text=text, a=np.zeros(10**5))
-    for message in (pickle.dumps(MakesAFolder()), pickled.getvalue(), packed.getvalue(), b""):
-        with pytest.raises(UserError, match=r"^a message .* cannot be read .*$"):
-            elastic.decode(message)
-    assert not Path("made").exists()
-    whole, rng = elastic.encode([1, np.arange(3)]), random.Random(0)
-    for _ in range(300):
-        (damaged := bytearray(whole))[rng.randrange(len(whole))] = rng.randrange(256)
-        with contextlib.suppress(UserError):
-            number, array = elastic.decode(bytes(damaged))
-            assert (number, array.tolist()) == (1, [0, 1, 2])
 
 
 @pytest.mark.parametrize(

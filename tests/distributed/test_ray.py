@@ -48,8 +48,9 @@ def test_two_nodes_train_ppo_and_resume():
     ("flag", "cause"), [("--conf=ray", "pip install '.[ray]'"), ("--ray_address=127.0.0.1:1", "needs collectors")]
 )
 def test_ray_without_its_extra_or_without_collectors_is_refused(flag, cause, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "ray", None)
-    assert train.main(["--conf=ppo_cartpole", flag]) == 2
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "ray", None)
+        assert train.main(["--conf=ppo_cartpole", flag]) == 2
     assert cause in capsys.readouterr().err
 
 

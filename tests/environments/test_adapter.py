@@ -140,15 +140,15 @@ def test_taxis_mask_moves_into_its_observation():
     )
 
 
-def test_atari_gives_single_frames_true_scores_and_a_picture_of_the_same_game():
+def test_atari_gives_single_frames_true_scores_and_a_rendering_of_the_same_game():
     env = create_environment("SpaceInvadersNoFrameskip-v4", seed=0, render_mode="rgb_array")
     assert env.observation_spec().shape == (1, 84, 84)
     rewards = [env.step(torch.tensor([1])).reward.item() for _ in range(120)]
     assert max(rewards) >= 5
     from PIL import Image
 
-    picture = np.asarray(Image.fromarray(env.render()).convert("L").resize((84, 84), Image.Resampling.BOX))
-    assert np.corrcoef(picture.flatten(), env.current_time_step().observation.flatten())[0, 1] > 0.97
+    rendered = np.asarray(Image.fromarray(env.render()).convert("L").resize((84, 84), Image.Resampling.BOX))
+    assert np.corrcoef(rendered.flatten(), env.current_time_step().observation.flatten())[0, 1] > 0.97
 
 
 @pytest.mark.parametrize("chain", [[], [wrappers.RepeatAction]], ids=["native", "plain"])
@@ -175,9 +175,10 @@ def test_short_episodes_are_trained_on_but_neither_reported_nor_evaluated(name, 
     algorithm = build(Spy, create_environment(name, 4, workers, **options), unroll_length=6)
     episodes = episodes_of(algorithm)
     assert algorithm.train_iter() == 2 * 5 + 2 * 4
-    rows = algorithm.batches[0]
+    batch = algorithm.batches[0]
     assert (
-        rows.is_last().T.nonzero().tolist() == [[0, 5], [1, 2], [1, 5], [2, 5], [3, 2], [3, 5]] and rows.discount.all()
+        batch.is_last().T.nonzero().tolist() == [[0, 5], [1, 2], [1, 5], [2, 5], [3, 2], [3, 5]]
+        and batch.discount.all()
     )
     assert [(each.env_id, each.length) for each in episodes] == [(0, 5), (2, 5)]
     played = run_episodes(create_environment(name, batch_size=2, **options), algorithm, 0.0, 2)

@@ -17,13 +17,13 @@ from tests.games import Scripted
 
 
 class Table:
-    """Seat ``i`` sees and earns ``i``, and is done after ``lives[i]`` steps. It has no metadata, and no ``close``.
+    """Agent ``i`` sees and earns ``i``, and is done after ``lives[i]`` steps. It has no metadata, and no ``close``.
 
     With ``masks_from``, the infos allow only one action from that step on.
     """
 
     def __init__(self, ids=("a", "b"), lives=(3, 3), stays=False, masks_from=None, listed=list, flag=True):
-        self.seats, self.possible_agents = {agent: seat for seat, agent in enumerate(ids)}, listed(ids)
+        self.places, self.possible_agents = {agent: place for place, agent in enumerate(ids)}, listed(ids)
         self.lives, self.stays, self.masks_from, self.flag = lives, stays, masks_from, flag
 
     def observation_space(self, agent):
@@ -37,20 +37,22 @@ class Table:
         return self._seen(self.agents)
 
     def step(self, actions):
-        assert actions.keys() == {agent for agent, seat in self.seats.items() if self.time < self.lives[seat]} != set()
+        assert (
+            actions.keys() == {agent for agent, place in self.places.items() if self.time < self.lives[place]} != set()
+        )
         if self.masks_from == 0:
-            assert all(action == (self.time + self.seats[agent]) % 3 for agent, action in actions.items())
+            assert all(action == (self.time + self.places[agent]) % 3 for agent, action in actions.items())
         self.time += 1
-        done = {agent: self.time == self.lives[self.seats[agent]] and self.flag for agent in actions}
+        done = {agent: self.time == self.lives[self.places[agent]] and self.flag for agent in actions}
         self.agents = [agent for agent in self.agents if self.stays or not done[agent]]
         seen, infos = self._seen(actions)
-        return seen, {agent: self.seats[agent] for agent in actions}, done, dict.fromkeys(actions, False), infos
+        return seen, {agent: self.places[agent] for agent in actions}, done, dict.fromkeys(actions, False), infos
 
     def _seen(self, agents):
-        infos = {agent: {"score": 10 * self.seats[agent] + self.time} for agent in agents}
+        infos = {agent: {"score": 10 * self.places[agent] + self.time} for agent in agents}
         for agent in agents if self.masks_from is not None and self.time >= self.masks_from else ():
-            infos[agent]["action_mask"] = np.eye(3, dtype=np.int8)[(self.time + self.seats[agent]) % 3]
-        return {agent: np.float32([self.seats[agent], self.time]) for agent in agents}, infos
+            infos[agent]["action_mask"] = np.eye(3, dtype=np.int8)[(self.time + self.places[agent]) % 3]
+        return {agent: np.float32([self.places[agent], self.time]) for agent in agents}, infos
 
 
 class MaskedTurns(Scripted):
@@ -124,12 +126,12 @@ IDS = [("a2", "a10", "b"), (2, 10, 0), ((0, 1), (0, 0), (1, 0)), ("views", 1.5, 
 @settings(max_examples=15, deadline=None, derandomize=True, database=None)
 @given(st.sampled_from(IDS).flatmap(st.permutations), st.permutations(range(3)))
 def test_each_agent_gets_its_own_steps_whatever_the_ids_and_their_order(ids, order):
-    def by_seat(game):
+    def by_place(game):
         env = create_environment(game, 2)
-        return AgentGroup(env, [str(agent) for agent in game.seats]).view(steps_of(env, 6))
+        return AgentGroup(env, [str(agent) for agent in game.places]).view(steps_of(env, 6))
 
     other = Table(ids, (1, 2, 3), listed=lambda ids: [ids[place] for place in order])
-    assert_close(by_seat(other), by_seat(Table(("a", "b", "c"), (1, 2, 3))), rtol=0, atol=0)
+    assert_close(by_place(other), by_place(Table(("a", "b", "c"), (1, 2, 3))), rtol=0, atol=0)
 
 
 @pytest.mark.slow

@@ -75,12 +75,12 @@ def assert_acted_on_its_own_steps(log):
         assert action == seen + 1000 * min(age, 3) + 10_000 * age
 
 
-def transitions_in(rows, column):
+def transitions_in(unrolled, column):
     return [
-        (rows.observation[t, column].item(), rows.action[t, column].item(), *(
-            each[t + 1, column].item() for each in (rows.reward, rows.observation)
+        (unrolled.observation[t, column].item(), unrolled.action[t, column].item(), *(
+            each[t + 1, column].item() for each in (unrolled.reward, unrolled.observation)
         ))
-        for t in rows.valid[:-1, column].nonzero().flatten().tolist()
+        for t in unrolled.valid[:-1, column].nonzero().flatten().tolist()
     ]  # fmt: skip
 
 
@@ -94,9 +94,9 @@ def test_on_policy_every_step_is_the_policys_own_and_is_trained_on_once(lengths,
     envs, env = batch_of(lengths, mode, wrap=gym.wrappers.vector.DictInfoToList if lists_infos else lambda env: env)
     algorithm = build(Remembering, env, data_transformer_ctor=FrameStacker)
     taken = [loop_of(algorithm).collect(unroll_length, False, bootstrap=True) for _ in range(6)]
-    episodes = [episode for _, counts in taken for episode in counts[0].episodes]
+    episodes = [episode for _, stats in taken for episode in stats.episodes]
     assert {len(unroll.raw.valid) for unroll, _ in taken} == {unroll_length + 1}
-    assert sum(counts[0].steps for _, counts in taken) == sum(len(each.log) for each in envs)
+    assert sum(stats.steps for _, stats in taken) == sum(len(each.log) for each in envs)
     for column, own in enumerate(envs):
         assert [each for unroll, _ in taken for each in transitions_in(unroll.raw, column)] == own.log
         assert_acted_on_its_own_steps(own.log)
@@ -112,13 +112,13 @@ def test_replay_gets_unbroken_episodes_and_few_steps_wait(lengths, mode, unroll_
     config = {"data_transformer_ctor": FrameStacker, "whole_replay_buffer_training": False}
     algorithm = build(functools.partial(Remembering, on_policy=False), env, **config)
     unrolls = [collected(algorithm, unroll_length, False).raw for _ in range(60 // unroll_length)]
-    rows = tensors.concat(unrolls, 0)
-    assert len(rows.valid) == 60
+    unrolled = tensors.concat(unrolls, 0)
+    assert len(unrolled.valid) == 60
     for column, own in enumerate(envs):
-        stored = transitions_in(rows, column)
+        stored = transitions_in(unrolled, column)
         assert stored == own.log[: len(stored)] and len(own.log) - len(stored) <= 12
         assert_acted_on_its_own_steps(own.log)
-        kinds = rows.step_type[:, column][rows.env_id[:, column] >= 0]
+        kinds = unrolled.step_type[:, column][unrolled.env_id[:, column] >= 0]
         assert (kinds[1:] == StepType.FIRST).equal(kinds[:-1] == StepType.LAST)
 
 
@@ -139,8 +139,8 @@ def test_simulators_in_several_workers_pause_together():
             super().__init__(makers, autoreset_mode="SameStep")
 
     env = create_environment(Staggered, 3, 2)
-    rows = collected(build(Remembering, env, data_transformer_ctor=FrameStacker), 30, False, bootstrap=True).raw
-    assert [transitions_in(rows, column) for column in range(3)] == env.get_attr("log")
+    unrolled = collected(build(Remembering, env, data_transformer_ctor=FrameStacker), 30, False, bootstrap=True).raw
+    assert [transitions_in(unrolled, column) for column in range(3)] == env.get_attr("log")
     env.close()
 
 

@@ -139,13 +139,13 @@ def test_an_old_reset_gets_one_message_and_the_users_own_error_keeps_its_traceba
         (np.ones((4, 6, 1), np.uint8), 1),
     ],
 )
-def test_a_picture_becomes_rgb_bytes(frame, value):
-    picture = create_environment(Returns, env_kwargs={"frame": frame}, render_mode="rgb_array").render()
-    assert (picture.shape, picture.dtype, np.unique(picture).tolist()) == ((4, 6, 3), np.uint8, [value])
+def test_a_frame_becomes_rgb_bytes(frame, value):
+    given = create_environment(Returns, env_kwargs={"frame": frame}, render_mode="rgb_array").render()
+    assert (given.shape, given.dtype, np.unique(given).tolist()) == ((4, 6, 3), np.uint8, [value])
 
 
 @pytest.mark.parametrize("frame", [np.zeros((3, 8, 8)), np.full((4, 6, 3), np.nan), np.full((4, 6), 300), "text"])
-def test_anything_else_is_no_picture(frame):
+def test_anything_else_is_no_frame(frame):
     with pytest.raises(UserError, match="must"):
         create_environment(Returns, env_kwargs={"frame": frame}, render_mode="rgb_array").render()
 

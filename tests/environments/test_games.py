@@ -52,8 +52,8 @@ def test_training_and_evaluation_report_whole_games():
 
 def test_breakout_has_five_lives_in_one_episode():
     with contextlib.closing(create_environment("BreakoutNoFrameskip-v4", seed=0, lives_as_episodes=True)) as env:
-        rows = collected(build(algorithms.RandomAlgorithm, env), 1, False, complete_episodes=True).raw
-    assert (rows.discount == 0).sum() == 5 and rows.is_last().sum() == 1
+        steps = collected(build(algorithms.RandomAlgorithm, env), 1, False, complete_episodes=True).raw
+    assert (steps.discount == 0).sum() == 5 and steps.is_last().sum() == 1
 
 
 def test_a_combination_presses_its_buttons():

@@ -19,9 +19,10 @@ from alf_lite import Callback, Checkpointer, StepType, UserError, nest
 from alf_lite.bin import play, serve_env, train
 from alf_lite.data_structures import STORED_FIELDS
 from alf_lite.environments import RemoteOptions, create_environment
+from alf_lite.environments.remote import wire
 from alf_lite.environments.remote.server import EnvironmentServer
 from alf_lite.environments.remote.wire import Listener, channel_to
-from alf_lite.errors import WorkerError
+from alf_lite.errors import WorkerError, message_of
 from tests.building import Spy, build, collected, metrics_of, quickly, start_python, trainer_for, world
 
 ZERO = torch.zeros(1, dtype=torch.int64)
@@ -184,16 +185,25 @@ def test_a_second_client_is_refused_until_the_first_has_gone(serve, monkeypatch)
     assert second.step(ZERO).observation.item() == 1
 
 
-def test_a_client_or_a_server_that_knows_no_hold_still_works(serve, monkeypatch):
+def test_only_the_client_that_holds_a_server_may_reset_it(serve, monkeypatch):
     address = serve().address
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="call Hold first"):
         patch.setattr("alf_lite.environments.remote.client._Server.hold", lambda self: None)
-        assert client(address).step(ZERO).observation.item() == 1
-    handlers = grpc.method_handlers_generic_handler
-    monkeypatch.setattr(
-        grpc, "method_handlers_generic_handler", lambda name, each: handlers(name, each | {"Hold": None})
-    )
-    assert client(serve().address).step(ZERO).observation.item() == 1
+        client(address).reset()
+    assert client(address).step(ZERO).observation.item() == 1
+
+
+@pytest.mark.parametrize("older", ["client", "server"])
+def test_a_peer_of_another_version_gets_one_line(serve, monkeypatch, older):
+    with monkeypatch.context() as patch:
+        if older == "server":  # It knows nothing of other versions, and leaves their calls to gRPC.
+            patch.setattr(Listener, "start", lambda self, service, handlers: self.server.start())
+        address = serve().address
+    if older == "client":
+        monkeypatch.setattr(wire, "SERVICE", "alf_lite.Environment1")
+    with pytest.raises(UserError, match=r"different versions of the protocol.*Install the same release") as refusal:
+        client(address)
+    assert "\n" not in message_of(refusal.value)
 
 
 def test_a_server_that_stays_away_costs_no_training(serve):

@@ -28,10 +28,12 @@ def transitions_of(env, key=None):
     """For each environment, how often each ``(observation, reward, next observation, discount)`` is valid."""
     algorithm, counts = build(Spy, env), [collections.Counter() for _ in range(4)]
     for _ in range(12):
-        rows = collected(algorithm, 5, False, bootstrap=True).experience
-        seen = (rows.observation[key] if key else rows.observation)[..., 0].tolist()
-        for t, b in rows.valid.nonzero().tolist():
-            counts[b][seen[t][b], rows.reward[t + 1, b].item(), seen[t + 1][b], rows.discount[t + 1, b].item()] += 1
+        unrolled = collected(algorithm, 5, False, bootstrap=True).experience
+        seen = (unrolled.observation[key] if key else unrolled.observation)[..., 0].tolist()
+        for t, b in unrolled.valid.nonzero().tolist():
+            counts[b][
+                seen[t][b], unrolled.reward[t + 1, b].item(), seen[t + 1][b], unrolled.discount[t + 1, b].item()
+            ] += 1
     return counts
 
 
@@ -163,8 +165,8 @@ def test_a_finite_horizon_terminates():
 
 @either_simulator
 def test_one_environments_reset_leaves_the_others_histories_alone(settings):
-    rows = collected(build(Spy, ramp(IsaacRamp, **settings)), 40, False, bootstrap=True).experience
-    seen = {tuple(each) for each in rows.observation["history"][rows.valid].tolist()}
+    unrolled = collected(build(Spy, ramp(IsaacRamp, **settings)), 40, False, bootstrap=True).experience
+    seen = {tuple(each) for each in unrolled.observation["history"][unrolled.valid].tolist()}
     assert seen == {(0, 0, 0, 0), (0, 0, 0, 1), (0, 0, 1, 2), (0, 1, 2, 3)}
 
 

@@ -1,8 +1,10 @@
 """An id, a class, a function, an instance or a vector environment: what trains is the environment that was given."""
 
+import functools
 import random
 import threading
 
+import gin
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -15,8 +17,9 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import alf_lite
-from alf_lite import UserError
+from alf_lite import TrainerConfig, UserError
 from alf_lite.environments import create_environment
+from alf_lite.environments.create import make_environment
 from tests.building import quickly
 from tests.environments.test_adapter import steps_of
 
@@ -120,6 +123,17 @@ def test_an_instance_whose_copies_would_share_one_physics_server_is_refused():
     env.client = BulletClient(pybullet.DIRECT)
     with pytest.raises(UserError, match="share one BulletClient"):
         create_environment(env, 2)
+
+
+@pytest.mark.parametrize(
+    "given", [Walk, make_walk, functools.partial(create_environment, "Walk-v0", 3, max_episode_steps=2)]
+)
+def test_environment_ctor_and_env_name_make_the_same_batch(given):
+    gin.bind_parameter("create_environment.num_parallel_environments", 3)
+    as_ctor = steps_of(make_environment(TrainerConfig(None, environment_ctor=given), seed=1), 6)
+    gin.bind_parameter("create_environment.env_name", given)
+    assert_close(steps_of(make_environment(TrainerConfig(None), seed=1), 6), as_ctor, rtol=0, atol=0)
+    assert make_environment(TrainerConfig(None, environment_ctor=given), batch_size=2).batch_size == 2
 
 
 def test_a_function_that_returns_one_instance_again_is_refused():

@@ -1,7 +1,6 @@
 """``RemoteShard``: a batch of environments, each behind a server of its own."""
 
 import contextlib
-import json
 import logging
 import secrets
 import threading
@@ -16,8 +15,8 @@ from alf_lite.data_structures import LOST_OBSERVATION, StepType
 from alf_lite.environments.remote import wire
 from alf_lite.environments.remote.wire import RemoteOptions
 from alf_lite.environments.spaces import stray_value
-from alf_lite.environments.vector.shards import Description, Shard, StepArrays
-from alf_lite.errors import UserError, WorkerError, import_extra
+from alf_lite.environments.vector.shards import Description, Shard
+from alf_lite.errors import UserError, import_extra
 from alf_lite.nest import Nest
 
 _RETRY_SECONDS = 0.1
@@ -25,10 +24,6 @@ _RETRY_SECONDS = 0.1
 _HOLD_SECONDS = 3.0
 
 _log = logging.getLogger(__name__)
-
-
-class _AwayError(Exception):
-    """The server cannot be reached, was too slow, or has restarted."""
 
 
 class _Server:
@@ -52,7 +47,7 @@ class _Server:
             deadline = threading.Timer(self._options.deadline_seconds + _HOLD_SECONDS, self._hold.cancel)
             deadline.start()
             try:
-                self._answer(lambda: next(self._hold, b""), optional=True)
+                self._answer(lambda: next(self._hold, b""))
             finally:
                 deadline.cancel()
 
@@ -71,23 +66,11 @@ class _Server:
         except UserError as error:
             raise UserError(f"{self.name}: {error}") from None
 
-    def _answer(self, result: Callable[[], bytes], optional: bool = False) -> bytes:
-        """A server of protocol version 1 lacks the ``optional`` methods."""
+    def _answer(self, result: Callable[[], bytes]) -> bytes:
         try:
             return result()
         except self._grpc.RpcError as error:
-            code, details = error.code().name, " ".join(str(error.details())[:1000].split()).rstrip(".")
-        if optional and code == "UNIMPLEMENTED":
-            return b""
-        if code in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "NOT_FOUND", "CANCELLED"):
-            raise _AwayError(details)
-        if code == "INTERNAL":
-            raise WorkerError(f"{self.name} failed: {details}. Its own output has the traceback.")
-        hint = {
-            "UNAUTHENTICATED": f" {wire.TOKEN_HINT}",
-            "RESOURCE_EXHAUSTED": " Raise RemoteOptions.max_message_bytes at both ends.",
-        }
-        raise UserError(f"{self.name} refused a call: {details}.{hint.get(code, '')}")
+            raise wire.explained(self.name, error) from None
 
     def insist(self, method: str, request: bytes = b"") -> bytes:
         """Call until the server answers, for at most ``reconnect_seconds``."""
@@ -99,12 +82,10 @@ class _Server:
                     self.hold()
                 self.send(method, request)
                 return self.receive()
-            except _AwayError as error:
+            except wire.AwayError as error:
                 if time.monotonic() >= give_up_at:
-                    raise UserError(
-                        f"{self.name} has not answered for {limit:g} s ({error}). Check that it runs, and that "
-                        "both ends use TLS or neither does."
-                    ) from None
+                    remedy = "Check that it runs, and that both ends use TLS or neither does."
+                    raise UserError(f"{error} It has not answered for {limit:g} s. {remedy}") from None
                 if time.monotonic() >= warn_at:
                     _log.warning("waiting up to %g s for %s.", limit, self.name)
                     warn_at = give_up_at
@@ -125,14 +106,15 @@ class RemoteShard(Shard):
                 self._check_specs(server)
             on_failure.pop_all()
 
-    def attach(self, arrays: StepArrays, rows: range) -> None:
-        super().attach(arrays, rows)
-        self._replied = wire.reply_fields(self._arrays, {key: self._arrays.info[key] for key in self._served.info_keys})
+    def attach(self, descriptor: int, batch_size: int, env_ids: range) -> None:
+        super().attach(descriptor, batch_size, env_ids)
+        info = {key: self._arrays.env_info[key] for key in self._served.info_keys}
+        self._replies = [wire.step_arrays(self._arrays, info, index) for index in range(len(env_ids))]
 
-    def _render(self) -> Any:
+    def render(self) -> np.ndarray:
         reply = self._servers[0].insist("Render")
         with self._servers[0].blamed():
-            return wire.decode_picture(reply)
+            return wire.decode_frame(reply)
 
     def let_go(self) -> None:
         for server in self._servers:
@@ -154,12 +136,12 @@ class RemoteShard(Shard):
         restarted, self._lost = self._lost, set()
         stepping = [index for index in range(len(self._servers)) if index not in restarted]
         for index in stepping:
-            self._servers[index].send("Step", wire.join_arrays([leaf[index] for leaf in nest.flatten(actions)]))
+            self._servers[index].send("Step", wire.encode([leaf[index, ...] for leaf in nest.flatten(actions)]))
         for index in stepping:
             try:
                 self._write(index, self._servers[index].receive(), self._arrays.step_type[index] == StepType.LAST)
-            except _AwayError as error:
-                _log.warning("%s was lost (%s), and its episode is truncated.", self._servers[index].name, error)
+            except wire.AwayError as error:
+                _log.warning("%s Its episode is truncated.", error)
                 self._lost.add(index)
                 if self._arrays.step_type[index] == StepType.LAST:
                     self._start_episode(index, None)
@@ -167,18 +149,18 @@ class RemoteShard(Shard):
                 else:
                     arrays = self._arrays
                     arrays.step_type[index], arrays.reward[index], arrays.discount[index] = StepType.LAST, 0, 1
-                    arrays.info[LOST_OBSERVATION][index] = 1  # So the step that got no answer is not trained on.
+                    arrays.env_info[LOST_OBSERVATION][index] = 1  # So the step that got no answer is not trained on.
 
     def _start_episode(self, index: int, seed: int | None) -> None:
         if index in self._lost:
             self._check_specs(self._servers[index])
             seed = int(self._later_seeds.integers(2**30))
-        self._write(index, self._servers[index].insist("Reset", json.dumps({"seed": seed}).encode()), True)
+        self._write(index, self._servers[index].insist("Reset", wire.encode(seed)), True)
 
     def _write(self, index: int, reply: bytes, starts: bool) -> None:
-        self._arrays.info[LOST_OBSERVATION][index] = 0
+        self._arrays.env_info[LOST_OBSERVATION][index] = 0
         with self._servers[index].blamed():
-            wire.fill_arrays([array[index : index + 1] for array in self._replied], reply)
+            wire.decode_into(self._replies[index], reply)
             kind, discount = self._arrays.step_type[index], self._arrays.discount[index]
             if kind not in ((StepType.FIRST,) if starts else (StepType.MID, StepType.LAST)) or not 0 <= discount <= 1:
                 where = "at the start of" if starts else "within"

@@ -26,56 +26,51 @@ _log = logging.getLogger(__name__)
 class EnvironmentServer:
     """Listens from the moment it is made; ``port`` 0 takes a free one, and ``address`` says which.
 
-    While a client holds it, others are refused. Without a hold, only the client that last reset it may step it.
+    Only the client that holds it may reset and step it.
     """
 
     def __init__(
         self, make_environment: Callable[[], BatchedEnvironment], host: str, port: int, options: RemoteOptions
     ) -> None:
-        self._listener = Listener(host, port, options, _CALLS_AT_ONCE)
-        self._grpc = grpc = self._listener.grpc
-        self._server, self.address, self._options = self._listener.server, self._listener.address, options
-        self._client: str | None = None
+        self._listener, self._options = Listener(host, port, options, _CALLS_AT_ONCE), options
+        self.address, grpc = self._listener.address, self._listener.grpc
+        self._codes = grpc.StatusCode
         self._holder: str | None = None
         self._free = threading.Lock()
         # One thread makes and steps the environment, as graphics libraries need.
         self._thread = ThreadPoolExecutor(1)
         self._env = self._thread.submit(make_environment).result()
-        self._description = wire.encode_description(self._env.description)
+        description = wire.encode_description(self._env.description)
         self._action = nest.map_structure(lambda spec: spec.zeros((1,)).numpy(), self._env.action_spec())
-        methods = {"Describe": self._describe, "Reset": self._reset, "Step": self._step, "Render": self._render}
+        methods = {"Describe": lambda _: description, "Reset": self._reset, "Step": self._step, "Render": self._render}
         handlers = {name: grpc.unary_unary_rpc_method_handler(self._guarded(each)) for name, each in methods.items()}
         handlers["Hold"] = grpc.unary_stream_rpc_method_handler(self._hold)
         self._listener.start(wire.SERVICE, handlers)
 
     def wait(self) -> None:
-        self._server.wait_for_termination()
+        self._listener.server.wait_for_termination()
 
     def close(self) -> None:
-        self._server.stop(None).wait()
+        self._listener.server.stop(None).wait()
         self._thread.submit(self._env.close).result()
         self._thread.shutdown()
 
-    def _guarded(self, method: Callable[[bytes, str], bytes]) -> Callable[[bytes, Any], bytes]:
-        codes = self._grpc.StatusCode
-
+    def _guarded(self, method: Callable[[bytes], bytes]) -> Callable[[bytes, Any], bytes]:
         def handle(request: bytes, context: Any) -> bytes:
-            client = self._caller(context)
-            if method == self._reset and self._holder not in (None, client):
-                context.abort(codes.ABORTED, _IN_USE)
-            if method == self._step and client != self._client:
-                if self._client is None:
-                    context.abort(codes.NOT_FOUND, "this server has no open episode")
-                context.abort(codes.ABORTED, "another client has taken the environment; each needs its own server")
+            client, holder = self._caller(context), self._holder
+            if method in (self._reset, self._step) and client != holder:
+                if holder is None:  # As after a restart.
+                    context.abort(self._codes.NOT_FOUND, "no client holds this server; call Hold first")
+                context.abort(self._codes.ABORTED, _IN_USE)
             try:
-                reply = self._thread.submit(method, request, client).result()
+                reply = self._thread.submit(method, request).result()
                 self._options.check_size("the reply", len(reply))
                 return reply
             except UserError as error:
-                return context.abort(codes.INVALID_ARGUMENT, message_of(error))
+                return context.abort(self._codes.INVALID_ARGUMENT, message_of(error))
             except Exception as error:
                 _log.exception("the environment failed: %r", error)
-                return context.abort(codes.INTERNAL, f"the environment raised {error!r}"[:1000])
+                return context.abort(self._codes.INTERNAL, f"the environment raised {error!r}"[:1000])
 
         return handle
 
@@ -86,7 +81,7 @@ class EnvironmentServer:
         """The call stays open for as long as the client lives."""
         client, ended = self._caller(context), threading.Event()
         if not self._free.acquire(timeout=_HANDOVER_SECONDS):
-            context.abort(self._grpc.StatusCode.ABORTED, _IN_USE)
+            context.abort(self._codes.ABORTED, _IN_USE)
 
         def release() -> None:
             self._holder = None
@@ -99,27 +94,23 @@ class EnvironmentServer:
         yield b""
         ended.wait()
 
-    def _describe(self, request: bytes, client: str) -> bytes:
-        return self._description
-
-    def _reset(self, request: bytes, client: str) -> bytes:
+    def _reset(self, request: bytes) -> bytes:
         if (seed := wire.decode_seed(request)) is not None:
             self._env.reseed(seed)
-        self._client = client
         return _encoded(self._env.reset())
 
-    def _step(self, request: bytes, client: str) -> bytes:
-        wire.fill_arrays(nest.flatten(self._action), request)
-        if not all(np.isfinite(leaf).all() for leaf in nest.flatten(self._action)):
+    def _step(self, request: bytes) -> bytes:
+        leaves = [leaf[0, ...] for leaf in nest.flatten(self._action)]
+        wire.decode_into(leaves, request)
+        if not all(np.isfinite(leaf).all() for leaf in leaves):
             raise UserError("an action must be finite.")
         return _encoded(self._env.step(self._action))
 
-    def _render(self, request: bytes, client: str) -> bytes:
-        picture = self._env.render()
-        if picture is None:
-            raise UserError("it was started without --render, so it has no pictures.")
-        return wire.encode_picture(picture)
+    def _render(self, request: bytes) -> bytes:
+        if (frame := self._env.render()) is None:
+            raise UserError("it was started without --render, so it has no frames.")
+        return wire.encode(frame)
 
 
 def _encoded(step: TimeStep) -> bytes:
-    return wire.join_arrays([leaf.numpy() for leaf in wire.reply_fields(step, step.env_info)])
+    return wire.encode(wire.step_arrays(step, step.env_info, 0))

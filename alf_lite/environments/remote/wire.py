@@ -1,4 +1,8 @@
-"""A gRPC connection with its token and TLS, and the messages that pass over it, which are never pickles."""
+"""What passes between peers that need not trust each other: a gRPC connection, and messages that are never pickles.
+
+A message is a safetensors file, followed by its CRC-32. The file's array ``json`` holds the value as JSON, in which
+``{"@array": name}`` or ``{"@tensor": name}`` stands for another of its arrays.
+"""
 
 import contextlib
 import dataclasses
@@ -7,24 +11,47 @@ import ipaddress
 import json
 import math
 import os
-import struct
-from collections.abc import Sequence
+import types
+import zlib
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
+import safetensors.numpy
+import torch
 from gymnasium import spaces
 
 from alf_lite import nest
 from alf_lite.config.arguments import NonNegative, Positive, Range, configurable_in
 from alf_lite.data_structures import MirrorMap, TimeStep
-from alf_lite.environments.spaces import Leaf, leaves_of
-from alf_lite.environments.vector.shards import Description, StepArrays
-from alf_lite.errors import UserError, import_extra
+from alf_lite.environments.vector.shards import Description
+from alf_lite.errors import UserError, WorkerError, import_extra
 from alf_lite.nest import Nest
 
+SERVICE = "alf_lite.Environment2"
 TOKEN_VARIABLE = "ALF_LITE_TOKEN"
+LONGEST_REASON = 1500
+
+_RAISE_THE_LIMIT = "Raise RemoteOptions.max_message_bytes at both ends."
+_OTHER_VERSION = "The two ends speak different versions of the protocol. Install the same release of alf_lite at both."
+_REMEDIES = {
+    "UNAUTHENTICATED": f"Set {TOKEN_VARIABLE}, or RemoteOptions.token_file, to the server's.",
+    "RESOURCE_EXHAUSTED": _RAISE_THE_LIMIT,
+    "UNIMPLEMENTED": _OTHER_VERSION,
+}
+# The pings end the calls of a client whose machine has vanished.
+_SERVER_SETTINGS = {"so_reuseport": 0, "keepalive_time_ms": 20_000, "http2.max_pings_without_data": 0}
+_CHANNEL_SETTINGS = {
+    "enable_http_proxy": 0,
+    "use_local_subchannel_pool": 1,
+    "initial_reconnect_backoff_ms": 100,
+    "max_reconnect_backoff_ms": 1000,
+}
+_DTYPES = ("float32", "int64", "uint8")
+# With the limit of a message, these bound the time and memory that a description can ask for.
+_MOST_PARTS, _MOST_DIMENSIONS, _LONGEST_PATH = 10_000, 16, 500
 
 
 @configurable_in("alf_lite.environments.remote.wire")
@@ -50,45 +77,26 @@ class RemoteOptions:
     reconnect_seconds: NonNegative = 60.0
 
     def token(self) -> str:
-        text = (
-            read(self.token_file).decode("utf-8-sig", "replace") if self.token_file else os.getenv(TOKEN_VARIABLE, "")
-        )
-        token = text.strip()
-        if not (token.isascii() and token.isprintable()) or (self.token_file and not token):
+        file = self.token_file
+        token = (_read(file).decode("utf-8-sig", "replace") if file else os.getenv(TOKEN_VARIABLE, "")).strip()
+        if not (token.isascii() and token.isprintable()) or (file and not token):
             raise UserError("a token must be one line of ASCII characters.")
         return token
 
-    def grpc_options(self) -> list[tuple[str, int]]:
-        return [(f"grpc.max_{way}_message_length", self.max_message_bytes) for way in ("send", "receive")]
+    def grpc_options(self, others: dict[str, int]) -> list[tuple[str, int]]:
+        limits = dict.fromkeys(("max_send_message_length", "max_receive_message_length"), self.max_message_bytes)
+        return [(f"grpc.{name}", value) for name, value in (limits | others).items()]
 
     def check_size(self, what: str, size: int) -> None:
-        if size > self.max_message_bytes:
-            raise UserError(
-                f"{what} takes {size:,} bytes, above the limit of {self.max_message_bytes:,}. "
-                "Raise RemoteOptions.max_message_bytes at both ends."
-            )
+        if size > (limit := self.max_message_bytes):
+            raise UserError(f"{what} takes {size:,} bytes, above the limit of {limit:,}. {_RAISE_THE_LIMIT}")
 
 
-def read(path: str) -> bytes:
+def _read(path: str) -> bytes:
     try:
         return Path(path).expanduser().read_bytes()
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}.") from None
-
-
-# The pings end the calls of a client whose machine has vanished.
-_SERVER_SETTINGS = [
-    ("grpc.so_reuseport", 0),
-    ("grpc.keepalive_time_ms", 20_000),
-    ("grpc.http2.max_pings_without_data", 0),
-]
-_CHANNEL_SETTINGS = [
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-]
-TOKEN_HINT = f"Set {TOKEN_VARIABLE}, or RemoteOptions.token_file, to the server's."
 
 
 class Listener:
@@ -103,13 +111,18 @@ class Listener:
             )
         if bool(options.certificate_file) != bool(options.key_file):
             raise UserError("TLS needs both a certificate_file and a key_file.")
-        settings = [*options.grpc_options(), *_SERVER_SETTINGS]
-        self.server = self.grpc.server(ThreadPoolExecutor(calls_at_once), options=settings)
+        self.server = self.grpc.server(
+            ThreadPoolExecutor(calls_at_once), options=options.grpc_options(_SERVER_SETTINGS)
+        )
         host = f"[{host}]" if ":" in host else host
         self.address = f"{host}:{self._bind(f'{host}:{port}', options)}"
 
     def start(self, service: str, handlers: dict[str, Any]) -> None:
-        self.server.add_generic_rpc_handlers([self.grpc.method_handlers_generic_handler(service, handlers)])
+        def refuse(requests: Any, context: Any) -> None:
+            context.abort(self.grpc.StatusCode.FAILED_PRECONDITION, f"it serves {service}. {_OTHER_VERSION}")
+
+        any_other = types.SimpleNamespace(service=lambda call: self.grpc.stream_stream_rpc_method_handler(refuse))
+        self.server.add_generic_rpc_handlers([self.grpc.method_handlers_generic_handler(service, handlers), any_other])
         self.server.start()
 
     def admit(self, context: Any) -> dict[str, str]:
@@ -123,7 +136,7 @@ class Listener:
     def _bind(self, address: str, options: RemoteOptions) -> int:
         try:
             if options.key_file and options.certificate_file:
-                pair = read(options.key_file), read(options.certificate_file)
+                pair = _read(options.key_file), _read(options.certificate_file)
                 return self.server.add_secure_port(address, self.grpc.ssl_server_credentials([pair]))
             return self.server.add_insecure_port(address)
         except RuntimeError:
@@ -132,9 +145,9 @@ class Listener:
 
 
 def channel_to(address: str, options: RemoteOptions) -> Any:
-    grpc, settings = import_extra("grpc", "remote"), [*options.grpc_options(), *_CHANNEL_SETTINGS]
+    grpc, settings = import_extra("grpc", "remote"), options.grpc_options(_CHANNEL_SETTINGS)
     if options.certificate_file:
-        return grpc.secure_channel(address, grpc.ssl_channel_credentials(read(options.certificate_file)), settings)
+        return grpc.secure_channel(address, grpc.ssl_channel_credentials(_read(options.certificate_file)), settings)
     if options.token() and not _stays_on_this_machine(address):
         raise UserError(
             f"the token would travel to {address} in the clear. Set RemoteOptions.certificate_file for TLS, or reach "
@@ -145,6 +158,20 @@ def channel_to(address: str, options: RemoteOptions) -> Any:
 
 def token_header(options: RemoteOptions) -> tuple[str, str]:
     return "authorization", f"Bearer {options.token()}".strip()
+
+
+class AwayError(WorkerError):
+    """A server cannot be reached, was too slow, or has restarted."""
+
+
+def explained(server: str, error: Any) -> Exception:
+    """What a client raises for gRPC's error."""
+    code, details = error.code().name, " ".join(str(error.details())[:LONGEST_REASON].split()).rstrip(".!")
+    if code in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "NOT_FOUND", "CANCELLED"):
+        return AwayError(f"{server} cannot be reached ({details}).")
+    if code == "INTERNAL":
+        return WorkerError(f"{server} failed: {details}. Its own output has the traceback.")
+    return UserError(f"{server} refused a call: {details}. {_REMEDIES.get(code, '')}".strip())
 
 
 def _stays_on_this_machine(address: str) -> bool:
@@ -160,31 +187,75 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-SERVICE = "alf_lite.Environment1"
+def encode(value: Any) -> bytes:
+    """Tuples arrive as lists. An array that appears twice travels once."""
+    arrays: dict[str, np.ndarray] = {}
+    names: dict[int, str] = {}
 
-_DTYPES = ("float32", "int64", "uint8")
-# With the limit of a message, these bound the time and memory that a description can ask for.
-_MOST_PARTS, _MOST_DIMENSIONS, _LONGEST_PATH = 10_000, 16, 500
-_SIZES = struct.Struct("<2i")
+    def named(leaf: Any) -> Any:
+        if isinstance(leaf, np.generic):
+            return leaf.item()
+        array = leaf.numpy(force=True) if isinstance(leaf, torch.Tensor) else leaf
+        if not (isinstance(array, np.ndarray) and array.dtype.kind in "biufc"):
+            raise UserError(
+                f"a {type(leaf).__name__} cannot pass between a learner and a collector that has joined it. Use "
+                "numbers, text, arrays of numbers, and lists or dicts of them."
+            )
+        name = names.setdefault(id(leaf), str(len(names)))
+        arrays[name] = np.asarray(array, order="C")  # safetensors copies an array's memory, whatever its strides.
+        return {"@array" if array is leaf else "@tensor": name}
+
+    arrays["json"] = np.frombuffer(json.dumps(value, default=named).encode(), np.uint8)
+    content = safetensors.numpy.save(arrays)
+    return content + _checksum(content)
+
+
+def decode(message: bytes) -> Any:
+    """safetensors checks that the arrays fill the message exactly, so they take no more memory than it does."""
+
+    def restored(entry: dict[str, Any]) -> Any:
+        if "@tensor" in entry:
+            return torch.from_numpy(arrays[entry["@tensor"]])
+        return arrays[entry["@array"]] if "@array" in entry else entry
+
+    with _reading("a message"):
+        _require(_checksum(content := message[:-4]) == message[-4:], "its checksum is wrong")
+        arrays = safetensors.numpy.load(content)
+        return json.loads(arrays["json"].tobytes(), object_hook=restored)
+
+
+def decode_into(arrays: Sequence[np.ndarray], message: bytes) -> None:
+    """The message must list arrays of exactly these shapes and dtypes."""
+    given, wanted = decode(message), [(each.shape, each.dtype) for each in arrays]
+    if not _is_list_of(given, np.ndarray) or [(each.shape, each.dtype) for each in given] != wanted:
+        raise UserError("a message has other arrays than the environment's specs need.")
+    for array, values in zip(arrays, given, strict=True):
+        array[...] = values
+
+
+def step_arrays(step: TimeStep, info: Nest, index: int) -> list[np.ndarray]:
+    """One environment's arrays in a reply to ``Reset`` or ``Step``, in their order, as views."""
+    leaves = nest.flatten((step.step_type, step.reward, step.discount, step.observation, info))
+    return [np.asarray(leaf)[index, ...] for leaf in leaves]
 
 
 def encode_description(description: Description) -> bytes:
-    mirror = description.mirror_map
+    mirror, (observation, action) = description.mirror_map, map(_encoded_space, description.leaves())
     fields = {
-        "observation": _encoded(leaves_of(description.observation_space, "observation")),
-        "action": _encoded(leaves_of(description.action_space, "action")),
+        "observation": observation,
+        "action": action,
         "reward_shape": description.reward_shape,
         "info_keys": description.info_keys,
         "mirror_map": mirror and [np.asarray(part).tolist() for part in mirror],
         "render_fps": description.render_fps,
     }
-    return json.dumps(fields, sort_keys=True).encode()
+    return encode(fields)
 
 
 def decode_description(message: bytes, options: RemoteOptions) -> Description:
     """Every leaf becomes a ``Box``, which has the same spec as the space that the server has."""
-    try:
-        fields = json.loads(message)
+    fields = decode(message)
+    with _reading("the description"):
         keys, mirror, fps = fields["info_keys"], fields["mirror_map"], fields["render_fps"]
         _require(_is_list_of(keys, str) and len(set(keys)) == len(keys) <= _MOST_PARTS, "info_keys must be names")
         _require(fps is None or (type(fps) in (int, float) and 0 <= fps < 1e9), "render_fps must be a rate")
@@ -194,60 +265,31 @@ def decode_description(message: bytes, options: RemoteOptions) -> Description:
         reward_shape = _shape(fields["reward_shape"])
         observation = _SpaceReader(options, 4 * (2 + math.prod(reward_shape) + len(keys))).read(fields["observation"])
         action = _SpaceReader(options, 0).read(fields["action"])
-    except UserError:
-        raise
-    except (ValueError, KeyError, TypeError, ArithmeticError, RecursionError) as error:
-        raise UserError(f"the description cannot be read ({error!r:.200}).") from None
     return Description(observation, action, reward_shape, tuple(keys), mirror and MirrorMap(*mirror), fps)
 
 
 def decode_seed(request: bytes) -> int | None:
-    with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
-        if (seed := json.loads(request)["seed"]) is None or (type(seed) is int and 0 <= seed < 2**32):
-            return seed
-    raise UserError('Reset takes {"seed": N}, where N is null or a whole number below 2**32.')
+    if (seed := decode(request)) is None or (type(seed) is int and 0 <= seed < 2**32):
+        return seed
+    raise UserError("Reset takes a seed, which is null or a whole number below 2**32.")
 
 
-def encode_picture(picture: np.ndarray) -> bytes:
-    return _SIZES.pack(*picture.shape[:2]) + picture.tobytes()
+def decode_frame(message: bytes) -> np.ndarray:
+    match decode(message):
+        case np.ndarray(shape=(_, _, 3)) as frame if frame.dtype == np.uint8 and frame.size:
+            return frame
+    raise UserError("a frame must be an array of [H, W, 3] bytes.")
 
 
-def decode_picture(message: bytes) -> np.ndarray:
-    height, width = _SIZES.unpack_from(message) if len(message) >= _SIZES.size else (0, 0)
-    if min(height, width) < 1 or len(message) != _SIZES.size + 3 * height * width:
-        raise UserError(f"a message of {len(message):,} bytes is no picture of {height} by {width}.")
-    return np.frombuffer(message, np.uint8, offset=_SIZES.size).reshape(height, width, 3)
-
-
-def reply_fields(step: TimeStep | StepArrays, info: Nest) -> list[Any]:
-    """The arrays of a reply to ``Reset`` or ``Step``, in their order."""
-    return nest.flatten((step.step_type, step.reward, step.discount, step.observation, info))
-
-
-def join_arrays(arrays: Sequence[np.ndarray]) -> bytes:
-    return b"".join(array.tobytes() for array in arrays)
-
-
-def fill_arrays(arrays: Sequence[np.ndarray], message: bytes) -> None:
-    """The inverse of ``join_arrays``, in place."""
-    if len(message) != (size := sum(array.nbytes for array in arrays)):
-        raise UserError(f"a message has {len(message):,} bytes where the environment's specs need {size:,}.")
-    offset = 0
-    for array in arrays:
-        array[...] = np.frombuffer(message, array.dtype, array.size, offset).reshape(array.shape)
-        offset += array.nbytes
-
-
-def _encoded(leaves: Nest) -> dict[str, Any]:
+def _encoded_space(leaves: Nest) -> dict[str, Any]:
     if isinstance(leaves, dict):
         if not all(isinstance(key, str) for key in leaves):  # As text, they would sort in another order.
             raise UserError(f"a served Dict space needs strings as its keys, not {list(leaves)}.")
-        return {"dict": {key: _encoded(part) for key, part in leaves.items()}}
+        return {"dict": {key: _encoded_space(leaves[key]) for key in sorted(leaves)}}
     if isinstance(leaves, tuple):
-        return {"tuple": [_encoded(part) for part in leaves]}
-    assert isinstance(leaves, Leaf)
-    low, high = (bound.tolist() for bound in leaves.short_bounds())
-    return {"shape": leaves.shape, "dtype": leaves.dtype.name, "low": low, "high": high}
+        return {"tuple": [_encoded_space(part) for part in leaves]}
+    low, high = map(np.asarray, leaves.short_bounds())
+    return {"shape": leaves.shape, "low": low, "high": high}
 
 
 class _SpaceReader:
@@ -260,46 +302,46 @@ class _SpaceReader:
     def read(self, node: Any, path: str = "") -> spaces.Space[Any]:
         self._parts += 1
         _require(self._parts <= _MOST_PARTS and len(path) <= _LONGEST_PATH, "a space has too many or too deep parts")
-        _require(type(node) is dict, "a space must be an object")
-        if "dict" in node:
-            _require(type(node["dict"]) is dict, "a dict must be an object")
-            return spaces.Dict({key: self.read(part, f"{path}/{key:20}") for key, part in node["dict"].items()})
-        if "tuple" in node:
-            _require(type(node["tuple"]) is list, "a tuple must be a list")
-            return spaces.Tuple([self.read(part, f"{path}/{place:20}") for place, part in enumerate(node["tuple"])])
-        _require(node["dtype"] in _DTYPES, f"a dtype must be one of {_DTYPES}")
-        dtype, shape = np.dtype(node["dtype"]), _shape(node["shape"])
-        self._size += math.prod(shape) * dtype.itemsize
-        self._options.check_size("a step", self._size)
-        low, high = (_bound(node[end], shape, dtype) for end in ("low", "high"))
-        _require(bool((low <= high).all()), "low must not lie above high")
-        return spaces.Box(low, high, shape, dtype)
+        match node:
+            case {"dict": dict(parts)}:
+                return spaces.Dict({key: self.read(part, f"{path}/{key:20}") for key, part in parts.items()})
+            case {"tuple": list(members)}:
+                return spaces.Tuple([self.read(part, f"{path}/{place:20}") for place, part in enumerate(members)])
+            case {"shape": sizes, "low": np.ndarray() as low, "high": np.ndarray() as high}:
+                _require(low.dtype == high.dtype and low.dtype in _DTYPES, f"a dtype must be one of {_DTYPES}")
+                _require({low.shape, high.shape} <= {(), shape := _shape(sizes)}, "a bound must fit its shape")
+                self._size += math.prod(shape) * low.itemsize
+                self._options.check_size("a step", self._size)
+                _require(bool((low <= high).all()), "low must not lie above high")
+                return spaces.Box(np.full(shape, low), np.full(shape, high), shape, low.dtype.type)
+        raise ValueError("a space must be a dict, a tuple, or a shape with its bounds")
 
 
 def _shape(sizes: Any) -> tuple[int, ...]:
-    is_short = _is_list_of(sizes, int) and len(sizes) <= _MOST_DIMENSIONS
+    is_short = _is_list_of(sizes, int) and len(sizes) <= _MOST_DIMENSIONS and min(sizes, default=0) >= 0
     # NumPy must be able to index even an empty array.
-    _require(
-        is_short and min(sizes, default=0) >= 0 and math.prod(filter(None, sizes)) < 2**31, "a shape must be sizes"
-    )
+    _require(is_short and math.prod(filter(None, sizes)) < 2**31, "a shape must be sizes")
     return tuple(sizes)
 
 
-def _bound(given: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
-    """One number, or one for each entry. As objects, they take no more memory than the message did."""
-    numbers = np.array(given, object)
-    fits = numbers.shape in ((), shape) or numbers.size == 0 == math.prod(shape)
-    _require(
-        fits and _is_list_of(numbers.ravel().tolist(), int, float if dtype.kind == "f" else int), "a bound must fit"
-    )
-    with np.errstate(over="raise"):
-        return np.full(shape, numbers.astype(dtype) if numbers.size else 0, dtype)
+def _checksum(content: bytes) -> bytes:
+    return zlib.crc32(content).to_bytes(4, "little")
 
 
 def _is_list_of(value: Any, *kinds: type) -> bool:
     return type(value) is list and all(type(each) in kinds for each in value)
 
 
-def _require(holds: bool, rule: str) -> None:
+def _require(holds: bool, reason: str) -> None:
     if not holds:
-        raise UserError(f"the description cannot be read: {rule}.")
+        raise ValueError(reason)
+
+
+@contextlib.contextmanager
+def _reading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # A wrong byte can make safetensors, JSON or NumPy raise almost anything.
+        raise UserError(f"{what} cannot be read ({error!r:.200}).") from None

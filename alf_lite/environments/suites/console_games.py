@@ -13,6 +13,7 @@ from alf_lite.errors import UserError, import_extra
 #: What an id may be registered with, beside the settings that every id has.
 _OF_THE_GAME = ("mode", "difficulty", "full_action_space", "continuous")
 _ENDLESS_FRAMES = 2**30
+PREFIX, ENTRY_POINT = "Retro/", f"{__name__}:RetroGame"
 
 
 def is_atari(spec: EnvSpec) -> bool:
@@ -86,9 +87,6 @@ class AtariVectorEnv:
     def _keep(self, results: list[Any]) -> Any:
         self._screens = results[-1][0]
         return results[0]
-
-
-PREFIX, ENTRY_POINT = "Retro/", f"{__name__}:RetroGame"
 
 
 def spec_of(env_name: str) -> EnvSpec:

@@ -25,9 +25,7 @@ def with_next_step_reset(env: gym.vector.VectorEnv[Any, Any, Any]) -> Any:
     try:
         mode = AutoresetMode(given)
     except ValueError:
-        raise UserError(
-            f"the autoreset_mode of {type(env).__name__} must be an AutoresetMode, not {given!r}."
-        ) from None
+        raise UserError(f"{type(env).__name__}'s autoreset_mode must be an AutoresetMode, not {given!r}.") from None
     return env if mode is AutoresetMode.NEXT_STEP else NextStepReset(env, mode)
 
 
@@ -38,16 +36,6 @@ def without_pauses(env: Any) -> Any:
         env.autoreset_mode = AutoresetMode.NEXT_STEP
         env.metadata = {**env.metadata, "autoreset_mode": AutoresetMode.NEXT_STEP}
     return env
-
-
-def pauses(env: Any) -> bool:
-    """Whether some of its environments may have to wait while others start an episode."""
-    return isinstance(env, NextStepReset) and env.num_envs > 1
-
-
-def info_keys_of(env: Any, wanted: Any) -> tuple[str, ...]:
-    """The keys that the user wants, and the one that tells the collector of a lost observation."""
-    return (*wanted, *[LOST_OBSERVATION] * (isinstance(env, NextStepReset) and env.mode is AutoresetMode.SAME_STEP))
 
 
 class AlreadyReset(gym.vector.VectorWrapper):
@@ -120,8 +108,8 @@ class NextStepReset(gym.vector.VectorWrapper):
         for index, one in enumerate(final):
             if one is not None:
                 leaves = nest.structure(batch).flatten_up_to(one)
-                for rows, leaf in zip(nest.flatten(batch), leaves, strict=True):
-                    rows[index] = _like(leaf, rows)
+                for whole, leaf in zip(nest.flatten(batch), leaves, strict=True):
+                    whole[index] = _like(leaf, whole)
         return batch
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import mmap
 import os
 import tempfile
 import weakref
@@ -17,14 +16,15 @@ from alf_lite import nest
 from alf_lite.config.portable_call import PortableCall, count_as_read
 from alf_lite.data_structures import StepType, TimeStep
 from alf_lite.environments.access import Reachable, Request
-from alf_lite.environments.spaces import Leaf, leaves_of
-from alf_lite.environments.vector.shards import Shard, StepArrays, common_description
-from alf_lite.environments.window import Rendering
+from alf_lite.environments.boundary import as_frame
+from alf_lite.environments.spaces import Leaf
+from alf_lite.environments.vector.shards import Description, Shard, common_description, shared_step
+from alf_lite.environments.window import Window, can_open_window
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.ops.tensors import where
 from alf_lite.specs import BoundedTensorSpec, TensorSpec
-from alf_lite.system.worker import Portable, ProcessWorker
+from alf_lite.system.worker import ProcessWorker
 
 # Waking a sleeping core takes a tenth of a fast step, so both ends poll this long before they sleep.
 _SPIN_SECONDS = 0.002
@@ -32,72 +32,19 @@ _SPIN_SECONDS = 0.002
 LIVES = "lives"
 
 
-class BatchedEnvironment(Reachable, Rendering):
-    """Each shard is ``(rows, constructor)``. With ``step_in_caller``, the first stays in this process.
-
-    Steps pass through an unnamed file of shared memory, which goes with the last process that holds it.
-    """
+class Batch(Reachable):
+    """What our own batches have in common: the specs of their ``Description``, and ``render``."""
 
     shares_no_tensors = True
-    #: The environments whose episodes the metrics leave out.
-    unreported: frozenset[int] = frozenset()
-    #: The steps after which ``create_environment`` truncates an episode, if it does.
-    time_limit: int | None = None
+    _window: Window | None = None
 
-    def __init__(self, shards: Sequence[tuple[range, Callable[[], Shard]]], step_in_caller: bool) -> None:
-        self.batch_size = shards[-1][0].stop
-        self._workers: list[ProcessWorker] = []
-        self._time_step: TimeStep | None = None
-        self._has_started = False
-        self._lives: np.ndarray | None = None
-        with contextlib.ExitStack() as resources:
-            memory = resources.enter_context(
-                tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
-            )
-            remote = shards[step_in_caller:]
-            for index, (rows, make) in enumerate(remote):
-                name = f"worker {index} (environments {rows[0]} to {rows[-1]})"
-                self._workers.append(ProcessWorker(name, _SPIN_SECONDS, [memory.fileno()]))
-                resources.callback(self._workers[-1].close)
-                self._workers[-1].build(PortableCall(make, light=True))
-            self._local = resources.enter_context(contextlib.closing(shards[0][1]())) if step_in_caller else None
-            descriptions = [self._local.description] if self._local else []
-            for worker in self._workers:
-                count_as_read(worker.receive())
-                descriptions.append(worker.call("description"))
-            self.description = description = common_description(descriptions)
-
-            dtype, views = StepArrays.layout(description, self.batch_size)
-            memory.truncate(dtype.itemsize)
-            self._arrays = views(mmap.mmap(memory.fileno(), dtype.itemsize))
-            if self._local:
-                self._local.attach(self._arrays, shards[0][0])
-            for worker, (rows, _) in zip(self._workers, remote, strict=True):
-                worker.call("attach_file", memory.fileno(), self.batch_size, rows)
-            self._finalizer = weakref.finalize(self, resources.pop_all().close)
-
+    def __init__(self, description: Description, batch_size: int) -> None:
+        self.description, self.batch_size, self.pauses = description, batch_size, description.pauses
         self.mirror_map, self.render_fps = description.mirror_map, description.render_fps
-        #: Whether the call of ``step`` after any LAST only starts those episodes, while the other environments wait.
-        self.pauses = any(each.pauses for each in descriptions)
-        self._rows = [slice(rows.start, rows.stop) for rows, _ in shards]
         self.gym_spaces = description.observation_space, description.action_space
-        self._observation_spec = nest.map_structure(spec_of, leaves_of(description.observation_space, "observation"))
-        self._action_spec = nest.map_structure(spec_of, leaves_of(description.action_space, "action"))
+        self._observation_spec, self._action_spec = nest.map_structure(spec_of, description.leaves())
         self._reward_spec = TensorSpec(description.reward_shape)
-        self._actions = nest.flatten_with_paths(self._arrays.action, "action")
-        arrays = self._arrays
-        shared = TimeStep(
-            arrays.step_type,
-            arrays.reward,
-            arrays.discount,
-            arrays.observation,
-            prev_action=arrays.action,
-            env_id=np.arange(self.batch_size, dtype=np.int32),
-            env_info=arrays.info or (),
-        )
-        self._step_arrays, self._step_layout = nest.flatten(shared), nest.structure(shared)
-        #: The latest step, in the memory that the shards write into. The next step takes its place.
-        self.latest: TimeStep = nest.map_structure(torch.from_numpy, shared)
+        self._time_step: TimeStep | None = None
 
     def observation_spec(self) -> Nest:
         return self._observation_spec
@@ -107,6 +54,71 @@ class BatchedEnvironment(Reachable, Rendering):
 
     def reward_spec(self) -> TensorSpec:
         return self._reward_spec
+
+    def render(self, mode: str | None = None) -> np.ndarray | None:
+        """The first environment's frame, which the ``mode`` ``"human"`` shows in a window instead.
+
+        With no ``mode``, a batch that was made without a ``render_mode`` returns ``None``.
+        """
+        if mode not in (None, "rgb_array", "human"):
+            raise UserError(f"render's mode must be 'rgb_array' or 'human', not {mode!r}.")
+        if mode == "human" and not can_open_window():
+            raise UserError("there is no display for a window. Use the mode 'rgb_array'.")
+        if (frame := self._frame()) is None and mode:
+            raise UserError("this batch has no frames. Make it with create_environment.render_mode = 'rgb_array'.")
+        if mode != "human":
+            return None if frame is None else as_frame(frame)
+        self._window = self._window or Window()
+        self._window.show(as_frame(frame))
+        return None
+
+    def close(self) -> None:
+        if self._window:
+            self._window.close()
+
+    def _frame(self) -> Any:
+        raise NotImplementedError
+
+
+class BatchedEnvironment(Batch):
+    """Each shard is ``(env_ids, constructor)``. With ``step_in_caller``, the first stays in this process.
+
+    Steps pass through an unnamed file of shared memory, which goes with the last process that holds it.
+    """
+
+    #: The environments whose episodes the metrics leave out.
+    unreported: frozenset[int] = frozenset()
+    #: The steps after which ``create_environment`` truncates an episode, if it does.
+    time_limit: int | None = None
+
+    def __init__(self, shards: Sequence[tuple[range, Callable[[], Shard]]], step_in_caller: bool) -> None:
+        self._env_ids, self._has_started = [env_ids for env_ids, _ in shards], False
+        self._workers: list[ProcessWorker] = []
+        self._lives: np.ndarray | None = None
+        with contextlib.ExitStack() as resources:
+            folder = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+            memory = resources.enter_context(tempfile.TemporaryFile(dir=folder)).fileno()
+            for index, (env_ids, make) in enumerate(shards[step_in_caller:]):
+                name = f"worker {index} (environments {env_ids[0]} to {env_ids[-1]})"
+                self._workers.append(ProcessWorker(name, _SPIN_SECONDS, [memory]))
+                resources.callback(self._workers[-1].close)
+                self._workers[-1].build(PortableCall(make, light=True))
+            self._local = resources.enter_context(contextlib.closing(shards[0][1]())) if step_in_caller else None
+            descriptions = [self._local.description] if self._local else []
+            for worker in self._workers:
+                count_as_read(worker.receive())
+                descriptions.append(worker.call("description"))
+            super().__init__(common_description(descriptions), self._env_ids[-1].stop)
+            self.pauses = any(each.pauses for each in descriptions)
+            self._arrays = shared_step(self.description, memory, self.batch_size)
+            for index, env_ids in enumerate(self._env_ids):
+                self._ask(index, "attach", memory, self.batch_size, env_ids)
+            self._finalizer = weakref.finalize(self, resources.pop_all().close)
+        self._actions = nest.flatten_with_paths(self._arrays.prev_action, "action")
+        shared = self._arrays._replace(env_info=self._arrays.env_info or ())
+        self._step_arrays, self._step_layout = nest.flatten(shared), nest.structure(shared)
+        #: The latest step, in the memory that the shards write into. The next step takes its place.
+        self.latest: TimeStep = nest.map_structure(torch.from_numpy, shared)
 
     def reset(self) -> TimeStep:
         self._advance("reset")
@@ -138,39 +150,34 @@ class BatchedEnvironment(Reachable, Rendering):
 
     def judge_goals(self, achieved: Tensor, desired: Tensor) -> tuple[Tensor, Tensor]:
         """For a goal task: the reward of each ``[N, ...]`` pair, and whether it ends the episode."""
-        reward, ended = self._ask_first_shard("judge_goals", achieved.numpy(force=True), desired.numpy(force=True))
-        return torch.tensor(reward).to(achieved.device, torch.float32), torch.tensor(ended).to(
-            achieved.device, torch.bool
-        )
+        reward, ended = self._ask(0, "judge_goals", achieved.numpy(force=True), desired.numpy(force=True))
+        return torch.tensor(reward).float().to(achieved.device), torch.tensor(ended).bool().to(achieved.device)
 
     def count_lives(self) -> None:
         """From now on, a step that loses a life has a discount of 0."""
         self._lives = np.full(self.batch_size, np.nan)
 
     def check_rounding(self) -> None:
-        self._ask_first_shard("check_rounding")
+        self._ask(0, "check_rounding")
 
     def reseed(self, seed: int) -> None:
         """Have the next ``reset`` of a batch of one start as it would in a new one with this seed."""
-        self._ask_first_shard("reseed", [seed])
+        self._ask(0, "reseed", [seed])
 
     def let_go(self) -> None:
         """Leave any environment servers to other clients, such as collectors, until the next ``reset``."""
-        self._ask_first_shard("let_go")
+        self._ask(0, "let_go")
 
     def close(self) -> None:
         super().close()
         self._finalizer()
 
-    def _picture(self) -> np.ndarray | None:
-        return self._ask_first_shard("render")
+    def _frame(self) -> Any:
+        return self._ask(0, "render")
 
     def _reach(self, request: Request) -> list[Any]:
         self._check_open()
-        answers = self._local.reach(request) if self._local else []
-        return answers + [
-            each for worker in self._workers for each in worker.call("reach_from_afar", Portable(request))
-        ]
+        return [each for shard in range(len(self._env_ids)) for each in self._ask(shard, "reach", request)]
 
     def _check_open(self) -> None:
         if self._workers and not self._finalizer.alive:
@@ -181,7 +188,7 @@ class BatchedEnvironment(Reachable, Rendering):
         local, workers = self._local, self._workers
         if self.pauses and method == "step" and (ended := self._arrays.step_type == StepType.LAST).any():
             # A shard pauses for its own episodes, so one without any to start is held back.
-            starts = [ended[rows].any() for rows in self._rows]
+            starts = [ended[each.start : each.stop].any() for each in self._env_ids]
             local, workers = local if starts[0] else None, [*itertools.compress(workers, starts[bool(local) :])]
             self._arrays.reward[:] = 0
         for worker in workers:
@@ -198,16 +205,16 @@ class BatchedEnvironment(Reachable, Rendering):
         self._time_step, self._has_started = None, True
 
     def _end_lives(self, before: np.ndarray) -> None:
-        lives, has_stepped = self._arrays.info[LIVES], self._arrays.step_type != StepType.FIRST
+        lives, has_stepped = self._arrays.env_info[LIVES], self._arrays.step_type != StepType.FIRST
         if np.isnan(lives[has_stepped]).any():
             raise UserError(f"lives_as_episodes needs {LIVES!r} in the info of each step, but one has none.")
         self._arrays.discount[has_stepped & (lives < before)] = 0
         before[:] = lives
 
-    def _ask_first_shard(self, method: str, *arguments: Any) -> Any:
-        if self._local:
+    def _ask(self, shard: int, method: str, *arguments: Any) -> Any:
+        if self._local and shard == 0:
             return getattr(self._local, method)(*arguments)
-        return self._workers[0].call(method, *arguments)
+        return self._workers[shard - bool(self._local)].call(method, *arguments)
 
 
 def spec_of(leaf: Leaf) -> BoundedTensorSpec:

@@ -3,7 +3,9 @@
 Nothing here imports torch, so that workers stay small.
 """
 
+import itertools
 import mmap
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +13,7 @@ import gymnasium as gym
 import numpy as np
 
 from alf_lite import nest
-from alf_lite.data_structures import StepType
+from alf_lite.data_structures import LOST_OBSERVATION, StepType, TimeStep
 from alf_lite.environments import boundary
 from alf_lite.environments.access import Request, layers_of
 from alf_lite.environments.spaces import Leaf, RoundingCheck, assembler, leaves_of
@@ -19,7 +21,8 @@ from alf_lite.environments.vector import autoreset
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.system.seeds import seed_generators
-from alf_lite.system.worker import Portable
+
+Env = gym.Env[Any, Any]
 
 
 class Description(NamedTuple):
@@ -31,39 +34,57 @@ class Description(NamedTuple):
     info_keys: tuple[str, ...]
     mirror_map: Any
     render_fps: float | None
+    #: Whether the call of ``step`` after any LAST only starts those episodes, while the other environments wait.
     pauses: bool = False
 
+    def leaves(self) -> tuple[Nest, Nest]:
+        """The observation and the action, as nests of ``Leaf``."""
+        return leaves_of(self.observation_space, "observation"), leaves_of(self.action_space, "action")
 
-class StepArrays(NamedTuple):
-    """One step of a batch, as views of a block of memory that processes can share."""
 
-    step_type: np.ndarray
-    reward: np.ndarray
-    discount: np.ndarray
-    observation: Nest
-    action: Nest
-    info: dict[str, np.ndarray]
+def describe(env: Any, info_keys: Sequence[str]) -> Description:
+    """Of one environment, or of a vector environment with next-step reset."""
 
-    @classmethod
-    def layout(cls, description: Description, batch_size: int) -> tuple[np.dtype[Any], Callable[[Any], "StepArrays"]]:
-        """The block's dtype, and a function from a buffer of that size to its views."""
-        scalar, unit = np.zeros((), np.float32), np.zeros((), np.int32)
-        parts: Nest = (
-            unit,
-            np.zeros(description.reward_shape, np.float32),
-            scalar,
-            leaves_of(description.observation_space, "observation"),
-            leaves_of(description.action_space, "action"),
-            dict.fromkeys(description.info_keys, scalar),
-        )
-        fields = [(str(i), part.dtype, (batch_size, *part.shape)) for i, part in enumerate(nest.flatten(parts))]
-        dtype = np.dtype(fields, align=True)
+    def declared(name: str) -> Any:
+        if isinstance(env, gym.Env):
+            return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+        return getattr(env.unwrapped, name, None)
 
-        def views(buffer: Any) -> StepArrays:
-            block: Any = np.ndarray((), dtype, buffer)
-            return cls(*nest.pack_sequence_as(parts, [block[name] for name, *_ in fields]))
+    is_one, mode = isinstance(env, gym.Env), env.mode if isinstance(env, autoreset.NextStepReset) else None
+    return Description(
+        env.observation_space if is_one else env.single_observation_space,
+        env.action_space if is_one else env.single_action_space,
+        getattr(declared("reward_space"), "shape", ()),
+        (*info_keys, LOST_OBSERVATION) if mode is gym.vector.AutoresetMode.SAME_STEP else tuple(info_keys),
+        declared("mirror_map"),
+        env.metadata.get("render_fps"),
+        pauses=mode is not None and env.num_envs > 1,
+    )
 
-        return dtype, views
+
+def common_description(descriptions: Sequence[Description]) -> Description:
+    """The first description, after checking that the others have its layout and actions."""
+
+    def layout(description: Description) -> Any:
+        leaves = nest.flatten(leaves_of(description.observation_space, "observation"))
+        return [(leaf.name, leaf.shape, leaf.dtype) for leaf in leaves], description.action_space
+
+    for other in descriptions[1:]:
+        if layout(other) != layout(descriptions[0]):
+            raise UserError(f"the environments' spaces differ: {descriptions[0][:2]} and {other[:2]}.")
+    return descriptions[0]
+
+
+def shared_step(description: Description, descriptor: int, batch_size: int) -> TimeStep:
+    """One step of a batch, as arrays in the memory of an open file, which processes can share."""
+    number, whole = np.zeros((), np.float32), np.zeros((), np.int32)
+    reward, info = np.zeros(description.reward_shape, np.float32), dict.fromkeys(description.info_keys, number)
+    parts = TimeStep(whole, reward, number, *description.leaves(), env_id=whole, env_info=info)
+    fields = [(str(i), part.dtype, (batch_size, *part.shape)) for i, part in enumerate(nest.flatten(parts))]
+    dtype = np.dtype(fields, align=True)
+    os.ftruncate(descriptor, dtype.itemsize)
+    block: Any = np.ndarray((), dtype, mmap.mmap(descriptor, dtype.itemsize))
+    return nest.pack_sequence_as(parts, [block[name] for name, *_ in fields])
 
 
 class Shard:
@@ -72,18 +93,16 @@ class Shard:
     def __init__(self, description: Description, seeds: Sequence[int]) -> None:
         self.description = description
         self._seeds: Sequence[int] | None = seeds
-        self._observation_leaves = nest.flatten(leaves_of(description.observation_space, "observation"))
-        self._action_leaves = leaves_of(description.action_space, "action")
+        self._observation_leaves, self._action_leaves = description.leaves()
 
-    def attach(self, arrays: StepArrays, rows: range) -> None:
-        """Use these rows of ``arrays`` from now on."""
-        self._arrays: StepArrays = nest.map_structure(lambda array: array[rows.start : rows.stop], arrays)
-        self._observations = list(zip(self._observation_leaves, nest.flatten(self._arrays.observation), strict=True))
-
-    def attach_file(self, descriptor: int, batch_size: int, rows: range) -> None:
-        """In a worker: use these rows of the arrays that an open file holds."""
-        dtype, views = StepArrays.layout(self.description, batch_size)
-        self.attach(views(mmap.mmap(descriptor, dtype.itemsize)), rows)
+    def attach(self, descriptor: int, batch_size: int, env_ids: range) -> None:
+        """From now on, write these environments' part of the ``shared_step``."""
+        whole = shared_step(self.description, descriptor, batch_size)
+        self._arrays: TimeStep = nest.map_structure(lambda array: array[env_ids.start : env_ids.stop], whole)
+        self._arrays.env_id[:] = env_ids
+        self._observations = [
+            *zip(*map(nest.flatten, (self._observation_leaves, self._arrays.observation)), strict=True)
+        ]
 
     def check_rounding(self) -> None:
         """Refuse observations that lose their digits as float32, once the first steps show that."""
@@ -103,7 +122,7 @@ class Shard:
             raise
 
     def step(self) -> None:
-        leaves, given = self._action_leaves, self._arrays.action
+        leaves, given = self._action_leaves, self._arrays.prev_action
         actions = leaves.members(given) if type(leaves) is Leaf else nest.map_structure(Leaf.members, leaves, given)
         try:
             self._step(actions)
@@ -111,17 +130,13 @@ class Shard:
             boundary.explain_old_api(error, "step")
             raise
 
-    def render(self) -> np.ndarray | None:
-        """The first environment's picture."""
-        frame = self._render()
-        return None if frame is None else boundary.as_picture(frame)
+    def render(self) -> Any:
+        """The first environment's frame, as it gives it."""
+        raise NotImplementedError
 
     def reach(self, request: Request) -> list[Any]:
         """Each environment's answer."""
         raise UserError(f"{request.kind} cannot reach an environment behind a server.")
-
-    def reach_from_afar(self, request: Request) -> Portable:
-        return Portable(self.reach(request))
 
     def judge_goals(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For a goal task: the reward of each ``[N, ...]`` pair, and whether it ends the episode."""
@@ -133,9 +148,6 @@ class Shard:
     def close(self) -> None:
         raise NotImplementedError
 
-    def _render(self) -> Any:
-        raise NotImplementedError
-
     def _reset(self, seeds: Sequence[int] | None) -> None:
         raise NotImplementedError
 
@@ -143,37 +155,10 @@ class Shard:
         raise NotImplementedError
 
 
-def common_description(descriptions: Sequence[Description]) -> Description:
-    """The first description, after checking that the others have its layout and actions."""
-
-    def layout(description: Description) -> Any:
-        leaves = nest.flatten(leaves_of(description.observation_space, "observation"))
-        return [(leaf.name, leaf.shape, leaf.dtype) for leaf in leaves], description.action_space
-
-    for other in descriptions[1:]:
-        if layout(other) != layout(descriptions[0]):
-            first, second = ((each.observation_space, each.action_space) for each in (descriptions[0], other))
-            raise UserError(f"the environments' spaces differ: {first} and {second}.")
-    return descriptions[0]
-
-
-def describe(env: Any, observation_space: Any, action_space: Any, info_keys: Sequence[str]) -> Description:
-    def declared(name: str) -> Any:
-        if isinstance(env, gym.Env):
-            return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
-        return getattr(env.unwrapped, name, None)
-
-    reward_shape = getattr(declared("reward_space"), "shape", ())
-    fps = env.metadata.get("render_fps")
-    return Description(observation_space, action_space, reward_shape, tuple(info_keys), declared("mirror_map"), fps)
-
-
 class ListShard(Shard):
     """Separate Gymnasium environments. Whatever one returns is copied before the next one runs."""
 
-    def __init__(
-        self, makers: Sequence[Callable[[], gym.Env[Any, Any]]], seeds: Sequence[int], info_keys: Sequence[str]
-    ) -> None:
+    def __init__(self, makers: Sequence[Callable[[], Env]], seeds: Sequence[int], info_keys: Sequence[str]) -> None:
         seed_generators(seeds[0])
         self._envs = [make() for make in makers]
         if len({id(layers_of(env)[-1]) for env in self._envs}) < len(self._envs):
@@ -181,8 +166,7 @@ class ListShard(Shard):
                 "the function returned the same environment twice. Have it make a new one each time, or give the "
                 "instance itself, which is copied."
             )
-        descriptions = [describe(env, env.observation_space, env.action_space, info_keys) for env in self._envs]
-        super().__init__(common_description(descriptions), seeds)
+        super().__init__(common_description([describe(env, info_keys) for env in self._envs]), seeds)
         self._assemble = assembler(self.description.action_space)
         self.reseed(seeds)
 
@@ -193,7 +177,7 @@ class ListShard(Shard):
             env.action_space.seed(seed + 1)
             env.observation_space.seed(seed + 2)
 
-    def _render(self) -> Any:
+    def render(self) -> Any:
         return self._envs[0].render() if self._envs[0].render_mode else None
 
     def reach(self, request: Request) -> list[Any]:
@@ -216,7 +200,8 @@ class ListShard(Shard):
             ended = is_success(achieved, desired) if is_success else False
         reward = np.empty((len(achieved), *self.description.reward_shape), np.float32)
         boundary.store(reward, env.get_wrapper_attr("compute_reward")(achieved, desired, {}), "compute_reward's result")
-        for wrapper in reversed(_reward_wrappers(env)):
+        outside = itertools.takewhile(lambda layer: not hasattr(layer, "compute_reward"), layers_of(env))
+        for wrapper in reversed([layer for layer in outside if isinstance(layer, gym.RewardWrapper)]):
             values, places = np.unique(reward, axis=0, return_inverse=True)  # A wrapper takes one reward at a time.
             reward[...] = np.reshape([wrapper.reward(each) for each in values], values.shape)[places.ravel()]
         return reward, np.broadcast_to(ended, len(achieved))
@@ -248,31 +233,19 @@ class ListShard(Shard):
             boundary.store(arrays.reward[index, ...], reward, "reward")
         for leaf, array in self._observations:
             boundary.store_observation(array[index, ...], observation, leaf)
-        for key, array in arrays.info.items():
+        for key, array in arrays.env_info.items():
             boundary.store_info(array[index, ...], info, key)
-
-
-def _reward_wrappers(env: Any) -> list[Any]:
-    """Those that change what ``compute_reward`` gives, from the outside in."""
-    if not isinstance(env, gym.Wrapper) or hasattr(env, "compute_reward"):
-        return []
-    return [env] * isinstance(env, gym.RewardWrapper) + _reward_wrappers(env.env)
 
 
 class VectorShard(Shard):
     """A native Gymnasium vector environment. ``seed_each`` says that it takes one seed per environment."""
 
-    def __init__(
-        self, make: Callable[[], Any], seeds: Sequence[int], info_keys: Sequence[str], seed_each: bool
-    ) -> None:
-        self._env, self._seed_each = autoreset.with_next_step_reset(make()), seed_each
-        env, info_keys = self._env, autoreset.info_keys_of(self._env, info_keys)
-        description = describe(env, env.single_observation_space, env.single_action_space, info_keys)
-        super().__init__(description._replace(pauses=autoreset.pauses(env)), seeds)
+    def __init__(self, env: Any, seeds: Sequence[int], info_keys: Sequence[str], seed_each: bool) -> None:
+        self._env, self._seed_each = autoreset.with_next_step_reset(env), seed_each
+        super().__init__(describe(self._env, info_keys), seeds)
 
-    def _render(self) -> Any:
-        frames = self._env.render() if self._env.render_mode else None
-        return None if frames is None else first_picture(frames)
+    def render(self) -> Any:
+        return first_frame(self._env)
 
     def reach(self, request: Request) -> list[Any]:
         inner = self._env.unwrapped
@@ -292,10 +265,8 @@ class VectorShard(Shard):
 
     def _reset(self, seeds: Sequence[int] | None) -> None:
         result = self._env.reset(seed=seeds and (list(seeds) if self._seed_each else seeds[0]))
-        observation, info = boundary.reset_result(result)
-        arrays = self._arrays
-        arrays.step_type[:], arrays.reward[:], arrays.discount[:] = StepType.FIRST, 0, 1
-        self._write(observation, info)
+        self._arrays.step_type[:], self._arrays.reward[:], self._arrays.discount[:] = StepType.FIRST, 0, 1
+        self._write(*boundary.reset_result(result))
 
     def _step(self, actions: Nest) -> None:
         arrays = self._arrays
@@ -313,11 +284,14 @@ class VectorShard(Shard):
     def _write(self, observation: Any, info: Any) -> None:
         for leaf, array in self._observations:
             boundary.store_observation(array, observation, leaf)
-        info = self._arrays.info and boundary.batch_info(info)
-        for key, array in self._arrays.info.items():
+        info = self._arrays.env_info and boundary.batch_info(info)
+        for key, array in self._arrays.env_info.items():
             boundary.store_info(array, info, key)
 
 
-def first_picture(frames: Any) -> Any:
-    """Gymnasium asks for a picture of each environment, but some draw one of them all."""
-    return frames if isinstance(frames, np.ndarray) and frames.ndim == 3 and frames.shape[2] <= 4 else frames[0]
+def first_frame(env: Any) -> Any:
+    """Gymnasium asks a vector environment for a frame of each environment, but some draw one of them all."""
+    frames = env.render() if env.render_mode else None
+    frames = nest.map_structure(lambda each: each.numpy(force=True) if boundary.is_tensor(each) else each, frames)
+    is_one = isinstance(frames, np.ndarray) and frames.ndim == 3 and frames.shape[2] <= 4
+    return frames if frames is None or is_one else frames[0]

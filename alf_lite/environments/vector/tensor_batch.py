@@ -10,12 +10,11 @@ from torch import Tensor
 from alf_lite import nest
 from alf_lite.data_structures import StepType, TimeStep
 from alf_lite.environments import boundary
-from alf_lite.environments.access import Reachable, Request
-from alf_lite.environments.spaces import Leaf, leaves_of
+from alf_lite.environments.access import Request
+from alf_lite.environments.spaces import Leaf
 from alf_lite.environments.vector import autoreset
-from alf_lite.environments.vector.batched import spec_of
-from alf_lite.environments.vector.shards import describe, first_picture
-from alf_lite.environments.window import Rendering
+from alf_lite.environments.vector.batched import Batch
+from alf_lite.environments.vector.shards import describe, first_frame
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.ops import devices
@@ -23,57 +22,39 @@ from alf_lite.ops.tensors import where
 from alf_lite.specs import TensorSpec
 
 
-class TensorBatch(Reachable, Rendering):
+class TensorBatch(Batch):
     """Shapes are checked against the declared spaces. Values are not, since that would wait for the device."""
 
-    shares_no_tensors = True
-
     def __init__(self, env: Any, device: torch.device, seed: int, info_keys: Sequence[str]) -> None:
-        self._env, self.device, self.batch_size = autoreset.with_next_step_reset(env), device, env.num_envs
+        self._env, self.device = autoreset.with_next_step_reset(env), device
+        super().__init__(describe(self._env, info_keys), env.num_envs)
         self._seed: int | None = seed
-        self.pauses = autoreset.pauses(self._env)
-        self.gym_spaces = spaces = env.single_observation_space, env.single_action_space
-        description = describe(env, *spaces, autoreset.info_keys_of(self._env, info_keys))
-        self._info_keys, self._reward_spec = description.info_keys, TensorSpec(description.reward_shape)
-        self.mirror_map, self.render_fps = description.mirror_map, description.render_fps
-        self._observations, self._actions = leaves_of(spaces[0], "observation"), leaves_of(spaces[1], "action")
-        self._observation_spec, self._action_spec = nest.map_structure(spec_of, (self._observations, self._actions))
+        self._observations, self._actions = self.description.leaves()
         self._bounds = [devices.moved(spec.bounds(spec.dtype), device) for spec in nest.flatten(self._action_spec)]
         self._env_ids = torch.arange(self.batch_size, dtype=torch.int32, device=device)
-        self._time_step: TimeStep | None = None
-
-    def observation_spec(self) -> Nest:
-        return self._observation_spec
-
-    def action_spec(self) -> Nest:
-        return self._action_spec
-
-    def reward_spec(self) -> TensorSpec:
-        return self._reward_spec
 
     @torch.no_grad()
     def reset(self) -> TimeStep:
         seed, self._seed = self._seed, None
         observation, info = boundary.reset_result(self._env.reset(seed=seed))
-        specs, size = (self._reward_spec, self._action_spec), self.batch_size
-        reward, action = nest.map_structure(
-            lambda spec: torch.zeros((size, *spec.shape), dtype=spec.dtype, device=self.device), specs
-        )
+
+        def zeros(spec: TensorSpec) -> Tensor:
+            return torch.zeros((self.batch_size, *spec.shape), dtype=spec.dtype, device=self.device)
+
+        reward, action = nest.map_structure(zeros, (self._reward_spec, self._action_spec))
+        discount = torch.ones(self.batch_size, device=self.device)
         step_type = torch.full_like(self._env_ids, StepType.FIRST)
-        return self._keep(step_type, reward, torch.ones(size, device=self.device), observation, action, info)
+        return self._keep(step_type, reward, discount, observation, action, info)
 
     @torch.no_grad()
     def step(self, action: Nest) -> TimeStep:
         going = self.current_time_step().step_type != StepType.LAST
-        leaves, specs = nest.flatten(self._actions), nest.flatten(self._action_spec)
-        given = [torch.as_tensor(each, device=self.device) for each in nest.flatten(action)]
-        for leaf, each in zip(leaves, given, strict=True):
+        given, specs = [], nest.flatten(self._action_spec)
+        for leaf, spec, each in zip(nest.flatten(self._actions), specs, nest.flatten(action), strict=True):
+            each = torch.as_tensor(each, dtype=spec.dtype, device=self.device)
             if each.shape != (wanted := (self.batch_size, *leaf.shape)):
                 raise UserError(f"the environment got {leaf.name} of shape {(*each.shape,)}; its spec says {wanted}.")
-        given = [
-            where(going, each.to(spec.dtype), each.new_zeros((), dtype=spec.dtype))
-            for each, spec in zip(given, specs, strict=True)
-        ]
+            given.append(where(going, each, each.new_zeros(())))
         members = [each.clamp(*bounds) for each, bounds in zip(given, self._bounds, strict=True)]
         result = self._env.step(nest.pack_sequence_as(self._actions, members))
         observation, reward, terminated, truncated, info = boundary.step_result(result)
@@ -87,10 +68,8 @@ class TensorBatch(Reachable, Rendering):
     def current_time_step(self) -> TimeStep:
         return self.reset() if self._time_step is None else self._time_step
 
-    def _picture(self) -> np.ndarray | None:
-        frames = self._env.render() if self._env.render_mode else None
-        frames = nest.map_structure(lambda each: each.numpy(force=True) if isinstance(each, Tensor) else each, frames)
-        return None if frames is None else boundary.as_picture(first_picture(frames))
+    def _frame(self) -> Any:
+        return first_frame(self._env)
 
     def reseed(self, seed: int) -> None:
         self._seed = seed
@@ -109,8 +88,8 @@ class TensorBatch(Reachable, Rendering):
             return self._checked(boundary.part_of(observation, leaf), leaf.name, leaf.shape, spec.dtype)
 
         own = nest.map_structure(read, self._observations, self._observation_spec)
-        info = self._info_keys and boundary.batch_info(info)
-        numbers = {key: self._number(info, key) for key in self._info_keys}
+        info = self.description.info_keys and boundary.batch_info(info)
+        numbers = {key: self._number(info, key) for key in self.description.info_keys}
         self._time_step = TimeStep(step_type, reward, discount, own, action, self._env_ids, (), numbers or ())
         return self._time_step
 
@@ -120,9 +99,8 @@ class TensorBatch(Reachable, Rendering):
             return torch.full((self.batch_size,), float(value), device=self.device)
         if isinstance(value, np.ndarray) and value.dtype == object:
             value = value.astype(np.float32)
-        value = self._checked(
-            value if value.shape else value.repeat(self.batch_size), f"info[{key!r}]", (), torch.float32
-        )
+        value = value if value.shape else value.repeat(self.batch_size)
+        value = self._checked(value, f"info[{key!r}]", (), torch.float32)
         if f"_{key}" in info:
             return value.where(self._checked(info[f"_{key}"], f"info['_{key}']", (), torch.bool), torch.nan)
         return value
