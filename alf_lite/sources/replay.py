@@ -1,7 +1,8 @@
 """The sources that read stored steps: sampled replay, epochs over all of replay, and a dataset."""
 
+import functools
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -35,8 +36,8 @@ class Sampled(BatchSource):
         self._trained_steps = self.window.trained(algorithm.device)
         if config.hindsight:
             config.hindsight.check(env.observation_spec(), env)
-        weights = weights_of(paths or {})
-        self._episodes = {Episodes(path, algorithm, config, self.window): weight for path, weight in weights.items()}
+        self._weights = weights_of(paths or {})
+        self._episodes = functools.cache(lambda path: Episodes(path, algorithm, config, self.window))
 
     def prepare(self, example: Experience) -> None:
         for store in self.stores:
@@ -68,7 +69,17 @@ class Sampled(BatchSource):
     def _divide_batch(self) -> None:
         """Set ``batch_size``, and each store's part of it."""
         self.batch_size = self.config.mini_batch_size or self.env.batch_size
-        self.stores = _divided(self.batch_size, self._episodes)
+        self.stores = self._recorded(self.batch_size)
+
+    def _recorded(self, count: int) -> dict[Store, int]:
+        """Each path's store, with its part of ``count`` sequences. The largest remainders are rounded up."""
+        exact = {path: count * weight / sum(self._weights.values()) for path, weight in self._weights.items()}
+        counts = {path: int(share) for path, share in exact.items()}
+        for path in sorted(exact, key=lambda path: counts[path] - exact[path])[: count - sum(counts.values())]:
+            counts[path] += 1
+        for path in (path for path in counts if count and not counts[path]):
+            raise UserError(f"{path} would get none of {count} recorded sequences. Raise its weight, or the batch.")
+        return {self._episodes(path): own for path, own in counts.items()}
 
 
 class Replay(Sampled):
@@ -82,13 +93,13 @@ class Replay(Sampled):
 
     def _divide_batch(self) -> None:
         self.batch_size = self.config.mini_batch_size or self.env.batch_size
-        share = self.config.demonstration_share if self._episodes else 0
+        share = self.config.demonstration_share if self._weights else 0
         if not (shown := round(share * self.batch_size)) and share:
             raise UserError(
                 f"TrainerConfig.demonstration_share leaves no sequence of a batch of {self.batch_size} to the "
                 "demonstrations. Raise it, or mini_batch_size."
             )
-        self.stores = {self.shards: self.batch_size - shown, **_divided(shown, self._episodes)}
+        self.stores = {self.shards: self.batch_size - shown, **self._recorded(shown)}
 
     def add(self, unroll: Unroll) -> None:
         steps = unroll.executed()
@@ -147,7 +158,7 @@ class Dataset(Sampled):
         """The unroll has no step, and only shows the fields that the algorithm stores."""
         self.prepare(unroll.raw)
         if context.current().iteration == 0 and self.algorithm.data_transformer.learns:
-            for piece in (piece for store in self._episodes for piece in store.recorded()):
+            for piece in (piece for path in self._weights for piece in self._episodes(path).recorded()):
                 steps = tensors.map_tensors(lambda leaf: leaf.to(self.algorithm.device), piece)
                 self.algorithm.data_transformer.observe(steps._replace(valid=~steps.is_last()))
 
@@ -181,19 +192,6 @@ class WholeBuffer(Epochs):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.shards.load_state_dict(state)
-
-
-def _divided(count: int, weights: Mapping[Episodes, float]) -> dict[Store, int]:
-    """Each one's part of ``count`` sequences. The largest remainders are rounded up."""
-    exact = {store: count * weight / sum(weights.values()) for store, weight in weights.items()}
-    counts: dict[Store, int] = {store: int(share) for store, share in exact.items()}
-    for store in sorted(exact, key=lambda store: counts[store] - exact[store])[: count - sum(counts.values())]:
-        counts[store] += 1
-    for path in (store.path for store in exact if count and not counts[store]):
-        raise UserError(
-            f"{path} would get none of a batch's {count} recorded sequences. Raise its weight or the batch."
-        )
-    return counts
 
 
 def _all_can_train(shards: Shards) -> bool:

@@ -181,7 +181,7 @@ class Episodes(Store):
 
     def __init__(self, path: str, algorithm: Trainable, config: TrainerConfig, window: Window) -> None:
         super().__init__(algorithm, config, window)
-        self.path, env = path, algorithm.env
+        env = algorithm.env
         self._read, self._count = episode_reader(path, (env.observation_spec(), env.action_spec(), env.reward_spec()))
         step_bytes = sum(leaf[0].nbytes for leaf in nest.flatten(self._read(0)))
         limit = config.dataset_buffer_length or int(SHARE_OF_MEMORY * memory_of(self._device) / step_bytes)
