@@ -18,6 +18,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from alf_lite.networks.layers import BatchRenorm
+
 # The modules that ``without_regularizers`` has switched off, and that ``regularized`` may switch on.
 _resting: list[nn.Module] = []
 _NO_CHANGE = contextlib.nullcontext()
@@ -86,6 +88,8 @@ def regularizes(module: nn.Module) -> bool:
     kind: type = type(module)
     if isinstance(module, nn.RNNBase | nn.MultiheadAttention):  # cuDNN has no backward pass in evaluation mode.
         return module.dropout > 0
+    if isinstance(module, BatchRenorm):
+        return True
     if kind in _DROPOUTS:
         return bool(module.p != 0)
     if kind in _INSTANCE_NORMS:
@@ -95,7 +99,8 @@ def regularizes(module: nn.Module) -> bool:
 
 @functools.cache
 def _methods_that_read_training(kind: type) -> list[Any]:
-    bases = (base for base in kind.__mro__ if base is not nn.Module)
+    """Our own classes are left out: only ``BatchRenorm`` regularises, and reading the others' code is slow."""
+    bases = (base for base in kind.__mro__ if base is not nn.Module and not base.__module__.startswith("alf_lite."))
     methods = [inspect.unwrap(each) for base in bases for each in vars(base).values() if inspect.isfunction(each)]
     functions = filter(inspect.isfunction, methods)
     return [each for each in functions if any("training" in code.co_names for code in _codes_in(each.__code__))]

@@ -107,12 +107,12 @@ class BatchSource:
         self.unroll = unroll
 
     def batches(self) -> Iterable[Experience]:
-        """This iteration's ``[T, B]`` batches, with ``valid`` set."""
-        return [self.unroll.experience] if type(self).plans is BatchSource.plans else map(self.cut, self.plans())
+        """This iteration's ``[T, B]`` batches, with ``valid`` set. Override this, or else ``plans`` and ``cut``."""
+        return map(self.cut, self.plans())
 
     def plans(self) -> Iterable[Nest]:
         """For each of this iteration's batches, the tensors that it is cut from; by default the batch itself."""
-        return self.batches()
+        return [self.unroll.experience]
 
     def cut(self, plan: Nest) -> Experience:
         """The batch of one of the ``plans``."""

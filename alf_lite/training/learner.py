@@ -23,6 +23,8 @@ class Learner:
     def __init__(self, algorithm: Algorithm, source: BatchSource, outer: Algorithm | None = None) -> None:
         self._algorithm, self._source, self._outer = algorithm, source, outer
         self._config, self.always_recomputes = run_of(algorithm).config, has_own_train_step(algorithm)
+        #: Whether ``update`` gets the source's plans. One that overrides ``batches`` hands those over instead.
+        self.cuts_batches = type(source).batches is BatchSource.batches
         #: What the latest ``update`` returned.
         self.last: tuple[Experience, LossInfo] | None = None
         refuse_idle_layers(algorithm)
@@ -38,7 +40,7 @@ class Learner:
 
     def update(self, plan: Nest, graph: Nest = None) -> tuple[Experience, LossInfo]:
         """Cut a batch, train on it, and give the source its feedback. ``graph`` is the rollout's ``train_info``."""
-        batch = self._source.cut(plan)
+        batch = self._source.cut(plan) if self.cuts_batches else plan
         result = self.learn_anew(batch) if graph is None else self.learn(batch, graph)
         self._source.feedback(batch, result[1])
         return result

@@ -83,7 +83,7 @@ class TrainingLoop:
         start = time.perf_counter()
         source.add(unroll)
         self._store_seconds = time.perf_counter() - start
-        for plan in source.plans():
+        for plan in source.plans() if learner.cuts_batches else source.batches():
             # Only the unroll itself can be trained through the graph that collecting it recorded.
             learner.last = learner.update(plan, unroll.train_info if plan is unroll.experience else None)
         learner.finish(unroll)
