@@ -14,6 +14,7 @@ from alf_lite.config import record, values
 from alf_lite.config.arguments import Count, NonNegative, Share, checking_arguments, only_warning
 from alf_lite.config.conf import Conf, bindings_of
 from alf_lite.config.trainer_config import ENV_NAME, TrainerConfig
+from alf_lite.environments.base import Environment
 from alf_lite.environments.create import make_environment
 from alf_lite.environments.window import can_open_window, has_display
 from alf_lite.errors import UserError
@@ -32,7 +33,7 @@ from alf_lite.training.rollout import RolloutStep
 @contextlib.contextmanager
 def opened_run(
     root_dir: Path | None, conf: Conf, seed: int | None = None, renders: bool = False, device: str | None = None
-) -> Iterator[tuple[Any, Algorithm]]:
+) -> Iterator[tuple[Environment, Algorithm]]:
     """One environment and the algorithm, whose checkpoint is not loaded yet. ``seed`` defaults to the run's."""
     if not has_display():
         os.environ.setdefault("MUJOCO_GL", "egl")
@@ -82,7 +83,7 @@ def _config_for_acting(root_dir: Path | None, conf: Conf, device: str | None) ->
 @checking_arguments
 def play(
     root_dir: str | os.PathLike[str],
-    env: Any,
+    env: Environment,
     algorithm: Algorithm,
     checkpoint_step: int | str = "latest",
     epsilon_greedy: Share = 0.0,

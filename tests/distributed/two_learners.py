@@ -16,7 +16,7 @@ CASES = {
     algorithms.TrpoAlgorithm: {"cg_iterations": 2, "value_steps": 2},
     algorithms.Agent: {"rl_algorithm_cls": algorithms.PPOAlgorithm, "intrinsic_reward_module": algorithms.RNDAlgorithm},
 }
-# The halves differ in their observations, their rewards and their numbers of valid rows.
+# The halves differ in their observations, their rewards and their numbers of valid time steps.
 ENVIRONMENTS = [{"length": 1 + index, "step": 0.3 * index, "rewards": (index, -1.0)} for index in range(4)]
 
 

@@ -16,6 +16,7 @@ from alf_lite import nest
 from alf_lite.config.portable_call import PortableCall, count_as_read
 from alf_lite.data_structures import StepType, TimeStep
 from alf_lite.environments.access import Reachable, Request
+from alf_lite.environments.base import Environment
 from alf_lite.environments.boundary import as_frame
 from alf_lite.environments.spaces import Leaf
 from alf_lite.environments.vector.shards import Description, Shard, common_description, shared_step
@@ -221,7 +222,7 @@ def spec_of(leaf: Leaf) -> BoundedTensorSpec:
     return BoundedTensorSpec(leaf.shape, leaf.dtype.name, *leaf.short_bounds())
 
 
-def needs_clipping(env: Any) -> bool:
+def needs_clipping(env: Environment) -> bool:
     return not getattr(env, "gym_spaces", None) and any(map(_has_bounds, nest.flatten(env.action_spec())))
 
 
