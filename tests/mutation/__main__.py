@@ -22,27 +22,19 @@ from tests.building import ROOT
 from tests.mutation import mutants
 
 SOURCES = (
-    "algorithms/*.py",
-    "ops/linear.py",
+    "algorithm.py",
+    "algorithms/**/*.py",
+    "api/distillation.py",
     "ops/losses.py",
-    "ops/reducing.py",
     "ops/returns.py",
     "replay/*.py",
+    "training/building.py",
     "transformers/*.py",
 )
-SOURCES += "planning/*.py", "api/distillation.py"
-#: These only find mistakes and report them.
-LEFT_OUT = "checking.py", "checking_capture.py", "idle_hooks.py"
-TESTS = "algorithms", "engine/test_loop.py", "engine/test_own_parts.py", "ops", "replay", "sources", "transformers"
-TESTS += (
-    "networks",
-    "engine/test_own_unroll.py",
-    "planning",
-    "api/test_distillation.py",
-    "engine/test_compiled.py",
-    "test_released_numbers.py",
-    "test_stored_formats.py",
-    "trainers/test_nothing_lost.py",
+TESTS = (
+    *("algorithms", "networks", "ops", "replay", "sources", "transformers"),
+    *(f"training/test_{name}.py" for name in ("compiled", "loop", "own_parts", "own_unroll")),
+    *("api/test_distillation.py", "trainer/test_nothing_lost.py", "test_released_numbers.py", "test_stored_formats.py"),
 )
 #: Tests that learn a task take long, and notice little.
 NOT_LEARNING = "not (learns or bootstrap_at or recalls or tunes or teaches or pays_more or beside_a_recurrent)"
@@ -140,10 +132,17 @@ def in_forks(function, arguments):
             yield argument, result
 
 
+def all_mutants():
+    paths = [path for each in SOURCES for path in sorted((ROOT / "alf_lite").glob(each))]
+    return [each for path in paths for each in mutants.mutants_of(path)]
+
+
+def equivalent_names():
+    return [line for line in EQUIVALENT.read_text().splitlines() if line and not line.startswith("#")]
+
+
 def main(texts):
-    paths = [path for each in SOURCES for path in sorted((ROOT / "alf_lite").glob(each)) if path.name not in LEFT_OUT]
-    everyone = [each for path in paths for each in mutants.mutants_of(path)]
-    lines = [line for line in EQUIVALENT.read_text().splitlines() if line and not line.startswith("#")]
+    everyone, lines = all_mutants(), equivalent_names()
     if stale := set(lines) - {each.name for each in everyone}:
         print(f"{EQUIVALENT.name} lists mutants that do not exist:", *sorted(stale), sep="\n")
     chosen = [each for each in everyone if not texts or any(text in each.name for text in texts)]
