@@ -61,8 +61,6 @@ class SweepRunner:
         at_once = sweep.scheduler == "pbt"
         space = {"job": tune.grid_search([self.next_job() for _ in self.waiting[:]])} if at_once else {}
         options = tune.TuneConfig(
-            metric="score",
-            mode=sweep.mode,
             search_alg=None if at_once else _Searcher(self, resources),
             scheduler=self._scheduler(),
             num_samples=1 if at_once else len(self.waiting),
@@ -80,7 +78,7 @@ class SweepRunner:
             failure_config=tune.FailureConfig(fail_fast=at_once),
         )
         # The conf travels through Ray's memory, since the one in the folder lacks its passwords.
-        trainable = tune.with_resources(tune.with_parameters(_Trainable, conf=self._conf), {**resources})
+        trainable = tune.with_resources(tune.with_parameters(_Trainable, conf=self._conf), dict(resources))
         shutil.rmtree(scratch, ignore_errors=True)
         try:
             tune.Tuner(trainable, param_space=space, tune_config=options, run_config=running).fit()
@@ -105,12 +103,15 @@ class SweepRunner:
         ended = (name for name, entry in trials.items() if entry.status != "unfinished" and name in self._settings)
         return [(dict(self._settings[name]), trials[name].score) for name in ended]
 
-    def _scheduler(self) -> Any:
+    def _scheduler(self) -> schedulers.TrialScheduler | None:
+        """It has the metric and the mode, so ``TuneConfig`` may not have them too."""
         sweep = self.sweep
         if sweep.scheduler == "pbt":
             # The trial mutates its own conf when it finds that it has been handed another's checkpoint.
             return schedulers.PopulationBasedTraining(
                 "training_iteration",
+                metric="score",
+                mode=sweep.mode,
                 perturbation_interval=1,
                 quantile_fraction=sweep.quantile,
                 custom_explore_fn=lambda config: config,
@@ -119,19 +120,15 @@ class SweepRunner:
             )
         if sweep.scheduler is None:
             return None
-        asha = schedulers.ASHAScheduler(
-            "report", max_t=sweep.num_reports, grace_period=sweep.grace_reports, reduction_factor=sweep.reduction_factor
-        )
-        asha.set_search_properties("score", sweep.mode)
+        cuts: dict[str, Any] = {"grace_period": sweep.grace_reports, "reduction_factor": sweep.reduction_factor}
+        asha = schedulers.ASHAScheduler("report", "score", sweep.mode, max_t=sweep.num_reports, **cuts)
+        # A resumed sweep tells it the scores of the trials that have ended.
         for name, entry in self.record.trials.items():
             earlier: Any = types.SimpleNamespace(trial_id=name)
             asha.on_trial_add(earlier, earlier)
             for report, score in enumerate(entry.scores if name not in self.waiting else (), 1):
-                asha.on_trial_result(
-                    earlier, earlier, {"report": report, "score": math.nan if score is None else score}
-                )
-        # Tune hands a scheduler its metric, and refuses one that already has it.
-        asha.set_search_properties = lambda *_, **__: True  # type: ignore[method-assign]
+                result = {"report": report, "score": math.nan if score is None else score}
+                asha.on_trial_result(earlier, earlier, result)
         return asha
 
 
@@ -148,9 +145,6 @@ class _Searcher(search.Searcher):
                 return None
         self._running.add(trial_id)
         return {"job": self._runner.next_job()}
-
-    def set_search_properties(self, *arguments: Any, **options: Any) -> bool:
-        return True
 
     def on_trial_complete(self, trial_id: str, *arguments: Any, **options: Any) -> None:
         self._running.discard(trial_id)
