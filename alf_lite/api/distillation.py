@@ -34,6 +34,7 @@ class DistillationAlgorithm(PolicyAlgorithm):
     without it. ``actor_observation_keys`` says what the student reads.
 
     Args:
+        observation_spec, action_spec: the nests of specs of one observation, and of one action.
         teacher: the folder of a run of any algorithm, or a name such as ``"pretrained:ppo_humanoid"``.
         teacher_observation_key: the entry of a dict observation that the teacher was trained on, if not on all of it.
         teacher_share: the chance that the teacher's action is executed, and not the student's.
@@ -71,9 +72,8 @@ class DistillationAlgorithm(PolicyAlgorithm):
 
     def predict_step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float) -> AlgStep:
         policy, own = self.actor(time_step.observation, state.student)
-        return AlgStep(
-            distributions.epsilon_greedy(policy, epsilon_greedy), DistillationState(own), ActorCriticInfo(policy)
-        )
+        action = distributions.epsilon_greedy(policy, epsilon_greedy)
+        return AlgStep(action, DistillationState(own), ActorCriticInfo(policy))
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         raw = time_step.untransformed
@@ -103,13 +103,9 @@ class DistillationAlgorithm(PolicyAlgorithm):
         if self._key and (spec := nest.get_field(whole := spec, self._key)) is None:
             hint = did_you_mean(self._key, whole if isinstance(whole, dict) else ())
             raise UserError(f"teacher_observation_key is {self._key!r}, which the observation lacks.{hint}")
-        for name, theirs, own in (
-            ("observation", teacher.env.observation_spec(), spec),
-            ("action", teacher.action_spec, self.action_spec),
-        ):
-            differs = theirs != own if name == "action" else specs.mismatches(specs.zeros(theirs), own, (), name)
-            if differs:
-                raise UserError(
-                    f"the teacher {self._folder} was trained on the {name} {theirs}, but here that is {own}."
-                )
+        trained_on = f"the teacher {self._folder} was trained on the"
+        if specs.mismatches(specs.zeros(theirs := teacher.env.observation_spec()), spec, (), "observation"):
+            raise UserError(f"{trained_on} observation {theirs}, but here that is {spec}.")
+        if teacher.action_spec != self.action_spec:
+            raise UserError(f"{trained_on} action {teacher.action_spec}, but here that is {self.action_spec}.")
         return teacher

@@ -35,6 +35,7 @@ class Policy:
     run as it trains. It can be copied and pickled, with any episodes that are under way.
 
     Args:
+        algorithm: a built ``Algorithm``, which it uses and does not copy.
         root_dir: the run folder that it came from, if any.
     """
 
@@ -72,9 +73,7 @@ class Policy:
         elif self._size:
             chosen = torch.as_tensor(mask, device=self.algorithm.device).reshape(-1)
             if len(chosen) != self._size or not ((chosen == 0) | (chosen == 1)).all():
-                raise UserError(
-                    f"a reset's mask needs True or False for each of {self._size} environments, not {mask}."
-                )
+                raise UserError(f"the mask needs True or False for each of {self._size} environments, not {mask}.")
             self._first = self._first | chosen.bool()
 
     def __call__(self, observation: Any, reward: Any = 0.0, sample: bool = False) -> Any:
@@ -99,26 +98,18 @@ class Policy:
         raw = TimeStep(step_type, reward, torch.ones(size, device=device), observation, previous, self._ids)
         acting = self._acting[epsilon_greedy]
         time_step, transform_state, state = acting.see(raw, self._states)
-        if self._unread and any(
-            leaf.isnan().any()
-            for key in self.algorithm.actor_keys() or ()
-            for leaf in nest.flatten(time_step.observation[key])
-        ):
+        read = [time_step.observation[key] for key in self.algorithm.actor_keys() or ()] if self._unread else []
+        if any(leaf.isnan().any() for each in read for leaf in nest.flatten(each)):
             raise UserError(f"a data transformer makes the actor's input from {self._unread}, so they must be given.")
         step = acting.act(time_step, state)
-        self._states, self._previous, self._first = (
-            (transform_state, step.state),
-            step.output,
-            torch.zeros_like(self._first),
-        )
+        self._states, self._previous = (transform_state, step.state), step.output
+        self._first = torch.zeros_like(self._first)
         return step.output
 
     def _start(self, size: int) -> None:
         acting, device = PolicyRunner(self.algorithm, size, 0.0), self.algorithm.device
         if self._size and acting.has_state:
-            raise UserError(
-                f"this policy remembers {self._size} episodes, but got {size} observations. Call reset() first."
-            )
+            raise UserError(f"got {size} observations while {self._size} episodes are under way. Call reset() first.")
         self._acting, self._size, self._states = {}, size, acting.initial
         self._zeros = specs.zeros((self._env.reward_spec(), self._env.action_spec()), (size,), device)
         self._previous, self._first = self._zeros[1], torch.ones(size, dtype=torch.bool, device=device)

@@ -27,6 +27,7 @@ from alf_lite.system.files import write_atomically
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 # How long the end of training waits for what is still unsent, and how long the end of the process then does.
 _SECONDS_AT_THE_END, _SECONDS_AT_EXIT = 15.0, 600.0
+_LONGEST_MLFLOW_NAME = 250
 
 _log = logging.getLogger(__name__)
 
@@ -60,9 +61,7 @@ class Sender:
         self._thread.join(_SECONDS_AT_THE_END)
         self._is_abandoned = is_interrupted
         if self._thread.is_alive() and not is_interrupted:
-            _log.info(
-                "%s is behind. This process will wait up to %d s for it to catch up.", self._name, _SECONDS_AT_EXIT
-            )
+            _log.info("%s is behind. This process will wait up to %d s for it.", self._name, _SECONDS_AT_EXIT)
             atexit.register(self._thread.join, _SECONDS_AT_EXIT)
 
     def _send_all(self) -> None:
@@ -93,9 +92,6 @@ class Sender:
             return f"{getattr(error, 'error_code', None) or type(error).__name__} from {masked(self._address)}"
         words = (masked(word) for word in re.split(r"(?=\bhttp)", " ".join(str(error).split())[:2000]))
         return f"{type(error).__name__}: {''.join(words)[:300].rstrip('.')}"
-
-
-_LONGEST_MLFLOW_NAME = 250
 
 
 @configurable

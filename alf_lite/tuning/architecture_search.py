@@ -30,8 +30,19 @@ from alf_lite.system.files import write_atomically
 from alf_lite.system.seeds import ForkedGenerators
 from alf_lite.system.worker import RestartingWorker
 
+Architecture = dict[str, Any]
+Evaluator = Callable[[Architecture], float]
+#: ``{"architecture": ..., "score": number or None, "error": text or None}``
+Outcome = dict[str, Any]
+
+_BEST_KEPT = 10
+_PLAIN = int | float | str
+_LINE_START = b'{"architecture": '
+_NORMS = {"none": nn.Identity, "batch": nn.BatchNorm1d, "layer": nn.LayerNorm}
 _ACTIVATIONS = {"sigmoid": nn.Sigmoid, "tanh": nn.Tanh, "relu": nn.ReLU, "gelu": nn.GELU}
 _LAYERS, _TRAINING_IMAGES, _BATCH = 3, 1000, 100
+
+_log = logging.getLogger(__name__)
 
 
 @configurable
@@ -51,11 +62,7 @@ class DigitsEvaluator:
         order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
         self._images, self._labels = torch.tensor(images / 8 - 1).float()[order], torch.tensor(labels)[order]
         self._epochs, self._price = epochs, price_per_parameter
-        choices: dict[str, list[Any]] = {
-            "width": [0, 8, 16, 32, 64],
-            "norm": ["none", "batch", "layer"],
-            "activation": list(_ACTIVATIONS),
-        }
+        choices = {"width": [0, 8, 16, 32, 64], "norm": list(_NORMS), "activation": list(_ACTIVATIONS)}
         #: A width of 0 leaves its layer out.
         self.search_space = {f"{part}_{layer}": each for layer in range(_LAYERS) for part, each in choices.items()}
 
@@ -64,12 +71,8 @@ class DigitsEvaluator:
         network, inputs = nn.Sequential(), self._images.shape[1]
         for layer in range(_LAYERS):
             if width := architecture[f"width_{layer}"]:
-                norm = {"none": nn.Identity, "batch": nn.BatchNorm1d, "layer": nn.LayerNorm}[
-                    architecture[f"norm_{layer}"]
-                ]
-                network.extend(
-                    [nn.Linear(inputs, width), norm(width), _ACTIVATIONS[architecture[f"activation_{layer}"]]()]
-                )
+                norm, activation = architecture[f"norm_{layer}"], architecture[f"activation_{layer}"]
+                network.extend([nn.Linear(inputs, width), _NORMS[norm](width), _ACTIVATIONS[activation]()])
                 inputs = width
         network.append(nn.Linear(inputs, 10))
         optimizer = torch.optim.Adam(network.parameters(), 1e-2, fused=True)
@@ -83,22 +86,13 @@ class DigitsEvaluator:
         return float(right.float().mean()) - self._price * sum(each.numel() for each in network.parameters())
 
 
-Architecture = dict[str, Any]
-Evaluator = Callable[[Architecture], float]
-#: ``{"architecture": ..., "score": number or None, "error": text or None}``
-Outcome = dict[str, Any]
-
-_BEST_KEPT = 10
-_PLAIN = int | float | str
-_LINE_START = b'{"architecture": '
-
-
 class Evaluations:
     """With a folder, the cache is its ``evaluations.jsonl``, which collectors and resumed runs share."""
 
     def __init__(self, evaluator: Evaluator, num_workers: int, placement: Placement) -> None:
-        self._local, self._count, self._placement = _Judge(evaluator), num_workers, placement
-        self._builder = PortableCall(lambda: _Judge(evaluator)) if num_workers else None
+        self._judge = judge = functools.partial(_judged, evaluator)
+        self._builder = PortableCall(lambda: judge) if num_workers else None
+        self._count, self._placement = num_workers, placement
         self._idle: queue.SimpleQueue[RestartingWorker] = queue.SimpleQueue()
         self._workers: list[RestartingWorker] = []
         self._read_up_to = 0
@@ -111,7 +105,7 @@ class Evaluations:
         if folder and not self.outcomes.keys() >= set(keys):
             self._exchange(folder, [])
         new = [each for key, each in dict(zip(keys, architectures, strict=True)).items() if key not in self.outcomes]
-        outcomes = self._in_workers(new) if self._count and new else [self._local.judge(each) for each in new]
+        outcomes = self._in_workers(new) if self._count and new else list(map(self._judge, new))
         self.outcomes.update({_key(each["architecture"]): each for each in outcomes})
         if folder and outcomes:
             self._exchange(folder, outcomes)
@@ -151,9 +145,7 @@ class Evaluations:
                 self._read_up_to += len(line)
             if outcomes:
                 file.truncate(self._read_up_to)
-                file.write(
-                    "".join(json.dumps({**each, "evaluator": self._evaluator}) + "\n" for each in outcomes).encode()
-                )
+                file.writelines(f"{json.dumps(each | {'evaluator': self._evaluator})}\n".encode() for each in outcomes)
                 best = [{"score": each["score"], "architecture": each["architecture"]} for each in self.best()]
                 write_atomically(ranking, json.dumps(best, indent=1))
 
@@ -170,27 +162,23 @@ class Evaluations:
         try:
             worker.call()  # A worker that cannot even start says nothing about the architecture.
             try:
-                return worker.call("judge", architecture)
+                return worker.call("__call__", architecture)
             except WorkerLostError as error:
                 return {"architecture": architecture, "score": None, "error": str(error)}
         finally:
             self._idle.put(worker)
 
 
-class _Judge:
-    def __init__(self, evaluator: Evaluator) -> None:
-        self._evaluator = evaluator
-
-    def judge(self, architecture: Architecture) -> Outcome:
-        try:
-            # It may be called from within an unroll, which records no gradients and has its own random stream.
-            with ForkedGenerators(), torch.enable_grad():
-                score = float(self._evaluator(dict(architecture)))
-            if not math.isfinite(score):
-                raise ValueError(f"the score is {score}")
-        except Exception as error:
-            return {"architecture": architecture, "score": None, "error": repr(error)}
-        return {"architecture": architecture, "score": score, "error": None}
+def _judged(evaluator: Evaluator, architecture: Architecture) -> Outcome:
+    try:
+        # It may be called from within an unroll, which records no gradients and has its own random stream.
+        with ForkedGenerators(), torch.enable_grad():
+            score = float(evaluator(dict(architecture)))
+        if not math.isfinite(score):
+            raise ValueError(f"the score is {score}")
+    except Exception as error:
+        return {"architecture": architecture, "score": None, "error": repr(error)}
+    return {"architecture": architecture, "score": score, "error": None}
 
 
 def _described(evaluator: Any) -> str:
@@ -214,16 +202,14 @@ def _key(architecture: Architecture) -> str:
     return json.dumps(architecture, sort_keys=True)
 
 
-_log = logging.getLogger(__name__)
-
-
 @configurable
 class ArchitectureSearchEnv(gym.vector.VectorEnv[Any, Any, Any]):
     """A batch of searches in step, so that their evaluations can run at the same time.
 
-    It observes the node to decide and the last choice. To see more, a controller needs memory or ``observe_choices``.
+    It observes the node to decide and the last choice. To see more, a controller needs an RNN or ``observe_choices``.
 
     Args:
+        num_envs: the searches in the batch.
         search_space: for each node's name, its operations: numbers, strings or lists of those.
             By default the evaluator's ``search_space``.
         evaluator: from ``{node: operation}`` to a score; higher is better.
@@ -263,17 +249,12 @@ class ArchitectureSearchEnv(gym.vector.VectorEnv[Any, Any, Any]):
         sizes = np.array([*map(len, self._space.values()), 1])
         self._masks = (np.arange(sizes.max()) < sizes[:, None]).astype(np.int8)
         self.single_action_space = gym.spaces.Discrete(sizes.max())
-        self.single_observation_space: Any = gym.spaces.Dict(
-            {
-                "node": gym.spaces.Discrete(len(sizes)),
-                "last_choice": gym.spaces.Discrete(sizes.max() + 1, start=-1),
-                ACTION_MASK: gym.spaces.MultiBinary(int(sizes.max())),
-            }
-        )
+        node, last_choice = gym.spaces.Discrete(len(sizes)), gym.spaces.Discrete(sizes.max() + 1, start=-1)
+        observed = {"node": node, "last_choice": last_choice, ACTION_MASK: gym.spaces.MultiBinary(int(sizes.max()))}
+        self.single_observation_space: Any = gym.spaces.Dict(observed)
         if observe_choices:
-            self.single_observation_space["choices"] = gym.spaces.MultiDiscrete(
-                sizes[:-1] + 1, start=0 * sizes[:-1] - 1
-            )
+            counts = sizes[:-1] + 1
+            self.single_observation_space["choices"] = gym.spaces.MultiDiscrete(counts, start=np.full_like(counts, -1))
         self._observes_choices = observe_choices
         self.action_space = gym.vector.utils.batch_space(self.single_action_space, num_envs)
         self.observation_space = gym.vector.utils.batch_space(self.single_observation_space, num_envs)
@@ -302,8 +283,8 @@ class ArchitectureSearchEnv(gym.vector.VectorEnv[Any, Any, Any]):
 
     def _scores(self) -> np.ndarray:
         architectures = [
-            {node: operations[choice] for (node, operations), choice in zip(self._space.items(), row, strict=True)}
-            for row in self._choices.tolist()
+            {node: operations[choice] for (node, operations), choice in zip(self._space.items(), chosen, strict=True)}
+            for chosen in self._choices.tolist()
         ]
         current = context.current()
         if worker.is_serving and current.env is None and not self._output_dir:
@@ -335,6 +316,7 @@ class MathEnv(ArchitectureSearchEnv):
     and with ``x[-1] = t[-1] = 0``. Each entry's best value depends on the one before; the maximum is 1, at ``t``.
 
     Args:
+        num_envs: the searches in the batch.
         size, values: the number of entries, and the choices for each.
         function: from the vector to its score.
     """

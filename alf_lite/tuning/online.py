@@ -65,9 +65,8 @@ class OnlineTuneEnv(gym.Env[Any, Any]):
         observation_metrics: for each key of ``metrics.jsonl``, or ``'progress'``, the range that it is
             clipped to. That range is observed as ±1.
         observe_controls: also observe each control's place in its range.
-        reward_metric: the reward is its change, times ``reward_scale``. It counts as 0 until it has a value.
+        reward_metric, reward_scale: the reward is that metric's change, so scaled. It is 0 until it has a value.
         output_dir: keep each inner run in a folder under this one; by default nothing is written.
-        reward_scale: the factor on that change.
     """
 
     def __init__(
@@ -84,9 +83,7 @@ class OnlineTuneEnv(gym.Env[Any, Any]):
         output_dir: str | None = None,
     ) -> None:
         if not (controls and action_multipliers):
-            raise UserError(
-                "OnlineTuneEnv needs controls, as in {'Adam.lr': (1e-4, 1e-6, 0.1)}, and action_multipliers."
-            )
+            raise UserError("OnlineTuneEnv needs controls, as {'Adam.lr': (1e-4, 1e-6, 0.1)}, and action_multipliers.")
         self._controls = {key: each if isinstance(each, Control) else Control(*each) for key, each in controls.items()}
         self._conf, self._multipliers = Conf(conf, conf_params), action_multipliers
         for key, control in self._controls.items():
@@ -130,15 +127,12 @@ class OnlineTuneEnv(gym.Env[Any, Any]):
             for key in self._controls:
                 if not takes_schedule(key):
                     raise UserError(f"{key} cannot be a control: it takes a fixed value, not a schedule.")
-                gin.bind_parameter(key, Held(self._schedule(key), literal=self._controls[key].start))
+                gin.bind_parameter(key, Held(lambda key=key: self._values[key], literal=self._controls[key].start))
             trainer = InnerTrainer(TrainerConfig(self._new_folder()))
             for key in itertools.filterfalse(self._conf.is_used, self._controls):
                 trainer.close()
                 raise UserError(f"nothing in the inner conf reads the control {key!r}. Check its scope.")
         return trainer
-
-    def _schedule(self, key: str) -> Any:
-        return lambda: self._values[key]
 
     def _new_folder(self) -> str | None:
         if self._output_dir is None:

@@ -130,7 +130,8 @@ def test_keep_best_names_a_metric(name, message):
 
 
 @pytest.mark.parametrize(
-    ("conf", "workers", "collectors", "processes"), [("ppo", 0, 0, 1), ("ppo", 2, 0, 2), ("impala", 1, 2, 2)]
+    ("conf", "workers", "collectors", "processes"),
+    [("ppo", 0, 0, 1), ("ppo", 2, 0, 2), pytest.param("impala", 1, 2, 2, marks=pytest.mark.slow)],
 )
 def test_call_get_attr_and_set_attr_reach_every_environment(conf, workers, collectors, processes):
     class Reach(Callback):
@@ -141,7 +142,7 @@ def test_call_get_attr_and_set_attr_reach_every_environment(conf, workers, colle
                 trainer.env.set_attr("dealy", 1)
 
     params = {"create_environment.num_workers": workers, "create_environment.num_parallel_environments": 4}
-    fleet = Collectors(collectors) if collectors else None
-    quickly(conf, Recall, params=params, collectors=fleet, callbacks=[reach := Reach()], num_iterations=24)
+    pool = Collectors(collectors) if collectors else None
+    quickly(conf, Recall, params=params, collectors=pool, callbacks=[reach := Reach()], num_iterations=24)
     assert reach.delays == [5] * 4 * max(collectors, 1) and len(set(reach.processes)) == processes
     assert (os.getpid() + 1 in reach.processes) == (workers == 0) and metrics_of()[-1]["episode_length"] == 6
