@@ -10,7 +10,7 @@ import torch
 
 from alf_lite import context
 from alf_lite.compile import markers
-from alf_lite.config.arguments import Kind, NonNegative, Positive, Schedule, configurable_in, one_of
+from alf_lite.config.arguments import Kind, NonNegative, Positive, Schedule, configurable, one_of
 
 _CLOCKS = {"percent": "progress", "env_steps": "env_steps", "iterations": "iteration"}
 _Clock = Annotated[str, one_of(*_CLOCKS)]
@@ -57,7 +57,7 @@ class _Piecewise(_Scheduler):
         return self._values
 
 
-@configurable_in("alf_lite.schedules")
+@configurable
 class LinearScheduler(_Piecewise):
     """Straight lines through ``(time, value)`` points, level beyond both ends.
 
@@ -79,7 +79,7 @@ class LinearScheduler(_Piecewise):
         return values[after - 1] + share * (values[after] - values[after - 1])
 
 
-@configurable_in("alf_lite.schedules")
+@configurable
 class StepScheduler(_Piecewise):
     """Each ``(time, value)`` holds until its time; the last holds from then on.
 
@@ -95,7 +95,7 @@ class StepScheduler(_Piecewise):
         return self._values[bisect.bisect_right(self._times[:-1], self._now())]
 
 
-@configurable_in("alf_lite.schedules")
+@configurable
 class ExponentialScheduler(_Scheduler):
     """``initial_value * decay_rate ** (time / decay_time)``.
 
@@ -119,7 +119,7 @@ class ExponentialScheduler(_Scheduler):
         return (self.initial_value,) if self.decay_rate <= 1 else None
 
 
-@configurable_in("alf_lite.schedules")
+@configurable
 class CollectorScheduler:
     """Ape-X's exploration: collector ``i`` of ``N`` keeps ``epsilon ** (1 + alpha * i / (N - 1))``.
 
@@ -138,7 +138,7 @@ class CollectorScheduler:
         return self.epsilon, self.epsilon ** (1 + self.alpha)
 
 
-@configurable_in("alf_lite.schedules")
+@configurable
 def exploration_points(points: _Points) -> _Points:
     """For a schedule of exploration. A run with an ``init_from`` keeps only the last point, and so acts on its weights.
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import alf_lite
-from alf_lite.playback.curves import band_of, read_curve
+from alf_lite.bin.plot import band_of, read_curve
 from alf_lite.storage.run_folder import checkpoint_dir
 from alf_lite.storage.weights import WeightsAndCounters
 from alf_lite.training.loop import loop_of

@@ -79,7 +79,7 @@ def run_commands(commands):
 def check_command(arguments):
     """Without running it: its flags are known, and so are its confs and their bindings."""
     name, *rest = arguments
-    flags = importlib.import_module(f"alf_lite.bin.{name.replace('-', '_')}").make_parser().parse_args(rest)
+    flags = importlib.import_module(f"alf_lite.bin.{name.replace('-', '_')}").parser.parse_args(rest)
     confs = [ROOT / each if each.startswith("examples/") else each for each in getattr(flags, "conf", None) or ()]
     if confs and "mine.gin" not in confs:
         assert Conf(confs, flags.conf_param).get("TrainerConfig.algorithm_ctor")

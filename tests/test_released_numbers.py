@@ -4,11 +4,9 @@ import json
 import shutil
 from pathlib import Path
 
-import gin
 import numpy as np
 import pytest
 
-from alf_lite import Conf
 from tests import pinning
 from tests.building import ROOT
 
@@ -16,9 +14,13 @@ V1 = ROOT / "tests/fixtures/v1"
 PINNED = json.loads((V1 / "numbers.json").read_text())
 # Processors round differently, and Adam's first steps magnify that.
 CLOSE = {"rel": 2e-3, "abs": 2e-4}
+# Each collector takes seconds to start. The quick tests have them in the stored run ``apex``.
+WITH_COLLECTORS = ("impala", "appo", "apex with one shard")
 
 
-@pytest.mark.parametrize("family", pinning.FAMILIES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(each, marks=[pytest.mark.slow] * (each in WITH_COLLECTORS)) for each in pinning.FAMILIES]
+)
 def test_a_seeded_run_has_the_released_losses_and_weights(family):
     found = pinning.numbers_of(family, "TrainerConfig.model_version = 2")
     assert len(found["losses"]) >= 4
@@ -36,8 +38,3 @@ def test_a_released_run_plays_and_resumes_as_it_did(family, name):
     assert pinning.resumed(folder, *trust) == pytest.approx(PINNED[family]["resumed"], **close)
     earlier = pinning.returns_of(folder, "--checkpoint_step=4", *trust)
     assert np.array(earlier) == pytest.approx(np.array(PINNED[family]["returns"]), **CLOSE)
-
-
-def test_a_conf_may_still_write_a_released_name_in_full():
-    with Conf().applied():
-        assert all(gin.get_configurable(name) for name in (V1 / "configurables.txt").read_text().split())

@@ -15,12 +15,13 @@ from alf_lite import context
 from alf_lite.algorithm import Algorithm
 from alf_lite.api.policy import Policy, policy_for
 from alf_lite.config import catalogue, checking, gin_state, reading, record
-from alf_lite.config.conf import Conf, refuse_unused
+from alf_lite.config.conf import Conf, our_configurables, refuse_unused
 from alf_lite.config.parameters import parameters_of
 from alf_lite.config.trainer_config import CONFIG_FILE, RUNS, SEED, TrainerConfig, refuse_training_in, saved_run_at
 from alf_lite.errors import UserError, did_you_mean, message_of
 from alf_lite.playback.play import algorithm_for, opened_run
 from alf_lite.storage.checkpointer import Checkpointer
+from alf_lite.storage.migrations import conf_in, stored_conf
 from alf_lite.storage.run_folder import checkpoint_dir, refuse_others_files
 from alf_lite.storage.stored_specs import StoredSpecs
 from alf_lite.storage.weights import conf_file, load_weights
@@ -66,7 +67,7 @@ def train(
         if conf is not None:
             whole = _conf_for(conf, own)
         elif root_dir and saved_conf(root_dir):
-            whole = Conf.stored(Path(root_dir, CONFIG_FILE).expanduser(), trust=trainer_config.get("trust", False))
+            whole = stored_conf(Path(root_dir, CONFIG_FILE).expanduser(), trust=trainer_config.get("trust", False))
         else:
             raise UserError("give a conf, such as 'ppo', or the root_dir of a run to resume.")
         bind_params(whole, own)
@@ -118,7 +119,7 @@ def saved_conf(root_dir: Name) -> Conf | None:
     """The conf of the run in a folder that may be trained in, if it holds one."""
     refuse_training_in(root_dir)
     refuse_others_files(folder := Path(root_dir).expanduser())
-    return record.saved_conf(folder)
+    return conf_in(folder)
 
 
 def bind_params(conf: Conf, params: Mapping[str, Any]) -> None:
@@ -146,9 +147,7 @@ def _conf_for(given: Any, params: dict[str, Any]) -> Conf:
     if not callable(given):
         files = [given] if isinstance(given, str | os.PathLike) else given
         if not (isinstance(files, Sequence) and files and all(isinstance(each, str | os.PathLike) for each in files)):
-            raise UserError(
-                f"conf must be a conf's name or file, a list of them, or an Algorithm class, not {given!r}."
-            )
+            raise UserError(f"conf must be a conf's name or file, a list of them or an Algorithm class, not {given!r}.")
         return Conf([os.fspath(each) for each in files])
     kind = getattr(given, "func", given)
     if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
@@ -171,17 +170,12 @@ def _name_for(given: Any) -> str:
 
 
 def _name_in_a_conf(keyword: str) -> str:
-    with Conf().applied():
-        owners = [
-            each.name
-            for each in gin_state.registered()
-            if each.module.startswith("alf_lite") and keyword in parameters_of(each.wrapped)[0]
-        ]
+    owners = [name for name, entry in our_configurables().items() if keyword in parameters_of(entry.wrapped)[0]]
     return f" Give it by its name in a conf, as in params={{'{owners[0]}.{keyword}': ...}}." if owners else ""
 
 
 def load(
-    root_dir: str | os.PathLike[str],
+    root_dir: Name,
     checkpoint: int | str = "latest",
     device: str = "cpu",
     *,
@@ -200,9 +194,9 @@ def load(
     folder = saved_run_at(root_dir)
     # Loading leaves the caller's current run and random streams as they were.
     with plain_errors(), context.kept(), ForkedGenerators():
-        conf = Conf.stored(conf_file(folder, checkpoint), trust=trust)
+        conf = stored_conf(conf_file(folder, checkpoint), trust=trust)
         bind_params(conf, params or {})
-        if specs := StoredSpecs.read(folder):
+        if specs := StoredSpecs.read(folder, checkpoint):
             algorithm = algorithm_for(folder, conf, specs, device)
         else:
             with opened_run(folder, conf, device=device) as (_, algorithm):

@@ -2,24 +2,20 @@
 
 import argparse
 import signal
-import sys
-from collections.abc import Sequence
 
 from alf_lite.bin import command
 from alf_lite.config.trainer_config import CONFIG_FILE
 from alf_lite.errors import UserError
 
-
-def make_parser() -> argparse.ArgumentParser:
-    parser = command.parser_for("collect", __doc__, "the run's folder, in place of --conf")
-    command.add_conf_flag(parser)
-    parser.add_argument("--address", metavar="HOST:PORT", help="the learner; by default the conf's Collectors.listen")
-    parser.add_argument("--device", default="cpu", help="where the policy acts")
-    parser.add_argument("--max_unrolls", type=command.count, default=0, metavar="N", help="leave after so many")
-    return parser
+parser = command.parser_for("collect", __doc__, "the run's folder, in place of --conf")
+command.add_conf_flag(parser)
+parser.add_argument("--address", metavar="HOST:PORT", help="the learner; by default the conf's Collectors.listen")
+parser.add_argument("--device", default="cpu", help="where the policy acts")
+parser.add_argument("--max_unrolls", type=command.count, default=0, metavar="N", help="leave after so many")
 
 
-def collect(flags: argparse.Namespace) -> None:
+@command.entry_point(parser)
+def main(flags: argparse.Namespace) -> None:
     if not (flags.conf or flags.root_dir):
         raise UserError(f"give the run's --root_dir, or its {CONFIG_FILE} as --conf.")
     if flags.seed is not None:
@@ -38,9 +34,5 @@ def collect(flags: argparse.Namespace) -> None:
         signal.signal(signal.SIGTERM, previous)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    return command.run_command(collect, make_parser().parse_args(argv))
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

@@ -1,47 +1,46 @@
-"""What the commands share: common flags, finding a run, and reporting errors."""
+"""Train, play and tune reinforcement-learning agents. Each command has its own --help."""
 
 import argparse
+import functools
 import importlib
 import logging
 import sys
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from alf_lite.config.conf import Conf
+from alf_lite.config.record import bind_environment
 from alf_lite.config.trainer_config import CONFIG_FILE, RUNS, refuse_training_in, saved_run_at
 from alf_lite.errors import UserError, WorkerError, message_of
+from alf_lite.storage.migrations import stored_conf
 
-if TYPE_CHECKING:
-    from alf_lite.config.conf import Conf
+COMMANDS = ("train", "play", "plot", "export", "tune", "collect", "serve_env")
+Command = Callable[[argparse.Namespace], None]
 
 
 def parser_for(name: str, description: str | None, root_dir_help: str | None = None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(f"alf-lite {name.replace('_', '-')}", description=description, allow_abbrev=False)
+    """With the flags that change a conf, and those that name a folder if there is ``root_dir_help``."""
+    parser = argparse.ArgumentParser(f"alf-lite {name}", description=description, allow_abbrev=False)
+    add = parser.add_argument
     if root_dir_help:
-        parser.add_argument("--root_dir", type=lambda text: Path(text).expanduser(), metavar="DIR", help=root_dir_help)
-        meaning = "let a run that somebody else wrote import the code that it names"
-        parser.add_argument("--trust", action="store_true", help=meaning)
-    parser.add_argument(
-        "--conf_param",
-        action="append",
-        default=[],
-        metavar="'Name.arg=value'",
-        help="a binding that wins over the conf; may be repeated",
-    )
-    parser.add_argument("--env", metavar="ID", help="a Gymnasium id, or module:Id, in place of the conf's")
-    parser.add_argument("--seed", type=count, metavar="N", help="the random seed")
+        add("--root_dir", type=lambda text: Path(text).expanduser(), metavar="DIR", help=root_dir_help)
+        add("--trust", action="store_true", help="let a run that somebody else wrote import the code that it names")
+    meaning = "a binding that wins over the conf; may be repeated"
+    add("--conf_param", action="append", default=[], metavar="'Name.arg=value'", help=meaning)
+    add("--env", metavar="ID", help="a Gymnasium id, or module:Id, in place of the conf's")
+    add("--seed", type=count, metavar="N", help="the random seed")
     return parser
 
 
 def add_conf_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--conf",
-        action="append",
-        default=[],
-        metavar="FILE_OR_NAME",
-        help="a gin file, or a packaged conf such as ppo; later ones win",
-    )
+    meaning = "a gin file, or a packaged conf such as ppo; later ones win"
+    parser.add_argument("--conf", action="append", default=[], metavar="FILE_OR_NAME", help=meaning)
+
+
+def add_checkpoint_flag(parser: argparse.ArgumentParser) -> None:
+    meaning = "the iteration to load, or best (default: latest)"
+    parser.add_argument("--checkpoint_step", type=checkpoint_step, default="latest", metavar="N", help=meaning)
 
 
 def count(text: str) -> int:
@@ -56,25 +55,20 @@ def checkpoint_step(text: str) -> int | str:
     return count(text) if text[:1].isdigit() else text
 
 
-def read_conf(files: Sequence[str | Path], flags: argparse.Namespace, stored: Path | None = None) -> "Conf":
+def read_conf(files: Sequence[str | Path], flags: argparse.Namespace, stored: Path | None = None) -> Conf:
     """The user's own ``files`` or, with none, the conf that a run has ``stored``; and then the flags."""
-    from alf_lite.config.conf import Conf
-    from alf_lite.config.record import bind_environment
-
-    conf = Conf.stored(stored, flags.conf_param, flags.trust) if stored and not files else Conf(files, flags.conf_param)
+    conf = stored_conf(stored, flags.conf_param, flags.trust) if stored and not files else Conf(files, flags.conf_param)
     if flags.env:
         bind_environment(conf, flags.env)
     return conf
 
 
-def starting_conf(flags: argparse.Namespace) -> "Conf":
+def starting_conf(flags: argparse.Namespace) -> Conf:
     """That of ``--conf``, or else the one that ``--root_dir`` holds."""
     refuse_training_in(flags.root_dir)
     stored = flags.root_dir and flags.root_dir / CONFIG_FILE
     if not (flags.conf or (stored and stored.is_file())):
-        raise UserError(
-            "give a conf, such as --conf ppo, or the --root_dir of a run to resume. train --list has them all."
-        )
+        raise UserError("give a conf, such as --conf ppo, or the --root_dir of a run to resume. See train --list.")
     conf = read_conf(flags.conf, flags, stored)
     if flags.trust:
         conf.bind("TrainerConfig.trust", True)
@@ -97,32 +91,30 @@ def find_run(root_dir: Path | None) -> Path:
     return saved_run_at(root_dir)
 
 
-def add_checkpoint_flag(parser: argparse.ArgumentParser) -> None:
-    meaning = "the iteration to load, or best (default: latest)"
-    parser.add_argument("--checkpoint_step", type=checkpoint_step, default="latest", metavar="N", help=meaning)
-
-
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
 
 
-def run_command(command: Callable[[argparse.Namespace], None], flags: argparse.Namespace) -> int:
+def entry_point(parser: argparse.ArgumentParser) -> Callable[[Command], Callable[..., int]]:
+    """Turn a function of the parsed flags into ``main(argv=None)``, which returns the exit status."""
+    return lambda command: functools.partial(_run, parser, command)
+
+
+def _run(parser: argparse.ArgumentParser, command: Command, argv: Sequence[str] | None = None) -> int:
     """The exit status: 2 for the user's mistake, 1 for a dead worker, 130 for an interruption."""
+    flags = parser.parse_args(argv)
     handler, logger = logging.StreamHandler(), logging.getLogger("alf_lite")
     handler.setFormatter(_Formatter())
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
         command(flags)
-    except (UserError, WorkerError) as error:
-        print(f"error: {message_of(error)}", file=sys.stderr)
-        return 2 if isinstance(error, UserError) else 1
-    except OSError as error:
-        if not _raised_here(error):
+    except (UserError, WorkerError, OSError) as error:
+        if isinstance(error, OSError) and not _raised_here(error):
             raise
         print(f"error: {message_of(error)}", file=sys.stderr)
-        return 2
+        return 1 if isinstance(error, WorkerError) else 2
     except KeyboardInterrupt as interruption:
         print(f"Stopped: {interruption}." if interruption.args else "Stopped.", file=sys.stderr)
         return 130
@@ -133,14 +125,9 @@ def run_command(command: Callable[[argparse.Namespace], None], flags: argparse.N
 
 def _raised_here(error: Exception) -> bool:
     """Whether only this package and the standard library were running, and so none of the user's code."""
-    modules = {
-        frame.f_globals.get("__package__") or frame.f_globals["__name__"]
-        for frame, _ in traceback.walk_tb(error.__traceback__)
-    }
-    return all(module.partition(".")[0] in {"alf_lite", *sys.stdlib_module_names} for module in modules)
-
-
-COMMANDS = ("train", "play", "plot", "export", "tune", "collect", "serve_env")
+    scopes = (frame.f_globals for frame, _ in traceback.walk_tb(error.__traceback__))
+    packages = {(scope.get("__package__") or scope["__name__"]).partition(".")[0] for scope in scopes}
+    return packages <= {"alf_lite", *sys.stdlib_module_names}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -154,4 +141,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

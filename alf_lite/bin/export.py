@@ -3,25 +3,19 @@
 import argparse
 import contextlib
 import dataclasses
-import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from alf_lite.bin import command
 from alf_lite.config import trainer_config
 
-
-def make_parser() -> argparse.ArgumentParser:
-    parser = command.parser_for("export", __doc__, "the run folder; by default the newest under runs/")
-    command.add_checkpoint_flag(parser)
-    parser.add_argument(
-        "--out", type=command.output_path, metavar="policy.onnx", help="default: policy.onnx in the run folder"
-    )
-    return parser
+parser = command.parser_for("export", __doc__, "the run folder; by default the newest under runs/")
+command.add_checkpoint_flag(parser)
+parser.add_argument("--out", type=command.output_path, metavar="FILE", help="default: policy.onnx in the run folder")
 
 
-def export(flags: argparse.Namespace) -> None:
+@command.entry_point(parser)
+def main(flags: argparse.Namespace) -> None:
     root_dir = command.find_run(flags.root_dir)
 
     from alf_lite.playback.onnx import RandomSteps, export_onnx
@@ -31,7 +25,7 @@ def export(flags: argparse.Namespace) -> None:
     conf = command.read_conf([], flags, conf_file(root_dir, flags.checkpoint_step))
     path = flags.out or (Path.cwd() if root_dir.parent == trainer_config.PRETRAINED else root_dir) / "policy.onnx"
     with contextlib.ExitStack() as stack:
-        if not names_its_environment(conf) and (stored := RandomSteps.read(root_dir)):
+        if not names_its_environment(conf) and (stored := RandomSteps.read(root_dir, flags.checkpoint_step)):
             env: Any = dataclasses.replace(stored, batch_size=1)
             algorithm, inputs = algorithm_for(root_dir, conf, env, "cpu"), ", on random observations"
         else:
@@ -41,9 +35,5 @@ def export(flags: argparse.Namespace) -> None:
     print(f"Wrote {path}; under onnxruntime its actions are within {difference:.1e} of play's{inputs}.")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    return command.run_command(export, make_parser().parse_args(argv))
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

@@ -1,30 +1,23 @@
 """Train from a conf, or resume the run in a folder."""
 
 import argparse
-import sys
-from collections.abc import Sequence
 
 from alf_lite.bin import command
+from alf_lite.config import catalogue
 from alf_lite.config.trainer_config import SEED
 from alf_lite.errors import UserError
 
-
-def make_parser() -> argparse.ArgumentParser:
-    parser = command.parser_for("train", __doc__, "the run folder; by default a new one under runs/")
-    command.add_conf_flag(parser)
-    parser.add_argument("--dataset", metavar="DIR", help="train on these trajectories, or this Minari dataset, alone")
-    parser.add_argument("--ray_address", metavar="HOST:PORT", help="run the collectors on this Ray cluster")
-    parser.add_argument(
-        "--debug", action="store_true", help="use one process, stop at the first NaN and name its source"
-    )
-    parser.add_argument("--list", action="store_true", help="list the packaged confs, and do not train")
-    parser.add_argument("--show", action="store_true", help="explain the conf's settings, and do not train")
-    return parser
+parser = command.parser_for("train", __doc__, "the run folder; by default a new one under runs/")
+command.add_conf_flag(parser)
+parser.add_argument("--dataset", metavar="DIR", help="train on these trajectories, or this Minari dataset, alone")
+parser.add_argument("--ray_address", metavar="HOST:PORT", help="run the collectors on this Ray cluster")
+parser.add_argument("--debug", action="store_true", help="use one process, stop at the first NaN and name its source")
+parser.add_argument("--list", action="store_true", help="list the packaged confs, and do not train")
+parser.add_argument("--show", action="store_true", help="explain the conf's settings, and do not train")
 
 
-def train(flags: argparse.Namespace) -> None:
-    from alf_lite.config import catalogue
-
+@command.entry_point(parser)
+def main(flags: argparse.Namespace) -> None:
     if flags.list:
         return print(catalogue.listing())
     conf = command.starting_conf(flags)
@@ -47,9 +40,5 @@ def train(flags: argparse.Namespace) -> None:
         trainer.train(on_start=on_start)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    return command.run_command(train, make_parser().parse_args(argv))
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

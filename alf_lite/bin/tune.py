@@ -1,47 +1,38 @@
 """Search over the hyperparameters that a conf's Sweep.space names, or resume the sweep in a folder."""
 
 import argparse
-import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 from alf_lite.bin import command
+from alf_lite.config.record import bind_seed, new_folder
 from alf_lite.errors import UserError, import_extra
+from alf_lite.storage.migrations import conf_in
+from alf_lite.storage.run_folder import locked
+from alf_lite.system.files import write_atomically
 
 _SWEEPS = Path("sweeps")
-_MAY_CHANGE = (
-    "TrainerConfig.trust:",
-    *(f"Sweep.{name}:" for name in ("num_trials", "max_seconds", "cpus_per_trial", "gpus_per_trial")),
-)
+_LIMITS = ("Sweep.num_trials:", "Sweep.max_seconds:", "Sweep.cpus_per_trial:", "Sweep.gpus_per_trial:")
+
+parser = command.parser_for("tune", __doc__, "the sweep's folder; by default a new one under sweeps/")
+command.add_conf_flag(parser)
+parser.add_argument("--ray_address", metavar="HOST:PORT", help="a Ray cluster whose nodes all see the folder")
 
 
-def make_parser() -> argparse.ArgumentParser:
-    parser = command.parser_for("tune", __doc__, "the sweep's folder; by default a new one under sweeps/")
-    command.add_conf_flag(parser)
-    parser.add_argument("--ray_address", metavar="HOST:PORT", help="a Ray cluster whose nodes all see the folder")
-    return parser
-
-
-def tune(flags: argparse.Namespace) -> None:
-    from alf_lite.config.record import bind_seed, new_folder, saved_conf
-    from alf_lite.tuning.record import BEST_FILE, refuse_others_files, write_conf
-
-    if flags.root_dir:
-        refuse_others_files(flags.root_dir)
-    conf, before = command.starting_conf(flags), saved_conf(flags.root_dir)
-    bind_seed(conf, flags.seed, before)
-    root = flags.root_dir or new_folder(_SWEEPS, flags.conf[0])
-    for change in conf.changes_from(before) if before else ():
-        if not change.startswith(_MAY_CHANGE):
-            raise UserError(f"{root} holds trials that this change would not match: {change}. Choose another root_dir.")
-
+@command.entry_point(parser)
+def main(flags: argparse.Namespace) -> None:
     from alf_lite.distributed.ray import connect
-    from alf_lite.storage.run_folder import locked
-    from alf_lite.system.files import write_atomically
-    from alf_lite.tuning.record import Record
+    from alf_lite.tuning.record import BEST_FILE, Record, refuse_others_files, write_conf
     from alf_lite.tuning.sweep import Sweep, share_of_gpus
     from alf_lite.tuning.trial import Trial
 
+    if flags.root_dir:
+        refuse_others_files(flags.root_dir)
+    conf, before = command.starting_conf(flags), conf_in(flags.root_dir)
+    bind_seed(conf, flags.seed, before)
+    root = flags.root_dir or new_folder(_SWEEPS, flags.conf[0])
+    for change in conf.changes_from(before) if before else ():
+        if not change.startswith(("TrainerConfig.trust:", *_LIMITS)):
+            raise UserError(f"{root} holds trials that this change would not match: {change}. Choose another root_dir.")
     sweep = Sweep.of(conf)
     sweep.check(conf)
     for module in ("ray.tune", *["optuna"] * (sweep.search == "optuna")):
@@ -70,9 +61,5 @@ def tune(flags: argparse.Namespace) -> None:
         print(f"Best run: {root / best}\nIts conf: {root / BEST_FILE}")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    return command.run_command(tune, make_parser().parse_args(argv))
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

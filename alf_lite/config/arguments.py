@@ -25,11 +25,9 @@ Schedule = float | Callable[[], float]
 class Range:
     """The numbers from ``low`` to ``high``. It holds for each number of a list, and each value of a schedule.
 
-    ``above`` and ``below`` leave out that end, though a schedule may reach it.
-
     Args:
         low, high: the ends.
-        above, below: leave out the low end, and the high one.
+        above, below: leave out the low end, and the high one, though a schedule may reach them.
     """
 
     low: float = -math.inf
@@ -80,8 +78,6 @@ PositiveSchedule = Annotated[Schedule, Range(0, above=True)]
 Interval = Annotated[
     tuple[float, float], Kind("two numbers, the lower one first", lambda pair: len(pair) == 2 and pair[0] < pair[1])
 ]
-
-
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _ANY_NUMBER = Range()
@@ -127,7 +123,12 @@ def checked(label: str, annotation: Any, value: Any) -> Any:
         return _fitted(label, annotation, value, _ANY_NUMBER)
     except _MisfitError as misfit:
         shown = misfit.args[0] if misfit.args else _shown(value)
-        _refuse(f"{label} must be {_described(annotation, _ANY_NUMBER)}, not {shown}.", label, misfit)
+        message = f"{label} must be {_described(annotation, _ANY_NUMBER)}, not {shown}."
+        if not (_lenient and isinstance(misfit, _lenient[-1][0])):
+            raise UserError(message) from None
+        if (name := label.rpartition(".")[2]) not in (warned := _lenient[-1][1]):
+            warned.add(name)
+            _log.warning("%s", message)
         return value
 
 
@@ -158,14 +159,6 @@ class CheckedSchedule:
         if name.startswith("__") or name == "function":
             raise AttributeError(name)
         return getattr(self.function, name)
-
-
-def _refuse(message: str, label: str, misfit: _MisfitError) -> None:
-    if not (_lenient and isinstance(misfit, _lenient[-1][0])):
-        raise UserError(message) from None
-    if (name := label.rpartition(".")[2]) not in (warned := _lenient[-1][1]):
-        warned.add(name)
-        _log.warning("%s", message)
 
 
 def _fitted(label: str, annotation: Any, value: Any, allowed: Range) -> Any:
@@ -265,17 +258,18 @@ def configurable(target: Function) -> Function:
     Args:
         target: a class or a function.
     """
-    return configurable_in(target.__module__)(target)
+    checking: Any = target
+    if not isinstance(target, type):
+        checking = checking_arguments(target)
+    elif "__init__" in vars(target):
+        checking.__init__ = checking_arguments(checking.__init__)
+    return gin.configurable(module=public_module(target.__module__))(checking)
 
 
-def configurable_in(module: str) -> Callable[[Function], Function]:
-    """The same, for one whose full name in a conf starts with another module's."""
-
-    def register(target: Any) -> Any:
-        if not isinstance(target, type):
-            target = checking_arguments(target)
-        elif "__init__" in vars(target):
-            target.__init__ = checking_arguments(target.__init__)  # type: ignore[misc]
-        return gin.configurable(module=module)(target)
-
-    return register
+def public_module(module: str) -> str:
+    """Where users import what ``module`` defines. A full name in a conf starts with it, and so outlives a move."""
+    root, _, rest = module.partition(".")
+    if root != "alf_lite" or rest == "environments.wrappers":
+        return module
+    package = rest.partition(".")[0]
+    return root if package in ("", "api", "config", "distributed") else f"{root}.{package}"

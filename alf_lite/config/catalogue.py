@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from alf_lite.config import reading
-from alf_lite.config.checking import configurable
+from alf_lite.config.checking import entry_named
 from alf_lite.config.conf import Conf, redacted_bindings
 from alf_lite.config.parameters import meanings_of, parameters_of, written_default
+from alf_lite.config.reading import written
 from alf_lite.errors import UserError
 
 # The trainer gives these.
@@ -48,22 +49,20 @@ def settings_in(conf: Conf, chosen: Mapping[str, Any]) -> Iterator[str]:
     with conf.applied():
         bindings = redacted_bindings(conf)
         references = (each for own in bindings.values() for each in reading.references_in(own.value))
-        named = [each.target for each in references if each.text[0] == "@"]
+        named = [each.target for each in references if not each.is_macro]
         targets = [*(each.target for each in bindings.values() if each.parameter), *named]
-        kinds = {target: configurable(target.rpartition("/")[2], target).wrapped for target in targets}
+        kinds = {target: entry_named(target.rpartition("/")[2], target).wrapped for target in targets}
         bases = {base for target in named for base in getattr(kinds[target], "__mro__", ())[1:]}
         for target, kind in kinds.items():
             meanings = meanings_of(kind)
             for name, parameter in parameters_of(kind)[0].items():
                 key, default = f"{target}.{name}", written_default(parameter.default)
-                here = f"; on this task, {reading.written(chosen[key])}" if key in chosen else ""
+                here = f"; on this task, {written(chosen[key])}" if key in chosen else ""
                 if key in bindings:
                     yield from _entry(f"{bindings[key]}{here.replace('; on', '  # On', 1)}", meanings.get(name, ""))
                 elif name not in _GIVEN and default != "required" and (target in named or kind not in bases):
                     owner = next((each for each in _stand_ins(target, name, kinds) if each in bindings), None)
-                    value = (
-                        f"{reading.written(bindings[owner].value)} from {owner}" if owner else f"by default {default}"
-                    )
+                    value = f"{written(bindings[owner].value)} from {owner}" if owner else f"by default {default}"
                     yield from _entry(f"# {key}: {value}{here}", meanings.get(name, ""))
             yield ""
         yield from (str(each) for each in bindings.values() if not _is_listed(each, kinds))

@@ -18,43 +18,40 @@ from alf_lite.config.trainer_config import ENV_NAME
 from alf_lite.errors import UserError, did_you_mean
 
 _MOST_DEPTH, _MOST_USES = 30, 1000
+# One conf may serve several commands, and only ``tune``, a server or its client reads these.
+_OF_OTHER_COMMANDS = ("Sweep", "RemoteOptions")
 
 
 def checked(binding: Binding, macros: Collection[str], is_plain: bool = True) -> Binding:
     """The binding, with ``1e6`` made an integer where one is wanted. Only a plain value's type is checked."""
-    for reference in references_in(binding.value):
-        name = reference.target
-        if reference.text.startswith("@"):
-            configurable(name.rpartition("/")[2], binding.place)
-        elif name not in macros and not gin_state.is_constant(name):
+    references = references_in(binding.value)
+    for name in (each.target for each in references if each.is_macro):
+        if name not in macros and not gin_state.is_constant(name):
             raise UserError(f"{binding.place}: no macro is named {name!r}.{did_you_mean(name, macros)}")
-    if any(_unambiguous(each, binding.place) != each for each in references_in(binding.value)):
-        value = nest.map_structure(lambda each: _unambiguous(each, binding.place), binding.value)
+    if references:
+        value = nest.map_structure(lambda each: _in_full(each, binding.place), binding.value)
         binding = dataclasses.replace(binding, value=value)
     if not binding.parameter:
         _refuse_ambiguous(binding, binding.value != 1)
         return binding
-    entry = configurable(binding.selector, binding.place)
-    if len(gin_state.REGISTRY.matching_selectors(binding.selector)) > 1:
-        binding = dataclasses.replace(binding, selector=entry.selector)
-    target = entry.wrapped
-    parameters, open_ended = parameters_of(target)
+    entry = entry_named(binding.selector, binding.place)
+    parameters, open_ended = parameters_of(entry.wrapped)
+    in_full = dataclasses.replace(binding, selector=entry.selector)
     if binding.parameter not in parameters:
         if open_ended:
-            return binding
+            return in_full
         hint = did_you_mean(binding.parameter, parameters)
         raise UserError(f"{binding.place}: {binding.selector} has no parameter {binding.parameter!r}.{hint}")
-    is_ours = target.__module__.startswith("alf_lite.") and is_plain
-    value = _typed(binding, parameters[binding.parameter].annotation, is_ours)
+    value = _typed(binding, parameters[binding.parameter].annotation, is_plain and gin_state.is_ours(entry))
     _refuse_ambiguous(binding, isinstance(value, int) or not (isinstance(value, float) or binding.ambiguous == "1.000"))
-    return dataclasses.replace(binding, value=value)
+    return dataclasses.replace(in_full, value=value)
 
 
 def refuse_loops(bindings: Collection[Binding]) -> None:
     """gin builds a macro or ``@Name()`` anew at each use, so a loop of them never ends, and a chain can explode."""
     uses = collections.defaultdict[str, list[str]](list)
     for binding in bindings:
-        built = (each.target for each in references_in(binding.value) if each.text[0] == "%" or each.text[-1] == ")")
+        built = (each.target for each in references_in(binding.value) if each.is_macro or each.text.endswith(")"))
         uses[binding.target] += built
     counts, last = dict.fromkeys(uses, 0), dict[str, int]()
     for _ in range(_MOST_DEPTH):
@@ -71,8 +68,8 @@ def _refuse_ambiguous(binding: Binding, may_be_a_count: bool) -> None:
         raise UserError(f"{binding.place}: {binding.ambiguous} could mean {few} or {many}. Write one of those.")
 
 
-def configurable(selector: str, place: str) -> Any:
-    """A user's own configurable wins over one of ours, so that a name which a release adds breaks no conf."""
+def entry_named(selector: str, place: str) -> Any:
+    """gin's entry. A user's own wins over one of ours, so that a name which a release adds breaks no conf."""
     matches = gin_state.REGISTRY.matching_selectors(selector)
     matches = [each for each in matches if each not in gin_state.ADOPTED] or _imported(selector) or matches
     if not place.startswith(str(PACKAGED)):
@@ -86,47 +83,46 @@ def configurable(selector: str, place: str) -> Any:
     return gin_state.REGISTRY[matches[0]]
 
 
+def modules_meant(prefix: str, imports: Collection[str]) -> list[str]:
+    """The modules that the part of a selector before its last dot can mean, in a conf that has those imports."""
+    is_whole = any(each.partition(".")[0] == prefix.partition(".")[0] for each in imports)
+    return [prefix] * is_whole + [each for each in sorted(imports) if not prefix or each.endswith(f".{prefix}")]
+
+
 def _imported(selector: str) -> list[str]:
     """The full name of a class or function that lies in a module which the conf imports. It becomes configurable."""
     prefix, _, short = selector.rpartition(".")
-    modules = sorted(each.module for each in gin_state.IMPORTS)
-    names = [selector] * any(each.partition(".")[0] == prefix.partition(".")[0] for each in modules)
-    names += [f"{each}.{short}" for each in modules if not prefix or each.endswith(f".{prefix}")]
-    for name in names:
+    for module in modules_meant(prefix, [each.module for each in gin_state.IMPORTS]):
         with contextlib.suppress(ImportError, AttributeError):
-            if callable(pkgutil.resolve_name(name)):
+            if callable(pkgutil.resolve_name(name := f"{module}.{short}")):
                 gin_state.adopt(name)
                 return [name]
     return []
 
 
-def _unambiguous(value: Any, place: str) -> Any:
+def _in_full(value: Any, place: str) -> Any:
     """A reference with its configurable's full name, where gin could not choose between two."""
-    if isinstance(value, Reference) and value.text.startswith("@"):
-        name = value.target.rpartition("/")[2]
-        if len(gin_state.REGISTRY.matching_selectors(name)) > 1:
-            return Reference(configurable(name, place).selector.join(value.text.rsplit(name, 1)))
+    if isinstance(value, Reference) and not value.is_macro:
+        selector = entry_named(value.selector, place).selector
+        if len(gin_state.REGISTRY.matching_selectors(value.selector)) > 1:
+            return value.renamed(selector)
     return value
 
 
 def takes_schedule(key: str) -> bool:
     """Whether the parameter that ``scope/Name.arg`` names may be a function. One with no annotation may."""
     selector, _, parameter = key.rpartition("/")[2].rpartition(".")
-    annotation = getattr(parameters_of(configurable(selector, key).wrapped)[0].get(parameter), "annotation", Any)
+    annotation = getattr(parameters_of(entry_named(selector, key).wrapped)[0].get(parameter), "annotation", Any)
     return annotation in (Any, inspect.Parameter.empty) or bool(re.search("Callable|Schedule", str(annotation)))
 
 
 def _typed(binding: Binding, annotation: Any, is_ours: bool) -> Any:
     """The value to bind. A literal for one of our parameters is checked here already, where its line is known."""
     value, names = binding.value, re.split(r"\s*\|\s*", getattr(annotation, "__name__", None) or str(annotation))
-    if is_ours and not list(references_in(value)):
+    if is_ours and not references_in(value):
         return arguments.checked(f"{binding.place}: {binding.key}", annotation, value)
     is_whole = "int" in names and "float" not in names and isinstance(value, float) and value.is_integer()
     return int(value) if is_whole else value
-
-
-# One conf may serve several commands, and only ``tune``, a server or its client reads these.
-_OF_OTHER_COMMANDS = ("Sweep", "RemoteOptions")
 
 
 def is_used(binding: Binding) -> bool:
@@ -157,10 +153,10 @@ def unused(bindings: Sequence[Binding], replaced: Collection[str]) -> list[Bindi
 def reached_from(old: Binding, bindings: Collection[Binding]) -> set[str]:
     """The keys of the lines of files that configure what ``old`` refers to, directly or not."""
     targets, found = reading.targets_in(old.value), set[str]()
-    while new := [each for each in bindings if each.target in targets and each.key not in found] if targets else []:
+    while new := [each for each in bindings if each.target in targets and each.key not in found]:
         found |= {each.key for each in new}
         targets = reading.targets_in([each.value for each in new])
-    return {each.key for each in bindings if each.key in found and each.is_from_a_file} if found else found
+    return {each.key for each in bindings if each.key in found and each.is_from_a_file}
 
 
 def refuse_unused(idle: Sequence[Binding], bindings: Sequence[Binding]) -> list[Binding]:
@@ -187,8 +183,7 @@ def _why_idle(binding: Binding, referred: Collection[str]) -> str:
             if target[2] == parameter and target[:2] != (scope, selector) and _derives(target[1], selector)
         ]
         return f"Set {winners[-1]}, which wins over it." if winners else "What builds it passes that argument itself."
-    is_ours = selector.startswith("alf_lite.") and selector not in gin_state.ADOPTED
-    if binding.target in referred or not (is_ours or scopes):
+    if binding.target in referred or not (scopes or gin_state.is_ours(gin_state.REGISTRY[selector])):
         return ""
     if scopes:
         known = [gin_state.key_of(within, selector, parameter) for within in scopes]
@@ -199,7 +194,7 @@ def _why_idle(binding: Binding, referred: Collection[str]) -> str:
 def _parts(binding: Binding) -> tuple[str, str, str]:
     if not binding.parameter:
         return binding.key, gin_state.MACRO, "value"
-    return binding.scope, configurable(binding.selector, binding.place).selector, binding.parameter
+    return binding.scope, entry_named(binding.selector, binding.place).selector, binding.parameter
 
 
 def _scope_in_force(within: str, selector: str, parameter: str) -> str | None:
@@ -221,11 +216,9 @@ def _derives(selector: str, base: str) -> bool:
 
 def _is_packaged(binding: Binding) -> bool:
     """Also where a file has a copy of the line, as a run's ``config.gin`` does."""
-    return binding.place.startswith(str(reading.PACKAGED)) or (
-        binding.is_from_a_file and str(binding) in _packaged_lines()
-    )
+    return binding.place.startswith(str(PACKAGED)) or (binding.is_from_a_file and str(binding) in _packaged_lines())
 
 
 @functools.cache
-def _packaged_lines() -> set[Any]:
+def _packaged_lines() -> set[str]:
     return {str(each) for path in reading.packaged_confs().values() for each in reading.read_file(path)}

@@ -10,36 +10,28 @@ import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import gin
 
 from alf_lite.config import checking, gin_state, reading, values
 from alf_lite.config.checking import checked, refuse_loops
 from alf_lite.config.reading import Binding, Import, InScript, Replaced, Statement, targets_in
-from alf_lite.config.trainer_config import ENV_NAME, TASK_KEYS
-from alf_lite.config.trust import REMEDY, is_signed, reaches_outside, redacted_settings, refuse_code
+from alf_lite.config.trainer_config import ENV_NAME
+from alf_lite.config.trust import REMEDY, reaches_outside, redacted_settings, refuse_code
 from alf_lite.errors import UserError
 
-_CONFIGURABLE_MODULES = (
-    "algorithms",
-    "api.distillation",
-    "callbacks",
-    "distributed",
-    "environments.create",
-    "environments.wrappers",
-    "replay",
-    "schedules",
-    "config.trainer_config",
-    "tuning",
-)
+_CONFIGURABLE_PACKAGES = ("algorithms", "callbacks", "distributed", "replay", "schedules", "tuning")
+_CONFIGURABLE_MODULES = ("api.distillation", "environments.create", "environments.wrappers")
 _INSTALLED = {"alf_lite", "gymnasium", "mpe2", "numpy", "pettingzoo", "torch", *sys.stdlib_module_names}
+# For each open ``applied()`` block: its conf, what that has bound, and the objects that it records but cannot have.
+_applied: list[tuple["Conf", dict[tuple[str, str, str], Any], list[values.Missing]]] = []
 
 
 class Conf:
     """Files or packaged names in order, then ``Name.arg=value`` bindings; a later binding wins.
 
-    A conf can import modules, so it is your own program. ``Conf.stored`` reads a run's, which anyone may have written.
+    A conf can import modules, so it is your own program. ``load`` opens a run's, which anyone may have written.
 
     Args:
         files: gin files, or the names of packaged confs.
@@ -56,30 +48,6 @@ class Conf:
         for file in [files] if isinstance(files, str | Path) else files:
             self._add(reading.read_file(reading.find_conf(str(file))))
         self._add_params(params)
-
-    @classmethod
-    def stored(cls, file: str | Path, params: Sequence[str] = (), trust: bool = False) -> "Conf":
-        """A run folder's conf. Unless this user wrote it, ``applied()`` refuses any code that it names but ours.
-
-        Args:
-            file: such as ``runs/a/config.gin``.
-            params: the user's own further bindings, each as its text.
-            trust: let it import and call whatever it names, also from its own folder.
-        """
-        folder, *statements = reading.read_file(Path(file))
-        is_foreign, conf = not (trust or is_signed(statements)), cls()
-        conf._folders, conf._source = [], str(Path(file).parent)
-        for each in [folder] * trust + statements:
-            if isinstance(each, Binding) and each.key not in ("TrainerConfig.root_dir", "TrainerConfig.trust"):
-                conf._add([dataclasses.replace(each, is_stored=True, is_foreign=is_foreign, ambiguous="")])
-            elif isinstance(each, Import):
-                conf._add([dataclasses.replace(each, is_foreign=is_foreign)])
-            elif not (isinstance(each, Binding) or (is_foreign and isinstance(each, Path))):
-                conf._add([each])
-        if not conf._bindings.keys() & {*TASK_KEYS} - {"TrainerConfig.dataset"}:
-            conf.bind(ENV_NAME, "CartPole-v1", str(file))  # That was the default before runs recorded their own.
-        conf._add_params(params)
-        return conf
 
     def bind(self, key: str, value: Any, place: str | None = None) -> None:
         """Set ``Name.arg`` to any Python value. Errors name ``place``."""
@@ -135,8 +103,7 @@ class Conf:
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Make these the only gin bindings within the block. Build the trainer in it."""
-        for module in _CONFIGURABLE_MODULES:
-            importlib.import_module(f"alf_lite.{module}")
+        our_configurables()
         refuse_loops(self._bindings.values())
         refuse_code([*self._imports.values(), *self._bindings.values()], self._source)
         # Libraries look for optional modules on the path, so a downloaded folder goes on it only where it must.
@@ -145,7 +112,7 @@ class Conf:
             sys.path += [each for each in dict.fromkeys(own) if each not in sys.path]
         with gin_state.emptied():
             missing = self._apply()
-            _applied.append(_Application(self, gin_state.entries(gin_state.BOUND), missing))
+            _applied.append((self, gin_state.entries(gin_state.BOUND), missing))
             try:
                 yield
             except TypeError as error:
@@ -208,9 +175,8 @@ class Conf:
             except ModuleNotFoundError as error:
                 if not f"{statement.module}.".startswith(f"{error.name}."):
                     raise
-                raise UserError(
-                    f"{statement.place}: no module {statement.module!r} beside the conf, here or installed."
-                ) from None
+                message = f"{statement.place}: no module {statement.module!r} beside the conf, here or installed."
+                raise UserError(message) from None
             gin.parse_config(statement.text)
         if self._in_script and self._environment_module():  # It may now define what the script once did.
             with contextlib.suppress(ModuleNotFoundError):
@@ -235,8 +201,7 @@ class Conf:
             missing.append(values.Missing(binding.key, cause, was_callable=False, remedy=f" {REMEDY}."))
             return dataclasses.replace(binding, value=None, held=values.Held(missing[-1], None))
         absent = {name for name in self._in_script if not gin_state.REGISTRY.matching_selectors(name)}
-        named = {binding.selector, *(target.rpartition("/")[2] for target in targets_in(binding.value))}
-        if lacking := sorted(named & absent):
+        if lacking := sorted(absent.intersection(binding.selectors)):
             cause = f"set with {lacking[0]}, which has no importable name: the training script defined it"
             missing.append(values.Missing(binding.key, cause, was_callable=False))
             held = values.Held(missing[-1], binding.value)
@@ -249,39 +214,52 @@ class Conf:
         return dataclasses.replace(binding, held=values.Held(found, binding.value))
 
 
-class _Application(NamedTuple):
-    conf: Conf
-    bound: dict[tuple[str, str, str], Any]
-    missing: list[values.Missing]
+def our_configurables() -> dict[str, Any]:
+    """gin's entries by their short names. This imports them all."""
+    for module in (*_CONFIGURABLE_PACKAGES, *_CONFIGURABLE_MODULES):
+        importlib.import_module(f"alf_lite.{module}")
+    return {entry.name: entry for entry in gin_state.registered() if gin_state.is_ours(entry)}
 
 
-_applied: list[_Application] = []
+def conf_from_run(statements: Iterable[Statement], folder: Path, is_foreign: bool, params: Sequence[str]) -> Conf:
+    """Those of a run folder, then the user's ``params``. ``applied()`` refuses any code that a foreign one names."""
+    conf = Conf()
+    conf._folders, conf._source = [], str(folder)
+    for each in statements:
+        if isinstance(each, Binding):
+            each = dataclasses.replace(each, is_stored=True, is_foreign=is_foreign, ambiguous="")
+        elif isinstance(each, Import):
+            each = dataclasses.replace(each, is_foreign=is_foreign)
+        if not (is_foreign and isinstance(each, Path)):
+            conf._add([each])
+    conf._add_params(params)
+    return conf
 
 
 def in_force() -> Conf:
     """All that gin now has bound, by an applied ``Conf`` or directly, as a conf that another process can read."""
     conf, bound, _ = _applied[-1] if _applied else (Conf(), {}, [])
     conf = conf.without("")
-    conf._add(
-        Import(each.module, each.format(), "gin") for each in gin_state.IMPORTS if each.module not in conf._imports
-    )
+    for each in gin_state.IMPORTS:
+        conf._imports.setdefault(each.module, Import(each.module, each.format(), "gin"))
     for target, value in gin_state.entries(gin_state.BOUND).items():
         if bound.get(target, conf) is not value:
             conf.bind(gin_state.key_of(*target), value)
     for binding in conf._bindings.values():
-        for name in (binding.selector, *(target.rpartition("/")[2] for target in targets_in(binding.value))):
+        for name in binding.selectors:
             for selector in gin_state.REGISTRY.matching_selectors(name):
                 module = gin_state.REGISTRY[selector].wrapped.__module__
                 if module == "__main__":
                     conf._in_script.add(name)
-                elif module.partition(".")[0] not in ("alf_lite", "gin") and module not in conf._imports:
-                    conf._add([Import(module, f"import {module}", binding.place)])
+                elif module.partition(".")[0] not in ("alf_lite", "gin"):
+                    conf._imports.setdefault(module, Import(module, f"import {module}", binding.place))
     return conf
 
 
 def refuse_missing() -> None:
     """Within ``applied()``: raise ``UserError`` if the conf records an object that cannot be had."""
-    for each in _applied[-1].missing if _applied else ():
+    _, _, missing = _applied[-1] if _applied else (None, None, [])
+    for each in missing:
         each()
 
 

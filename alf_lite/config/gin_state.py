@@ -49,6 +49,11 @@ def registered() -> list[Any]:
     return [entry for _, entry in REGISTRY.items()]
 
 
+def is_ours(entry: Any) -> bool:
+    """Whether this package has made that entry configurable."""
+    return entry.wrapped.__module__.startswith("alf_lite.") and entry.selector not in ADOPTED
+
+
 def is_wrapper(value: Any) -> bool:
     """Whether this is the function that gin puts around a configurable one, or around a class's ``__init__``."""
     return getattr(getattr(value, "__code__", None), "co_name", None) == "gin_wrapper"

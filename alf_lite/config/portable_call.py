@@ -1,5 +1,6 @@
 """``PortableCall``: a function with the gin bindings of the moment, for another process. Nothing here imports torch."""
 
+import copy
 import importlib
 import io
 import os
@@ -17,13 +18,6 @@ from alf_lite.config import gin_state, values
 from alf_lite.errors import UserError
 from alf_lite.system import copying
 
-# Of this package's configurables, only these can be built by an environment.
-_IN_ENVIRONMENTS = (
-    "alf_lite.environments.wrappers.",
-    "alf_lite.environments.suites.console_games.",
-    "alf_lite.environments.suites.console_games.",
-    "alf_lite.tuning.",
-)
 _SCHEDULES = "alf_lite.schedules"
 _FROZEN = (
     "an environment in a worker cannot follow a schedule, which would stay at its start there. Set "
@@ -97,9 +91,10 @@ def _binds_a_schedule_to_an_environment() -> bool:
 
 def _travels(selector: str, light: bool) -> bool:
     """A collector is handed its ``TrainerConfig``, without the callbacks, which may hold anything."""
-    if light and selector.startswith("alf_lite."):
-        return selector.startswith(_IN_ENVIRONMENTS)
-    return not selector.endswith(".TrainerConfig")
+    if light and selector.startswith("alf_lite."):  # Of ours, an environment can build only these.
+        is_nearby = selector.startswith(("alf_lite.environments.", "alf_lite.tuning."))
+        return is_nearby and not selector.endswith(".create_environment")
+    return selector != "alf_lite.TrainerConfig"
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -123,7 +118,7 @@ class _Pickler(cloudpickle.Pickler):
                 if not isinstance(value, type):
                     return _registered, (entry.wrapped, entry.name, entry.module)
         if gin_state.is_wrapper(value) and value.__module__ == "__main__":
-            return _same, (value.__wrapped__,)
+            return copy.copy, (value.__wrapped__,)
         return copying.reduced(value) if copying.is_rebuilt(value) else super().reducer_override(value)
 
 
@@ -138,7 +133,3 @@ def _pickled(content: Any, everything: bool) -> bytes:
 
 def _registered(function: Any, name: str, module: str) -> Any:
     return gin.configurable(name, module)(function)
-
-
-def _same(value: Any) -> Any:
-    return value

@@ -3,13 +3,12 @@
 import ast
 import dataclasses
 import io
-import itertools
 import math
 import re
 import tokenize
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gin import config_parser
 
@@ -18,17 +17,10 @@ from alf_lite.errors import UserError, did_you_mean
 PACKAGED = Path(__file__).parent.parent / "confs"
 GROUPS = ("algorithms", "tasks", "mixins")
 
-_MOST_BYTES = 1_000_000
-_MOST_FILES = 200
-_MOST_DEPTH = 50
-#: A comment line that names a folder in which to look for the conf's modules.
-IMPORT_PATH = "# import path: "
-#: A comment line that names a configurable which the training script itself defined.
-IN_SCRIPT = "# defined in the script: "
-#: A comment line that names a binding which only an overridden value needed, so that it is idle by no mistake.
-REPLACED = "# replaced: "
-#: A comment line that shows who wrote a run's conf.
-SIGNATURE = "# signature: "
+_MOST_BYTES, _MOST_FILES, _MOST_DEPTH = 1_000_000, 200, 50
+#: How the comment lines start that say something. The first names a folder in which to look for the conf's modules.
+IMPORT_PATH, IN_SCRIPT = "# import path: ", "# defined in the script: "
+REPLACED, SIGNATURE = "# replaced: ", "# signature: "
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +33,18 @@ class Reference:
     def target(self) -> str:
         """The name alone, with its scope."""
         return self.text[1:].removesuffix("()")
+
+    @property
+    def is_macro(self) -> bool:
+        return self.text.startswith("%")
+
+    @property
+    def selector(self) -> str:
+        """The name without its scope."""
+        return self.target.rpartition("/")[2]
+
+    def renamed(self, selector: str) -> "Reference":
+        return Reference(selector.join(self.text.rsplit(self.selector, 1)))
 
     def __repr__(self) -> str:
         return self.text
@@ -72,6 +76,12 @@ class Binding:
         return f"{self.target}.{self.parameter}" if self.parameter else self.target
 
     @property
+    def selectors(self) -> list[str]:
+        """The configurables that it names: the one that it sets, and those in its value."""
+        referred = [each.selector for each in references_in(self.value) if not each.is_macro]
+        return [self.selector, *referred] if self.parameter else referred
+
+    @property
     def is_from_a_file(self) -> bool:
         return self.place.rpartition(" line ")[2].isdecimal()
 
@@ -87,28 +97,32 @@ class Import:
     is_foreign: bool = False
 
 
-@dataclasses.dataclass(frozen=True)
-class InScript:
+class InScript(NamedTuple):
+    """Names a configurable which the training script itself defined."""
+
     name: str
 
 
-@dataclasses.dataclass(frozen=True)
-class Replaced:
+class Replaced(NamedTuple):
+    """Names a binding which only an overridden value needed, so that it is idle by no mistake."""
+
     key: str
 
 
-@dataclasses.dataclass(frozen=True)
-class Signature:
+class Signature(NamedTuple):
+    """Shows who wrote a run's conf."""
+
     digest: str
 
 
 Statement = Binding | Import | InScript | Replaced | Signature | Path
-_COMMENTS = {
+_COMMENTS: dict[str, Callable[[str], Statement]] = {
     IMPORT_PATH: lambda text: Path(ast.literal_eval(text)),
     IN_SCRIPT: InScript,
     REPLACED: Replaced,
     SIGNATURE: Signature,
 }
+_COMMENT = re.compile(f"^({'|'.join(_COMMENTS)})(.*)", re.MULTILINE)
 
 
 class _Delegate(config_parser.ParserDelegate):
@@ -174,10 +188,7 @@ class _Reader:
             return f"{source} line {line}" if folder and line else source
 
         try:
-            pairs = itertools.product(text.splitlines(), _COMMENTS.items())
-            comments = [
-                make(line.removeprefix(start).strip()) for line, (start, make) in pairs if line.startswith(start)
-            ]
+            comments = [_COMMENTS[start](rest.strip()) for start, rest in _COMMENT.findall(text)]
             ambiguous = _check_tokens(text + "\n")
             statements = list(config_parser.ConfigParser(text + "\n", _Delegate()))
         except tokenize.TokenError as error:
@@ -201,8 +212,7 @@ class _Reader:
             elif isinstance(statement, config_parser.ImportStatement):
                 yield Import(statement.module, statement.format(), where)
             elif isinstance(statement, config_parser.BindingStatement):
-                if problem := _problem_in(statement.value):
-                    raise UserError(f"{where}: {problem}.")
+                _check_value(statement.value, where)
                 name = statement.scope, statement.selector, statement.arg_name
                 yield Binding(*name, statement.value, where, ambiguous=ambiguous.get(line, ""))
         yield from comments
@@ -215,10 +225,9 @@ def _check_tokens(text: str) -> dict[int, str]:
     for token, after, last in zip(tokens, tokens[1:], [*tokens[2:], tokens[-1]], strict=False):
         first = 0 if token.type == tokenize.NEWLINE else first or token.start[0] * (token.type != tokenize.COMMENT)
         depth += (token.string in ("(", "[", "{")) - (token.string in (")", "]", "}"))
-        strings, problem = (
-            strings if token.type == tokenize.COMMENT else (strings + 1) * (token.type == tokenize.STRING),
-            "",
-        )
+        if token.type != tokenize.COMMENT:
+            strings = strings + 1 if token.type == tokenize.STRING else 0
+        problem = ""
         if token.type == tokenize.NUMBER:
             if re.fullmatch(r"[1-9]\d{0,2}\.000", token.string):
                 ambiguous[first] = token.string
@@ -231,7 +240,7 @@ def _check_tokens(text: str) -> dict[int, str]:
                 problem = "a conf does no arithmetic. Write the result, such as 0.001 or 1e-3 for 1/1000"
             elif after.type == tokenize.NAME and after.start == token.end:
                 problem = "a number takes no unit. Write 1e6 for a million, and 2e4 for 20,000"
-        elif token.string == "-" and after.type != tokenize.NUMBER and after.string in ("%", "@", "(", "[", "{"):
+        elif token.string == "-" and after.string in ("%", "@", "(", "[", "{"):
             problem = "a conf does no arithmetic, so only a number can follow a minus"
         if depth > _MOST_DEPTH or strings > 1000:
             problem = "this value is nested too deeply, or is in too many pieces"
@@ -240,27 +249,30 @@ def _check_tokens(text: str) -> dict[int, str]:
     return ambiguous
 
 
-def _problem_in(value: Any) -> str:
-    if isinstance(value, dict) and "@" in value:
-        kinds = {"@": str | None, "args": list | tuple, "kwargs": dict}
-        if not all(isinstance(value[key], kind) for key, kind in kinds.items() if key in value):
-            return "a dict with the key '@' records a Python object, and needs its name, its args and its kwargs"
+def _check_value(value: Any, place: str) -> None:
+    kinds = {"@": str | None, "args": list | tuple, "kwargs": dict}
+    for part in parts_of(value):
+        if isinstance(part, str) and "\N{REPLACEMENT CHARACTER}" in part:
+            raise UserError(f"{place}: this value is not UTF-8 text. Save the file as UTF-8.")
+        is_record = isinstance(part, dict) and "@" in part
+        if is_record and not all(isinstance(part[key], kind) for key, kind in kinds.items() if key in part):
+            raise UserError(f"{place}: a dict with the key '@' records a Python object: its name, args and kwargs.")
+
+
+def parts_of(value: Any) -> Iterator[Any]:
+    """The value itself, and all that lies within it."""
+    yield value
     if isinstance(value, dict | list | tuple):
-        return next(filter(None, map(_problem_in, value.items() if isinstance(value, dict) else value)), "")
-    is_damaged = isinstance(value, str) and "\N{REPLACEMENT CHARACTER}" in value
-    return "this value is not UTF-8 text. Save the file as UTF-8" * is_damaged
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from parts_of(item)
+
+
+def references_in(value: Any) -> list[Reference]:
+    return [each for each in parts_of(value) if isinstance(each, Reference)]
 
 
 def targets_in(value: Any) -> set[str]:
     return {reference.target for reference in references_in(value)}
-
-
-def references_in(value: Any) -> Iterator[Reference]:
-    if isinstance(value, Reference):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.items() if isinstance(value, dict) else value:
-            yield from references_in(item)
 
 
 def written(value: Any) -> str:

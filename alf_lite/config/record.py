@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import datetime
+import functools
 import importlib.metadata
 import inspect
 import logging
@@ -14,10 +15,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from alf_lite.config import conf, gin_state, reading, trust, values
-from alf_lite.config.conf import Conf
+from alf_lite.config import gin_state, reading, trust, values
+from alf_lite.config.conf import Conf, in_force
 from alf_lite.config.parameters import parameters_of
-from alf_lite.config.trainer_config import CONFIG_FILE, ENV_NAME, SEED, TASK_KEYS, TrainerConfig, given_in_python
+from alf_lite.config.trainer_config import ENV_NAME, SEED, TASK_KEYS, TrainerConfig, given_in_python
 from alf_lite.errors import UserError
 
 # Only a new run reads these.
@@ -27,12 +28,14 @@ _NOT_OF_THE_WEIGHTS = (
     *(f"TrainerConfig.{name}" for name in ("callbacks", "compile", "debug", "device", "num_threads", "replay_device")),
     *("TrainerConfig.root_dir", "TrainerConfig.trust", "create_environment.num_workers", "MlflowLogger", "WandbLogger"),
 )
+# These say where and how a run was started, which may differ the next time.
+_OF_THE_LAUNCH = ("root_dir", "data_parallel", "debug", "trust")
+# The trainer chooses these for each batch of environments that it makes.
+_OF_EACH_BATCH = {f"create_environment.{name}" for name in ("seed", "share", "batch_size", "model_version")}
+# Only a worker may have imported these.
+_SIMULATORS = ("pybullet", "mujoco", "ale_py", "pettingzoo")
 
 _log = logging.getLogger(__name__)
-
-
-def saved_conf(root_dir: Path | None) -> Conf | None:
-    return Conf.stored(root_dir / CONFIG_FILE) if root_dir and (root_dir / CONFIG_FILE).is_file() else None
 
 
 def refuse_no_task(conf: Conf, before: Conf | None) -> None:
@@ -76,17 +79,9 @@ def new_folder(parent: Path, conf_name: str) -> Path:
     return parent / f"{Path(conf_name).stem}-{datetime.datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
 
 
-# These say where and how a run was started, which may differ the next time.
-_OF_THE_LAUNCH = ("root_dir", "data_parallel", "debug", "trust")
-# The engine chooses these for each batch of environments that it makes.
-_OF_THE_ENGINE = {f"create_environment.{name}" for name in ("seed", "share", "batch_size", "model_version")}
-# Only a worker may have imported these.
-_SIMULATORS = ("pybullet", "mujoco", "ale_py", "pettingzoo")
-
-
-def conf_of(config: TrainerConfig, seed: int) -> conf.Conf:
+def conf_of(config: TrainerConfig, seed: int) -> Conf:
     """The gin bindings in force, with what Python code has set in ``config``."""
-    whole, given = conf.in_force(), given_in_python(config)
+    whole, given = in_force(), given_in_python(config)
     for field in dataclasses.fields(config):
         key, value = f"TrainerConfig.{field.name}", getattr(config, field.name)
         literal, bound = values.encode(value), whole.get(key, field)
@@ -99,26 +94,23 @@ def conf_of(config: TrainerConfig, seed: int) -> conf.Conf:
     return whole.without("TrainerConfig.trust")
 
 
-def settings_of(config: TrainerConfig, recorded: conf.Conf, read: gin_state.Table, algorithm: Any) -> dict[str, Any]:
+def settings_of(config: TrainerConfig, recorded: Conf, read: gin_state.Table, algorithm: Any) -> dict[str, Any]:
     """The value in force of every parameter of every configurable that was called, by its name in a conf."""
     called = {gin_state.REGISTRY[selector].wrapper for _, selector in read}
     given = {name for _, _, name in gin_state.entries(read)}
     found: dict[str, Any] = {}
     for (scope, selector), arguments in read.items():
         # gin keeps no default that is a class, such as a network's. One that was built has been used.
-        parameters = inspect.signature(gin_state.REGISTRY[selector].wrapped).parameters.values()
-        classes = {
-            each.name: reading.Reference(f"@{each.default.__name__}")
-            for each in parameters
-            if inspect.isclass(each.default) and each.default in called and each.name not in given
-        }
-        found |= {gin_state.key_of(scope, selector, name): value for name, value in (classes | arguments).items()}
+        for name, each in inspect.signature(gin_state.REGISTRY[selector].wrapped).parameters.items():
+            if inspect.isclass(each.default) and each.default in called and name not in given:
+                found[gin_state.key_of(scope, selector, name)] = reading.Reference(f"@{each.default.__name__}")
+        found |= {gin_state.key_of(scope, selector, name): value for name, value in arguments.items()}
     for field in dataclasses.fields(config):
         key = f"TrainerConfig.{field.name}"
         found[key] = getattr(config, field.name) if field.name in _OF_THE_LAUNCH else recorded.get(key, field.default)
     found |= chosen_by(algorithm)
     literals = trust.redacted_settings({key: values.encode(value) for key, value in found.items()})
-    return {key: _for_json(literals[key]) for key in sorted(found.keys() - _OF_THE_ENGINE)}
+    return {key: _for_json(literals[key]) for key in sorted(found.keys() - _OF_EACH_BATCH)}
 
 
 def chosen_by(algorithm: Any) -> dict[str, Any]:
@@ -136,11 +128,15 @@ def chosen_by(algorithm: Any) -> dict[str, Any]:
 def versions() -> dict[str, str]:
     """Python's version, and those of the simulators and of the packages that this process has imported."""
     imported = {name.partition(".")[0] for name in list(sys.modules)} - sys.stdlib_module_names
-    found = {"python": platform.python_version()}
-    for name in sorted({"gin-config", *_SIMULATORS, *imported}):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError, ValueError):
-            found[name] = importlib.metadata.version(name)
-    return found
+    found = {name: _version_of(name) for name in sorted({"gin-config", *_SIMULATORS, *imported})}
+    return {"python": platform.python_version()} | {name: version for name, version in found.items() if version}
+
+
+@functools.cache
+def _version_of(package: str) -> str | None:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError, ValueError):
+        return importlib.metadata.version(package)
+    return None
 
 
 def _for_json(literal: Any) -> Any:

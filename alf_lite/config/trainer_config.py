@@ -10,18 +10,8 @@ from typing import Annotated, Any, Self
 
 import gin
 
-from alf_lite.config.arguments import (
-    Count,
-    Kind,
-    NonNegative,
-    Range,
-    Share,
-    ShareSchedule,
-    Size,
-    checked,
-    instance_with,
-    one_of,
-)
+from alf_lite.config import arguments
+from alf_lite.config.arguments import Count, Kind, NonNegative, Range, Share, ShareSchedule, Size, instance_with, one_of
 from alf_lite.errors import UserError, did_you_mean
 
 #: The name of a run folder's conf, and the binding in it that holds the seed.
@@ -32,7 +22,9 @@ ENV_NAME = "create_environment.env_name"
 TASK_KEYS = (ENV_NAME, "create_environment.addresses", "TrainerConfig.environment_ctor", "TrainerConfig.dataset")
 #: Where a run goes that is given no folder.
 RUNS = Path("runs")
-#: docs/run-folder.md says how the versions differ.
+#: The runs that come with the package, and how a name of one starts.
+PRETRAINED, _PREFIX = Path(__file__).parent.parent / "pretrained", "pretrained:"
+#: CHANGELOG.md says how the versions differ.
 LATEST_MODEL_VERSION = 3
 
 
@@ -66,14 +58,14 @@ class _KnowsWhatWasGiven:
     __slots__ = ("_given",)  # A slot keeps it out of vars(config), which holds the settings alone.
     _given: frozenset[str]
 
-    def __new__(cls, *arguments: Any, **named: Any) -> Self:
+    def __new__(cls, *positional: Any, **named: Any) -> Self:
         # This runs before gin adds its bindings, so it sees what Python code gave, which the run must record.
         config = super().__new__(cls)
-        config._given = frozenset([*list(TrainerConfig.__dataclass_fields__)[: len(arguments)], *named])
+        config._given = frozenset([*list(TrainerConfig.__dataclass_fields__)[: len(positional)], *named])
         return config
 
 
-@gin.configurable(module="alf_lite.config")
+@gin.configurable(module="alf_lite")
 @dataclasses.dataclass
 class TrainerConfig(_KnowsWhatWasGiven):
     """The settings of a run, checked whenever one is set.
@@ -95,20 +87,19 @@ class TrainerConfig(_KnowsWhatWasGiven):
         unroll_length: the steps that each environment takes in an iteration.
         complete_episodes: restart all environments in each iteration, run until each has finished an episode, and train
             only on finished ones.
-        mini_batch_length: the trained steps in a window, by default an unroll's. Burn-in and bootstrap rows come on
-            top.
-        mini_batch_size: the windows in a minibatch, by default as many as there are environments.
-        burn_in_length: the rows in front of a window that only warm its recurrent state up.
+        mini_batch_length: a sequence's trained steps, by default an unroll's. Burn-in and bootstrap steps are extra.
+        mini_batch_size: the sequences in a minibatch, by default as many as there are environments.
+        burn_in_length: the time steps in front of a sequence that only warm its recurrent state up.
         num_updates_per_train_iter: the epochs over each unroll, or the batches that are sampled.
         whole_replay_buffer_training, clear_replay_buffer: these choose the source, where ``batch_source`` is not set.
             With the first false it is ``'replay'``, and with the second false it is ``'buffer'``.
-        use_rollout_state: start a window from its stored recurrent state, and not from zeros.
+        use_rollout_state: start a sequence from its stored recurrent state, and not from zeros.
         initial_collect_steps: the steps before the first update, in which most replay algorithms act at random, unless
             there is an ``init_from``. It may not exceed ``num_env_steps``, and with collectors it needs replay.
         replay_buffer_length: the steps that are kept for each environment.
         max_replay_ratio: the most steps that are sampled for each one that is added; 0 is no limit.
         replay_device: where replay is kept, by default on the training device.
-        priority_replay: sample windows by the priorities that the loss returns.
+        priority_replay: sample sequences by the priorities that the loss returns.
         priority_replay_alpha, priority_replay_beta: the exponents of the priorities, and of the importance weights.
         hindsight: ``@Hindsight()`` replaces goals with those that were achieved.
         demonstrations, demonstration_share: recorded episodes, as a path or a dict of paths and weights, and the share
@@ -134,7 +125,7 @@ class TrainerConfig(_KnowsWhatWasGiven):
         mixed_precision: compute dense layers and convolutions in bfloat16. It is refused on hardware that lacks that.
         eval_temperatures: also evaluate by sampling at each of these.
         checkpoint_interval: also keep a checkpoint every so many iterations; 0 is never.
-        dataset_buffer_length: recorded episodes with more steps than this stream from disk. 0 chooses by the memory.
+        dataset_buffer_length: recorded episodes with more steps than this stream from disk. 0 chooses by the RAM.
         trust: let the run that is resumed, and any teacher, import the code that they name, whoever wrote them.
     """
 
@@ -212,7 +203,7 @@ class TrainerConfig(_KnowsWhatWasGiven):
             raise UserError(f"TrainerConfig has no field {name!r}.{did_you_mean(name, fields)}")
         if name in vars(self):
             self._given |= {name}
-        value = checked(f"TrainerConfig.{name}", fields[name].type, value)
+        value = arguments.checked(f"TrainerConfig.{name}", fields[name].type, value)
         super().__setattr__(name, os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value)
 
 
@@ -256,19 +247,12 @@ def default_config() -> TrainerConfig:
     return TrainerConfig(None, *defaults)
 
 
-PRETRAINED = Path(__file__).parent.parent / "pretrained"
-
-_PREFIX = "pretrained:"
-
-
 def run_at(given: str | os.PathLike[str]) -> Path:
-    """The folder that a path or such a name stands for."""
+    """The folder that a path, or a name such as ``pretrained:ppo_humanoid``, stands for."""
     if not os.fspath(given).startswith(_PREFIX):
         return Path(given).expanduser()
-    name, known = (
-        os.fspath(given).removeprefix(_PREFIX),
-        sorted(each.parent.name for each in PRETRAINED.glob("*/*.gin")),
-    )
+    name = os.fspath(given).removeprefix(_PREFIX)
+    known = sorted(each.parent.name for each in PRETRAINED.glob(f"*/{CONFIG_FILE}"))
     if name not in known:
         raise UserError(f"there is no pretrained run {name!r}, only {', '.join(known)}.{did_you_mean(name, known)}")
     return PRETRAINED / name

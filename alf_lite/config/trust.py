@@ -1,16 +1,15 @@
-"""What somebody else's run may set: our own configurables, plain values and registered environment ids.
+"""What is safe to read from a run, and to write into one: docs/trust.md's rules, signatures and secrets.
 
-Anything else would let a downloaded folder run code, write outside itself or reach a host.
+Somebody else's run may set our own configurables, plain values and registered environment ids. Anything else would let
+a downloaded folder run code, write outside itself or reach a host.
 """
 
 import contextlib
 import hmac
 import importlib
-import os
 import re
 import secrets
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from alf_lite.config.parameters import parameters_of
 from alf_lite.config.reading import Binding, Import, Reference, Signature, Statement
 from alf_lite.config.values import TAG
 from alf_lite.errors import UserError
+from alf_lite.system.files import replacing
 
 REMEDY = "If you trust the run, pass trust=True or --trust"
 
@@ -40,6 +40,14 @@ _ID = re.compile(r"([\w-]+/)?\w[\w.-]*|(mpe2|pettingzoo)(\.[a-z]\w*)+:(parallel_
 _WORDS = re.compile(r"[\w -]*")
 _PLACE = re.compile(r"record|conf|dir(ectory)?$|path|file|folder|host|address|url|module|entry_point|trust")
 
+_SECRET_NAME = re.compile(
+    r"(.*[_.-])?(password|passwd|pwd|passphrase|secret|credentials?|authorization|(api|access|secret|private)[_-]?key)"
+    r"|((.*[_.-])?(access|api|auth|bearer|hf|refresh|security|session|tracking)[_-]?)?token",
+    re.IGNORECASE,
+)
+_USER = re.compile(r"(?<=://)([^/:@\s]*:)?(?(1)\S{1,2048}|[^/@\s]+)(?=@)")
+_OPTION = re.compile(r"([\w.-]{1,64})=[^&;\s]+")
+
 
 def refuse_code(statements: Iterable[Binding | Import], folder: str) -> None:
     """Raise ``UserError`` if the foreign statements name code that is neither ours nor handed in by the others."""
@@ -49,13 +57,8 @@ def refuse_code(statements: Iterable[Binding | Import], folder: str) -> None:
     own = (name for each in statements if not each.is_foreign for name in _names(each))
     handed = {name.replace(":", ".") for name in own if not _is_ours(name)}
     known = handed | {name.rpartition(".")[0] for name in handed}
-    names = [
-        name
-        for each in statements
-        if each.is_foreign
-        for name in _names(each)
-        if not (_is_ours(name, isinstance(each, Import)) or _is_among(name, known, isinstance(each, Import)))
-    ]
+    named = ((name, isinstance(each, Import)) for each in statements if each.is_foreign for name in _names(each))
+    names = [name for name, is_module in named if not (_is_ours(name, is_module) or _is_among(name, known, is_module))]
     if names:
         listed = ", ".join(repr(name[:100]) for name in list(dict.fromkeys(names))[:20])
         raise UserError(
@@ -73,26 +76,13 @@ def reaches_outside(binding: Binding, macros: Mapping[str, Any]) -> bool:
         raise UserError(f"{binding.place}: {binding.key} cannot be read: {error}.") from None
 
 
-def _names(statement: Binding | Import) -> Iterator[str]:
+def _names(statement: Binding | Import) -> list[str]:
     if isinstance(statement, Import):
-        yield statement.module
-        return
-    if statement.parameter:
-        yield statement.selector
-    for part in _parts(statement.value):
-        if isinstance(part, Reference) and part.text[0] == "@":
-            yield part.target.rpartition("/")[2]
-        elif isinstance(part, dict) and part.get(values.TAG) is not None:
-            yield str(part[values.TAG])
+        return [statement.module]
+    names = [*statement.selectors, *(name for name in values.names_in(statement.value) if name is not None)]
     if statement.parameter == "env_name" and isinstance(statement.value, str) and not _ID.fullmatch(statement.value):
-        yield statement.value
-
-
-def _parts(literal: Any) -> Iterator[Any]:
-    yield literal
-    if isinstance(literal, dict | list | tuple):
-        for item in literal.items() if isinstance(literal, dict) else literal:
-            yield from _parts(item)
+        names.append(statement.value)
+    return names
 
 
 def _is_among(name: str, known: set[str], is_module: bool) -> bool:
@@ -106,11 +96,7 @@ def _is_ours(name: str, is_module: bool = False) -> bool:
         return name.partition(".")[0] == "alf_lite"
     if ":" in name:
         return name == "functools:partial" or values.is_data(name) or _configurable(name) is not None
-    return any(map(_is_our_entry, map(gin_state.REGISTRY.get, gin_state.REGISTRY.matching_selectors(name))))
-
-
-def _is_our_entry(entry: Any) -> bool:
-    return entry.wrapped.__module__.startswith("alf_lite.") and entry.selector not in gin_state.ADOPTED
+    return any(gin_state.is_ours(gin_state.REGISTRY[each]) for each in gin_state.REGISTRY.matching_selectors(name))
 
 
 def _configurable(name: Any) -> Any:
@@ -118,7 +104,7 @@ def _configurable(name: Any) -> Any:
     if isinstance(name, str) and (match := re.fullmatch(r"(alf_lite(?:\.[a-z]\w*)*):(\w+)", name)):
         with contextlib.suppress(ImportError, AttributeError):
             found = getattr(importlib.import_module(match[1]), match[2])
-            if any(entry.wrapper is found and _is_our_entry(entry) for entry in gin_state.registered()):
+            if any(entry.wrapper is found and gin_state.is_ours(entry) for entry in gin_state.registered()):
                 return found
     return None
 
@@ -126,12 +112,12 @@ def _configurable(name: Any) -> Any:
 def _reaches(parameter: str | None, value: Any, macros: Mapping[str, Any]) -> bool:
     """``parameter`` is ``None`` for a macro, which is judged where it is used, and for code that was handed in."""
     if isinstance(value, Reference):
-        return value.text[0] == "%" and _reaches(parameter, macros.get(value.target), macros)
+        return value.is_macro and _reaches(parameter, macros.get(value.target), macros)
     if parameter == "trust":
         return True
     if isinstance(value, list | tuple):
         return any(_reaches(parameter, item, macros) for item in value)
-    if isinstance(value, dict) and values.TAG in value:
+    if isinstance(value, dict) and TAG in value:
         return any(_reaches(name, item, macros) for name, item in _arguments(value, parameter))
     if isinstance(value, dict):
         if parameter not in _KEYED_PARAMETERS:
@@ -152,19 +138,19 @@ def _reaches(parameter: str | None, value: Any, macros: Mapping[str, Any]) -> bo
 
 def _arguments(call: dict[str, Any], parameter: str | None) -> list[tuple[str | None, Any]]:
     """Each argument of a recorded call, with the parameter that gets it; ``""`` where that is unknown."""
-    name, given, named = call[values.TAG], list(call.get("args", ())), list(call.get("kwargs", {}).items())
+    name, given, named = call[TAG], list(call.get("args", ())), list(call.get("kwargs", {}).items())
     if name is None:
         return []
     if values.is_data(name):
         values.decode_data(call)
         return [] if _WITHOUT_TEXT.fullmatch(name) else [(parameter, [given, [item for _, item in named]])]
     if name == "functools:partial":
-        is_named = given and isinstance(given[0], dict) and values.TAG in given[0] and not values.is_call(given[0])
-        if is_named and given[0][values.TAG] is None:
+        is_named = given and isinstance(given[0], dict) and TAG in given[0] and not values.is_call(given[0])
+        if is_named and given[0][TAG] is None:
             return []
-        if not is_named or given[0][values.TAG] == name or values.is_data(given[0][values.TAG]):
+        if not is_named or given[0][TAG] == name or values.is_data(given[0][TAG]):
             return [("", [given, named])]
-        name = given.pop(0)[values.TAG]
+        name = given.pop(0)[TAG]
     if (target := _configurable(name)) is None:
         return [(None, item) for item in [*given, *(item for _, item in named)]]
     parameters = [*parameters_of(target)[0], *[""] * len(given)]
@@ -177,8 +163,11 @@ def key_file() -> Path:
 
 def signed(text: str) -> str:
     """A conf's text with its signature. Where no key can be kept, as in a read-only home, it has none."""
-    with contextlib.suppress(OSError):
-        _make_key()
+    with contextlib.suppress(OSError):  # Also if there is a key. Of runs that start together, the first one's counts.
+        key_file().parent.mkdir(parents=True, exist_ok=True)
+        with replacing(key_file(), exist_ok=False) as partial:
+            partial.touch(0o600)
+            partial.write_text(secrets.token_hex(32))
     digest = _digest(reading.read_text(text, "the run's conf"))
     return f"{text}{reading.SIGNATURE}{digest}\n" if digest else text
 
@@ -195,11 +184,8 @@ def is_signed(statements: list[Statement]) -> bool:
 
 def _digest(statements: Iterable[Statement]) -> str:
     """Of all that could choose code. A user may edit numbers and switches, and the run is still theirs."""
-    lines = [
-        each.text if isinstance(each, Import) else str(each)
-        for each in statements
-        if not (isinstance(each, Signature) or (isinstance(each, Binding) and _is_numbers(each.value)))
-    ]
+    chosen = (each for each in statements if not (isinstance(each, Binding) and _is_numbers(each.value)))
+    lines = [each.text if isinstance(each, Import) else str(each) for each in chosen if not isinstance(each, Signature)]
     try:
         key = key_file().read_bytes()
     except OSError:
@@ -211,24 +197,6 @@ def _is_numbers(value: object) -> bool:
     return all(map(_is_numbers, value)) if isinstance(value, list | tuple) else isinstance(value, int | float | None)
 
 
-def _make_key() -> None:
-    """Of runs that start together, the first to link its key wins, and all of them read that one."""
-    if not (path := key_file()).exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as file:  # Only its owner can read it.
-            file.write(secrets.token_hex(32).encode())
-            os.link(file.name, path)
-
-
-_SECRET = (
-    r"(?:.*[_.-])?(?:password|passwd|pwd|passphrase|secret|credentials?|authorization|(?:api|access|secret|private)[_-]?key)"
-    r"|(?:(?:.*[_.-])?(?:access|api|auth|bearer|hf|refresh|security|session|tracking)[_-]?)?token"
-)
-_NAME = re.compile(_SECRET, re.IGNORECASE)
-_USER = re.compile(r"(?<=://)([^/:@\s]*:)?(?(1)\S{1,2048}|[^/@\s]+)(?=@)")
-_OPTION = re.compile(r"([\w.-]{1,64})=[^&;\s]+")
-
-
 def redacted_settings(literals: Mapping[str, Any]) -> dict[str, Any]:
     """``redacted`` of each, by its name in a conf."""
     macros = _secret_macros(dict(literals), False)
@@ -237,7 +205,7 @@ def redacted_settings(literals: Mapping[str, Any]) -> dict[str, Any]:
 
 def _is_secret(name: Any) -> bool:
     """Whether a parameter, macro or dict key of this name holds a secret."""
-    return isinstance(name, str) and bool(_NAME.fullmatch(name[-64:]))
+    return isinstance(name, str) and bool(_SECRET_NAME.fullmatch(name[-64:]))
 
 
 def redacted(literal: Any, is_hidden: bool = False) -> Any:
@@ -245,9 +213,8 @@ def redacted(literal: Any, is_hidden: bool = False) -> Any:
     if isinstance(literal, list | tuple):
         return type(literal)(redacted(item, is_hidden) for item in literal)
     if isinstance(literal, dict) and literal.get(TAG, "") is not None:
-        return {
-            key: item if key == TAG else redacted(item, is_hidden or _is_secret(key)) for key, item in literal.items()
-        }
+        own = {key: redacted(item, is_hidden or _is_secret(key)) for key, item in literal.items()}
+        return own | {TAG: literal[TAG]} if TAG in literal else own
     if not isinstance(literal, str | bytes) or not literal:
         return literal
     shown = "***" if is_hidden else masked(literal) if isinstance(literal, str) else literal
@@ -257,7 +224,7 @@ def redacted(literal: Any, is_hidden: bool = False) -> Any:
 def _secret_macros(literal: Any, is_hidden: bool) -> set[str]:
     """The macros that stand where a secret does."""
     if isinstance(literal, Reference):
-        return {literal.target} if is_hidden and literal.text[0] == "%" else set()
+        return {literal.target} if is_hidden and literal.is_macro else set()
     if isinstance(literal, dict):
         return {name for key, item in literal.items() for name in _secret_macros(item, is_hidden or _is_secret(key))}
     items = literal if isinstance(literal, list | tuple) else ()

@@ -5,12 +5,14 @@
 """
 
 import collections
+import contextlib
 import dataclasses
 import enum
 import functools
 import importlib
 import inspect
 import math
+import operator
 import os
 import pkgutil
 import sys
@@ -21,13 +23,13 @@ import gin
 import numpy as np
 from gymnasium import spaces
 
-from alf_lite.config.arguments import CheckedSchedule
+from alf_lite.config.arguments import CheckedSchedule, public_module
 from alf_lite.config.parameters import parameters_of
-from alf_lite.config.reading import Reference
+from alf_lite.config.reading import Reference, parts_of
 from alf_lite.errors import UserError
 
 TAG = "@"
-SPACE_ARGUMENTS: dict[type, tuple[str, ...]] = {
+_SPACE_ARGUMENTS: dict[type, tuple[str, ...]] = {
     spaces.Discrete: ("n", "start", "dtype"),
     spaces.MultiDiscrete: ("nvec", "start", "dtype"),
     spaces.MultiBinary: ("n",),
@@ -35,6 +37,10 @@ SPACE_ARGUMENTS: dict[type, tuple[str, ...]] = {
     spaces.Tuple: ("spaces",),
     spaces.OneOf: ("spaces",),
 }
+# The most numbers in all the arrays and shapes of one value. A ``Box`` counts three times: two bounds and a shape.
+_MOST_NUMBERS = 2**27
+_DTYPES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64"
+_TORCH_DTYPES = {f"torch:{name}" for name in _DTYPES.split()}
 
 
 class Held:
@@ -53,11 +59,11 @@ class Missing:
     """Stands for an object that cannot be had. A run opens until something needs it."""
 
     def __init__(self, key: str, cause: str, was_callable: bool, remedy: str = "") -> None:
-        how = {
-            "create_environment.env_name": "as env= in Python, or as --env module:Name",
-            "TrainerConfig.environment_ctor": "as env= in Python, or as --env module:Name",
-            "TrainerConfig.callbacks": "as callbacks= in Python, or drop it: --conf_param TrainerConfig.callbacks=[]",
-        }.get(key, f"as params={{{key!r}: ...}} in Python, or with --conf_param")
+        how = f"as params={{{key!r}: ...}} in Python, or with --conf_param"
+        if key in ("create_environment.env_name", "TrainerConfig.environment_ctor"):
+            how = "as env= in Python, or as --env module:Name"
+        elif key == "TrainerConfig.callbacks":
+            how = "as callbacks= in Python, or drop it: --conf_param TrainerConfig.callbacks=[]"
         self.message, self.was_callable = f"{key} was {cause}. Pass it again, {how}.{remedy}", was_callable
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
@@ -93,11 +99,11 @@ def encode(value: Any) -> Any:
         return value.name
     if type(value) is functools.partial:
         return _call(functools.partial, value.func, *value.args, **value.keywords)
-    if type(value) in (range, set, frozenset):
-        return (
-            _call(range, value.start, value.stop, value.step) if type(value) is range else _call(type(value), [*value])
-        )
-    if name := _importable_name(value):
+    if type(value) is range:
+        return _call(range, value.start, value.stop, value.step)
+    if type(value) in (set, frozenset):
+        return _call(type(value), [*value])
+    if name := importable_name(value):
         return {TAG: name}
     arguments = _arguments_of(value)
     return unnamed(value) if arguments is None else _call(type(value), **arguments)
@@ -142,19 +148,17 @@ def is_call(literal: dict[str, Any]) -> bool:
 
 def names_in(literal: Any) -> list[str | None]:
     """The ``module:Name`` of each Python object in a literal; ``None`` for one that has no name."""
-    if isinstance(literal, dict):
-        return ([literal[TAG]] if TAG in literal else []) + names_in([*literal.values()])
-    return [name for item in literal for name in names_in(item)] if isinstance(literal, list | tuple) else []
+    return [part[TAG] for part in parts_of(literal) if isinstance(part, dict) and TAG in part]
 
 
 def _call(function: Any, /, *arguments: Any, **named: Any) -> dict[str, Any]:
-    if not (name := _importable_name(function)):
+    if not (name := importable_name(function)):
         return {**unnamed(function), "was": f"an instance of {function.__qualname__}", "callable": False}
     parts = {"args": encode(list(arguments)), "kwargs": encode(named)}
     return {TAG: name, **({key: part for key, part in parts.items() if part} or {"args": []})}
 
 
-def _importable_name(value: Any) -> str | None:
+def importable_name(value: Any) -> str | None:
     """For an object of this package it is the public name, which outlives a move of its module."""
     if type(value).__module__ == "torch" and type(value).__name__ == "dtype":
         return str(value).replace(".", ":")
@@ -163,16 +167,12 @@ def _importable_name(value: Any) -> str | None:
         return None
     candidates = [(module, name), (module, getattr(value, "__name__", name))]
     if module.startswith("alf_lite."):
-        root = importlib.import_module("alf_lite")
-        homes = [root.__name__, *(f"alf_lite.{each}" for each in module.split(".")[1:] if each in root.__all__)]
-        homes.append("alf_lite.environments")
-        candidates = [(home, name) for home in homes if name in importlib.import_module(home).__all__] + candidates
+        homes = map(importlib.import_module, ("alf_lite", public_module(module), "alf_lite.environments"))
+        candidates[:0] = [(home.__name__, name) for home in homes if name in getattr(home, "__all__", ())]
     for home, path in candidates:
-        if (
-            functools.reduce(lambda owner, part: getattr(owner, part, None), path.split("."), sys.modules.get(home))
-            is value
-        ):
-            return f"{home}:{path}"
+        with contextlib.suppress(AttributeError):
+            if operator.attrgetter(path)(sys.modules.get(home)) is value:
+                return f"{home}:{path}"
     return None
 
 
@@ -183,8 +183,8 @@ def _arguments_of(value: Any) -> dict[str, Any] | None:
         return {"spaces": list(value.items())}
     if kind is spaces.Text:
         return {"max_length": value.max_length, "min_length": value.min_length, "charset": value.characters}
-    if kind in SPACE_ARGUMENTS:
-        names = SPACE_ARGUMENTS[kind]
+    if kind in _SPACE_ARGUMENTS:
+        names = _SPACE_ARGUMENTS[kind]
     elif isinstance(value, tuple):
         names = getattr(value, "_fields", None)
     elif dataclasses.is_dataclass(kind):
@@ -198,31 +198,21 @@ def _arguments_of(value: Any) -> dict[str, Any] | None:
     return {name: getattr(value, name) for name in names}
 
 
-#: The most numbers in all the arrays and shapes of one value. A ``Box`` counts three times: two bounds and a shape.
-MOST_NUMBERS = 2**27
-
-_DTYPES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64"
-
-
 def is_data(name: str) -> bool:
     """Whether ``module:Name`` is on the closed list."""
-    return name in _Reader().makers or name in _dtypes()
+    return name in _DataReader().makers or name in _TORCH_DTYPES
 
 
 def decode_data(literal: Any) -> Any:
     """Like ``decode``, for a literal from anywhere. What is not data raises ``ValueError``."""
     try:
         with np.errstate(all="ignore"):
-            return _Reader().read(literal)
+            return _DataReader().read(literal)
     except (TypeError, AssertionError, AttributeError, LookupError, ArithmeticError, RuntimeError) as error:
         raise ValueError(error) from None  # Gymnasium, NumPy and torch each refuse arguments in their own way.
 
 
-def _dtypes() -> set[str]:
-    return {f"torch:{name}" for name in _DTYPES.split()}
-
-
-class _Reader:
+class _DataReader:
     def __init__(self) -> None:
         import torch
 
@@ -230,7 +220,7 @@ class _Reader:
         from alf_lite.specs import BoundedTensorSpec, TensorSpec
 
         self._torch, self._numbers = torch, 0
-        kinds = [*SPACE_ARGUMENTS, spaces.Dict, spaces.Text]
+        kinds = [*_SPACE_ARGUMENTS, spaces.Dict, spaces.Text]
         self.makers: dict[str, Callable[..., Any]] = {
             **{f"{kind.__module__}:{kind.__name__}": kind for kind in kinds},
             "alf_lite:TensorSpec": TensorSpec,
@@ -253,7 +243,7 @@ class _Reader:
         if TAG not in literal:
             return {key: self.read(item) for key, item in literal.items()}
         name = literal[TAG]
-        if name in _dtypes():
+        if name in _TORCH_DTYPES:
             return getattr(self._torch, name.partition(":")[2])
         if name not in self.makers:
             kind = _named_tuple(name, literal)
@@ -272,8 +262,8 @@ class _Reader:
         if not (isinstance(sizes, list | tuple) and len(sizes) <= 32 and all(type(size) is int for size in sizes)):
             raise ValueError("a shape must be a few whole numbers")
         self._numbers += math.prod(max(size, 1) for size in sizes)
-        if min(sizes, default=0) < 0 or self._numbers > MOST_NUMBERS:
-            raise ValueError(f"a shape is negative, or they hold more than {MOST_NUMBERS:,} numbers in all")
+        if min(sizes, default=0) < 0 or self._numbers > _MOST_NUMBERS:
+            raise ValueError(f"a shape is negative, or they hold more than {_MOST_NUMBERS:,} numbers in all")
         return shape
 
     def _range(self, *arguments: int) -> range:

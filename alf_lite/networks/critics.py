@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from alf_lite import nest
-from alf_lite.config.arguments import NonNegative, Positive, Size, configurable, configurable_in
+from alf_lite.config.arguments import NonNegative, Positive, Size, configurable
 from alf_lite.nest import Nest
 from alf_lite.networks.encoding import EncodingNetwork, Widths, plain_encoder
 from alf_lite.networks.heads import ActionRange, choices_of
@@ -100,7 +100,7 @@ class QNetwork(EncodingNetwork):
         return values
 
 
-@configurable_in("alf_lite.networks.critics")
+@configurable
 class ValueNetwork(EncodingNetwork):
     """The value of an observation, ``V(s)``.
 

@@ -19,8 +19,7 @@ from torch import nn
 from alf_lite.config.trainer_config import LATEST_MODEL_VERSION
 from alf_lite.context import saved_model_version
 from alf_lite.errors import UserError
-
-FORMAT_VERSION = 2
+from alf_lite.storage.migrations import FORMAT_VERSION, check_versions, marked_model_version
 
 _INTERIM, _PARTIAL = "interim", ".partial"
 
@@ -38,6 +37,7 @@ class Checkpointer:
 
     Args:
         ckpt_dir: the folder that holds the checkpoints.
+        modules: the objects to save, by name.
     """
 
     def __init__(self, ckpt_dir: str | os.PathLike[str], **modules: Any) -> None:
@@ -60,7 +60,7 @@ class Checkpointer:
             for part in ("model", "optimizer", "replay")
         }
         runs = [each._run.model_version for each in self._modules.values() if getattr(each, "_run", None)]
-        built_as = min(runs, default=None) or self._model_version() or LATEST_MODEL_VERSION
+        built_as = min(runs, default=None) or marked_model_version(self._modules.values()) or LATEST_MODEL_VERSION
         versions = {"format_version": FORMAT_VERSION, "model_version": built_as}
         try:
             partial.mkdir(parents=True)
@@ -92,17 +92,8 @@ class Checkpointer:
 
         Weights whose names start with an ignored prefix, with or without their module's, stay as they are.
         """
-        steps = self.steps()
-        if not steps or not self.has_checkpoint(global_step):
-            there = ". Train first, or check the folder"
-            if steps:
-                nearest = min(steps, key=lambda step: abs(step - int(global_step)))
-                there = f"; there are {', '.join(map(str, steps))}. The nearest is {nearest}"
-            raise UserError(
-                f"no checkpoint{'' if global_step == 'latest' else f' {global_step}'} in {self._folder}{there}."
-            )
         parts = ["model", *["optimizer"] * including_optimizer, *["replay"] * including_replay_buffer]
-        candidates = steps[::-1] if global_step == "latest" else [int(global_step)]
+        candidates = self._candidates(global_step)
         for step in candidates:
             try:
                 saved = {part: self._read(step, part) for part in parts}
@@ -111,16 +102,12 @@ class Checkpointer:
                 if step == candidates[-1]:
                     raise
                 _log.warning("%s Trying the checkpoint before it.", error)
-        prefixes = (
-            (ignored_parameter_prefixes,)
-            if isinstance(ignored_parameter_prefixes, str)
-            else tuple(ignored_parameter_prefixes)
-        )
+        ignored = ignored_parameter_prefixes
         for name, module in self._members("model").items():
             if name not in saved["model"]:
                 raise UserError(f"{self._path(step)} holds {list(saved['model'])}, but no {name!r}.")
             if isinstance(module, nn.Module):
-                saved["model"][name] = _fitted(self._path(step), name, module, saved["model"][name], prefixes)
+                saved["model"][name] = _fitted(self._path(step), name, module, saved["model"][name], ignored)
         for part in parts:
             for name, member in self._members(part).items():
                 if name in saved[part]:
@@ -156,6 +143,16 @@ class Checkpointer:
         """Free the space of a checkpoint's replay; the rest of it stays usable."""
         (self._path(global_step) / "replay.pt").unlink(missing_ok=True)
 
+    def _candidates(self, global_step: int | str) -> list[int]:
+        """The steps to try, in order."""
+        steps, name = self.steps(), "" if global_step == "latest" else f" {global_step}"
+        if not steps:
+            raise UserError(f"no checkpoint{name} in {self._folder}. Train first, or check the folder.")
+        if not self.has_checkpoint(global_step):
+            listed, nearest = ", ".join(map(str, steps)), min(steps, key=lambda step: abs(step - int(global_step)))
+            raise UserError(f"no checkpoint{name} in {self._folder}; there are {listed}. The nearest is {nearest}.")
+        return steps[::-1] if global_step == "latest" else [int(global_step)]
+
     def _tidy(self) -> None:
         """Clear up after a save or a removal, which may have been killed."""
         for replaced in list(self._folder.glob(".ckpt-*")):
@@ -165,12 +162,6 @@ class Checkpointer:
                 replaced.rename(target)
         for leftover in (_PARTIAL, ".replaced"):  # Earlier releases also used the second.
             shutil.rmtree(self._folder / leftover, ignore_errors=True)
-
-    def _model_version(self) -> int | None:
-        """``None`` if version 1 would have built these modules as the later ones do."""
-        inner = (each for module in self._modules.values() for each in getattr(module, "modules", list)())
-        marks = (getattr(each, "model_version", None) for each in inner)
-        return min((mark for mark in marks if isinstance(mark, int)), default=None)
 
     def _path(self, step: int) -> Path:
         return checkpoint_path(self._folder, step)
@@ -203,22 +194,13 @@ class Checkpointer:
         except Exception as error:  # Damage to an archive's headers can raise almost anything.
             cause = (str(error) or type(error).__name__).splitlines()[0]
             raise _DamagedError(f"{path} is damaged ({cause}).") from None
-        if version > FORMAT_VERSION:
-            raise UserError(
-                f"{path} has format version {version}; this alf_lite reads up to {FORMAT_VERSION}. Upgrade it."
-            )
-        if part == "model" and (own := self._model_version()) and (own == 1) != (theirs == 1):
-            raise UserError(
-                f"{path} was trained under model version {theirs}, which builds these networks differently. To build "
-                f"them as it did, set TrainerConfig.model_version = {theirs}."
-            )
+        check_versions(path, version, theirs, self._modules.values() if part == "model" else ())
         return state
 
 
-def _fitted(
-    path: Path, name: str, module: nn.Module, saved: Mapping[str, Any], prefixes: tuple[str, ...]
-) -> dict[str, Any]:
+def _fitted(path: Path, name: str, module: nn.Module, saved: dict[str, Any], ignored: Sequence[str]) -> dict[str, Any]:
     """The state to load into ``module``, after checking that all of it fits."""
+    prefixes = (ignored,) if isinstance(ignored, str) else tuple(ignored)
 
     def wanted(key: str) -> bool:
         return not (key.startswith(prefixes) or f"{name}.{key}".startswith(prefixes))
@@ -242,9 +224,8 @@ def _plain(name: str, state: Any) -> Any:
     if isinstance(state, np.ndarray | np.generic):
         return torch.tensor(state) if isinstance(state, np.ndarray) else state.item()
     if not isinstance(state, torch.Tensor | int | float | str | bytes | None):
-        raise UserError(
-            f"{name} is a {type(state).__name__}; a checkpoint holds tensors, numbers, strings, lists and dicts."
-        )
+        kind = type(state).__name__
+        raise UserError(f"{name} is a {kind}; a checkpoint holds tensors, numbers, strings, lists and dicts.")
     return state
 
 

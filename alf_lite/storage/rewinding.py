@@ -80,9 +80,7 @@ def _cut(path: Path, read: Callable[[bytes, Run], _Records], run: Run) -> tuple[
     try:
         records = list(read(data := path.read_bytes(), run))
     except (ValueError, KeyError, TypeError, csv.Error) as error:
-        raise UserError(
-            f"{path} has a line that training did not write ({error}). Fix the file or move it away."
-        ) from None
+        raise UserError(f"{path} has a line that training did not write ({error}). Fix it or move it away.") from None
     kept = b"".join(record for record, is_later in records if not is_later)
     # Appending to a file that has a second name would change that one too.
     is_left = kept == data and (read is _events or path.stat().st_nlink == 1)

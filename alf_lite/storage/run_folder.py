@@ -80,12 +80,8 @@ def holds_run(root_dir: str | os.PathLike[str]) -> bool:
 def refuse_others_files(root_dir: str | os.PathLike[str]) -> None:
     """Refuse a folder in which training would change a file that no run has made there."""
     root = Path(root_dir)
-    folders, written = (_entries(root, patterns) for patterns in (_FOLDERS, _WRITTEN))
-    for link in filter(Path.is_symlink, (*folders, *written, *root.glob(f"{SET_ASIDE}/.partial/**/*"))):
-        raise UserError(
-            f"{link} is a symbolic link, through which training would change other files. Put what it points to in "
-            "its place. The root_dir itself may be a link."
-        )
+    folders, written = entries_in(root, _FOLDERS), entries_in(root, _WRITTEN)
+    refuse_links([*folders, *written, *root.glob(f"{SET_ASIDE}/.partial/**/*")])
     if holds_run(root):  # The first release wrote no settings.
         written = [path for path in written if path.name == SETTINGS_FILE and not _is_a_runs(path)]
     if others := [*itertools.filterfalse(Path.is_dir, folders), *written]:
@@ -96,19 +92,25 @@ def refuse_others_files(root_dir: str | os.PathLike[str]) -> None:
         )
 
 
-def _entries(root: Path, patterns: Iterable[str]) -> list[Path]:
+def entries_in(root: Path, patterns: Iterable[str]) -> list[Path]:
     """``Path.glob`` would pass over a link that leads nowhere."""
     found = (name for pattern in patterns for name in sorted(glob.glob(pattern, root_dir=root, include_hidden=True)))
     return [root / name for name in found]
 
 
+def refuse_links(paths: Iterable[Path]) -> None:
+    for link in filter(Path.is_symlink, paths):
+        raise UserError(
+            f"{link} is a symbolic link, through which training would change other files. Put what it points to in "
+            "its place. The root_dir itself may be a link."
+        )
+
+
 def _is_a_runs(path: Path) -> bool:
-    with contextlib.suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
-                return bool(
-                    re.match(_BEGINNINGS[path.name], file.read(2**20).removeprefix(codecs.BOM_UTF8), re.S | re.M)
-                )
+    if path.is_file():
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            beginning = file.read(2**20).removeprefix(codecs.BOM_UTF8)
+            return bool(re.match(_BEGINNINGS[path.name], beginning, re.DOTALL | re.MULTILINE))
     return False
 
 

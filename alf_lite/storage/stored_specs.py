@@ -23,8 +23,8 @@ from alf_lite.replay.episode_files import episode_files, specs_in
 from alf_lite.replay.minari_datasets import MinariEpisodes
 from alf_lite.sources.stores import weights_of
 from alf_lite.specs import BoundedTensorSpec, TensorSpec
-from alf_lite.storage.run_folder import SPECS_FILE
-from alf_lite.system.files import write_atomically
+from alf_lite.storage.migrations import current_name
+from alf_lite.storage.weights import specs_file
 
 # Parsing takes a few hundred bytes for each character.
 _MOST_CHARACTERS = 2_000_000
@@ -32,9 +32,9 @@ _MOST_CHARACTERS = 2_000_000
 
 class StoredSpecs(SpecsOnly):
     @classmethod
-    def read(cls, root_dir: str | os.PathLike[str]) -> "StoredSpecs | None":
-        """``None`` for a run that stored none, or none that ``parse`` can use."""
-        if not (path := Path(root_dir, SPECS_FILE)).is_file():
+    def read(cls, root_dir: str | os.PathLike[str], checkpoint: int | str = "latest") -> "StoredSpecs | None":
+        """Those of that checkpoint; ``None`` for a run that stored none, or none that ``parse`` can use."""
+        if not (path := specs_file(Path(root_dir), checkpoint)).is_file():
             return None
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             return cls.parse(file.read(_MOST_CHARACTERS + 1), str(path))
@@ -45,7 +45,7 @@ class StoredSpecs(SpecsOnly):
         if len(text) > _MOST_CHARACTERS:
             return None
         try:
-            literal = ast.literal_eval(text)
+            literal = nest.map_structure(current_name, ast.literal_eval(text))
             if None in values.names_in(literal):
                 return None
             specs = cls(**values.decode_data(literal))
@@ -65,9 +65,6 @@ class StoredSpecs(SpecsOnly):
     def text(self) -> str:
         lines = "".join(f"  {name!r}: {reading.written(values.encode(part))},\n" for name, part in vars(self).items())
         return f"{{\n{lines}}}\n"
-
-    def write(self, root_dir: str | os.PathLike[str]) -> None:
-        write_atomically(Path(root_dir, SPECS_FILE), self.text())
 
 
 class SpacesAlone(gym.Env[Any, Any]):
@@ -97,15 +94,13 @@ def check_actions(paths: Paths, env: Any) -> None:
     for place, specs in _recorded_specs(paths):
         for name, recorded in nest.flatten_with_paths(specs.action, "action"):
             is_comparable = all(isinstance(each, BoundedTensorSpec) for each in (recorded, own.get(name)))
-            if is_comparable and recorded.shape == own[name].shape and not _have_like_bounds(recorded, own[name]):
+            if not (is_comparable and recorded.shape == own[name].shape):
+                continue
+            if np.any((recorded.minimum != own[name].minimum) | (recorded.maximum != own[name].maximum)):
                 raise UserError(
                     f"{place} does not fit this environment: its {name} runs from {_bounds(recorded)}, not from "
                     f"{_bounds(own[name])}. Give the environment the wrappers that it was recorded with."
                 )
-
-
-def _have_like_bounds(first: BoundedTensorSpec, second: BoundedTensorSpec) -> bool:
-    return bool(np.all((first.minimum == second.minimum) & (first.maximum == second.maximum)))
 
 
 def _bounds(spec: BoundedTensorSpec) -> str:

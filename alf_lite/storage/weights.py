@@ -13,16 +13,9 @@ from alf_lite.config import trust
 from alf_lite.config.trainer_config import CONFIG_FILE, run_at
 from alf_lite.context import Run
 from alf_lite.errors import UserError, did_you_mean
+from alf_lite.storage import run_folder
 from alf_lite.storage.checkpointer import Checkpointer, checkpoint_path
-from alf_lite.storage.run_folder import (
-    METRICS_FILE,
-    SPECS_FILE,
-    UNSAVED,
-    best_dir,
-    checkpoint_dir,
-    earlier_version,
-    earlier_versions,
-)
+from alf_lite.storage.run_folder import METRICS_FILE, SPECS_FILE, UNSAVED, best_dir, checkpoint_dir
 from alf_lite.system.files import write_atomically
 
 _log = logging.getLogger(__name__)
@@ -112,14 +105,12 @@ def replace_conf(root_dir: Path, text: str, iteration: int) -> None:
 
     It is signed as this user's, so it must come from a conf that has been applied.
     """
-    _keep_unless_equal(root_dir / CONFIG_FILE, text, iteration)
-    write_atomically(root_dir / CONFIG_FILE, trust.signed(text))
+    _replace(root_dir / CONFIG_FILE, trust.signed(text), iteration)
 
 
 def replace_specs(root_dir: Path, text: str, iteration: int) -> None:
     """The same for the specs."""
-    _keep_unless_equal(root_dir / SPECS_FILE, text, iteration)
-    write_atomically(root_dir / SPECS_FILE, text)
+    _replace(root_dir / SPECS_FILE, text, iteration)
 
 
 def refuse_lost_checkpoints(root_dir: str | os.PathLike[str]) -> None:
@@ -135,14 +126,15 @@ def refuse_lost_checkpoints(root_dir: str | os.PathLike[str]) -> None:
 
 def _version_for(path: Path, checkpoint: int | str) -> Path:
     folder, step = find_checkpoint(path.parent, checkpoint)
-    if not (earlier := earlier_versions(path)):
+    if not (earlier := run_folder.earlier_versions(path)):
         return path
     iteration = (Checkpointer(folder).newest_whole() or 0) if step == "latest" else int(step)
     return next((each for until, each in earlier if until >= iteration), path)
 
 
-def _keep_unless_equal(path: Path, text: str, iteration: int) -> None:
+def _replace(path: Path, text: str, iteration: int) -> None:
     if iteration and (old := _version_for(path, iteration)).is_file():
         before = old.read_text(encoding="utf-8-sig", errors="replace")
-        if trust.unsigned(before) != text:
-            write_atomically(earlier_version(path, iteration), before)
+        if trust.unsigned(before) != trust.unsigned(text):
+            write_atomically(run_folder.earlier_version(path, iteration), before)
+    write_atomically(path, text)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from alf_lite import context, nest
 from alf_lite.compile import markers
-from alf_lite.config.arguments import NonNegative, Positive, Share, configurable, configurable_in
+from alf_lite.config.arguments import NonNegative, Positive, Share, configurable
 from alf_lite.data_structures import Experience, TimeStep, declared_by
 from alf_lite.environments.spaces import leaves_of
 from alf_lite.nest import Nest
@@ -136,7 +136,7 @@ class _Backlog:
         return readings
 
 
-@configurable_in("alf_lite.transformers.steps")
+@configurable
 class ObservationNormalizer(LeafTransformer, Normalizer):
     """Shift and scale numbers to mean 0 and standard deviation 1, then clip to ``±clipping`` (0: do not).
 

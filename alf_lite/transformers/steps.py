@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from alf_lite import context
-from alf_lite.config.arguments import Interval, Size, configurable, configurable_in
+from alf_lite.config.arguments import Interval, Size, configurable
 from alf_lite.data_structures import Experience, TimeStep
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
@@ -102,7 +102,7 @@ class _Layout(NamedTuple):
         return stacks.permute(self.order).reshape(*outer, *self.spec.shape)
 
 
-@configurable_in("alf_lite.transformers.steps")
+@configurable
 class FrameStacker(LeafTransformer):
     """Join the last ``stack_size`` observations, oldest first: images as channels, others along their first dimension.
 

@@ -1,8 +1,7 @@
-"""``Record``: ``sweep.json``, which is all that a sweep needs besides its trials' folders in order to resume."""
+"""A sweep's folder, and the ``Record`` in it: all that the sweep needs besides its trials in order to resume."""
 
 import contextlib
 import dataclasses
-import glob
 import json
 import math
 import re
@@ -14,11 +13,17 @@ from alf_lite.config import trust
 from alf_lite.config.conf import Conf, bindings_of
 from alf_lite.config.trainer_config import CONFIG_FILE
 from alf_lite.errors import UserError
-from alf_lite.storage.run_folder import SET_ASIDE
+from alf_lite.storage.migrations import stored_conf
+from alf_lite.storage.run_folder import SET_ASIDE, entries_in, refuse_links
 from alf_lite.system.files import write_atomically
 
 FORMAT_VERSION = 1
 RECORD_FILE, JOURNAL_FILE = "sweep.json", "sweep.jsonl"
+BEST_FILE, SCRATCH, TRACEBACK_FILE = "best.gin", ".tune", "error.txt"
+_WRITTEN = (
+    *(CONFIG_FILE, BEST_FILE, RECORD_FILE, JOURNAL_FILE, SCRATCH, SET_ASIDE, "trial-[0-9]*", ".trial-[0-9]*"),
+    *(f"trial-[0-9]*/{name}" for name in (CONFIG_FILE, TRACEBACK_FILE)),
+)
 
 
 @dataclasses.dataclass
@@ -124,22 +129,12 @@ def _reading(path: Path) -> Iterator[None]:
         raise UserError(f"{path} cannot be read: {error}.") from None
 
 
-BEST_FILE, SCRATCH, TRACEBACK_FILE = "best.gin", ".tune", "error.txt"
-
-_WRITTEN = (
-    *(CONFIG_FILE, BEST_FILE, RECORD_FILE, JOURNAL_FILE, SCRATCH, SET_ASIDE, "trial-[0-9]*", ".trial-[0-9]*"),
-    *(f"trial-[0-9]*/{name}" for name in (CONFIG_FILE, TRACEBACK_FILE)),
-)
-
-
 def refuse_others_files(root: Path) -> None:
     """Refuse a folder in which a sweep would change a file that no sweep has made there."""
-    found = [root / name for pattern in _WRITTEN for name in sorted(glob.glob(pattern, root_dir=root))]
-    for link in filter(Path.is_symlink, found):
-        raise UserError(f"{link} is a symbolic link, through which a sweep would change other files. Replace it.")
+    refuse_links(found := entries_in(root, _WRITTEN))
     # Earlier releases wrote the record only at the first report.
     has_begun = (root / CONFIG_FILE).is_file() and (root / "trial-000" / CONFIG_FILE).is_file()
-    if found and not ((root / RECORD_FILE).exists() or (has_begun and Conf.stored(found[0]).get("Sweep.space"))):
+    if found and not ((root / RECORD_FILE).exists() or (has_begun and stored_conf(found[0]).get("Sweep.space"))):
         raise UserError(
             f"{root} holds {found[0].name}, which no sweep has written there and this one would replace. Choose "
             "another root_dir, or move it away."

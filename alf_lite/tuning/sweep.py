@@ -10,29 +10,21 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from alf_lite.config import checking
-from alf_lite.config.arguments import (
-    Count,
-    NonNegative,
-    Positive,
-    Range,
-    Share,
-    Size,
-    configurable,
-    one_of,
-    only_warning,
-)
+from alf_lite.config import arguments, checking
+from alf_lite.config.arguments import Count, NonNegative, Positive, Range, Share, Size, configurable, one_of
 from alf_lite.config.conf import Conf, bindings_of, refuse_missing
 from alf_lite.config.reading import written
 from alf_lite.config.trainer_config import TrainerConfig
 from alf_lite.config.trust import redacted_settings
 from alf_lite.errors import UserError, import_extra
+from alf_lite.storage.migrations import stored_conf
 from alf_lite.trainer.rl_trainer import RLTrainer
 
 Setting = dict[str, Any]
 
 _KINDS = ("uniform", "loguniform", "int")
-_MOST_GRID_POINTS = 100_000
+_MOST_TRIALS = 100_000
+_RANDOM_TRIALS_BEFORE_OPTUNA = 5
 
 
 @dataclasses.dataclass
@@ -48,19 +40,23 @@ class _Span:
         if self.kind == "int":
             return int(rng.integers(int(self.low), int(self.high), endpoint=True))
         if self.kind == "uniform":
-            return self._tidied(rng.uniform(self.low, self.high))
-        return self._tidied(math.exp(rng.uniform(math.log(self.low), math.log(self.high))))
+            return self.nearest(rng.uniform(self.low, self.high))
+        return self.nearest(math.exp(rng.uniform(math.log(self.low), math.log(self.high))))
 
     def scaled(self, value: float, factor: float) -> float:
         if self.kind == "int":
-            return int(self._within(math.ceil(value * factor) if factor > 1 else math.floor(value * factor)))
-        return self._tidied(value * factor)
+            return self.nearest(math.ceil(value * factor) if factor > 1 else math.floor(value * factor))
+        return self.nearest(value * factor)
 
-    def _tidied(self, value: float) -> float:
-        return float(self._within(float(f"{value:.6g}")))
+    def nearest(self, value: float) -> float:
+        """The member that is closest, which has six significant digits unless it is a whole number."""
+        within = min(max(value if self.kind == "int" else float(f"{value:.6g}"), self.low), self.high)
+        return int(within) if self.kind == "int" else float(within)
 
-    def _within(self, value: float) -> float:
-        return min(max(value, self.low), self.high)
+
+class _Choices(list[Any]):
+    def sample(self, rng: np.random.Generator) -> Any:
+        return self[rng.integers(len(self))]
 
 
 class Space:
@@ -72,10 +68,7 @@ class Space:
         self.dimensions = {key: _dimension(f"{label}[{key!r}]", value) for key, value in written.items()}
 
     def sample(self, rng: np.random.Generator) -> Setting:
-        return {
-            key: each.sample(rng) if isinstance(each, _Span) else each[rng.integers(len(each))]
-            for key, each in self.dimensions.items()
-        }
+        return {key: each.sample(rng) for key, each in self.dimensions.items()}
 
     def checked(self, setting: Any) -> Setting:
         """A suggester's setting, in plain values. One that lies outside the space is refused."""
@@ -91,8 +84,8 @@ class Space:
         lists = [each for each in self.dimensions.values() if isinstance(each, list)]
         if len(lists) < len(self.dimensions):
             raise UserError("a grid search needs a list of values for every binding, not a range.")
-        if math.prod(map(len, lists)) > _MOST_GRID_POINTS:
-            raise UserError(f"this grid has more than {_MOST_GRID_POINTS:,} points. Use a random search.")
+        if math.prod(map(len, lists)) > _MOST_TRIALS:
+            raise UserError(f"this grid has more than {_MOST_TRIALS:,} points. Use a random search.")
         return [dict(zip(self.dimensions, values, strict=True)) for values in itertools.product(*lists)]
 
     def examples(self) -> list[Setting]:
@@ -117,9 +110,9 @@ class Space:
         return changed
 
 
-def _dimension(label: str, written: Any) -> _Span | list[Any]:
+def _dimension(label: str, written: Any) -> _Span | _Choices:
     if isinstance(written, list) and written:
-        return written
+        return _Choices(written)
     if isinstance(written, tuple) and len(written) == 3 and written[0] in _KINDS:
         kind, low, high = written
         numbers = all(isinstance(end, int | float) and math.isfinite(end) for end in (low, high))
@@ -127,9 +120,6 @@ def _dimension(label: str, written: Any) -> _Span | list[Any]:
             raise UserError(f"{label} needs two numbers, low then high, above 0 for 'loguniform'; not {written!r}.")
         return _Span(kind, low, high)
     raise UserError(f"{label} must be a [list] of choices, or (kind, low, high) with a kind from {_KINDS}.")
-
-
-_MOST_TRIALS = 100_000
 
 
 @configurable
@@ -188,10 +178,7 @@ class Sweep:
             raise UserError(f"Sweep.search needs a function, or @{self.search.__name__}() with the parentheses.")
         self.reads_history = self.search not in ("grid", "random")
         if self.scheduler == "pbt" and self.reads_history:
-            raise UserError(
-                "population-based training starts its whole population at once, so Optuna cannot help it, "
-                "nor can a suggester."
-            )
+            raise UserError("PBT starts its whole population at once, so Optuna cannot help it, nor can a suggester.")
         if self.grace_reports > self.num_reports:
             raise UserError("Sweep.grace_reports must be at most Sweep.num_reports.")
         self.whole_space = Space(self.space)
@@ -218,11 +205,11 @@ class Sweep:
 
     def setting_in(self, file: Path) -> Setting:
         """The member of the space that a trial's conf records."""
-        stored, setting = Conf.stored(file), {}
+        stored, setting = stored_conf(file), {}
         for key in self.space:
             value = stored.get(key, file)
             found = [each for each in self._choices(key) if value in (each, _as_stored(key, each))]
-            found += [value for each in self._dimensions(key) if not isinstance(each, list) and value in each]
+            found += [value for space in (self.whole_space, self.first_space) if value in space.dimensions[key]]
             if not found:
                 raise UserError(f"{file} is no trial of this sweep: its {key} lies outside Sweep.space.")
             setting[key] = found[0]
@@ -234,7 +221,7 @@ class Sweep:
         for setting in (*self.whole_space.examples(), *self.first_space.examples() * bool(self.start)):
             trial, is_open = self.trial_conf(conf, setting).without("Sweep"), shapes is None or refusal
             # A later choice that is out of range fails its own trial, and leaves the others to run.
-            with contextlib.nullcontext() if is_open else only_warning(of_kinds=False), trial.applied():
+            with contextlib.nullcontext() if is_open else arguments.only_warning(of_kinds=False), trial.applied():
                 refuse_missing()
                 if not (is_open or self.scheduler == "pbt"):
                     continue
@@ -263,11 +250,9 @@ class Sweep:
             return str(error)
         return ""
 
-    def _dimensions(self, key: str) -> list[Any]:
-        return [space.dimensions[key] for space in (self.whole_space, self.first_space)]
-
     def _choices(self, key: str) -> list[Any]:
-        return [choice for each in self._dimensions(key) if isinstance(each, list) for choice in each]
+        dimensions = self.whole_space.dimensions[key], self.first_space.dimensions[key]
+        return [choice for each in dimensions if isinstance(each, list) for choice in each]
 
 
 def _as_stored(key: str, value: Any) -> Any:
@@ -293,9 +278,6 @@ def share_of_gpus(sweep: Sweep, device: str, resources: Mapping[str, float]) -> 
     at_once = resources.get("CPU", 1) // sweep.cpus_per_trial if sweep.cpus_per_trial else 1
     # Ray counts in ten-thousandths.
     return 10_000 // max(1, math.ceil(at_once / resources["GPU"])) / 10_000
-
-
-_RANDOM_TRIALS_BEFORE_OPTUNA = 5
 
 
 def suggest(sweep: Sweep, seed: int, number: int, history: list[tuple[Setting, float | None]]) -> Setting:
@@ -325,16 +307,12 @@ def _from_optuna(sweep: Sweep, seed: int, history: list[tuple[Setting, float | N
     distributions = {key: distribution(each) for key, each in dimensions.items()}
     sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS_BEFORE_OPTUNA)
     study = optuna.create_study(sampler=sampler, direction=f"{sweep.mode}imize")
+    choices = {key: each for key, each in dimensions.items() if isinstance(each, list)}
     worst = -np.inf if sweep.mode == "max" else np.inf
     for setting, score in history:
-        params = {
-            key: each.index(setting[key]) if isinstance(each, list) else setting[key]
-            for key, each in dimensions.items()
-        }
+        params = setting | {key: each.index(setting[key]) for key, each in choices.items()}
         value = worst if score is None else score
         study.add_trial(optuna.trial.create_trial(params=params, distributions=distributions, value=value))
     params = study.ask(distributions).params
-    return {
-        key: each[params[key]] if isinstance(each, list) else each.scaled(params[key], 1)
-        for key, each in dimensions.items()
-    }
+    spans = {key: each.nearest(params[key]) for key, each in dimensions.items() if isinstance(each, _Span)}
+    return {key: spans[key] if key in spans else choices[key][params[key]] for key in dimensions}

@@ -3,6 +3,7 @@
 import functools
 import importlib.metadata
 import json
+import sys
 import threading
 from pathlib import Path
 
@@ -17,8 +18,9 @@ from alf_lite import Conf, RLTrainer, TrainerConfig, UserError, schedules
 from alf_lite.algorithms import DqnAlgorithm, PPOAlgorithm
 from alf_lite.bin import export, play, plot
 from alf_lite.bin import train as train_command
+from alf_lite.config import gin_state
 from alf_lite.environments import create_environment
-from tests.building import SHORT, metrics_of, quickly, run_python, trainer_for, with_adam, world
+from tests.building import SHORT, metrics_of, quickly, trainer_for, with_adam, world
 from tests.worlds import Bandit, Counter, Party
 
 
@@ -155,7 +157,7 @@ def test_a_pettingzoo_policy_takes_and_gives_dicts_by_agent():
 PARTY = {"create_environment.env_kwargs": None, "MultiAgentAlgorithm.agent_to_policy": {"*": "team"}}
 
 
-def test_a_users_configurable_wins_over_ours_of_the_same_name():
+def test_a_users_configurable_wins_over_ours_of_the_same_name(monkeypatch):
     Path("my_loggers.py").write_text(
         "import gin, alf_lite\n@gin.configurable\nclass TorchOptimizer(alf_lite.Callback):\n"
         "    def __init__(self, file=''):\n        open(file, 'w').close()\n"
@@ -163,8 +165,11 @@ def test_a_users_configurable_wins_over_ours_of_the_same_name():
     Path("mine.gin").write_text(
         "import my_loggers\nTorchOptimizer.file = 'mine'\nTrainerConfig.callbacks = [@TorchOptimizer()]"
     )
-    # Another process, since gin's registry would keep the name for the rest of the tests.
-    run_python("-m", "alf_lite.bin.train", "--conf=ppo_cartpole", "--conf=mine.gin", "--root_dir=run", *SHORT)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    try:
+        assert train_command.main(["--conf=ppo_cartpole", "--conf=mine.gin", "--root_dir=run", *SHORT]) == 0
+    finally:  # gin would keep the name for the rest of the tests.
+        gin_state.REGISTRY.pop("my_loggers.TorchOptimizer")
     assert Path("mine").exists() and Conf("run/config.gin").get("TorchOptimizer.file") == "mine"
 
 
@@ -194,6 +199,12 @@ def test_a_mistake_gets_one_message_and_leaves_no_folder(arguments, message):
     with pytest.raises(UserError, match=message) as caught:
         quickly(**arguments)
     assert "\n" not in str(caught.value) and not Path("run").exists()
+
+
+def test_an_earlier_checkpoint_loads_with_the_bounds_that_it_was_trained_on():
+    for iterations, high in ((2, 1), (3, 50)):
+        quickly(env=Counter, num_iterations=iterations, params={"Counter.action_space": gym.spaces.Box(0, high, (1,))})
+    assert [alf_lite.load("run", each).algorithm.action_spec.maximum for each in (2, "latest")] == [1, 50]
 
 
 def test_init_from_takes_weights_and_statistics_and_starts_its_counters_anew():

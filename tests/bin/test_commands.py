@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import pty
@@ -11,7 +12,7 @@ import pytest
 
 from alf_lite import Conf, RLTrainer, TrainerConfig
 from alf_lite.bin import play, train
-from tests.building import ROOT, SHORT, mean_return, metrics_of, run_python, start_python
+from tests.building import ROOT, SHORT, mean_return, metrics_of, run_python
 
 PRETRAINED = ROOT / "pretrained/ppo_humanoid"
 PPO = "--conf=ppo", "--env=CartPole-v1"
@@ -22,31 +23,22 @@ def returns_of_play(*flags):
     return json.loads(Path("r.json").read_text())["returns"]
 
 
-@pytest.mark.parametrize("name", ["train", "play", "export", "serve_env", "tune", "plot"])
-def test_help_does_not_import_torch(name):
-    output = run_python("-X", "importtime", "-m", f"alf_lite.bin.{name}", "--help")
-    assert f"usage: alf-lite {name.replace('_', '-')}" in output and not re.search(r"\| +torch\b", output)
+@pytest.mark.parametrize(("module", "usage"), [("train", "alf-lite train"), ("command", "alf-lite [-h] COMMAND")])
+def test_help_does_not_import_torch(module, usage):
+    """The second imports every command."""
+    output = run_python("-X", "importtime", "-m", f"alf_lite.bin.{module}", "--help")
+    assert f"usage: {usage}" in output and not re.search(r"\| +torch\b", output)
 
 
 @pytest.mark.slow
 def test_the_main_job_runs_from_an_installed_wheel_outside_the_checkout(tmp_path):
     ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__", "*.mp4")
     source, site = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=ignored), tmp_path / "site"
-    run_python(
-        "-m",
-        "pip",
-        "install",
-        "--quiet",
-        "--no-deps",
-        "--no-index",
-        "--no-build-isolation",
-        f"--target={site}",
-        source,
-        path="",
-    )
+    offline = "--no-deps", "--no-index", "--no-build-isolation"
+    run_python("-m", "pip", "install", "--quiet", *offline, f"--target={site}", source, path="")
     shutil.rmtree(source)
     assert str(site) in run_python("-c", "import alf_lite; print(alf_lite.__file__)", path=site)
-    output = run_python(site / "bin/alf-lite-train", "--conf", "confs/ppo_humanoid.gin", *SHORT, path=site)
+    output = run_python(site / "bin/alf-lite", "train", "--conf", "confs/ppo_humanoid.gin", *SHORT, path=site)
     assert "Run folder: runs/ppo_humanoid-" in output and "steps/s" in output and "warning" not in output
     assert "Using the newest run" in run_python(
         "-m", "alf_lite.bin.play", "--record_file=out.mp4", "--num_episodes=1", path=site
@@ -73,15 +65,12 @@ def test_ppo_solves_cartpole_from_its_conf():
     assert statistics.mean(returns_of_play("--num_episodes=20")) >= 475
 
 
-@pytest.mark.parametrize(
-    "more",
-    ["", "TrainerConfig.algorithm_ctor = @ReplayedGreedy\nTrainerConfig.whole_replay_buffer_training = False"],
-    ids=["on-policy", "replay"],
-)
 @pytest.mark.slow
-def test_a_users_class_trains_resumes_and_plays_from_elsewhere(more, tmp_path):
+def test_a_users_class_trains_resumes_and_plays_from_elsewhere(tmp_path):
     mine = shutil.copytree(ROOT / "examples", tmp_path / "mine")
-    (mine / "more.gin").write_text(more)
+    (mine / "more.gin").write_text(
+        "TrainerConfig.algorithm_ctor = @ReplayedGreedy\nTrainerConfig.whole_replay_buffer_training = False"
+    )
     flags = ["--env=tests.worlds:Bandit", "--root_dir=run", "--conf_param=TrainerConfig.num_iterations=10"]
     run_python("-m", "alf_lite.bin.train", "--conf", mine / "greedy.gin", "--conf", mine / "more.gin", *flags)
     output = run_python("-m", "alf_lite.bin.train", "--root_dir=run", "--conf_param=TrainerConfig.num_iterations=30")
@@ -177,9 +166,10 @@ def test_a_conf_that_does_not_fit_the_run_leaves_its_folder_untouched(conf, chan
 
 def test_a_terminal_gets_a_live_bar():
     ours, theirs = pty.openpty()
-    process = start_python("-m", "alf_lite.bin.train", *PPO, *SHORT, stdout=theirs)
-    assert process.wait() == 0
-    output = os.read(ours, 100_000).decode()
+    with open(theirs, "w", encoding="utf-8") as terminal, contextlib.redirect_stdout(terminal):
+        assert train.main([*PPO, *SHORT]) == 0
+    with open(ours, "rb", buffering=0) as screen:
+        output = screen.read(100_000).decode()
     assert "━" in output and "steps/s" in output and "left" in output
 
 

@@ -134,12 +134,12 @@ def test_every_number_that_has_a_range_declares_it():
         undeclared = {
             f"{entry.name}.{name}"
             for entry in gin_state.registered()
-            if entry.module.startswith("alf_lite.") and not entry.module.startswith("alf_lite.tuning")
+            if entry.selector.startswith("alf_lite.") and not entry.module.startswith("alf_lite.tuning")
             for name, parameter in parameters_of(entry.wrapped)[0].items()
             if re.search(r"\b(int|float)\b", kind := str(parameter.annotation)) and not re.search("Range|Kind", kind)
             if name not in free
         }
-    # The engine gives the first two; the last counts from either end.
+    # The trainer gives the first two; the last counts from either end.
     given = {"batch_size", "share"}
     assert undeclared == {
         *(f"create_environment.{name}" for name in given),

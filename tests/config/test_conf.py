@@ -1,4 +1,5 @@
 import math
+import pkgutil
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 
 from alf_lite import Conf, RLTrainer, TrainerConfig, UserError
 from alf_lite.config import reading, values
+from alf_lite.config.conf import our_configurables
 from alf_lite.tuning import Sweep
 from tests.building import ROOT, quickly
 
@@ -103,6 +105,15 @@ def test_the_written_conf_reads_back_with_macros_references_and_infinity():
     assert config_of("whole.gin").max_seconds == math.inf
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["TrainerConfig", "Collectors", "algorithms.SacAlgorithm", "optimizers.Adam", "environments.wrappers.TimeLimit"],
+)
+def test_a_configurables_full_name_is_its_public_one(name):
+    entry = our_configurables()[name.rpartition(".")[2]]
+    assert entry.selector == f"alf_lite.{name}" and pkgutil.resolve_name(entry.selector) is entry.wrapper
+
+
 def test_confs_nest_without_leaking():
     gin.bind_parameter("TrainerConfig.eval_interval", 77)
     with Conf(params=["TrainerConfig.unroll_length = 2"]).applied():
@@ -131,7 +142,7 @@ def test_each_shipped_conf_builds_and_uses_all_its_bindings(name):
         assert [binding for binding in conf.unused() if ": Sweep." not in binding] == []
     if conf.get("Sweep.space"):
         Sweep.of(conf).check(conf)
-    assert is_offline or trainer._config.num_env_steps > 0
+    assert is_offline or trainer.config.num_env_steps > 0
 
 
 @pytest.mark.parametrize("name", ["apex_on_ray", "flat_goals", "two_teachers", "whole_episodes"])

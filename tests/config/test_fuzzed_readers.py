@@ -15,6 +15,7 @@ from gymnasium import spaces
 from alf_lite import BoundedTensorSpec, Conf, TensorSpec, UserError
 from alf_lite.config import reading
 from alf_lite.environments import MirrorMap
+from alf_lite.storage.migrations import stored_conf
 from alf_lite.storage.stored_specs import StoredSpecs
 from tests.building import ROOT
 
@@ -94,7 +95,7 @@ def test_fuzzed_stored_confs():
     texts += [f"{text}{rng.choice(keys)} = {rng.choice(ODD)!r}" for _ in range(100)]
     for each in texts:
         Path("config.gin").write_text(each)
-        with refused_in_one_line(), (conf := Conf.stored("config.gin")).applied():
+        with refused_in_one_line(), (conf := stored_conf("config.gin")).applied():
             Path("again.gin").write_text(conf.text())
             assert Conf("again.gin").changes_from(conf) == []
 
@@ -114,5 +115,5 @@ def test_a_conf_that_would_explode_is_refused(text):
     for index in range(40):
         Path(f"twice-{index}.gin").write_text(f"include 'twice-{index + 1}.gin'\n" * 2 * (index < 39))
     Path("config.gin").write_text(text)
-    with pytest.raises(UserError, match=r"too many|too deeply|larger than"), Conf.stored("config.gin").applied():
+    with pytest.raises(UserError, match=r"too many|too deeply|larger than"), stored_conf("config.gin").applied():
         pass

@@ -13,6 +13,7 @@ from alf_lite import Conf, UserError
 from alf_lite.bin.command import main
 from alf_lite.config import gin_state, trust
 from alf_lite.config.parameters import parameters_of
+from alf_lite.storage.migrations import stored_conf
 from tests.building import ROOT, quickly
 
 MKDIR = "{'@': 'os:mkdir', 'args': ['marker']}"
@@ -135,7 +136,7 @@ def test_the_parameters_that_may_hold_text_exist_and_none_names_a_place_to_write
 @pytest.mark.parametrize("name", sorted({path.stem for path in (ROOT / "confs").rglob("*.gin")}))
 def test_a_shipped_conf_needs_trust_only_if_it_runs_other_confs_or_listens(name):
     Path("config.gin").write_text(Conf(name).text())
-    with Conf.stored("config.gin").applied():
+    with stored_conf("config.gin").applied():
         if name in ("joinable", "ppo_online_tune"):
             with pytest.raises(UserError, match="--trust"):
                 alf_lite.config.conf.refuse_missing()

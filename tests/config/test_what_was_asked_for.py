@@ -14,6 +14,7 @@ from alf_lite import Conf, UserError, algorithms
 from alf_lite.api.training import _conf_for
 from alf_lite.bin.command import main
 from alf_lite.config.conf import bindings_of
+from alf_lite.storage.migrations import stored_conf
 from tests.building import ROOT, SHORT, metrics_of, quickly
 
 WITHOUT_A_CONF = {"Algorithm", "AlgorithmWrapper", "TemporalDifferenceAlgorithm", "ICMAlgorithm", "RNDAlgorithm"}
@@ -74,12 +75,7 @@ def test_a_general_conf_alone_trains_on_no_placeholder(capsys):
     with pytest.raises(UserError, match=r"names no task.*give no conf"):
         quickly(env=None, num_iterations=3)
     policy = quickly("bc", env=None, root_dir="clone", dataset="run/trajectories")
-    assert policy(0) in (0, 1, 2) and Conf.stored("clone/config.gin").get("create_environment.env_name") is None
-
-
-def test_a_stored_conf_that_relied_on_the_default_environment_keeps_it():
-    Path("config.gin").write_text("TrainerConfig.algorithm_ctor = @PPOAlgorithm")
-    assert Conf.stored("config.gin").get("create_environment.env_name") == "CartPole-v1"
+    assert policy(0) in (0, 1, 2) and stored_conf("clone/config.gin").get("create_environment.env_name") is None
 
 
 def test_resuming_with_a_packaged_conf_takes_that_conf_as_it_is():

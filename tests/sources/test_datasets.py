@@ -12,9 +12,9 @@ from torch.testing import assert_close
 import alf_lite
 from alf_lite import UserError
 from alf_lite.bin import play, train
+from alf_lite.bin.plot import axes_for, read_curve
 from alf_lite.environments import wrappers
 from alf_lite.metrics import metric_in
-from alf_lite.playback.curves import axes_for, read_curve
 from alf_lite.replay import TrajectoryWriter
 from alf_lite.training.loop import loop_of
 from alf_lite.transformers import ObservationNormalizer

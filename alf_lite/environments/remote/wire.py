@@ -24,7 +24,7 @@ import torch
 from gymnasium import spaces
 
 from alf_lite import nest
-from alf_lite.config.arguments import NonNegative, Positive, Range, configurable_in
+from alf_lite.config.arguments import NonNegative, Positive, Range, configurable
 from alf_lite.data_structures import MirrorMap, TimeStep
 from alf_lite.environments.vector.shards import Description
 from alf_lite.errors import UserError, WorkerError, import_extra
@@ -54,7 +54,7 @@ _DTYPES = ("float32", "int64", "uint8")
 _MOST_PARTS, _MOST_DIMENSIONS, _LONGEST_PATH = 10_000, 16, 500
 
 
-@configurable_in("alf_lite.environments.remote.wire")
+@configurable
 @dataclasses.dataclass
 class RemoteOptions:
     """How an environment, or a learner that collectors join, is served or reached.

@@ -7,7 +7,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from alf_lite.bin import plot
-from alf_lite.playback.curves import band_of
+from alf_lite.bin.plot import band_of
 
 
 def run_folder(name, seed, lr, steps=4):
@@ -36,7 +36,7 @@ def test_seeds_of_different_lengths_are_drawn_whole(monkeypatch):
     assert [line.get_xdata()[-1] for line in figures[0].axes[0].lines] == [8, 8, 3]
 
 
-def test_a_picture_that_fails_leaves_the_old_one(monkeypatch):
+def test_an_image_that_fails_leaves_the_old_one(monkeypatch):
     def fail(figure, path, dpi):
         path.write_text("half")
         raise KeyboardInterrupt
