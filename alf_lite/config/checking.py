@@ -21,6 +21,8 @@ _MOST_DEPTH, _MOST_USES = 30, 1000
 # One conf may serve several commands, and only ``tune``, a server or its client reads these.
 _OF_OTHER_COMMANDS = ("Sweep", "RemoteOptions")
 
+_parameters_of = functools.cache(parameters_of)
+
 
 def checked(binding: Binding, macros: Collection[str], is_plain: bool = True) -> Binding:
     """The binding, with ``1e6`` made an integer where one is wanted. Only a plain value's type is checked."""
@@ -35,7 +37,7 @@ def checked(binding: Binding, macros: Collection[str], is_plain: bool = True) ->
         _refuse_ambiguous(binding, binding.value != 1)
         return binding
     entry = entry_named(binding.selector, binding.place)
-    parameters, open_ended = parameters_of(entry.wrapped)
+    parameters, open_ended = _parameters_of(entry.wrapped)
     in_full = dataclasses.replace(binding, selector=entry.selector)
     if binding.parameter not in parameters:
         if open_ended:
@@ -112,7 +114,7 @@ def _in_full(value: Any, place: str) -> Any:
 def takes_schedule(key: str) -> bool:
     """Whether the parameter that ``scope/Name.arg`` names may be a function. One with no annotation may."""
     selector, _, parameter = key.rpartition("/")[2].rpartition(".")
-    annotation = getattr(parameters_of(entry_named(selector, key).wrapped)[0].get(parameter), "annotation", Any)
+    annotation = getattr(_parameters_of(entry_named(selector, key).wrapped)[0].get(parameter), "annotation", Any)
     return annotation in (Any, inspect.Parameter.empty) or bool(re.search("Callable|Schedule", str(annotation)))
 
 

@@ -15,7 +15,7 @@ from gymnasium import Space
 from alf_lite import nest
 from alf_lite.config import reading, values
 from alf_lite.config.trainer_config import Paths
-from alf_lite.environments.base import SpecsOnly
+from alf_lite.environments.base import Environment, SpecsOnly
 from alf_lite.environments.spaces import leaves_of
 from alf_lite.environments.vector.batched import spec_of
 from alf_lite.errors import UserError
@@ -88,7 +88,7 @@ class SpacesAlone(gym.Env[Any, Any]):
         raise UserError("this run has only a dataset. Name an environment with --env.")
 
 
-def check_actions(paths: Paths, env: Any) -> None:
+def check_actions(paths: Paths, env: Environment) -> None:
     """Arrays of the right shape would pass for actions with other bounds, and be clipped without a word."""
     own = dict(nest.flatten_with_paths(env.action_spec(), "action"))
     for place, specs in _recorded_specs(paths):
