@@ -83,7 +83,7 @@ def params_of(family):
 
 
 def numbers_of(family, *params):
-    """The sum of each update's losses over its valid rows; then the size of each tensor in the last checkpoint."""
+    """The sum of each update's losses over its valid steps; then the size of each tensor in the last checkpoint."""
     losses, update = [], Algorithm.update
 
     def watched(self, experience, train_info, loss_info):

@@ -1,6 +1,6 @@
 """``fixtures/`` holds what each released format version wrote. Every later version must open it, so never edit it.
 
-``v1/run`` is 45 steps of SAC on Pendulum, with normalisers and a prioritised ring of 32 rows that has wrapped.
+``v1/run`` is 45 steps of SAC on Pendulum, with normalisers and a prioritised ring of 32 steps that has wrapped.
 The trajectory is an episode that ``play`` wrote from it.
 """
 
@@ -55,7 +55,7 @@ def test_replay_moments_and_counters_are_restored(run, caplog):
         buffer, groups = loop_of(trainer.algorithm).source.shards.buffer, trainer.algorithm._ownership.groups
         assert (buffer.position, trainer.metrics()["env_steps"]) == (49, 45)
         assert trainer.metrics()["return"] == pytest.approx(-49.000773)
-        # Rows 22 to 32 are the third episode.
+        # Steps 22 to 32 are the third episode.
         assert buffer.everything().reward[22 - 17 : 33 - 17].sum().item() == pytest.approx(-71.487722)
         assert buffer.priorities.weights[1:3].tolist() == pytest.approx([0.91845, 0.72699], abs=1e-5)
         steps = torch.stack([group.moments_of(each)["step"] for group in groups for each in group.parameters])
@@ -66,7 +66,7 @@ def test_replay_moments_and_counters_are_restored(run, caplog):
 def test_the_commands_resume_play_and_plot_it(run):
     before = (run / "episodes.csv").read_text()
     assert train.main(["--root_dir=run", "--conf_param=TrainerConfig.num_env_steps=60"]) == 0
-    assert [row["env_steps"] for row in metrics_of()][:3] == [19, 37, 45] and metrics_of()[-1]["env_steps"] == 60
+    assert [line["env_steps"] for line in metrics_of()][:3] == [19, 37, 45] and metrics_of()[-1]["env_steps"] == 60
     assert (run / "episodes.csv").read_text().startswith(f"{before}55,0,")
     assert play.main(["--root_dir=run", "--norender", "--checkpoint_step=49", "--result_file=r.json"]) == 0
     assert json.loads(Path("r.json").read_text())["lengths"] == [10] * 10

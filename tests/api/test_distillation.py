@@ -23,7 +23,7 @@ PRIVILEGED = [functools.partial(wrappers.Privileged, indices=[0, 2])]
 
 @pytest.fixture
 def teacher():
-    """It has memory, and transformers of its own."""
+    """It has recurrent state, and transformers of its own."""
     params = {"EncodingNetwork.lstm_hidden_size": 4, "create_environment.env_kwargs": {"action_space": BOX}}
     params |= {"NormalProjectionNetwork.output_gain": 30, "TrainerConfig.mini_batch_length": 2}
     transformers = [ObservationNormalizer, FrameStacker]
@@ -31,23 +31,25 @@ def teacher():
 
 
 def test_the_loss_is_the_students_surprise_at_what_the_teacher_does_in_its_episodes(teacher):
-    student, rows = prepared(DistillationAlgorithm, BOX, teacher="teacher")
-    policy, terms = student.actor(rows.observation)[0], []
+    student, experience = prepared(DistillationAlgorithm, BOX, teacher="teacher")
+    policy, terms = student.actor(experience.observation)[0], []
     for b in range(2):
         for t in range(9):
-            if rows.is_first()[t, b]:
+            if experience.is_first()[t, b]:
                 teacher.reset()
-            advice = teacher(rows.observation[t, b])
-            terms += [-policy_at(policy, (t, b)).log_prob(advice)] * ((t, b) in steps(rows))
-    assert not isinstance(policy, td.Categorical) and not torch.allclose(rows.action, rows.rollout_info)
-    check(student, ready(student, rows), {"loss": (mean(terms), student)})
+            advice = teacher(experience.observation[t, b])
+            terms += [-policy_at(policy, (t, b)).log_prob(advice)] * ((t, b) in steps(experience))
+    assert not isinstance(policy, td.Categorical) and not torch.allclose(experience.action, experience.rollout_info)
+    check(student, ready(student, experience), {"loss": (mean(terms), student)})
 
 
 @pytest.mark.parametrize("share", [0.0, 0.3, 1.0])
 def test_the_teacher_acts_for_its_share_of_the_steps(teacher, share):
     env = world("Track", 300, {"action_space": BOX}, gym_env_wrappers=PRIVILEGED)
-    rows = collected(build(with_adam(DistillationAlgorithm, teacher_share=share, **STUDENT), env), 1, False).experience
-    assert (rows.action == rows.rollout_info).all(-1).float().mean() == pytest.approx(share, abs=0.07)
+    experience = collected(
+        build(with_adam(DistillationAlgorithm, teacher_share=share, **STUDENT), env), 1, False
+    ).experience
+    assert (experience.action == experience.rollout_info).all(-1).float().mean() == pytest.approx(share, abs=0.07)
 
 
 def test_a_student_resumes_and_then_plays_with_neither_its_teacher_nor_the_privileged_entries(teacher):

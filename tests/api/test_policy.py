@@ -47,13 +47,13 @@ def test_actions_are_members_of_the_space_one_or_a_batch(space):
 
 
 def test_a_policy_acts_as_evaluation_does_with_state_transformers_and_previous_step(recurrent):
-    rows, policy = [], Policy(recurrent)
-    run_episodes(world("SteeredRecall", 3), recurrent, 0.0, 9, observer=lambda row, playing: rows.append(row))
-    for row in rows:
-        policy.reset(row.raw.is_first())
-        action = policy(row.raw.observation, row.raw.reward)
-        assert_close(action, row.policy_step.output.clamp(-1, 1))
-    assert len(rows) > 8
+    steps, policy = [], Policy(recurrent)
+    run_episodes(world("SteeredRecall", 3), recurrent, 0.0, 9, observer=lambda step, playing: steps.append(step))
+    for step in steps:
+        policy.reset(step.raw.is_first())
+        action = policy(step.raw.observation, step.raw.reward)
+        assert_close(action, step.policy_step.output.clamp(-1, 1))
+    assert len(steps) > 8
 
 
 def test_a_mask_resets_only_its_own_episodes(recurrent):

@@ -10,10 +10,10 @@ from alf_lite.bin import export, play, plot, train
 from tests.building import ROOT, metrics_of, run_python
 
 # The cue is shown once, so only a policy that remembers it can score 1.
-MEMORY = """
+RECALL = """
 import os, gymnasium as gym, numpy as np
 
-class Memory(gym.Env):
+class Recall(gym.Env):
     metadata = {"render_modes": ["rgb_array"]}
     observation_space = gym.spaces.Dict({"cue": gym.spaces.Box(-1, 1), "time": gym.spaces.Discrete(4)})
     action_space = gym.spaces.Discrete(2)
@@ -35,7 +35,7 @@ class Memory(gym.Env):
         return np.zeros((32, 32, 3), np.uint8)
 
 def score(policy):
-    env, total = Memory(), 0
+    env, total = Recall(), 0
     for seed in range(20):
         (observation, _), ended = env.reset(seed=seed), False
         policy.reset()
@@ -48,7 +48,7 @@ FIVE_LINES = """
 import alf_lite
 params = {"EncodingNetwork.lstm_hidden_size": 16, "create_environment.num_workers": 1}
 settings = dict(unroll_length=32, mini_batch_length=8, mini_batch_size=16, num_updates_per_train_iter=2)
-policy = alf_lite.train("ppo", env=Memory, root_dir="run", seed=0, params=params, num_env_steps=20_000, **settings)
+policy = alf_lite.train("ppo", env=Recall, root_dir="run", seed=0, params=params, num_env_steps=20_000, **settings)
 print("score", score(policy))
 """
 ON_COLLECTORS = """
@@ -61,7 +61,7 @@ class Mine(alf_lite.algorithms.ImpalaAlgorithm):
         assert flavour == 3
 
 @gin.configurable
-class Paying(Memory):
+class Paying(Recall):
     def __init__(self, prize=0.0):
         self.prize = prize
 
@@ -86,11 +86,11 @@ def run_cells(*cells):
 
 @pytest.mark.slow
 def test_five_lines_train_a_recurrent_policy_in_a_worker_and_every_command_opens_it(capsys):
-    Path("memory.py").write_text(MEMORY)
-    Path("script.py").write_text("from memory import Memory, score" + FIVE_LINES)
+    Path("recall.py").write_text(RECALL)
+    Path("script.py").write_text("from recall import Recall, score" + FIVE_LINES)
     assert "score 1.0" in run_python("script.py")
     assert "score 1.0" in run_python(
-        "-c", "import alf_lite, memory; print('score', memory.score(alf_lite.load('run')))"
+        "-c", "import alf_lite, recall; print('score', recall.score(alf_lite.load('run')))"
     )
     assert play.main(["--root_dir=run", "--num_episodes=3", "--record_file=out.mp4"]) == 0
     assert plot.main(["run", "--out=plot.png"]) == export.main(["--root_dir=run", "--out=policy.onnx"]) == 0
@@ -101,19 +101,19 @@ def test_five_lines_train_a_recurrent_policy_in_a_worker_and_every_command_opens
 
 @pytest.mark.slow
 def test_a_script_with_no_main_guard_runs_once_with_its_own_classes_in_workers_and_collectors():
-    Path("script.py").write_text(f"print('started'){MEMORY}{FIVE_LINES}{ON_COLLECTORS}")
+    Path("script.py").write_text(f"print('started'){RECALL}{FIVE_LINES}{ON_COLLECTORS}")
     output = run_python("script.py")
     assert output.count("started") == 1 and "score 1.0" in output and "prizes {5.0} elsewhere True" in output
-    assert "score 1.0" in run_python("-c", f"import alf_lite{MEMORY}print('score', score(alf_lite.load('run')))")
+    assert "score 1.0" in run_python("-c", f"import alf_lite{RECALL}print('score', score(alf_lite.load('run')))")
 
 
 @pytest.mark.slow
 def test_a_notebook_trains_its_own_classes_and_its_cells_can_run_again():
-    resume = "alf_lite.train(None, Memory, root_dir='run', num_env_steps=21_000)"
+    resume = "alf_lite.train(None, Recall, root_dir='run', num_env_steps=21_000)"
     output = run_cells(
-        MEMORY,
+        RECALL,
         FIVE_LINES,
-        MEMORY,
+        RECALL,
         resume,
         "gin = __import__('gin'); gin.enter_interactive_mode()",
         *[ON_COLLECTORS] * 2,

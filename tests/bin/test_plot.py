@@ -14,8 +14,8 @@ def run_folder(name, seed, lr, steps=4):
     folder = Path(name)
     folder.mkdir()
     (folder / "config.gin").write_text(f"TrainerConfig.random_seed = {seed}\nAdam.lr = {lr}\n")
-    rows = [{"env_steps": step, "seconds": step / 2, "return": step + seed if step else None} for step in range(steps)]
-    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows) + '{"env_st')
+    lines = [{"env_steps": step, "seconds": step / 2, "return": step + seed if step else None} for step in range(steps)]
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines) + '{"env_st')
     return folder
 
 
@@ -64,8 +64,8 @@ def test_seeds_are_grouped_and_names_stay_text():
     folders = [run_folder("fast-0", 0, 0.1), run_folder("_$slow^$", 0, 0.01), run_folder("fast-1", 1, 0.1)]
     assert plot.grouped(folders) == {"fast": folders[::2], "_$slow^$": [folders[1]]}
     assert plot.main([*map(str, folders), "--out=figures/curves.svg"]) == 0
-    picture = Path("figures/curves.svg").read_text()
-    assert "fast (2 seeds)" in picture and "_$slow^$ (1 seed)" in picture
+    image = Path("figures/curves.svg").read_text()
+    assert "fast (2 seeds)" in image and "_$slow^$ (1 seed)" in image
 
 
 @pytest.mark.parametrize(

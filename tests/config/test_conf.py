@@ -124,7 +124,7 @@ def test_confs_nest_without_leaking():
 
 @pytest.mark.parametrize("name", sorted({path.stem for path in (ROOT / "confs").rglob("*.gin")} - MIXINS))
 def test_each_shipped_conf_builds_and_uses_all_its_bindings(name):
-    conf = Conf(name)
+    conf = Conf(name, ["create_environment.num_workers = 0"])
     if not conf.get("create_environment.env_name"):
         conf.bind("create_environment.env_name", TASKS.get(name, "CartPole-v1"))
     if name == "distill":

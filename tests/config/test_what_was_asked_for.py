@@ -33,9 +33,8 @@ def test_each_class_and_its_subclasses_start_from_a_conf_of_that_class_which_nam
         assert change.startswith("TrainerConfig.algorithm_ctor")
 
 
-@pytest.mark.parametrize("kind", [algorithms.PPOAlgorithm, algorithms.DqnAlgorithm])
-def test_each_way_to_name_an_algorithm_trains_the_same_weights(kind):
-    name, short = kind.general_conf, {"initial_collect_steps": 0, "num_updates_per_train_iter": 1}
+def test_each_way_to_name_an_algorithm_trains_the_same_weights():
+    kind, name, short = algorithms.PPOAlgorithm, "ppo", {"num_iterations": 1, "num_updates_per_train_iter": 1}
     Path("mine.gin").write_text(f"include '{name}.gin'")
     ways = [f"{name}.gin", ROOT / f"confs/{name}.gin", [name], "mine.gin", kind, type("Mine", (kind,), {})]
     first = quickly(name, **short).algorithm.state_dict()

@@ -145,8 +145,8 @@ def test_a_killed_sweep_resumes_without_repeating_and_ends_with_a_table_and_the_
 @pytest.mark.slow
 def test_a_population_replaces_its_worst_with_a_mutant_of_its_best():
     space = "Sweep.space = {'Adam.lr': ('loguniform', 1e-9, 1)}", "Sweep.start = {'Adam.lr': [0.01, 1e-9]}"
-    rules = "Sweep.scheduler = 'pbt'", "Sweep.factors = [2]", "Sweep.resample_probability = 0"
-    write(*space, *rules, "Sweep.search = 'grid'", "Sweep.num_reports = 2")
+    population = "Sweep.scheduler = 'pbt'", "Sweep.factors = [2]", "Sweep.resample_probability = 0"
+    write(*space, *population, "Sweep.search = 'grid'", "Sweep.num_reports = 2")
     run_isolated(*TUNE, "--conf=sweep.gin")
     weak = Record(Path("sweep")).trials["trial-001"]
     assert [each["Adam.lr"] for each in weak.settings] == ["1e-09", "0.02"] and weak.status == "finished"
