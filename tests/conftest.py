@@ -43,6 +43,6 @@ def _fresh_state(tmp_path, monkeypatch, request):
     yield
     gin.clear_config()
     for name in sys.modules.keys() - modules:  # A later test's workers could not import what this one wrote.
-        if str(vars(sys.modules[name]).get("__file__")).startswith(str(tmp_path)):
+        if str(getattr(sys.modules[name], "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]
     Run()

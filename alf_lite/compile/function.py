@@ -189,7 +189,14 @@ class CompiledFunction:
         self._variants = {}
 
     def _trace_once(self, leaves: Sequence[Tensor], build: Build, device: torch.device) -> tuple[Nest, Trace]:
-        result, trace = trace_call(lambda given: (self._function(*build(given)), self._then())[0], leaves, device)
+        def call(given: Sequence[Tensor]) -> Nest:
+            result = self._function(*(arguments := build(given)))
+            if arguments and result is arguments[0]:
+                self._refusal = "it only returns its argument"
+            self._then()
+            return result
+
+        result, trace = trace_call(call, leaves, device)
         self._traces += 1
         if trace.refusal:
             if not any(choice for _, choice in trace.branches):  # A summary that is due spoils only that call.

@@ -96,7 +96,7 @@ def check(algorithm, batch, expected, rates=None):
         for each, gradient in zip(own, gradients, strict=True):
             moved[each] = each.detach() - RATE * (rates or {}).get(each, 1) * gradient
     still = {each: each.clone() for each in algorithm.parameters() if each.requires_grad and each not in moved}
-    loss_info = loop_of(algorithm).learner.learn(batch)
+    _, loss_info = loop_of(algorithm).learner.learn(batch)
     found = {name: loss for name, loss in reduce_losses(batch, loss_info, algorithm.bootstrap_rows).items() if loss}
     assert_close(found, {name: loss for name, (loss, _) in expected.items()}, **CLOSE)
     assert_close([*moved, *still], [*moved.values(), *still.values()], **CLOSE)

@@ -36,8 +36,8 @@ def predicted(algorithm, epsilon):
         ("Ars", spaces.MultiDiscrete([2, 2]), {}, "one continuous action or one discrete choice"),
         ("Ddpg", spaces.Tuple([BOX, FROM_FIVE]), {}, "needs continuous actions"),
         ("Dqn", spaces.MultiDiscrete([2, 2]), {}, "needs one discrete action"),
-        ("Sac", spaces.MultiDiscrete([2, 2]), {}, "at most one discrete action"),
-        ("Sac", spaces.Tuple([FROM_FIVE] * 2), {}, "at most one discrete action"),
+        ("Sac", spaces.MultiDiscrete([2, 2]), {}, "at most one discrete choice"),
+        ("Sac", spaces.Tuple([FROM_FIVE] * 2), {}, "at most one discrete choice"),
         ("PPO", None, {"adaptive_lr": True}, "needs a kl_target"),
         ("RND", None, {"encoder_ctor": nn.Linear(1, 2)}, "must not start as its target"),
     ],
@@ -49,13 +49,13 @@ def test_what_an_algorithm_cannot_use_is_refused(kind, action_space, options, wo
 
 def test_cloning_refuses_a_batch_that_is_partly_its_own_steps():
     with pytest.raises(UserError, match="demonstration_share = 1"):
-        build(with_adam(algorithms.BehaviorCloningAlgorithm), counter(), demonstrations="anywhere")
+        build(with_adam(algorithms.BehaviorCloningAlgorithm), counter(), demonstrations="anywhere").train_iter()
 
 
 def test_an_algorithm_needs_its_environment_its_config_and_an_optimizer_to_train():
     env, config = counter(), TrainerConfig(None)
-    for given in ({"env": env}, {"config": config}):
-        with pytest.raises(UserError, match="cannot train without"):
+    for given, lack in (({"env": env}, "cannot train without"), ({"config": config}, "has no environment; pass env=")):
+        with pytest.raises(UserError, match=lack):
             Spy(*SPECS, **given).train_iter()
         with pytest.raises(UserError, match="needs env= and config="):
             algorithms.MultiAgentAlgorithm(*SPECS, policies=Spy, **given)

@@ -15,7 +15,7 @@ from alf_lite.environments import create_environment
 from alf_lite.ops import tensors
 from alf_lite.training.loop import loop_of
 from alf_lite.transformers import ObservationNormalizer, RewardNormalizer
-from tests.algorithms.test_conformance import ALGORITHMS, ANY, OFF_POLICY, PPO, Case, case
+from tests.algorithms.test_conformance import ALGORITHMS, ANY, OFF_POLICY, PPO, Case, briefly, case
 from tests.building import build, collected, quickly, trained, trainer_for
 from tests.games import InTurns, SideBySide
 from tests.worlds import Counter, Steering, Track
@@ -39,8 +39,8 @@ class Subject(NamedTuple):
         make, each = functools.partial(task, **options), self.case
         if self.uses_a_run:
             folder = tempfile.mkdtemp(dir=".")
-            rule = {"PPOAlgorithm.optimizer": optimizers.SGD(0.1)}
-            quickly(env=make, root_dir=folder, save_trajectories=True, num_iterations=1, params=rule)
+            plain = {"PPOAlgorithm.optimizer": optimizers.SGD(0.1)}
+            quickly(env=make, root_dir=folder, save_trajectories=True, num_iterations=1, params=plain)
             if each.ctor.func is DistillationAlgorithm:
                 each = each._replace(ctor=functools.partial(each.ctor, teacher=folder))
             else:
@@ -74,19 +74,17 @@ def with_sgd(each):
 
 def weights_after(subject, workers=0, **options):
     each, make_env = subject.on(Steering, continuous=subject.is_continuous, **options)
-    env, config = make_env(4, workers), {"unroll_length": 4, "data_transformer_ctor": TRANSFORMERS, **each.config}
+    env, config = make_env(4, workers), {"unroll_length": 4, "data_transformer_ctor": TRANSFORMERS, **briefly(each)}
     torch.manual_seed(0)
-    return trained(with_sgd(each), env, 12 if "initial_collect_steps" in config else 2, **config).state_dict()
-
-
-@those(lambda subject: subject.is_continuous)
-def test_the_units_of_the_action_do_not_matter(subject):
-    assert_close(weights_after(subject, low=0.5, high=0.7), weights_after(subject), atol=2e-4, rtol=1e-3)
+    return trained(with_sgd(each), env, 6 if config["initial_collect_steps"] else 2, **config).state_dict()
 
 
 @those()
-def test_the_order_of_keys_does_not_matter(subject):
-    assert_close(weights_after(subject, keys=("time", "drift")), weights_after(subject), atol=0, rtol=0)
+def test_equal_seeds_give_equal_weights_whatever_the_order_of_keys_and_the_units_of_the_action(subject):
+    usual = weights_after(subject)
+    assert_close(weights_after(subject, keys=("time", "drift")), usual, atol=0, rtol=0)
+    if subject.is_continuous:
+        assert_close(weights_after(subject, low=0.5, high=0.7), usual, atol=2e-4, rtol=1e-3)
 
 
 @pytest.mark.slow
@@ -146,13 +144,13 @@ def test_stopping_and_resuming_between_episodes_changes_nothing(subject):
     each, make_env = subject.on(Counter, action_space=action_space, rewards=(1.0, -2.0))
 
     def run(folder, stop_at=None):
-        config = {"data_transformer_ctor": TRANSFORMERS, "num_checkpoints": 1, **each.config}
-        config |= {"unroll_length": 4, "num_iterations": 16, "callbacks": [Reseeding(stop_at)]}
+        config = {"data_transformer_ctor": TRANSFORMERS, "num_checkpoints": 1, **briefly(each)}
+        config |= {"unroll_length": 4, "num_iterations": 5, "callbacks": [Reseeding(stop_at)]}
         trainer = trainer_for(make_env, each.made(), folder, **config)
         trainer.train(show_progress=False)
         return trainer.algorithm.state_dict()
 
-    whole, part = run("whole"), run("parts", stop_at=12)
+    whole, part = run("whole"), run("parts", stop_at=3)
     assert any(not torch.equal(whole[name], part[name]) for name in whole)
     # The early statistics are fitted as a whole, and after a resume step by step. Only float64 shows that.
     assert_close(run("parts"), whole, atol=0, rtol=1e-12)

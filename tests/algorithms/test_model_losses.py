@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from alf_lite import UserError, algorithms, networks
 from alf_lite.algorithms.model_based.muzero import MuZeroTargets
-from alf_lite.algorithms.model_based.tdmpc2 import Plan
+from alf_lite.algorithms.model_based.tdmpc2 import Plan, TdMpc2Info
 from tests.algorithms.by_hand import (
     BOX,
     CENTER,
@@ -109,7 +109,7 @@ def test_tdmpc2(version, fixed_noise):
 def test_tdmpc2_scales_values_by_their_middle_nine_tenths_and_never_up(unit, spread):
     tdmpc, rows = prepared(algorithms.TdMpc2Algorithm, BOX, **SMALL, **PLANNER)
     values = unit * torch.stack([torch.randperm(100).view(50, 2), torch.zeros(50, 2)])
-    tdmpc.after_update(rows, algorithms.tdmpc2.TdMpc2Info({}, values, ()))
+    tdmpc.after_update(rows, TdMpc2Info({}, values, ()))
     assert tdmpc.scale.item() == pytest.approx(0.99 + 0.01 * spread)
 
 
@@ -233,7 +233,7 @@ def test_muzero_plays_in_the_actions_own_numbers():
             "Aim",
             {"encoder_ctor": lambda spec: networks.EncodingNetwork(spec, lstm_hidden_size=4)},
             {},
-            "memory",
+            "recurrent state",
         ),
         ("MuZero", "Bandit", {"reanalyse_share": 0.5}, {"dataset": "data"}, "must be 1"),
         ("MuZero", "Bandit", {"reanalyse_share": 0.5}, {"demonstrations": "data"}, "must be 1"),
@@ -241,4 +241,4 @@ def test_muzero_plays_in_the_actions_own_numbers():
 )
 def test_settings_that_cannot_work_are_refused(kind, task, options, config, message):
     with pytest.raises(UserError, match=message):
-        build(with_adam(getattr(algorithms, f"{kind}Algorithm"), **options), world(task), **config)
+        build(with_adam(getattr(algorithms, f"{kind}Algorithm"), **options), world(task), **config).train_iter()

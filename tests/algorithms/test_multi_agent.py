@@ -199,6 +199,8 @@ def test_an_absent_agent_has_the_id_minus_one():
 
 
 class Always(Spy):
+    traceable = True
+
     def __init__(self, observation_spec, action_spec, choice, **kwargs):
         super().__init__(observation_spec, action_spec, **kwargs)
         self.choice = choice

@@ -12,7 +12,7 @@ from alf_lite.sources.choosing import SOURCES
 from tests import worlds
 from tests.algorithms.test_conformance import ALGORITHMS, OFF_POLICY
 from tests.algorithms.test_self_play import Counting, game
-from tests.building import OffPolicySpy, Spy, build, trained, with_adam, world
+from tests.building import OffPolicySpy, Spy, build, quickly, trained, with_adam, world
 
 
 def test_a_further_loss_where_every_parameter_has_its_own():
@@ -52,8 +52,9 @@ def test_a_wrappers_optimizer_trains_each_part_of_its_child_as_the_childs_own_wo
 
 
 def test_demonstrations_that_would_fill_no_sequence():
+    quickly(env="tests.worlds:Aim", root_dir="data", save_trajectories=True, num_iterations=1)
     with pytest.raises(UserError, match="leaves no sequence of a batch of 2"):
-        trained(OffPolicySpy, world("Aim", 2), 1, batch_source="replay", demonstrations="anywhere")
+        trained(OffPolicySpy, world("Aim", 2), 1, batch_source="replay", demonstrations="data/trajectories")
 
 
 def test_a_built_in_source_is_checked_though_it_is_named_by_its_class():

@@ -256,7 +256,7 @@ def test_pqn():
             "CrossQ",
             "Aim",
             {"critic_network_ctor": functools.partial(networks.CriticNetwork, lstm_hidden_size=4)},
-            "memory",
+            "recurrent state",
         ),
         ("Pqn", "Bandit", {"n_step": 2}, "takes no num_atoms or n_step"),
         ("Pqn", "Bandit", {"num_atoms": 2}, "takes no num_atoms or n_step"),

@@ -43,7 +43,7 @@ def test_iql_acts_within_its_bounds_and_refuses_memory():
     iql.actor.projections[0].mean.bias.data += torch.tensor([9.0, -9.0])
     for action in (collected(iql, 1, False).experience.action[0], first_prediction(iql).output):
         assert action.tolist() == [[HIGH[0], LOW[1]]] * 4
-    with pytest.raises(UserError, match="without memory"):
+    with pytest.raises(UserError, match="without recurrent state"):
         build(
             with_adam(
                 algorithms.IqlAlgorithm, encoder_ctor=lambda spec: networks.EncodingNetwork(spec, lstm_hidden_size=4)

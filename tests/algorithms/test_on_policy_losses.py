@@ -133,7 +133,8 @@ def test_asynchronous_ppo():
 
 @either_action
 def test_policy_gradient(action_space):
-    pg, rows = prepared(algorithms.PolicyGradientAlgorithm, action_space, gamma=GAMMA, entropy_regularization=0.2)
+    options = {"gamma": GAMMA, "entropy_regularization": 0.2, "config": {"complete_episodes": True}}
+    pg, rows = prepared(algorithms.PolicyGradientAlgorithm, action_space, **options)
     returns = {
         (t, b): sum(GAMMA ** (k - t) * rows.reward[k + 1, b] for k in to_the_end(rows, t, b)) for t, b in steps(rows)
     }

@@ -29,10 +29,10 @@ def test_the_choices_so_far_are_observed():
 
 
 @pytest.mark.parametrize("rule", ["last", "every_step"])
-def test_a_controller_with_no_memory_beats_random_search_from_the_same_command(rule):
+def test_a_controller_with_no_recurrent_state_beats_random_search_from_the_same_command(rule):
     task = {"MathEnv.observe_choices": True}
     own = {"EncodingNetwork.lstm_hidden_size": None, "SearchController.reward_rule": rule}
-    search = functools.partial(alf_lite.train, seed=0, num_env_steps=12_000)
+    search = functools.partial(alf_lite.train, seed=0, num_env_steps=12_000, num_checkpoints=1)
     search("ppo_math", root_dir="controller", algorithm_ctor=SearchController, params=task | own)
     search(["ppo_math", "random_search"], root_dir="random", params=task)
     controller, random = metrics_of("controller")[-1], metrics_of("random")[-1]

@@ -63,7 +63,7 @@ def test_ppos_actor_follows_its_own_optimizer_and_a_huge_ratio_stays_finite():
 def test_trac_searches_until_the_divergence_is_between_half_its_limit_and_the_limit(
     divergences, shares, can_read, monkeypatch
 ):
-    monkeypatch.setattr("alf_lite.compile.markers.is_free_to_read", lambda tensor: can_read)
+    monkeypatch.setattr("alf_lite.ops.devices.is_free_to_read", lambda tensor: can_read)
     inner = functools.partial(algorithms.ActorCriticAlgorithm, optimizer=optimizers.SGD(1.0))
     trac, rows = bandit(algorithms.TracAlgorithm, ac_algorithm_cls=inner, max_kl=1.0)
     bias, tried, scripted = trac.inner.value.value.bias, [], iter(divergences)
@@ -126,9 +126,9 @@ def test_trpo_averages_each_gradient_over_the_learners_once(monkeypatch):
 
 
 def test_trpos_line_search_weighs_advantages_by_the_ratio(monkeypatch):
-    means, mean = [], algorithms.trpo.batch_mean
+    means, mean = [], algorithms.on_policy.trpo.batch_mean
     monkeypatch.setattr(
-        algorithms.trpo, "batch_mean", lambda values, valid: means.append(values) or mean(values, valid)
+        algorithms.on_policy.trpo, "batch_mean", lambda values, valid: means.append(values) or mean(values, valid)
     )
     actor_after()
     assert means[0].abs().max() > 0.5  # The ratio starts at 1, where its log would be 0.
@@ -142,7 +142,7 @@ def test_trpo_reports_the_divergence_of_the_step_that_it_kept(can_read, monkeypa
         return real(*both) if torch.is_grad_enabled() else torch.full((5, 4), next(scripted))
 
     monkeypatch.setattr(distributions, "kl_divergence", divergence)
-    monkeypatch.setattr("alf_lite.compile.markers.is_free_to_read", lambda tensor: can_read)
+    monkeypatch.setattr("alf_lite.ops.devices.is_free_to_read", lambda tensor: can_read)
     monkeypatch.setattr("alf_lite.summary.scalar", (reported := {}).__setitem__)
     actor_after()
     assert reported["trpo/kl"].item() == pytest.approx(0.007)

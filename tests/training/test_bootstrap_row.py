@@ -98,6 +98,6 @@ def test_changed_steps_whose_info_cannot_be_computed_again_are_refused_before_tr
             return AlgStep(super().rollout_step(time_step, state).output, state, torch.rand(len(time_step.reward)))
 
     spy = build(own(Drawing, bonus=1), world("Counter"))
-    with pytest.raises(UserError, match="Return one more row"):
+    with pytest.raises(UserError, match="Return one more step"):
         spy.train_iter()
     assert not spy.batches and len(trained(own(Drawing, bonus=1, closes=True), world("Counter"), 2).transitions()) == 12

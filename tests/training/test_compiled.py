@@ -319,6 +319,11 @@ def test_what_cannot_be_traced_runs_eagerly_under_compile_true_and_says_why_once
     assert caplog.messages == ["nothing is compiled, because Mine does not declare traceable = True."]
 
 
+def test_targets_that_are_the_unroll_itself_are_not_compiled(uncompiled):
+    targets = loop_of(after(CASES["trac"], 3, compile=True)).learner.preprocess
+    assert (targets.refusal, targets.runs) == ("it only returns its argument", 0)
+
+
 def test_a_built_in_class_that_was_patched_is_not_compiled(uncompiled, monkeypatch):
     monkeypatch.setattr(algorithms.PPOAlgorithm, "after_update", lambda self, experience, train_info: None)
     assert "PPOAlgorithm does not declare" in functions_of(after(CASES["ppo"], 1, compile="auto"))[1].refusal
