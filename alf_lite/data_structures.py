@@ -28,7 +28,7 @@ class StepType:
 
 
 #: The fields of a time step that holds nothing, as while an agent is away.
-ABSENT_ROW = {"step_type": StepType.LAST, "reward": 0, "discount": 0, "env_id": -1}
+ABSENT_STEP = {"step_type": StepType.LAST, "reward": 0, "discount": 0, "env_id": -1}
 
 
 class TimeStep(NamedTuple):

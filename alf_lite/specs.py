@@ -198,7 +198,7 @@ def side_axes(shape: tuple[int, ...], version: int) -> tuple[int, int] | None:
     return (last - 2, last - 1) if last > 1 and _has_channels_last(shape, version) else (last - 1, last)
 
 
-def is_grey_picture(spec: TensorSpec) -> bool:
+def is_grey_image(spec: TensorSpec) -> bool:
     """Whether a matrix is an image, and not a table of features."""
     return spec.ndim == 2 and (spec.dtype == torch.uint8 or min(spec.shape) >= LARGE_SIDE)
 

@@ -24,7 +24,7 @@ from alf_lite.config.conf import in_force
 from alf_lite.config.portable_call import PortableCall
 from alf_lite.config.trainer_config import TrainerConfig
 from alf_lite.context import model_version_of
-from alf_lite.data_structures import ABSENT_ROW, Experience
+from alf_lite.data_structures import ABSENT_STEP, Experience
 from alf_lite.distributed.elastic import (
     MOST_JOINED,
     CollectorLeftError,
@@ -374,7 +374,7 @@ def _padded(steps: Experience, wanted: int) -> Experience:
         return steps
     kept = torch.arange(wanted).clamp(max=length - 1)
     steps = tensors.map_tensors(lambda leaf: leaf[kept], steps)
-    for name, blank in {**ABSENT_ROW, "valid": False}.items():
+    for name, blank in {**ABSENT_STEP, "valid": False}.items():
         getattr(steps, name)[length:] = blank
     return steps
 

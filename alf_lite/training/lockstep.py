@@ -12,7 +12,7 @@ from torch import Tensor
 
 from alf_lite import context
 from alf_lite.algorithm import Algorithm
-from alf_lite.data_structures import ABSENT_ROW, STORED_FIELDS, StepType, TimeStep
+from alf_lite.data_structures import ABSENT_STEP, STORED_FIELDS, StepType, TimeStep
 from alf_lite.environments.base import Environment
 from alf_lite.nest import Nest
 from alf_lite.ops import tensors
@@ -67,7 +67,7 @@ class LockstepRollout(Rollout):
         whole = cut_short(stacked(steps, len(infos), complete_episodes, self._info_keys), infos)
         parts, is_copy = _copied(_parts_of(whole), copies, size, self._device)
         ends_early = torch.cat([is_copy[1:], torch.zeros_like(is_copy[:1])])
-        parts = _with(_with(parts, ends_early, step_type=StepType.LAST), is_copy, **ABSENT_ROW, valid=False)
+        parts = _with(_with(parts, ends_early, step_type=StepType.LAST), is_copy, **ABSENT_STEP, valid=False)
         return _unroll_of(parts, size if complete_episodes else length)
 
     def _collect(self, length: int, holds: bool, complete_episodes: bool) -> tuple[list[RolloutStep], np.ndarray]:
@@ -94,7 +94,7 @@ class LockstepRollout(Rollout):
         copies = np.vstack([np.arange(self._held_counts.max())[:, None] < self._held_counts, copies])
         filled = copies.sum(0)
         parts, is_copy = _copied(tensors.concat([*self._held, *new], 0), copies, int(filled.max()), self._device)
-        parts = _with(parts, is_copy, **ABSENT_ROW)
+        parts = _with(parts, is_copy, **ABSENT_STEP)
         self._held, self._held_counts = [tensors.map_tensors(lambda leaf: leaf[length:], parts)], filled - length
         return _unroll_of(tensors.map_tensors(lambda leaf: leaf[:length], parts), length)
 

@@ -5,7 +5,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import torch
 
@@ -24,6 +24,9 @@ from alf_lite.training.learner import Learner
 from alf_lite.training.lockstep import LockstepRollout
 from alf_lite.training.own_unroll import OwnUnroll
 from alf_lite.training.rollout import Rollout
+
+if TYPE_CHECKING:
+    from alf_lite.training.compiled import Compiler
 
 _EPISODES_AVERAGED = 50
 
@@ -204,11 +207,12 @@ class TrainingLoop:
         return OwnUnroll(self.algorithm, self.rollout) if self._override("unroll") else None
 
     @functools.cached_property
-    def _compiler(self) -> Any:
-        if self.run.config.compile:  # Only then are the private names of torch that it needs looked up.
-            from alf_lite.training.compiled import Compiler
+    def _compiler(self) -> "Compiler | None":
+        if not self.run.config.compile:
+            return None
+        from alf_lite.training.compiled import Compiler  # Only now are the private names of torch looked up.
 
-            return Compiler(self.algorithm)
+        return Compiler(self.algorithm)
 
 
 def loop_of(algorithm: Algorithm) -> TrainingLoop:

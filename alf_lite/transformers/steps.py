@@ -13,7 +13,7 @@ from alf_lite.data_structures import Experience, TimeStep
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.ops.sequences import episode_starts, gathered
-from alf_lite.specs import BoundedTensorSpec, TensorSpec, has_bounds, is_grey_picture, side_axes
+from alf_lite.specs import BoundedTensorSpec, TensorSpec, has_bounds, is_grey_image, side_axes
 from alf_lite.transformers.base import DataTransformer, Fields, LeafTransformer
 
 
@@ -87,7 +87,7 @@ class _Layout(NamedTuple):
     def of(cls, frame: TensorSpec, size: int, version: int) -> "_Layout":
         first, *rest = frame.shape or (1,)
         order, shape = tuple(range(frame.ndim + 2)), (size * first, *rest)
-        if version > 1 and is_grey_picture(frame):
+        if version > 1 and is_grey_image(frame):
             shape = (size, *frame.shape)
         elif version > 1 and frame.ndim == 3 and side_axes(frame.shape, version) == (0, 1):
             order, shape = (0, 2, 3, 1, 4), (first, rest[0], size * rest[1])

@@ -174,13 +174,13 @@ def remembering(kind, action_space=None, **options):
 
 
 @pytest.mark.parametrize("kind", [algorithms.Td3Algorithm, algorithms.SacAlgorithm])
-def test_critics_with_memory_run_along_while_collecting(kind):
+def test_critics_with_recurrent_state_run_along_while_collecting(kind):
     _, rows = remembering(kind, BOX)
     assert all(leaf[1].any() and not leaf[3].any() for leaf in nest.flatten(rows.state.critics))
 
 
 @pytest.mark.parametrize("n_step", [1, 2])
-def test_a_recurrent_target_comes_from_the_state_that_its_row_had(n_step):
+def test_a_recurrent_target_comes_from_the_state_that_its_step_had(n_step):
     dqn, rows = remembering(algorithms.DqnAlgorithm, n_step=n_step, gamma=1.0)
     best = torch.stack(
         [dqn.q(rows.observation[t], nest.map_structure(lambda x, t=t: x[t], rows.state))[0].max() for t in range(10)]
@@ -199,7 +199,7 @@ def test_recurrent_training_sees_what_acting_saw():
     assert_close(rows.rollout_info.value, ppo.evaluate_unroll(rows).value)
 
 
-def test_curiosity_forgets_between_rows_and_reads_a_choice_as_one_hot():
+def test_curiosity_forgets_between_steps_and_reads_a_choice_as_one_hot():
     agent, rows = remembering(algorithms.Agent, intrinsic_reward_module=algorithms.ICMAlgorithm)
     icm = agent.intrinsic_reward_module
     seen = icm.features(torch.ones(3, 1, 3), torch.zeros(3, 1, dtype=torch.bool))

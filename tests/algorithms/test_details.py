@@ -105,7 +105,7 @@ def test_muzeros_search_gets_finite_numbers_from_a_certain_prior_and_the_lowest_
     assert torch.stack(given).isfinite().all()
 
 
-def test_pqn_trains_on_rows_alone_and_its_memory_starts_afresh_in_each_episode():
+def test_pqn_trains_on_steps_alone_and_its_recurrent_state_starts_afresh_in_each_episode():
     recurrent = functools.partial(networks.QNetwork, lstm_hidden_size=4)
     pqn, rows = prepared(algorithms.PqnAlgorithm, q_network_ctor=recurrent, config={"mini_batch_length": 2})
     batch, first = ready(pqn, rows), rows.is_first()

@@ -38,7 +38,7 @@ def test_iql(n, normalizes):
     check_replayed(iql, rows, n, losses, errors, {iql.target_critics: iql.critics})
 
 
-def test_iql_acts_within_its_bounds_and_refuses_memory():
+def test_iql_acts_within_its_bounds_and_refuses_recurrent_state():
     iql = build(with_adam(algorithms.IqlAlgorithm), world("Track", 4, {"action_space": BOX}))
     iql.actor.projections[0].mean.bias.data += torch.tensor([9.0, -9.0])
     for action in (collected(iql, 1, False).experience.action[0], first_prediction(iql).output):

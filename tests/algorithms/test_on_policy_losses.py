@@ -9,6 +9,7 @@ import torch.distributions as td
 from torch.testing import assert_close
 
 from alf_lite import algorithms, optimizers
+from alf_lite.sources import BatchSource
 from alf_lite.training.loop import loop_of
 from tests.algorithms.by_hand import (
     BOX,
@@ -146,7 +147,7 @@ def test_policy_gradient(action_space):
 
 @either_action
 def test_behaviour_cloning(action_space, monkeypatch):
-    monkeypatch.setattr("alf_lite.training.loop.source_for", lambda *_: None)  # The batch here stands for the file's.
+    monkeypatch.setattr("alf_lite.training.loop.source_for", BatchSource)  # The batch here stands for the file's.
     bc, rows = prepared(algorithms.BehaviorCloningAlgorithm, action_space, config={"dataset": "unread"})
     policy = bc.actor(rows.observation)[0]
     loop_of(bc).build()

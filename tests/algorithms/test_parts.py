@@ -76,12 +76,12 @@ def test_sac_uses_a_head_that_gin_chooses_and_leaves_a_bounded_one_alone():
     assert type(sac._within_bounds(sac.actor(torch.ones(1, 1))[0])) is td.Uniform
 
 
-def test_windows_that_would_cut_ppos_advantages_short_are_refused():
+def test_sequences_that_would_cut_ppos_advantages_short_are_refused():
     with pytest.raises(UserError, match="learns from 'epochs' or 'buffer'"):
         trained(with_adam(algorithms.PPOAlgorithm), world("Bandit"), 1, whole_replay_buffer_training=False)
 
 
-def test_recurrent_trac_keeps_its_updates_when_windows_start_from_zero_state():
+def test_recurrent_trac_keeps_its_updates_when_sequences_start_from_zero_state():
     gin.parse_config("EncodingNetwork.lstm_hidden_size = 8\nCategoricalProjectionNetwork.output_gain = 20")
     ctor = with_adam(algorithms.TracAlgorithm, 1e-5, ac_algorithm_cls=algorithms.PPOAlgorithm, max_kl=1e-3)
     algorithm = build(ctor, world("Counter", 4, {"length": 50}), use_rollout_state=False, mini_batch_length=2)

@@ -10,7 +10,7 @@ from tests.building import build, collected, first_prediction, mean_return, trai
 
 
 @pytest.mark.parametrize("encoder", [None, networks.EncodingNetwork])
-def test_a_cut_off_unroll_bootstraps_from_the_value_of_its_last_row(encoder):
+def test_a_cut_off_unroll_bootstraps_from_the_value_of_its_last_step(encoder):
     env = world("Counter", 1, {"length": 4, "rewards": (1.0, 1.0, 1.0, 1.0)})
     ppo = build(with_adam(algorithms.PPOAlgorithm, gamma=1.0, td_lambda=1.0, encoder_ctor=encoder), env)
     unroll = collected(ppo, 2, False, bootstrap=True).experience

@@ -148,7 +148,7 @@ def test_evaluation_does_not_favour_short_episodes():
     ]
 
 
-def test_the_loss_is_averaged_over_valid_rows_only():
+def test_the_loss_is_averaged_over_valid_steps_only():
     class Weighted(Spy):
         def calc_loss(self, experience, train_info):
             return LossInfo(self.weight * experience.observation[..., 0], scalar_loss=10 * self.weight)
@@ -156,7 +156,7 @@ def test_the_loss_is_averaged_over_valid_rows_only():
     assert trained(Weighted, world("Counter"), 1, unroll_length=4).weight.grad == 11
 
 
-def test_a_stateless_train_step_runs_once_on_all_rows_and_a_rollout_sees_the_raw_step():
+def test_a_stateless_train_step_runs_once_on_all_steps_and_a_rollout_sees_the_raw_step():
     calls = []
 
     class Counting(Spy):

@@ -139,7 +139,7 @@ def test_optimizers_lists_those_of_the_algorithms_inside():
     ]
 
 
-def test_a_tensor_is_extended_by_a_row_of_zeros():
+def test_a_tensor_is_extended_by_a_step_of_zeros():
     assert tensor_extend_zero(torch.ones(2, 2, dtype=torch.int32)).tolist() == [[1, 1], [1, 1], [0, 0]]
 
 

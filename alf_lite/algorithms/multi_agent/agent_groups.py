@@ -12,7 +12,7 @@ from alf_lite import nest
 from alf_lite.algorithm import Algorithm
 from alf_lite.config.arguments import Schedule
 from alf_lite.config.trainer_config import TrainerConfig
-from alf_lite.data_structures import ABSENT_ROW, StepType, TimeStep
+from alf_lite.data_structures import ABSENT_STEP, StepType, TimeStep
 from alf_lite.environments.base import Environment, SpecsOnly
 from alf_lite.environments.suites.pettingzoo_games import is_parallel_game
 from alf_lite.errors import UserError
@@ -108,7 +108,7 @@ class AgentGroup(SpecsOnly):
         if plays is None:
             return view
         away = ~plays.flatten(axis)
-        blanked = {name: getattr(view, name).masked_fill(away, blank) for name, blank in ABSENT_ROW.items()}
+        blanked = {name: getattr(view, name).masked_fill(away, blank) for name, blank in ABSENT_STEP.items()}
         return view._replace(**blanked)
 
     def split(self, action: Nest) -> dict[str, Nest]:

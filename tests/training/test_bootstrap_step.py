@@ -69,7 +69,7 @@ def test_an_unroll_that_changes_its_steps_is_trained_on_its_own_steps_alone(on_p
 @pytest.mark.parametrize(
     "kind", [algorithms.ActorCriticAlgorithm, pytest.param(algorithms.PPOAlgorithm, marks=pytest.mark.slow)]
 )
-def test_it_trains_as_the_built_in_unroll_does_with_memory_and_transformers(kind):
+def test_it_trains_as_the_built_in_unroll_does_with_recurrent_state_and_transformers(kind):
     def after(ctor):
         torch.manual_seed(0)
         value = functools.partial(networks.ValueNetwork, lstm_hidden_size=3)
@@ -80,7 +80,7 @@ def test_it_trains_as_the_built_in_unroll_does_with_memory_and_transformers(kind
     assert_close(after(own(kind)).state_dict(), after(kind).state_dict(), atol=1e-5, rtol=0)
 
 
-def test_a_row_that_is_carried_over_has_a_gradient():
+def test_a_step_that_is_carried_over_has_a_gradient():
     class Watching(own(algorithms.ActorCriticAlgorithm, bonus=1)):
         def calc_loss(self, experience, train_info):
             (gradient,) = torch.autograd.grad(train_info.value[0].sum(), self.value.value.bias, retain_graph=True)
