@@ -27,6 +27,7 @@ def take_apart(nest: Any, constants: list[Any] | None = None) -> tuple[list[Tens
     """Every batched tensor in ``nest``, and a function that builds such a nest from others.
 
     Args:
+        nest: of tensors and distributions.
         constants: if given, the result also has a distribution's unbatched tensors, such as its bounds, and all that
             is no tensor is appended here.
     """
@@ -46,7 +47,11 @@ def take_apart(nest: Any, constants: list[Any] | None = None) -> tuple[list[Tens
 
 
 def stack(nests: Sequence[Any]) -> Any:
-    """Stack like nests along a new first dimension."""
+    """Stack like nests along a new first dimension.
+
+    Args:
+        nests: they must have the same layout.
+    """
     return join(torch.stack, nests)
 
 

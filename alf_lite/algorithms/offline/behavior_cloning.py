@@ -21,7 +21,13 @@ from alf_lite.system.learners import batch_mean
 
 @configurable
 class BehaviorCloningAlgorithm(PolicyAlgorithm):
-    """Minimises ``-log pi(a)`` on ``TrainerConfig.demonstrations``. Its own episodes only measure it."""
+    """Minimises ``-log pi(a)`` on ``TrainerConfig.demonstrations``. Its own episodes only measure it.
+
+    Args:
+        observation_spec, action_spec: the specs of one observation and of one action.
+        actor_network_ctor, encoder_ctor: make the actor, and a network whose features it reads.
+        actor_observation_keys: what it reads of a dict observation: one key, or a list. By default it reads all.
+    """
 
     general_conf = "bc"
     bootstrap_rows = 0
