@@ -388,7 +388,7 @@ def test_compile_takes_no_other_word():
 
 @pytest.mark.slow
 def test_collectors_compile_their_rollouts_and_follow_the_weights(tmp_path):
-    params = {"create_environment.num_parallel_environments": 8, "EncodingNetwork.fc_layer_params": (16,)}
+    params = {"create_environment.num_parallel_environments": 8}
     quickly(params=params, compile=True, collectors=Collectors(1, synchronous=True), num_iterations=40)
     assert metrics_of()[-1]["return"] > 0.9 and len([*tmp_path.glob(".cache/alf_lite/*/program.so")]) == 3
 
