@@ -33,14 +33,13 @@ class _Curiosity(Algorithm):
     """``train_sequence`` gives a ``surprise`` about the observation that follows each step.
 
     Args:
+        observation_spec, action_spec: the nests of specs of one observation and of one action.
         averaging_rate: how far the mean surprise, which scales the reward, moves towards each batch's.
     """
 
     mean_surprise: Tensor
 
-    def __init__(
-        self, observation_spec: Nest, action_spec: Nest, *, averaging_rate: Share = 0.05, **kwargs: Any
-    ) -> None:
+    def __init__(self, observation_spec: Nest, action_spec: Nest, averaging_rate: Share = 0.05, **kwargs: Any) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
         self.averaging_rate = averaging_rate
         self.register_buffer("mean_surprise", torch.zeros(()))
@@ -80,16 +79,22 @@ class RNDAlgorithm(_Curiosity):
     """Random network distillation: a predictor learns a fixed random network's features.
 
     Args:
+        observation_spec, action_spec: the nests of specs of one observation and of one action.
         encoder_ctor, feature_size: make both networks, and give the number of their features.
     """
 
     def __init__(
-        self, *specs: Nest, encoder_ctor: NetworkCtor = EncodingNetwork, feature_size: Size = 32, **kwargs: Any
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        encoder_ctor: NetworkCtor = EncodingNetwork,
+        feature_size: Size = 32,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(*specs, **kwargs)
+        super().__init__(observation_spec, action_spec, **kwargs)
         refuse_copies(encoder_ctor, "RNDAlgorithm.encoder_ctor", "the predictor must not start as its target")
-        self.predictor = _Features(build_network(encoder_ctor, "encoder", self.observation_spec), feature_size)
-        self.target = _Features(build_network(encoder_ctor, "encoder", self.observation_spec), feature_size)
+        self.predictor = _Features(build_network(encoder_ctor, "encoder", observation_spec), feature_size)
+        self.target = _Features(build_network(encoder_ctor, "encoder", observation_spec), feature_size)
         self.target.requires_grad_(False)
 
     def train_sequence(self, experience: Experience, state: Nest) -> CuriosityInfo:
@@ -105,6 +110,7 @@ class ICMAlgorithm(_Curiosity):
     """Intrinsic curiosity: a forward model predicts features, which an inverse model shapes to reveal the action.
 
     Args:
+        observation_spec, action_spec: the nests of specs of one observation and of one action.
         encoder_ctor, feature_size: make the network whose features are predicted, and give the number of those.
         hidden_size: the width of both models.
         forward_weight: the forward model's share of the loss.
@@ -112,21 +118,22 @@ class ICMAlgorithm(_Curiosity):
 
     def __init__(
         self,
-        *specs: Nest,
+        observation_spec: Nest,
+        action_spec: Nest,
         encoder_ctor: NetworkCtor = EncodingNetwork,
         feature_size: Size = 32,
         hidden_size: Size = 64,
         forward_weight: Share = 0.2,
         **kwargs: Any,
     ) -> None:
-        super().__init__(*specs, **kwargs)
+        super().__init__(observation_spec, action_spec, **kwargs)
         features, sizes = TensorSpec((feature_size,)), {"fc_layer_params": (hidden_size,), "lstm_hidden_size": None}
-        self.features = _Features(build_network(encoder_ctor, "encoder", self.observation_spec), feature_size)
+        self.features = _Features(build_network(encoder_ctor, "encoder", observation_spec), feature_size)
         joined: dict[str, Any] = {**sizes, "input_preprocessors": None, "preprocessing_combiner": None}
-        self.forward_model = _Features(EncodingNetwork((features, self.action_spec), **joined), feature_size)
-        self.inverse_model = ActorDistributionNetwork((features, features), self.action_spec, **sizes)  # type: ignore[arg-type]
+        self.forward_model = _Features(EncodingNetwork((features, action_spec), **joined), feature_size)
+        self.inverse_model = ActorDistributionNetwork((features, features), action_spec, **sizes)  # type: ignore[arg-type]
         self.forward_weight = forward_weight
-        self.ranges: Any = nn.ModuleList(map(ActionRange, nest.flatten(self.action_spec)))
+        self.ranges: Any = nn.ModuleList(map(ActionRange, nest.flatten(action_spec)))
 
     def train_sequence(self, experience: Experience, state: Nest) -> CuriosityInfo:
         first = experience.is_first()

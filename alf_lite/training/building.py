@@ -50,8 +50,8 @@ def refuse_untrainable(algorithm: Algorithm) -> None:
         raise UserError(f"{algorithm.name} cannot train without env= and config=; pass them on to Algorithm.__init__.")
     if algorithm.env_info_keys and (config.dataset or config.demonstrations or not hasattr(algorithm.env, "step")):
         raise UserError(f"{algorithm.name} has env_info_keys, but recorded episodes and a game's players have no info.")
-    algorithm._ownership.check_complete()
     algorithm.check_config(config)
+    algorithm._ownership.check_complete()
     _refuse_idle_train_step(algorithm)
 
 

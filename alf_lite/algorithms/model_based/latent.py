@@ -92,7 +92,6 @@ class LatentModelAlgorithm(Algorithm):
         self,
         observation_spec: Nest,
         action_spec: Nest,
-        *,
         gamma: ShareSchedule = 0.99,
         horizon: Size = 3,
         latent_size: Size = 64,

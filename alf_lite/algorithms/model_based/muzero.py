@@ -148,6 +148,7 @@ class MuZeroAlgorithm(LatentModelAlgorithm):
     opponent. Other arguments are ``LatentModelAlgorithm``'s.
 
     Args:
+        observation_spec, action_spec: the nests of specs of one observation and of one action.
         num_simulations: the nodes that a search adds.
         num_considered_actions: the most actions that it tries at the root.
         n_step: a value's target is this many real rewards, and then the value that a search found.
@@ -164,7 +165,8 @@ class MuZeroAlgorithm(LatentModelAlgorithm):
 
     def __init__(
         self,
-        *specs: Nest,
+        observation_spec: Nest,
+        action_spec: Nest,
         num_simulations: Size = 16,
         num_considered_actions: Size = 16,
         n_step: Count = 5,
@@ -174,10 +176,10 @@ class MuZeroAlgorithm(LatentModelAlgorithm):
         consistency_weight: NonNegative = 1.0,
         **kwargs: Any,
     ) -> None:
-        super().__init__(*specs, **kwargs)
-        require_one_choice(self.action_spec, self.name, "TD-MPC2, SAC or PPO")
-        self._lowest, self._choices = choices_of(self.action_spec)
-        self._masks = ActionMasks(self.observation_spec, self.action_spec)
+        super().__init__(observation_spec, action_spec, **kwargs)
+        require_one_choice(action_spec, self.name, "TD-MPC2, SAC or PPO")
+        self._lowest, self._choices = choices_of(action_spec)
+        self._masks = ActionMasks(observation_spec, action_spec)
         size, hidden, bins = self.latent_size, self.hidden_layers, self.numbers.count
         self.dynamics = Heads(size + self._choices, hidden, [size, bins, 3], random=1)
         self.prediction = Heads(size, hidden, [self._choices, bins])

@@ -95,6 +95,7 @@ class TdMpc2Algorithm(LatentModelAlgorithm):
     the episode goes on, and ends with the value of the policy's mode. ``gamma`` does not follow the time limit.
 
     Args:
+        observation_spec, action_spec: the nests of specs of one observation and of one action.
         num_critic_replicas: the number of critics.
         num_samples, num_policy_samples: the sequences of actions that each round of planning draws at random, and
             those that the policy proposes.
@@ -114,7 +115,8 @@ class TdMpc2Algorithm(LatentModelAlgorithm):
 
     def __init__(
         self,
-        *specs: Nest,
+        observation_spec: Nest,
+        action_spec: Nest,
         num_critic_replicas: Size = 2,
         num_samples: Size = 64,
         num_policy_samples: Size = 8,
@@ -127,12 +129,12 @@ class TdMpc2Algorithm(LatentModelAlgorithm):
         actor_optimizer: OptimizerLike | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(*specs, **kwargs)
-        require_continuous(self.action_spec, self.name, "MuZero, DQN or PPO")
+        super().__init__(observation_spec, action_spec, **kwargs)
+        require_continuous(action_spec, self.name, "MuZero, DQN or PPO")
         if self.latent_size % _SIMPLEX_SIZE or num_elites > num_samples + num_policy_samples:
             problem = f"{self.name} needs a latent_size that {_SIMPLEX_SIZE} divides"
             raise UserError(f"{problem}, and no more elites than samples.")
-        actions = nest.flatten(self.action_spec)
+        actions = nest.flatten(action_spec)
         self.ranges = nn.ModuleList(ActionRange(spec, self.name) for spec in actions)
         size, hidden, bins = sum(spec.numel for spec in actions), self.hidden_layers, self.numbers.count
         self.dynamics = Heads(self.latent_size + size, hidden, [self.latent_size], random=1)

@@ -177,7 +177,7 @@ class SelfPlayAlgorithm(PolicyContainer):
         if self._views.is_shared and self._views.players > 2:
             raise UserError(f"{self.policy.name} plans for two players, but this game has {self._views.players}.")
         self.pool = nn.ModuleList(each.requires_grad_(False).eval() for each in past)
-        self.random = RandomAlgorithm(self._views.observation_spec(), self.action_spec)
+        self.random = RandomAlgorithm(self._views.observation_spec(), action_spec)
         # The first rating is that of random play.
         self.register_buffer("ratings", torch.zeros(1 + pool_size))
         self.register_buffer("rating", torch.zeros(()))

@@ -28,6 +28,7 @@ class CrossQAlgorithm(SacAlgorithm):
     Other arguments are ``SacAlgorithm``'s, apart from ``target_update_tau``.
 
     Args:
+        observation_spec, action_spec: the nests of specs of one observation and of one action.
         critic_network_ctor: by default a ``CriticNetwork`` with ``block="batch_norm"``.
         policy_delay: the actor and the temperature move on every so many updates.
     """
@@ -36,10 +37,15 @@ class CrossQAlgorithm(SacAlgorithm):
     needs_continuous_actions = True
 
     def __init__(
-        self, *specs: Nest, critic_network_ctor: NetworkCtor | None = None, policy_delay: Size = 3, **kwargs: Any
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        critic_network_ctor: NetworkCtor | None = None,
+        policy_delay: Size = 3,
+        **kwargs: Any,
     ) -> None:
         critic_network_ctor = critic_network_ctor or functools.partial(CriticNetwork, block="batch_norm")
-        super().__init__(*specs, critic_network_ctor=critic_network_ctor, **kwargs)
+        super().__init__(observation_spec, action_spec, critic_network_ctor=critic_network_ctor, **kwargs)
         if not nest.is_empty(self.train_state_spec):
             raise UserError(f"{self.name} needs networks without recurrent state. Use SAC or TQC.")
         refuse_arguments(self, kwargs, "target_update_tau", because="CrossQ has no target networks")

@@ -33,6 +33,7 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
     Noises are standard deviations of a Gaussian, as shares of half the action's range.
 
     Args:
+        observation_spec, action_spec: the nests of specs of one observation and of one action.
         actor_network_ctor, critic_network_ctor: make those networks; ``networks.build_network`` has the contract.
         num_critic_replicas: the number of critics.
         actor_optimizer, critic_optimizer: for those networks; by default they share ``optimizer``.
@@ -47,7 +48,8 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
 
     def __init__(
         self,
-        *specs: Nest,
+        observation_spec: Nest,
+        action_spec: Nest,
         actor_network_ctor: NetworkCtor = ActorNetwork,
         critic_network_ctor: NetworkCtor = CriticNetwork,
         num_critic_replicas: Size = 1,
@@ -60,11 +62,11 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
         critic_optimizer: OptimizerLike | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(*specs, **kwargs)
-        require_continuous(self.action_spec, self.name, "DQN, SAC or PPO")
-        self.ranges = nn.ModuleList(ActionRange(spec, self.name) for spec in nest.flatten(self.action_spec))
+        super().__init__(observation_spec, action_spec, **kwargs)
+        require_continuous(action_spec, self.name, "DQN, SAC or PPO")
+        self.ranges = nn.ModuleList(ActionRange(spec, self.name) for spec in nest.flatten(action_spec))
         self.actor = self.build_actor(actor_network_ctor, "deterministic_actor")
-        self.critics = self.build_critics(critic_network_ctor, self.action_spec, num_critic_replicas)
+        self.critics = self.build_critics(critic_network_ctor, action_spec, num_critic_replicas)
         self.target_actor = TargetNetwork(self.actor, target_update_tau, policy_delay)
         self.target_critics = TargetNetwork(self.critics, target_update_tau, policy_delay)
         self.train_state_spec = ActorAndCriticsState(state_spec_of(self.actor), self.critics.state_spec)
@@ -129,6 +131,7 @@ class Td3Algorithm(DdpgAlgorithm):
     """Twin critics, a smoothed target action and a delayed actor. Other arguments are ``DdpgAlgorithm``'s.
 
     Args:
+        observation_spec, action_spec: the nests of specs of one observation and of one action.
         num_critic_replicas, target_noise, policy_delay: as in ``DdpgAlgorithm``, with the defaults that make it TD3.
     """
 
@@ -136,11 +139,12 @@ class Td3Algorithm(DdpgAlgorithm):
 
     def __init__(
         self,
-        *specs: Nest,
+        observation_spec: Nest,
+        action_spec: Nest,
         num_critic_replicas: Size = 2,
         target_noise: NonNegative = 0.2,
         policy_delay: Size = 2,
         **kwargs: Any,
     ) -> None:
         kwargs |= {"num_critic_replicas": num_critic_replicas, "target_noise": target_noise}
-        super().__init__(*specs, policy_delay=policy_delay, **kwargs)
+        super().__init__(observation_spec, action_spec, policy_delay=policy_delay, **kwargs)

@@ -34,6 +34,7 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
     """Moves ``Q(s, a)`` towards ``r + gamma * Q'(s', argmax Q(s', .))``.
 
     Args:
+        observation_spec, action_spec: the nests of specs of one observation and of one action.
         epsilon: the chance of a random action while collecting.
         double: choose the next action with the online network, not the target one.
         dueling, noisy: passed to ``q_network_ctor`` when set.
@@ -48,7 +49,8 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
 
     def __init__(
         self,
-        *specs: Nest,
+        observation_spec: Nest,
+        action_spec: Nest,
         q_network_ctor: NetworkCtor = QNetwork,
         epsilon: ShareSchedule = 0.1,
         double: bool = True,
@@ -60,10 +62,10 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
         target_update_tau: Share = 1.0,
         **kwargs: Any,
     ) -> None:
-        super().__init__(*specs, **kwargs)
-        require_one_choice(self.action_spec, self.name, "PPO, or the DiscretizeAction wrapper")
-        self._lowest, _ = choices_of(self.action_spec)
-        self._masks = ActionMasks(self.observation_spec, self.action_spec)
+        super().__init__(observation_spec, action_spec, **kwargs)
+        require_one_choice(action_spec, self.name, "PPO, or the DiscretizeAction wrapper")
+        self._lowest, _ = choices_of(action_spec)
+        self._masks = ActionMasks(observation_spec, action_spec)
         self.epsilon, self._double, self._is_distributional = epsilon, double, num_atoms > 1
         switches = {"dueling": dueling, "noisy": noisy, "num_atoms": self._is_distributional and num_atoms}
         if self._actor_keys and self._critic_keys and key_list(self._actor_keys) != key_list(self._critic_keys):

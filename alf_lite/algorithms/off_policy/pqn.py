@@ -29,6 +29,7 @@ class PqnAlgorithm(DqnAlgorithm):
     target network.
 
     Args:
+        observation_spec, action_spec: the nests of specs of one observation and of one action.
         q_network_ctor: by default a ``QNetwork`` with ``block="layer_norm"``.
         td_lambda: from 0, for one-step targets, to 1, for whole returns.
     """
@@ -36,10 +37,15 @@ class PqnAlgorithm(DqnAlgorithm):
     general_conf = "pqn"
 
     def __init__(
-        self, *specs: Nest, q_network_ctor: NetworkCtor | None = None, td_lambda: ShareSchedule = 0.65, **kwargs: Any
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        q_network_ctor: NetworkCtor | None = None,
+        td_lambda: ShareSchedule = 0.65,
+        **kwargs: Any,
     ) -> None:
         q_network_ctor = q_network_ctor or functools.partial(QNetwork, block="layer_norm")
-        super().__init__(*specs, q_network_ctor=q_network_ctor, **kwargs)
+        super().__init__(observation_spec, action_spec, q_network_ctor=q_network_ctor, **kwargs)
         if self._is_distributional or self.bootstrap_rows > 1:
             raise UserError(f"{self.name} takes no num_atoms or n_step. Its td_lambda sets how far returns reach.")
         of_a_target = "double", "target_update_period", "target_update_tau"

@@ -41,6 +41,7 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
     in every state that it passes through.
 
     Args:
+        observation_spec, action_spec: the nests of specs of one observation and of one action.
         actor_network_ctor, critic_network_ctor: make those networks; ``networks.build_network`` has the contract.
         num_critic_replicas: the number of critics.
         actor_optimizer, critic_optimizer, alpha_optimizer: for the actor, the critics and the temperatures. By default
@@ -59,7 +60,8 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
 
     def __init__(
         self,
-        *specs: Nest,
+        observation_spec: Nest,
+        action_spec: Nest,
         actor_network_ctor: NetworkCtor = ActorDistributionNetwork,
         critic_network_ctor: NetworkCtor = CriticNetwork,
         num_critic_replicas: Size = 2,
@@ -74,8 +76,7 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         critic_outputs: Size | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(*specs, **kwargs)
-        action_spec = self.action_spec
+        super().__init__(observation_spec, action_spec, **kwargs)
         continuous, discrete = _by_kind(action_spec, action_spec)
         if len(discrete) > 1 or any(spec.shape for spec in discrete):
             raise UserError(f"{self.name} takes at most one discrete choice, not {action_spec}. Use PPO.")

@@ -67,7 +67,6 @@ class TemporalDifferenceAlgorithm(Algorithm):
         self,
         observation_spec: Nest,
         action_spec: Nest,
-        *,
         gamma: ShareSchedule = 0.99,
         n_step: Size = 1,
         actor_observation_keys: Keys = None,

@@ -20,6 +20,7 @@ class TqcAlgorithm(SacAlgorithm):
     The actor climbs the mean of all quantiles. Other arguments are ``SacAlgorithm``'s.
 
     Args:
+        observation_spec, action_spec: the nests of specs of one observation and of one action.
         num_quantiles: of each critic.
         dropped_quantiles: how many of the highest are left out of the target, for each critic. More is more cautious.
     """
@@ -27,10 +28,17 @@ class TqcAlgorithm(SacAlgorithm):
     general_conf = "tqc"
     needs_continuous_actions = True
 
-    def __init__(self, *specs: Nest, num_quantiles: Size = 25, dropped_quantiles: Count = 2, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        num_quantiles: Size = 25,
+        dropped_quantiles: Count = 2,
+        **kwargs: Any,
+    ) -> None:
         if dropped_quantiles >= num_quantiles:
             raise UserError(f"TqcAlgorithm.dropped_quantiles must be below num_quantiles, which is {num_quantiles}.")
-        super().__init__(*specs, critic_outputs=num_quantiles, **kwargs)
+        super().__init__(observation_spec, action_spec, critic_outputs=num_quantiles, **kwargs)
         self._kept = (num_quantiles - dropped_quantiles) * len(self.critics.members)
 
     def value_of_critics(self, q: Tensor) -> Tensor:

@@ -53,13 +53,16 @@ class Td3BcAlgorithm(Td3Algorithm):
     The distance is a mean over the action's dimensions, each scaled to ±1. Other arguments are ``Td3Algorithm``'s.
 
     Args:
+        observation_spec, action_spec: the nests of specs of one observation and of one action.
         q_weight: the paper's alpha. 0 is plain cloning.
     """
 
     general_conf = "td3_bc"
 
-    def __init__(self, *specs: Nest, q_weight: NonNegativeSchedule = 2.5, **kwargs: Any) -> None:
-        super().__init__(*specs, **kwargs)
+    def __init__(
+        self, observation_spec: Nest, action_spec: Nest, q_weight: NonNegativeSchedule = 2.5, **kwargs: Any
+    ) -> None:
+        super().__init__(observation_spec, action_spec, **kwargs)
         self.q_weight = q_weight
 
     def actor_objective(self, experience: Experience, own_action: Nest, q: Tensor) -> Tensor:

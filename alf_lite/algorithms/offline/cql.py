@@ -18,13 +18,16 @@ class CqlAlgorithm(DqnAlgorithm):
     Other arguments are ``DqnAlgorithm``'s.
 
     Args:
+        observation_spec, action_spec: the nests of specs of one observation and of one action.
         conservatism: the paper's alpha. 0 is DQN, and much is cloning.
     """
 
     general_conf = "cql"
 
-    def __init__(self, *specs: Nest, conservatism: NonNegativeSchedule = 1.0, **kwargs: Any) -> None:
-        super().__init__(*specs, **kwargs)
+    def __init__(
+        self, observation_spec: Nest, action_spec: Nest, conservatism: NonNegativeSchedule = 1.0, **kwargs: Any
+    ) -> None:
+        super().__init__(observation_spec, action_spec, **kwargs)
         self.conservatism = conservatism
 
     def train_sequence(self, experience: Experience, state: Nest) -> Any:

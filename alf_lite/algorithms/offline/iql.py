@@ -34,6 +34,7 @@ class IqlAlgorithm(TemporalDifferenceAlgorithm):
     recorded actions, each with the weight ``exp(inverse_temperature * (Q' - V))``.
 
     Args:
+        observation_spec, action_spec: the nests of specs of one observation and of one action.
         actor_network_ctor, critic_network_ctor: make those networks; ``networks.build_network`` has the contract.
         num_critic_replicas: the number of critics.
         actor_optimizer, critic_optimizer: for those networks; by default they share ``optimizer``.
@@ -50,7 +51,8 @@ class IqlAlgorithm(TemporalDifferenceAlgorithm):
 
     def __init__(
         self,
-        *specs: Nest,
+        observation_spec: Nest,
+        action_spec: Nest,
         actor_network_ctor: NetworkCtor = networks.ActorDistributionNetwork,
         critic_network_ctor: NetworkCtor = networks.CriticNetwork,
         value_network_ctor: NetworkCtor = networks.ValueNetwork,
@@ -64,13 +66,13 @@ class IqlAlgorithm(TemporalDifferenceAlgorithm):
         normalize_advantages: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(*specs, **kwargs)
-        require_continuous(self.action_spec, self.name, "CQL")
-        self.ranges = nn.ModuleList(map(networks.ActionRange, nest.flatten(self.action_spec)))
+        super().__init__(observation_spec, action_spec, **kwargs)
+        require_continuous(action_spec, self.name, "CQL")
+        self.ranges = nn.ModuleList(map(networks.ActionRange, nest.flatten(action_spec)))
         self.actor = self.build_actor(actor_network_ctor, "actor")
-        self.critics = self.build_critics(critic_network_ctor, self.action_spec, num_critic_replicas)
+        self.critics = self.build_critics(critic_network_ctor, action_spec, num_critic_replicas)
         self.target_critics = networks.TargetNetwork(self.critics, target_update_tau)
-        self.value = self._build(value_network_ctor, "value", self.observation_spec, keys=self._critic_keys, owner=self)
+        self.value = self._build(value_network_ctor, "value", observation_spec, keys=self._critic_keys, owner=self)
         if not nest.is_empty([*map(networks.state_spec_of, (self.actor, self.critics, self.value))]):
             raise UserError(f"{self.name} needs networks without recurrent state. Use FrameStacker, or TD3+BC.")
         self.expectile, self.inverse_temperature, self.max_weight = expectile, inverse_temperature, max_weight

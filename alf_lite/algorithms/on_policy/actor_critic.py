@@ -76,7 +76,6 @@ class ActorCriticAlgorithm(Algorithm):
         self,
         observation_spec: Nest,
         action_spec: Nest,
-        *,
         actor_network_ctor: NetworkCtor = ActorDistributionNetwork,
         value_network_ctor: NetworkCtor = ValueNetwork,
         encoder_ctor: NetworkCtor | None = None,

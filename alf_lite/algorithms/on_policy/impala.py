@@ -19,14 +19,22 @@ class ImpalaAlgorithm(ActorCriticAlgorithm):
     """Actor-critic on V-trace's advantages and targets. Other arguments are ``ActorCriticAlgorithm``'s.
 
     Args:
+        observation_spec, action_spec: the nests of specs of one observation and of one action.
         rho_clip: the largest importance weight of a step's own error.
         c_clip: the largest weight with which later errors pass back through a step.
     """
 
     general_conf = "impala"
 
-    def __init__(self, *specs: Nest, rho_clip: Positive = 1.0, c_clip: NonNegative = 1.0, **kwargs: Any) -> None:
-        super().__init__(*specs, **kwargs)
+    def __init__(
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        rho_clip: Positive = 1.0,
+        c_clip: NonNegative = 1.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(observation_spec, action_spec, **kwargs)
         self.rho_clip, self.c_clip = rho_clip, c_clip
 
     def calc_loss(self, experience: Experience, train_info: ActorCriticInfo) -> LossInfo:
@@ -43,13 +51,21 @@ class AsyncPPOAlgorithm(PPOAlgorithm):
     Other arguments are ``PPOAlgorithm``'s.
 
     Args:
+        observation_spec, action_spec: the nests of specs of one observation and of one action.
         rho_clip, c_clip: V-trace's limits on the importance weight: of a step's own error, and of later ones.
     """
 
     general_conf = "appo"
 
-    def __init__(self, *specs: Nest, rho_clip: Positive = 1.0, c_clip: NonNegative = 1.0, **kwargs: Any) -> None:
-        super().__init__(*specs, **kwargs)
+    def __init__(
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        rho_clip: Positive = 1.0,
+        c_clip: NonNegative = 1.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(observation_spec, action_spec, **kwargs)
         self.rho_clip, self.c_clip = rho_clip, c_clip
 
     @torch.no_grad()

@@ -33,7 +33,6 @@ class PolicyAlgorithm(Algorithm):
         self,
         observation_spec: Nest,
         action_spec: Nest,
-        *,
         actor_network_ctor: NetworkCtor = ActorDistributionNetwork,
         actor_observation_keys: Keys = None,
         encoder_ctor: NetworkCtor | None = None,
@@ -62,6 +61,7 @@ class PolicyGradientAlgorithm(PolicyAlgorithm):
     It has no value to bootstrap from, so it needs ``TrainerConfig.complete_episodes``.
 
     Args:
+        observation_spec, action_spec: the nests of specs of one observation and of one action.
         gamma: the discount for each step.
         entropy_regularization: the weight of the policy's entropy, in nats.
     """
@@ -69,9 +69,14 @@ class PolicyGradientAlgorithm(PolicyAlgorithm):
     general_conf = "pg"
 
     def __init__(
-        self, *specs: Nest, gamma: ShareSchedule = 0.99, entropy_regularization: Schedule = 0.0, **kwargs: Any
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        gamma: ShareSchedule = 0.99,
+        entropy_regularization: Schedule = 0.0,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(*specs, **kwargs)
+        super().__init__(observation_spec, action_spec, **kwargs)
         self.gamma, self.entropy_regularization = gamma, entropy_regularization
 
     def check_config(self, config: TrainerConfig) -> None:

@@ -37,6 +37,7 @@ class PPOAlgorithm(ActorCriticAlgorithm):
     """Epochs of minibatches on the clipped objective. Other arguments are ``ActorCriticAlgorithm``'s.
 
     Args:
+        observation_spec, action_spec: the nests of specs of one observation and of one action.
         importance_ratio_clipping: the clip range; ``None`` leaves the ratio unclipped.
         kl_penalty: the starting weight of a penalty on ``KL(old || new)``; 0 is none.
         kl_target: the mean KL that an iteration should end at. The penalty doubles above 1.5 times
@@ -54,7 +55,8 @@ class PPOAlgorithm(ActorCriticAlgorithm):
 
     def __init__(
         self,
-        *specs: Nest,
+        observation_spec: Nest,
+        action_spec: Nest,
         importance_ratio_clipping: PositiveSchedule | None = 0.2,
         kl_penalty: NonNegative = 0.0,
         kl_target: PositiveSchedule | None = None,
@@ -63,7 +65,7 @@ class PPOAlgorithm(ActorCriticAlgorithm):
         normalize_advantages: Normalizing = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(*specs, normalize_advantages=normalize_advantages, **kwargs)
+        super().__init__(observation_spec, action_spec, normalize_advantages=normalize_advantages, **kwargs)
         self.importance_ratio_clipping = importance_ratio_clipping
         self.kl_penalty, self.kl_target, self._adaptive_lr = kl_penalty, kl_target, adaptive_lr
         self.register_buffer("lr_scale", torch.ones(()))

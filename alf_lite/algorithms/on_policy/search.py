@@ -24,13 +24,16 @@ class SearchController(PPOAlgorithm):
     An episode's score is the sum of its rewards. An episode that the unroll does not hold whole is not trained on.
 
     Args:
+        observation_spec, action_spec: the nests of specs of one observation and of one action.
         reward_rule: ``"last"`` pays the score on the last step alone, and ``"every_step"`` on each step.
     """
 
     general_conf = "search"
 
-    def __init__(self, *specs: Nest, reward_rule: _Payment = "last", **kwargs: Any) -> None:
-        super().__init__(*specs, **kwargs)
+    def __init__(
+        self, observation_spec: Nest, action_spec: Nest, reward_rule: _Payment = "last", **kwargs: Any
+    ) -> None:
+        super().__init__(observation_spec, action_spec, **kwargs)
         self._pays_every_step = reward_rule == "every_step"
 
     def preprocess_experience(self, experience: Experience) -> Experience:

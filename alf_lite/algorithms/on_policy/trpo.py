@@ -26,6 +26,7 @@ class TrpoAlgorithm(ActorCriticAlgorithm):
     ``optimizer`` fits the value network alone. Other arguments are ``ActorCriticAlgorithm``'s.
 
     Args:
+        observation_spec, action_spec: the nests of specs of one observation and of one action.
         cg_iterations, cg_damping: of the conjugate gradient solve of ``(F + damping) x = g``.
         line_search_steps: how many step lengths are tried, each 0.8 of the last, before the step is dropped.
         value_steps: optimizer steps on the value network, for each of the actor's.
@@ -37,7 +38,8 @@ class TrpoAlgorithm(ActorCriticAlgorithm):
 
     def __init__(
         self,
-        *specs: Nest,
+        observation_spec: Nest,
+        action_spec: Nest,
         max_kl: PositiveSchedule = 0.01,
         cg_iterations: Size = 10,
         cg_damping: NonNegative = 0.1,
@@ -46,7 +48,7 @@ class TrpoAlgorithm(ActorCriticAlgorithm):
         normalize_advantages: bool = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(*specs, normalize_advantages=normalize_advantages, **kwargs)
+        super().__init__(observation_spec, action_spec, normalize_advantages=normalize_advantages, **kwargs)
         if self.encoder:
             raise UserError("TRPO takes no encoder_ctor: fitting the value would move the policy past max_kl.")
         refuse_arguments(self, kwargs, "td_loss_weight", because="the value network is fitted apart from the actor")
