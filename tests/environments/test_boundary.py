@@ -71,7 +71,7 @@ def first_step(env_class, count=1, **options):
 def test_a_vector_environments_reward_components_stay_with_their_environment():
     env, tracker = create_environment(Pair, 2), EpisodeAccumulator()
     steps = [env.reset(), *(env.step(torch.zeros(2, dtype=torch.int64)) for _ in range(7))]
-    episodes = [each for step in steps for each in tracker.add(step)]
+    episodes = [each for step in steps for each in tracker.add(step.step_type.numpy(), step.reward.numpy(), ())]
     assert [each.total_reward.tolist() for each in episodes] == [[3, 30], [5, 50], [3, 30]]
     assert steps[3].discount.tolist() == [1, 0] and steps[4].reward.tolist() == [[1, 10], [0, 0]]
 
