@@ -163,7 +163,7 @@ def reached_from(old: Binding, bindings: Collection[Binding]) -> set[str]:
 
 def refuse_unused(idle: Sequence[Binding], bindings: Sequence[Binding]) -> list[Binding]:
     """Raise ``UserError`` for one of the user's own that can have no effect. Returns those that may be read later."""
-    own = [each for each in idle if not (each.is_stored or each.selector in _OF_OTHER_COMMANDS or _is_packaged(each))]
+    own = [each for each in idle if not (each.is_stored or each.selector in _OF_OTHER_COMMANDS or is_packaged(each))]
     own = [each for each in own if each.key != "TrainerConfig.root_dir"]
     referred = {name for each in bindings for name in reading.targets_in(each.value)}
     for binding in own:
@@ -216,7 +216,7 @@ def _derives(selector: str, base: str) -> bool:
     return other in getattr(own, "__mro__", [own])
 
 
-def _is_packaged(binding: Binding) -> bool:
+def is_packaged(binding: Binding) -> bool:
     """Also where a file has a copy of the line, as a run's ``config.gin`` does."""
     return binding.place.startswith(str(PACKAGED)) or (binding.is_from_a_file and str(binding) in _packaged_lines())
 

@@ -1,5 +1,6 @@
 """Choose an algorithm's source of batches, and refuse the settings that the source cannot train with."""
 
+import itertools
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from torch import nn
 
 from alf_lite import nest
 from alf_lite.config import conf
+from alf_lite.config.checking import is_packaged
 from alf_lite.config.trainer_config import TrainerConfig, changed, num_collectors
 from alf_lite.context import model_version_of
 from alf_lite.errors import UserError, did_you_mean
@@ -27,6 +29,7 @@ SOURCES: dict[str, type[BatchSource]] = {
     "dataset": Dataset,
 }
 _CUT_BATCHES = "epochs", "buffer", "replay", "dataset"
+_CHOOSE_THE_SOURCE = "TrainerConfig.algorithm_ctor", "TrainerConfig.batch_source", "TrainerConfig.dataset"
 #: The settings that only some sources read.
 _READ_BY = {
     "priority_replay": ("replay",),
@@ -95,12 +98,19 @@ def _is_asked_of(source: str, option: str, config: TrainerConfig) -> bool:
     value, default = getattr(config, option), _default(option)
     if (value or default) == default or (option, value) == ("num_updates_per_train_iter", 1):
         return False
-    if _SIZES.get(option) is _CUT_BATCHES or (source, option) == ("dataset", "replay_buffer_length"):
-        # A line of a file may be meant for the source that a later choice of algorithm or dataset has replaced.
-        arguments = {each.key for each in conf.bindings_of(conf.in_force()) if not each.is_from_a_file}
-        if f"TrainerConfig.{option}" not in arguments:
-            return False
+    is_common = _SIZES.get(option) is _CUT_BATCHES or (source, option) == ("dataset", "replay_buffer_length")
+    if is_common and not _is_meant_for_this_source(f"TrainerConfig.{option}"):
+        return False
     return option in _READ_BY or not _predates_the_limits(config)
+
+
+def _is_meant_for_this_source(key: str) -> bool:
+    """Whether the user has bound it, and not in a file for a source that a later file or argument has replaced."""
+    own, *later = [*itertools.dropwhile(lambda each: each.key != key, conf.bindings_of(conf.in_force()))] or [None]
+    if own is None or own.is_stored or is_packaged(own):
+        return False
+    files = {each.place.rpartition(" line ")[0] for each in later if each.key in _CHOOSE_THE_SOURCE}
+    return not own.is_from_a_file or files <= {own.place.rpartition(" line ")[0]}
 
 
 def _default(option: str) -> Any:

@@ -30,9 +30,12 @@ def test_an_argument_for_minibatches_is_refused_where_the_unroll_is_the_batch(op
         quickly("a2c", **{option: 2})
 
 
-def test_a_confs_line_that_a_later_choice_made_idle_says_nothing_also_on_resuming():
-    Path("own.gin").write_text("include 'a2c.gin'\nTrainerConfig.mini_batch_size = 64\n")
-    quickly("own.gin", num_updates_per_train_iter=1)
+def test_a_confs_line_is_refused_too_unless_a_later_choice_has_made_it_idle():
+    Path("own.gin").write_text("include 'a2c.gin'\nTrainerConfig.mini_batch_size = 7\n")
+    with pytest.raises(UserError, match="leave mini_batch_size out"):
+        quickly("own.gin")
+    Path("own.gin").write_text("include 'ppo.gin'\nTrainerConfig.mini_batch_size = 7\n")
+    quickly(["own.gin", "a2c"], num_updates_per_train_iter=1)
     assert loop_of(alf_lite.train(None, root_dir="run", num_iterations=3).algorithm).run.iteration == 3
 
 
