@@ -34,7 +34,8 @@ class AlgorithmWrapper(Algorithm):
 
     def check_config(self, config: TrainerConfig) -> None:
         refuse_overrides_inside(self, self.inner, "train_iter", "unroll", "train_on", "transform_timestep")
-        self.inner.check_config(config)
+        for child in self.child_algorithms().values():
+            child.check_config(config)
 
     def inner_algorithm(self) -> Algorithm:
         return self.inner
@@ -62,7 +63,8 @@ class AlgorithmWrapper(Algorithm):
         return {name: value for child in children for name, value in child.describe_episode(episode).items()}
 
     def describe_training(self) -> dict[str, Any]:
-        return self.inner.describe_training()
+        children = self.child_algorithms().values()
+        return {name: value for child in children for name, value in child.describe_training().items()}
 
     def get_initial_train_state(self, batch_size: int) -> Nest:
         return self.inner.get_initial_train_state(batch_size)

@@ -116,7 +116,10 @@ class MultiAgentAlgorithm(PolicyContainer):
 
     def describe_training(self) -> dict[str, Any]:
         losses = {name: loop_of(self.policies[name]).learner.losses() for name in self._peers}
-        return {key.replace("/", f"/{name}/", 1): value for name, own in losses.items() for key, value in own.items()}
+        numbers = {key.replace("/", f"/{name}/", 1): each for name, own in losses.items() for key, each in own.items()}
+        for name in self._peers:
+            numbers |= {f"{key}/{name}": each for key, each in self.policies[name].describe_training().items()}
+        return numbers
 
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         return self._step(time_step, state, None)

@@ -207,7 +207,12 @@ class SelfPlayAlgorithm(PolicyContainer):
 
     def describe_training(self) -> dict[str, Any]:
         past = {f"rating/past_{place}": float(self.ratings[1 + place]) for place in range(self.snapshots_held)}
-        return {**loop_of(self.policy).learner.losses(), "rating": float(self.rating), **past}
+        return (
+            loop_of(self.policy).learner.losses()
+            | self.policy.describe_training()
+            | {"rating": float(self.rating)}
+            | past
+        )
 
     def checkpoint_parts(self, part: str) -> dict[str, Any]:
         return self.policy.checkpoint_parts(part) if part == "replay" else super().checkpoint_parts(part)
