@@ -10,7 +10,7 @@ from alf_lite.errors import UserError
 
 parser = command.parser_for("serve-env", __doc__)
 command.add_conf_flag(parser)
-parser.add_argument("--host", default="127.0.0.1", help="any address but loopback needs a token")
+parser.add_argument("--host", default="127.0.0.1", help="any address but loopback needs a token and TLS")
 parser.add_argument("--port", type=command.count, default=50051, help="0 takes a free one")
 parser.add_argument("--render", action="store_true", help="also serve rendered frames, for play")
 parser.add_argument("--token_file", metavar="FILE", help="the token that clients must send; by default $ALF_LITE_TOKEN")

@@ -48,7 +48,9 @@ def build_algorithm(config: TrainerConfig, env: Environment | SpecsOnly) -> Algo
 def refuse_untrainable(algorithm: Algorithm) -> None:
     if (config := algorithm.config) is None:
         raise UserError(f"{algorithm.name} cannot train without env= and config=; pass them on to Algorithm.__init__.")
-    if algorithm.env_info_keys and (config.dataset or config.demonstrations or not hasattr(algorithm.env, "step")):
+    if isinstance(keys := algorithm.env_info_keys, str):
+        raise UserError(f"{algorithm.name}.env_info_keys must be a list, such as [{keys!r}].")
+    if keys and (config.dataset or config.demonstrations or not hasattr(algorithm.env, "step")):
         raise UserError(f"{algorithm.name} has env_info_keys, but recorded episodes and a game's players have no info.")
     algorithm.check_config(config)
     algorithm._ownership.check_complete()

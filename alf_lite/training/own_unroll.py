@@ -215,6 +215,8 @@ class OwnUnroll:
             )
         seen = _with_valid(returned)
         raw = _with_valid(tensors.stack(self._for_replay)) if self._for_replay else tensors.detach(seen)
+        for key in set(self._algorithm.env_info_keys) - ({*seen.env_info} & {*raw.env_info}):
+            raise UserError(f"{self._name} must set env_info in the experience that it makes, with {key!r}.")
         if len(getattr(self._algorithm.data_transformer, "stages", ())):
             self._refuse_transformed(raw, seen)
         first = int(bootstrap and not self._for_replay and self._bootstrap_step.opens_with_a_repeat())

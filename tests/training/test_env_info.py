@@ -6,8 +6,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from alf_lite import UserError, algorithms
+from alf_lite import UserError, algorithms, nest
 from alf_lite.compile.backends import without_compiler
+from alf_lite.data_structures import make_experience
 from alf_lite.environments import create_environment
 from alf_lite.training.loop import loop_of
 from tests.building import REPLAY, Spy, trained, with_adam
@@ -66,3 +67,18 @@ def test_a_compiled_rollout_keeps_them_too():
 def test_a_key_that_the_environment_does_not_report_is_refused():
     with pytest.raises(UserError, match=r"Add it to create_environment\.info_keys"):
         trained(Reader, create_environment(Costly, 2, 0), 1)
+
+
+def test_one_key_in_place_of_a_list_is_refused():
+    with pytest.raises(UserError, match=r"must be a list, such as \['cost'\]"):
+        trained(type("Bare", (Spy,), {"env_info_keys": "cost"}), costly(), 1)
+
+
+def test_an_unroll_of_ones_own_must_keep_them():
+    class ByHand(Reader):
+        def unroll(self, unroll_length):
+            step = self.env.reset()
+            return nest.stack_nests([make_experience(step, self.rollout_step(step, ()), ())] * unroll_length)
+
+    with pytest.raises(UserError, match="must set env_info"):
+        trained(ByHand, costly(), 1)
