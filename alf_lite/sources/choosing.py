@@ -106,10 +106,10 @@ def _is_asked_of(source: str, option: str, config: TrainerConfig) -> bool:
 
 def _is_meant_for_this_source(key: str) -> bool:
     """Whether the user has bound it, and not in a file for a source that a later file or argument has replaced."""
-    own, *later = [*itertools.dropwhile(lambda each: each.key != key, conf.bindings_of(conf.in_force()))] or [None]
-    if own is None or own.is_stored or is_packaged(own):
+    from_it_on = list(itertools.dropwhile(lambda each: each.key != key, conf.bindings_of(conf.in_force())))
+    if not from_it_on or (own := from_it_on[0]).is_stored or is_packaged(own):
         return False
-    files = {each.place.rpartition(" line ")[0] for each in later if each.key in _CHOOSE_THE_SOURCE}
+    files = {each.place.rpartition(" line ")[0] for each in from_it_on if each.key in _CHOOSE_THE_SOURCE}
     return not own.is_from_a_file or files <= {own.place.rpartition(" line ")[0]}
 
 
