@@ -95,12 +95,14 @@ def test_apex_replaces_a_killed_collector_and_learns(capsys):
         "TrainerConfig.num_updates_per_train_iter = 2",
         "TrainerConfig.max_replay_ratio = 1",
         "Collectors.max_unrolls = 15",
+        "TrainerConfig.data_transformer_ctor = None",  # Sixty updates cannot reach the values of the conf's scale.
     ]
     flags = ["--conf=apex", "--env=tests.worlds:Located", "--root_dir=run"]
     assert train.main([*flags, *(f"--conf_param={param}" for param in params)]) == 0
     assert "was killed by SIGKILL. A new one takes its place" in capsys.readouterr().err
     last, episodes = metrics_of()[-1], list(csv.DictReader(Path("run/episodes.csv").read_text().splitlines()))
-    assert last["replaced_collectors"] == 1 and last["return"] > 0.6 and 0 < last["replay_ratio"] <= 1
+    assert last["replaced_collectors"] == 1 and 0 < last["replay_ratio"] <= 1
+    assert sum(float(each["return"]) for each in episodes[-400:]) / 400 > 0.6
     assert len(episodes) == last["env_steps"] == 2 * 15 * 8 * 8
     assert len({row["env_id"] for row in episodes}) == 16 and len({row["seed"] for row in episodes}) == 24
 
