@@ -29,7 +29,8 @@ def rewind(root: Path, run: Run) -> None:
     """The newest things go first, so the folder always holds one history. After a kill, the next call goes on."""
     iteration, aside = run.iteration, root / SET_ASIDE / ".partial"
     readers = {root / METRICS_FILE: _metrics, root / EPISODES_FILE: _episodes}
-    readers |= {path: _events for pattern in run_folder.EVENT_FILES for path in root.glob(pattern)}
+    events = (path for pattern in run_folder.EVENT_FILES for path in root.glob(pattern))
+    readers |= dict.fromkeys(sorted(events, reverse=True), _events)  # A name starts with the time of its making.
     logs = {path: cut for path, read in readers.items() if path.is_file() and (cut := _cut(path, read, run))}
 
     def place(path: Path) -> Path:

@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.summary.writer import event_file_writer
 
 import alf_lite
 from alf_lite import Checkpointer
@@ -37,6 +38,14 @@ def audit(event, arguments):
 
 
 sys.addaudithook(audit)
+
+
+@pytest.fixture(autouse=True)
+def oldest_files_first(monkeypatch):
+    """A disk may list files in any order. Names that are made in one second sort by a counter's digits."""
+    glob = Path.glob
+    monkeypatch.setattr(Path, "glob", lambda *arguments: iter(sorted(glob(*arguments))))
+    monkeypatch.setattr(event_file_writer, "_global_uid", event_file_writer.AtomicCounter(100_000))
 
 
 @contextlib.contextmanager
