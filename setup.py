@@ -39,6 +39,12 @@ TOOLS = [
     "mkdocstrings[python]",
 ]
 EXTRAS["dev"] = TOOLS + [package for name in EXTRAS if name not in ("fetch", "dm-control") for package in EXTRAS[name]]
+# Other people's tasks, which no test needs.
+EXTRAS["box2d"] = ["gymnasium[box2d]"]
+EXTRAS["minigrid"] = ["minigrid>=3"]
+EXTRAS["minatar"] = ["minatar>=1.0.15"]
+EXTRAS["popgym"] = ["popgym>=1.0.7"]
+EXTRAS["vizdoom"] = ["vizdoom>=1.3"]
 EXTRAS["benchmark"] = ["sbx-rl>=0.28"]
 
 setup(

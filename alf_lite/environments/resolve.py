@@ -29,9 +29,15 @@ _FAMILIES = (
     (r"Fetch.*", "gymnasium_robotics", "fetch"),
     (r"dm_control/.*", "shimmy", "dm-control"),
     (r".*BulletEnv-v0", "pybullet_envs_gymnasium", "bullet-reference"),
+    (r"MiniGrid-.*|BabyAI-.*", "minigrid", "minigrid"),
+    (r"MinAtar/.*", "minatar.gym", "minatar"),
+    (r"popgym-.*", "popgym", "popgym"),
+    (r"Vizdoom.*", "vizdoom.gymnasium_wrapper", "vizdoom"),
 )
 _BATCH_MEMBERS = ("batch_size", "observation_spec", "action_spec", "reward_spec", "reset", "step")
-_EXTRAS = {"pettingzoo": "multiagent", "mpe2": "multiagent"} | {module: extra for _, module, extra in _FAMILIES}
+_EXTRAS = {"pettingzoo": "multiagent", "mpe2": "multiagent"} | {
+    module.partition(".")[0]: extra for _, module, extra in _FAMILIES
+}
 
 
 @dataclasses.dataclass
@@ -69,7 +75,9 @@ def find_spec(env_name: str) -> Any:
     elif env_id not in gym.registry:
         for pattern, package, extra in _FAMILIES:
             if re.fullmatch(pattern, env_id):
-                import_extra(package, extra)
+                imported = import_extra(package, extra)
+                if package == "minatar.gym" and not any(each.startswith("MinAtar/") for each in gym.registry):
+                    imported.register_envs()  # Importing it registers nothing.
     versions = [spec for spec in gym.registry.values() if spec.id.rpartition("-v")[0] == env_id]
     if versions and env_id not in gym.registry:
         return max(versions, key=lambda spec: spec.version or 0)
@@ -103,7 +111,7 @@ def reporting_mistakes(name: str, kwargs: Mapping[str, Any]) -> Iterator[None]:
     try:
         yield
     except gym.error.DependencyNotInstalled as error:
-        hint = install_hint("mujoco") if "mujoco" in str(error).lower() else str(error)
+        hint = next((install_hint(extra) for extra in ("mujoco", "box2d") if extra in str(error).lower()), str(error))
         raise UserError(f"{name} needs a package that is not installed. {hint}") from None
     except TypeError as error:
         match = re.search(r"unexpected keyword argument '(\w+)'", str(error))
