@@ -2,12 +2,23 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import ModuleType
 
 
 class UserError(ValueError):
     """A mistake that the user can fix. The message names the cause and the fix."""
+
+
+class TooLongError(UserError):
+    """An observation is longer than it is padded to. With these ``lengths`` in that ``setting`` it would fit."""
+
+    def __init__(self, problem: str, setting: str, lengths: Mapping[str, int]) -> None:
+        super().__init__(problem, setting, lengths)
+        self.problem, self.setting, self.lengths = problem, setting, lengths
+
+    def __str__(self) -> str:
+        return f"{self.problem}. Set {self.setting} = {self.lengths}."
 
 
 class WorkerError(RuntimeError):

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
@@ -13,6 +12,7 @@ from alf_lite import nest, specs
 from alf_lite.algorithm import run_of
 from alf_lite.algorithms import Algorithm, MultiAgentAlgorithm, SelfPlayAlgorithm
 from alf_lite.data_structures import StepType, TimeStep
+from alf_lite.environments.spaces import blank_of
 from alf_lite.environments.suites.pettingzoo_games import is_parallel_game
 from alf_lite.errors import UserError, did_you_mean
 from alf_lite.nest import Nest
@@ -136,7 +136,7 @@ class AgentsPolicy(Policy):
             raise UserError(f"there is no agent {name!r}.{did_you_mean(name, spaces, nearest=True)}")
         entries = {}
         for name, spec in self._env.observation_spec().items():
-            here, blank = name in agents, nest.map_structure(lambda each: np.zeros(each.shape), spec["observation"])
+            here, blank = name in agents, blank_of(spaces[name]["observation"])
             readers = self.algorithm.policies_of(name) if isinstance(self.algorithm, MultiAgentAlgorithm) else []
             unneeded = [set(keys_not_needed(each, spec["observation"])) for each in readers]
             unread = set.intersection(*unneeded or [set[str]()])

@@ -27,6 +27,7 @@ from alf_lite.config.arguments import CheckedSchedule, public_module
 from alf_lite.config.parameters import parameters_of
 from alf_lite.config.reading import Reference, parts_of
 from alf_lite.errors import UserError
+from alf_lite.padding import PaddedGraph, PaddedSequence, PaddedText
 
 TAG = "@"
 _SPACE_ARGUMENTS: dict[type, tuple[str, ...]] = {
@@ -36,6 +37,9 @@ _SPACE_ARGUMENTS: dict[type, tuple[str, ...]] = {
     spaces.Box: ("low", "high", "shape", "dtype"),
     spaces.Tuple: ("spaces",),
     spaces.OneOf: ("spaces",),
+    PaddedSequence: ("feature_space", "stack", "length"),
+    PaddedGraph: ("node_space", "edge_space", "num_nodes", "num_edges"),
+    PaddedText: ("length",),
 }
 # The most numbers in all the arrays and shapes of one value. A ``Box`` counts three times: two bounds and a shape.
 _MOST_NUMBERS = 2**27

@@ -56,6 +56,7 @@ def create_environment(
     lives_as_episodes: bool = False,
     action_bounds: Interval | None = None,
     model_version: Annotated[int, Range(1, LATEST_MODEL_VERSION)] = LATEST_MODEL_VERSION,
+    padded_lengths: Mapping[str, int] | None = None,
 ) -> BatchedEnvironment:
     """A batch of Gymnasium environments.
 
@@ -85,6 +86,9 @@ def create_environment(
             reaches past it. The game goes on, and metrics report its whole score.
         action_bounds: ``(low, high)`` for a ``Box`` action, in place of its infinite bounds. SAC and TD3 need them.
         model_version: that of the run. One that began under an older version keeps the environment that it had.
+        padded_lengths: what the observation's lists, graphs and strings are padded to, by path, as in
+            ``{"observation.jobs": 10}``. By default it is 16 items or nodes, and 64 edges or characters. Training
+            doubles one that proves too short.
     """
     seed = int(torch.randint(2**31, ())) if seed is None else seed
     copying.reseed_arrived(seed)
@@ -126,15 +130,17 @@ def create_environment(
         if not isinstance(found, gym.vector.VectorEnv):
             if action_bounds:
                 raise UserError(f"action_bounds cannot be used with {found}. Put the bounds in its action_spec.")
+            if padded_lengths:
+                raise UserError(f"padded_lengths cannot be used with {found}, whose specs have their own shapes.")
             return finished(found)
-        return finished(_from_vector(factory.finished(found), seed, info_keys))
+        return finished(_from_vector(factory.finished(found), seed, info_keys, padded_lengths))
     if isinstance(found.entry_point, resolve.Factory) and found.entry_point.is_sole:
         count, processes, num_workers = 1, 1, 0
     if found.entry_point == console_games.ENTRY_POINT:  # A process can hold only one emulator.
         processes = num_workers = count
     kwargs, seeds = [kwargs[index % len(kwargs)] for index in range(count)], _seeds(seed, count)
     if found.entry_point is None and processes == 1 and not num_workers:
-        return finished(_from_vector(factory.make_vector(kwargs), seed, info_keys))
+        return finished(_from_vector(factory.make_vector(kwargs), seed, info_keys, padded_lengths))
     edges = [count * index // processes for index in range(processes + 1)]
     is_short = np.diff(np.floor(np.arange(count + 1) * short_episode_share)) > 0  # Spread evenly, and never the first.
     caps = [short_episode_steps if each else None for each in is_short]
@@ -142,7 +148,7 @@ def create_environment(
         (range(low, high), functools.partial(factory.make_shard, kwargs[low:high], seeds[low:high], caps[low:high]))
         for low, high in itertools.pairwise(edges)
     ]
-    env = BatchedEnvironment(shards, step_in_caller=not num_workers)
+    env = BatchedEnvironment(shards, step_in_caller=not num_workers, lengths=padded_lengths)
     env.unreported, env.time_limit = frozenset(is_short.nonzero()[0].tolist()), factory.time_limit
     return finished(env)
 
@@ -175,7 +181,7 @@ def _refuse_short_episodes(share: float, name: str) -> None:
         raise UserError(f"short_episode_share cannot be used with {name}, whose time limit is not ours to set.")
 
 
-def _from_vector(env: Any, seed: int, info_keys: Sequence[str]) -> Any:
+def _from_vector(env: Any, seed: int, info_keys: Sequence[str], lengths: Mapping[str, int] | None) -> Any:
     """Gymnasium's plain lists are seeded as ours are. Of another, only a reset shows whether it works on tensors."""
     seeds = _seeds(seed, env.num_envs)
     is_a_list = type(env.unwrapped) in (gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv)
@@ -187,9 +193,9 @@ def _from_vector(env: Any, seed: int, info_keys: Sequence[str]) -> Any:
         raise
     first = [] if seed_each else nest.flatten(env.first[0])
     if first and isinstance(first[0], torch.Tensor):
-        return TensorBatch(env, first[0].device, seeds[0], info_keys)
+        return TensorBatch(env, first[0].device, seeds[0], info_keys, lengths)
     shard = functools.partial(VectorShard, env, seeds, info_keys, seed_each)
-    return BatchedEnvironment([(range(env.num_envs), shard)], step_in_caller=True)
+    return BatchedEnvironment([(range(env.num_envs), shard)], step_in_caller=True, lengths=lengths)
 
 
 def _seeds(seed: int, count: int) -> list[int]:

@@ -97,6 +97,8 @@ def _array(leaf: Leaf, observation: Any) -> Any:
         given = (key for path, _ in nest.flatten_with_paths(observation) for key in re.split(r"[.\[]", path))
         hint = did_you_mean(str(error.args[0]), given).replace("Did you mean", "Is it misspelt as")
         raise UserError(f"{leaf.name} is missing.{hint}") from None
+    except UserError:
+        raise
     except (IndexError, TypeError, ValueError):
         value = np.array(None)
     if not isinstance(value, Tensor) and value.dtype.kind not in "biuf":

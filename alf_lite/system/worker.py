@@ -23,13 +23,13 @@ from typing import Any, Protocol
 
 import cloudpickle
 
-from alf_lite.errors import UserError, WorkerError, WorkerLostError, message_of
+from alf_lite.errors import TooLongError, UserError, WorkerError, WorkerLostError, message_of
 
 EXIT_SECONDS = 2.0
 #: Whether this process is a worker.
 is_serving = False
 
-#: The class of the error to raise, or ``None``; and its message, or the packed result.
+#: The class of the error to raise, or ``None``; and its message or its arguments, or the packed result.
 Answer = tuple[type[Exception] | None, Any]
 
 
@@ -81,6 +81,8 @@ class WorkerEnd:
             member = getattr(self._served, name)
             result = member(*arguments) if callable(member) else member
             return None, b"" if result is None else pack(result)
+        except TooLongError as error:
+            return TooLongError, (error.problem, error.setting, error.lengths)
         except UserError as error:
             return UserError, message_of(error)
         except Exception:
@@ -111,6 +113,8 @@ class Worker:
 
     def receive(self) -> Any:
         failure, result = self._answer()
+        if failure is TooLongError:
+            raise TooLongError(*result)
         if failure:
             raise failure(result if failure is UserError else f"{self.name} failed:\n{result}")
         return pickle.loads(result) if result else None

@@ -70,8 +70,8 @@ def test_every_fixed_size_space_trains_and_gets_only_its_members(space):
 
 
 @pytest.mark.parametrize("space", [spaces.Sequence(spaces.Discrete(2)), spaces.Graph(spaces.Discrete(2), None)])
-def test_a_variable_size_space_is_refused_by_name(space):
-    with pytest.raises(UserError, match=f"observation.part is a {type(space).__name__}"):
+def test_an_action_of_no_fixed_size_is_refused_by_name(space):
+    with pytest.raises(UserError, match=f"action.part is a {type(space).__name__}"):
         world("Echo", 1, {"space": spaces.Dict({"part": space})})
 
 

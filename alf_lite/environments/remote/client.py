@@ -5,7 +5,7 @@ import logging
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -106,8 +106,8 @@ class RemoteShard(Shard):
                 self._check_specs(server)
             on_failure.pop_all()
 
-    def attach(self, descriptor: int, batch_size: int, env_ids: range) -> None:
-        super().attach(descriptor, batch_size, env_ids)
+    def attach(self, descriptor: int, batch_size: int, env_ids: range, lengths: Mapping[str, int] | None) -> None:
+        super().attach(descriptor, batch_size, env_ids, lengths)
         info = {key: self._arrays.env_info[key] for key in self._served.info_keys}
         self._replies = [wire.step_arrays(self._arrays, info, index) for index in range(len(env_ids))]
 

@@ -7,11 +7,10 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from alf_lite import nest
 from alf_lite.data_structures import StepType
 from alf_lite.environments import boundary
 from alf_lite.environments.boundary import AGENT_INFOS
-from alf_lite.environments.spaces import Leaf, assembler, leaves_of
+from alf_lite.environments.spaces import blank_of
 from alf_lite.errors import UserError
 
 
@@ -59,7 +58,7 @@ class ParallelEnvAdapter(GameAdapter):
         entries: Any = {name: spaces.Dict({"observation": view, **status}) for name, view in views.items()}
         self.observation_space = spaces.Dict(entries)
         self.action_space = spaces.Dict({name: game.action_space(agent) for name, agent in self._agents.items()})
-        self._blanks = {agent: _blank(views[name]) for name, agent in self._agents.items()}
+        self._blanks = {agent: blank_of(views[name]) for name, agent in self._agents.items()}
         self._acting: set[Any] = set()
         # Those whose episodes have ended, though the game still lists them.
         self._done: set[Any] = set()
@@ -104,16 +103,6 @@ class ParallelEnvAdapter(GameAdapter):
                 "present": int(acts or acted),
             }
         return entries
-
-
-def _blank(space: gym.Space[Any]) -> Any:
-    """Zeros, or for an integer space that lacks 0, its nearest member."""
-
-    def blank(leaf: Leaf) -> np.ndarray:
-        zeros = np.zeros((1, *leaf.shape), leaf.dtype)
-        return zeros if leaf.dtype.kind == "f" else leaf.members(zeros)
-
-    return assembler(space)(nest.map_structure(blank, leaves_of(space, "observation")), 0)
 
 
 def is_game_of_turns(observation_spec: Any) -> bool:

@@ -18,6 +18,7 @@ from alf_lite.environments import boundary
 from alf_lite.environments.boundary import is_tensor
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
+from alf_lite.padding import has_no_fixed_size
 
 
 def with_next_step_reset(env: gym.vector.VectorEnv[Any, Any, Any]) -> Any:
@@ -65,7 +66,7 @@ class NextStepReset(gym.vector.VectorWrapper):
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         observation, info = boundary.reset_result(self.env.reset(seed=seed))
-        self._observation, self._ended = copied(observation), None
+        self._observation, self._ended = self._kept(observation), None
         return observation, {**info, LOST_OBSERVATION: 0.0}
 
     def step(self, actions: Any) -> Any:
@@ -73,7 +74,7 @@ class NextStepReset(gym.vector.VectorWrapper):
             return self._start_episodes()
         observation, reward, terminated, truncated, info = boundary.step_result(self.env.step(actions))
         terminated, truncated = self._flags(terminated, "terminated"), self._flags(truncated, "truncated")
-        before, self._observation = self._observation, copied(observation)
+        before, self._observation = self._observation, self._kept(observation)
         ended, info, lost = terminated | truncated, boundary.batch_info(info), 0.0
         if ended.any():
             self._ended, self._reward, self._info = ended, reward, info
@@ -90,9 +91,13 @@ class NextStepReset(gym.vector.VectorWrapper):
         if self.mode is AutoresetMode.DISABLED:
             info = copied(info)
             first, first_info = boundary.reset_result(self.env.reset(options={"reset_mask": copied(ended)}))
-            self._observation, info = _where(ended, first, self._observation), _merged(ended, first_info, info)
+            self._observation = _where(ended, self._kept(first), self._observation)
+            info = _merged(ended, first_info, info)
         reward = _library(self._reward).zeros_like(self._reward)
         return self._observation, reward, ended ^ ended, ended ^ ended, {**info, LOST_OBSERVATION: 0.0}
+
+    def _kept(self, observation: Any) -> Nest:
+        return copied(_in_arrays(self.single_observation_space, observation))
 
     def _flags(self, value: Any, name: str) -> Any:
         if is_tensor(value):
@@ -103,7 +108,7 @@ class NextStepReset(gym.vector.VectorWrapper):
         """The observations in which episodes have just ended, as a batch; or ``None`` if ``info`` lacks them."""
         final = info.get("final_obs", info.get("final_observation"))
         if not (isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object)):
-            return final
+            return None if final is None else _in_arrays(self.single_observation_space, final)
         batch = copied(self._observation)  # Gymnasium lists them one by one, with None for the others.
         for index, one in enumerate(final):
             if one is not None:
@@ -120,6 +125,17 @@ def copied(values: Nest) -> Nest:
         return leaf.clone() if is_tensor(leaf) else leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
     return nest.map_structure(copy_of, values)
+
+
+def _in_arrays(space: Any, batch: Any) -> Nest:
+    """A batch of lists, graphs or strings is a tuple. As an array of objects, it is one leaf like any other."""
+    if not has_no_fixed_size(space):
+        return batch
+    if isinstance(space, gym.spaces.Dict):
+        return {**batch, **{key: _in_arrays(part, batch[key]) for key, part in space.items() if key in batch}}
+    if isinstance(space, gym.spaces.Tuple):
+        return tuple(map(_in_arrays, space, batch))
+    return np.fromiter(copy.deepcopy(batch), object)
 
 
 def _library(value: Any) -> Any:

@@ -5,7 +5,7 @@ import itertools
 import os
 import tempfile
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -85,6 +85,7 @@ class BatchedEnvironment(Batch):
     """Each shard is ``(env_ids, constructor)``. With ``step_in_caller``, the first stays in this process.
 
     Steps pass through an unnamed file of shared memory, which goes with the last process that holds it.
+    ``lengths`` are those that the observation's lists and strings are padded to.
     """
 
     #: The environments whose episodes the metrics leave out.
@@ -92,7 +93,12 @@ class BatchedEnvironment(Batch):
     #: The steps after which ``create_environment`` truncates an episode, if it does.
     time_limit: int | None = None
 
-    def __init__(self, shards: Sequence[tuple[range, Callable[[], Shard]]], step_in_caller: bool) -> None:
+    def __init__(
+        self,
+        shards: Sequence[tuple[range, Callable[[], Shard]]],
+        step_in_caller: bool,
+        lengths: Mapping[str, int] | None = None,
+    ) -> None:
         self._env_ids, self._has_started = [env_ids for env_ids, _ in shards], False
         self._workers: list[ProcessWorker] = []
         self._lives: np.ndarray | None = None
@@ -109,11 +115,11 @@ class BatchedEnvironment(Batch):
             for worker in self._workers:
                 count_as_read(worker.receive())
                 descriptions.append(worker.call("description"))
-            super().__init__(common_description(descriptions), self._env_ids[-1].stop)
+            super().__init__(common_description(descriptions).padded_to(lengths), self._env_ids[-1].stop)
             self.pauses = any(each.pauses for each in descriptions)
             self._arrays = shared_step(self.description, memory, self.batch_size)
             for index, env_ids in enumerate(self._env_ids):
-                self._ask(index, "attach", memory, self.batch_size, env_ids)
+                self._ask(index, "attach", memory, self.batch_size, env_ids, lengths)
             self._finalizer = weakref.finalize(self, resources.pop_all().close)
         self._actions = nest.flatten_with_paths(self._arrays.prev_action, "action")
         shared = self._arrays._replace(env_info=self._arrays.env_info or ())

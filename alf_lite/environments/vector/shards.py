@@ -6,7 +6,7 @@ Nothing here imports torch, so that workers stay small.
 import itertools
 import mmap
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -20,6 +20,7 @@ from alf_lite.environments.spaces import Leaf, RoundingCheck, assembler, leaves_
 from alf_lite.environments.vector import autoreset
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
+from alf_lite.padding import padded
 from alf_lite.system.seeds import seed_generators
 
 Env = gym.Env[Any, Any]
@@ -41,6 +42,9 @@ class Description(NamedTuple):
         """The observation and the action, as nests of ``Leaf``."""
         return leaves_of(self.observation_space, "observation"), leaves_of(self.action_space, "action")
 
+    def padded_to(self, lengths: Mapping[str, int] | None) -> "Description":
+        return self._replace(observation_space=padded(self.observation_space, lengths))
+
 
 def describe(env: Any, info_keys: Sequence[str]) -> Description:
     """Of one environment, or of a vector environment with next-step reset."""
@@ -52,7 +56,7 @@ def describe(env: Any, info_keys: Sequence[str]) -> Description:
 
     is_one, mode = isinstance(env, gym.Env), env.mode if isinstance(env, autoreset.NextStepReset) else None
     return Description(
-        env.observation_space if is_one else env.single_observation_space,
+        padded(env.observation_space if is_one else env.single_observation_space),
         env.action_space if is_one else env.single_action_space,
         getattr(declared("reward_space"), "shape", ()),
         (*info_keys, LOST_OBSERVATION) if mode is gym.vector.AutoresetMode.SAME_STEP else tuple(info_keys),
@@ -93,10 +97,11 @@ class Shard:
     def __init__(self, description: Description, seeds: Sequence[int]) -> None:
         self.description = description
         self._seeds: Sequence[int] | None = seeds
-        self._observation_leaves, self._action_leaves = description.leaves()
 
-    def attach(self, descriptor: int, batch_size: int, env_ids: range) -> None:
-        """From now on, write these environments' part of the ``shared_step``."""
+    def attach(self, descriptor: int, batch_size: int, env_ids: range, lengths: Mapping[str, int] | None) -> None:
+        """From now on, write these environments' part of the ``shared_step``, whose lists have those lengths."""
+        self.description = self.description.padded_to(lengths)
+        self._observation_leaves, self._action_leaves = self.description.leaves()
         whole = shared_step(self.description, descriptor, batch_size)
         self._arrays: TimeStep = nest.map_structure(lambda array: array[env_ids.start : env_ids.stop], whole)
         self._arrays.env_id[:] = env_ids

@@ -25,9 +25,11 @@ from alf_lite.specs import TensorSpec
 class TensorBatch(Batch):
     """Shapes are checked against the declared spaces. Values are not, since that would wait for the device."""
 
-    def __init__(self, env: Any, device: torch.device, seed: int, info_keys: Sequence[str]) -> None:
+    def __init__(
+        self, env: Any, device: torch.device, seed: int, info_keys: Sequence[str], lengths: Mapping[str, int] | None
+    ) -> None:
         self._env, self.device = autoreset.with_next_step_reset(env), device
-        super().__init__(describe(self._env, info_keys), env.num_envs)
+        super().__init__(describe(self._env, info_keys).padded_to(lengths), env.num_envs)
         self._seed: int | None = seed
         self._observations, self._actions = self.description.leaves()
         self._bounds = [devices.moved(spec.bounds(spec.dtype), device) for spec in nest.flatten(self._action_spec)]
