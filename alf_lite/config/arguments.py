@@ -78,6 +78,7 @@ PositiveSchedule = Annotated[Schedule, Range(0, above=True)]
 Interval = Annotated[
     tuple[float, float], Kind("two numbers, the lower one first", lambda pair: len(pair) == 2 and pair[0] < pair[1])
 ]
+TdLoss = Annotated[str, one_of("squared", "huber")]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _ANY_NUMBER = Range()

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import smooth_l1_loss
 
 from alf_lite.data_structures import Experience, LossInfo
 from alf_lite.errors import UserError
 from alf_lite.system.learners import batch_mean
 
-__all__ = ["clipped_surrogate_loss", "masked_mean", "project_onto_support", "standardize"]
+__all__ = ["clipped_surrogate_loss", "masked_mean", "project_onto_support", "standardize", "td_loss"]
 
 
 def clipped_surrogate_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
@@ -21,6 +22,21 @@ def clipped_surrogate_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Ten
         advantage, clip: ``A``, of the ratio's shape, and the clip range.
     """
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+
+
+def td_loss(errors: Tensor, kind: str) -> Tensor:
+    """``e^2`` for each error. Beyond ±1, ``"huber"`` goes on in a straight line, as ``2 |e| - 1``.
+
+    That is twice Huber's function, so the two kinds agree on small errors, and a loss's weight suits both.
+
+    Args:
+        errors, kind: predictions less their targets, and ``"squared"`` or ``"huber"``.
+    """
+    if kind == "huber":
+        return 2 * smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none")
+    if kind != "squared":
+        raise UserError(f"a TD loss is 'squared' or 'huber', not {kind!r}.")
+    return errors.square()
 
 
 def project_onto_support(values: Tensor, probabilities: Tensor, support: Tensor) -> Tensor:

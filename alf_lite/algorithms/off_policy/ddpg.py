@@ -7,13 +7,14 @@ from torch import Tensor, nn
 
 from alf_lite import nest
 from alf_lite.algorithms.off_policy.temporal_difference import ActorAndCriticsState, TemporalDifferenceAlgorithm
-from alf_lite.config.arguments import NonNegative, NonNegativeSchedule, Share, Size, configurable
+from alf_lite.config.arguments import NonNegative, NonNegativeSchedule, Share, Size, TdLoss, configurable
 from alf_lite.context import is_warming_up
 from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.nest import Nest
 from alf_lite.networks import ActionRange, ActorNetwork, CriticNetwork, TargetNetwork, state_spec_of
 from alf_lite.networks.building import NetworkCtor
 from alf_lite.ops.distributions import with_chance
+from alf_lite.ops.losses import td_loss
 from alf_lite.optimizers.from_torch import OptimizerLike
 from alf_lite.schedules import value_of
 from alf_lite.specs import require_continuous
@@ -41,6 +42,7 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
         target_noise, target_noise_clip: added to the target's action, and that noise's limit.
         policy_delay: the actor and the targets move on every so many updates.
         target_update_tau: the share of the way that the targets move.
+        td_error_loss: ``"squared"``, or ``"huber"``, under which a critic's error counts only linearly beyond ±1.
     """
 
     general_conf = "ddpg"
@@ -60,6 +62,7 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
         target_update_tau: Share = 0.005,
         actor_optimizer: OptimizerLike | None = None,
         critic_optimizer: OptimizerLike | None = None,
+        td_error_loss: TdLoss = "squared",
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
@@ -70,7 +73,7 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
         self.target_actor = TargetNetwork(self.actor, target_update_tau, policy_delay)
         self.target_critics = TargetNetwork(self.critics, target_update_tau, policy_delay)
         self.train_state_spec = ActorAndCriticsState(state_spec_of(self.actor), self.critics.state_spec)
-        self.exploration_noise = exploration_noise
+        self.exploration_noise, self.td_error_loss = exploration_noise, td_error_loss
         self.target_noise, self.target_noise_clip = target_noise, target_noise_clip
         self.assign_loss("actor", actor_optimizer, self.actor)
         self.assign_loss("critic", critic_optimizer, self.critics)
@@ -112,7 +115,8 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
     def calc_loss(self, experience: Experience, train_info: DdpgInfo) -> LossInfo:
         q, target, policy_q = train_info
         errors = q - target[..., None]
-        losses = {"critic": errors.square().sum(-1), "actor": -policy_q if isinstance(policy_q, Tensor) else ()}
+        critic = td_loss(errors, self.td_error_loss).sum(-1)
+        losses = {"critic": critic, "actor": -policy_q if isinstance(policy_q, Tensor) else ()}
         return LossInfo(losses, extra={"target": target}, priority=self.priority(experience, errors[..., 0]))
 
     def after_update(self, experience: Experience, train_info: DdpgInfo) -> None:

@@ -4,10 +4,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import smooth_l1_loss
 
 from alf_lite.algorithms.off_policy.temporal_difference import Rows, TemporalDifferenceAlgorithm
-from alf_lite.config.arguments import Interval, Share, ShareSchedule, Size, configurable
+from alf_lite.config.arguments import Interval, Share, ShareSchedule, Size, TdLoss, configurable
 from alf_lite.context import is_warming_up
 from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.errors import UserError
@@ -16,10 +15,11 @@ from alf_lite.networks import QNetwork, TargetNetwork, state_spec_of
 from alf_lite.networks.building import NetworkCtor, key_list
 from alf_lite.networks.heads import ActionMasks, choices_of
 from alf_lite.ops import distributions
-from alf_lite.ops.losses import project_onto_support
+from alf_lite.ops.losses import project_onto_support, td_loss
 from alf_lite.ops.returns import NStepReturn
 from alf_lite.schedules import value_of
 from alf_lite.specs import require_one_choice
+from alf_lite.training.building import refuse_idle
 
 
 class DqnInfo(NamedTuple):
@@ -42,6 +42,8 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
         target_update_period, target_update_tau: every so many updates, the target network moves
             that share of the way.
         q_network_ctor: makes the network of values; ``networks.build_network`` has the contract.
+        td_error_loss: ``"squared"``, or ``"huber"``, under which an error counts only linearly beyond ±1. By default
+            DQN has ``"huber"``, and PQN ``"squared"``.
     """
 
     general_conf = "dqn"
@@ -60,6 +62,7 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
         value_range: Interval = (-10.0, 10.0),
         target_update_period: Size = 100,
         target_update_tau: Share = 1.0,
+        td_error_loss: TdLoss | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
@@ -67,6 +70,9 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
         self._lowest, _ = choices_of(action_spec)
         self._masks = ActionMasks(observation_spec, action_spec)
         self.epsilon, self._double, self._is_distributional = epsilon, double, num_atoms > 1
+        self.td_error_loss = td_error_loss
+        if self._is_distributional and td_error_loss:
+            refuse_idle(self, f"{self.name}.td_error_loss would have no effect with num_atoms above 1. Leave it out.")
         switches = {"dueling": dueling, "noisy": noisy, "num_atoms": self._is_distributional and num_atoms}
         if self._actor_keys and self._critic_keys and key_list(self._actor_keys) != key_list(self._critic_keys):
             raise UserError(f"{self.name} has one network, so its actor and critic observation keys cannot differ.")
@@ -95,7 +101,8 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
         if self._is_distributional:
             loss = error = (torch.xlogy(target, target) - target * prediction.log_softmax(-1)).sum(-1)
         else:
-            loss, error = smooth_l1_loss(prediction, target, reduction="none"), prediction - target
+            error = prediction - target
+            loss = 0.5 * td_loss(error, self.td_error_loss or "huber")
         return LossInfo(loss, extra={"td_error": error}, priority=self.priority(experience, error))
 
     def after_update(self, experience: Experience, train_info: DqnInfo) -> None:

@@ -15,6 +15,7 @@ from alf_lite.nest import Nest
 from alf_lite.networks import QNetwork, run_sequence
 from alf_lite.networks.building import NetworkCtor
 from alf_lite.ops import returns
+from alf_lite.ops.losses import td_loss
 from alf_lite.schedules import value_of
 from alf_lite.sources import BatchSource
 from alf_lite.training.building import refuse_arguments
@@ -70,7 +71,7 @@ class PqnAlgorithm(DqnAlgorithm):
 
     def calc_loss(self, experience: Experience, train_info: DqnInfo) -> LossInfo:
         error = train_info.prediction - train_info.target
-        return LossInfo(0.5 * error.square(), extra={"td_error": error})
+        return LossInfo(0.5 * td_loss(error, self.td_error_loss or "squared"), extra={"td_error": error})
 
     def after_update(self, experience: Experience, train_info: DqnInfo) -> None:
         """There is no target network to move."""

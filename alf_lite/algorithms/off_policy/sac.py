@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from alf_lite import context, nest
 from alf_lite.algorithms.off_policy.temporal_difference import ActorAndCriticsState, Rows, TemporalDifferenceAlgorithm
-from alf_lite.config.arguments import Share, Size, configurable
+from alf_lite.config.arguments import Share, Size, TdLoss, configurable
 from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
@@ -16,6 +16,7 @@ from alf_lite.networks.actors import squashed
 from alf_lite.networks.building import NetworkCtor
 from alf_lite.networks.heads import ActionRange, choices_of
 from alf_lite.ops import distributions, returns
+from alf_lite.ops.losses import td_loss
 from alf_lite.optimizers.from_torch import OptimizerLike
 from alf_lite.schedules import value_of
 from alf_lite.specs import require_continuous
@@ -52,6 +53,7 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         target_update_tau: the share of the way that the target critics move at each update.
         critic_outputs: for a subclass whose critics each give several numbers, which ``value_of_critics`` joins.
         initial_log_alpha: the logarithm of the starting temperature, which is in units of reward for each nat.
+        td_error_loss: ``"squared"``, or ``"huber"``, under which a critic's error counts only linearly beyond ±1.
     """
 
     general_conf = "sac"
@@ -74,6 +76,7 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         critic_optimizer: OptimizerLike | None = None,
         alpha_optimizer: OptimizerLike | None = None,
         critic_outputs: Size | None = None,
+        td_error_loss: TdLoss = "squared",
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
@@ -101,6 +104,7 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
             self.model_version = context.current().model_version
         self._counts_entropy_between = self.bootstrap_rows > 1 and not predates(self, 3)
         self.target_entropy_share, self.use_entropy_reward = target_entropy_share, use_entropy_reward
+        self.td_error_loss = td_error_loss
         self.assign_loss("actor", actor_optimizer, self.actor)
         self.assign_loss("critic", critic_optimizer, self.critics)
         self.assign_loss("alpha", alpha_optimizer, self.log_alpha)
@@ -147,7 +151,8 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
 
     def calc_loss(self, experience: Experience, train_info: SacInfo) -> LossInfo:
         errors = train_info.q - train_info.target[..., None]
-        return self._with_policy_losses(experience, train_info, 0.5 * errors.square().sum(-1), errors[..., 0])
+        critic = 0.5 * td_loss(errors, self.td_error_loss).sum(-1)
+        return self._with_policy_losses(experience, train_info, critic, errors[..., 0])
 
     def after_update(self, experience: Experience, train_info: SacInfo) -> None:
         self.target_critics.soft_update()

@@ -11,13 +11,14 @@ from alf_lite.data_structures import Experience, LossInfo
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.ops.losses import quantile_huber_loss
+from alf_lite.training.building import refuse_arguments
 
 
 @configurable
 class TqcAlgorithm(SacAlgorithm):
     """SAC whose critics learn quantiles of the return, towards all the target critics' quantiles but the highest.
 
-    The actor climbs the mean of all quantiles. Other arguments are ``SacAlgorithm``'s.
+    The actor climbs the mean of all quantiles. Other arguments are ``SacAlgorithm``'s, apart from ``td_error_loss``.
 
     Args:
         observation_spec, action_spec: the nests of specs of one observation and of one action.
@@ -39,6 +40,9 @@ class TqcAlgorithm(SacAlgorithm):
         if dropped_quantiles >= num_quantiles:
             raise UserError(f"TqcAlgorithm.dropped_quantiles must be below num_quantiles, which is {num_quantiles}.")
         super().__init__(observation_spec, action_spec, critic_outputs=num_quantiles, **kwargs)
+        # A binding of SacAlgorithm's own name does not pass through kwargs.
+        given = kwargs if self.td_error_loss == "squared" else ["td_error_loss"]
+        refuse_arguments(self, given, "td_error_loss", because="quantiles have a loss of their own")
         self._kept = (num_quantiles - dropped_quantiles) * len(self.critics.members)
 
     def value_of_critics(self, q: Tensor) -> Tensor:

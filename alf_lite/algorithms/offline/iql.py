@@ -7,12 +7,13 @@ from torch import Tensor, nn
 
 from alf_lite import nest, networks
 from alf_lite.algorithms.off_policy.temporal_difference import TemporalDifferenceAlgorithm
-from alf_lite.config.arguments import NonNegative, Positive, Range, Share, Size, configurable
+from alf_lite.config.arguments import NonNegative, Positive, Range, Share, Size, TdLoss, configurable
 from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.networks.building import NetworkCtor
 from alf_lite.ops import distributions
+from alf_lite.ops.losses import td_loss
 from alf_lite.optimizers.from_torch import OptimizerLike
 from alf_lite.specs import require_continuous
 from alf_lite.system.learners import batch_mean
@@ -44,6 +45,8 @@ class IqlAlgorithm(TemporalDifferenceAlgorithm):
         max_weight: the limit on an action's weight.
         target_update_tau: the share of the way that the target critics move at each update.
         value_network_ctor: makes ``V``, which ``critic_optimizer`` also moves.
+        td_error_loss: ``"squared"``, or ``"huber"``, under which a critic's error counts only linearly beyond ±1.
+            The expectile's loss stays squared.
     """
 
     general_conf = "iql"
@@ -64,6 +67,7 @@ class IqlAlgorithm(TemporalDifferenceAlgorithm):
         actor_optimizer: OptimizerLike | None = None,
         critic_optimizer: OptimizerLike | None = None,
         normalize_advantages: bool = False,
+        td_error_loss: TdLoss = "squared",
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
@@ -76,7 +80,7 @@ class IqlAlgorithm(TemporalDifferenceAlgorithm):
         if not nest.is_empty([*map(networks.state_spec_of, (self.actor, self.critics, self.value))]):
             raise UserError(f"{self.name} needs networks without recurrent state. Use FrameStacker, or TD3+BC.")
         self.expectile, self.inverse_temperature, self.max_weight = expectile, inverse_temperature, max_weight
-        self.normalize_advantages = normalize_advantages
+        self.normalize_advantages, self.td_error_loss = normalize_advantages, td_error_loss
         self.assign_loss("actor", actor_optimizer, self.actor)
         self.assign_loss("critic", critic_optimizer, self.critics)
         self.assign_loss("value", critic_optimizer, self.value)
@@ -106,7 +110,7 @@ class IqlAlgorithm(TemporalDifferenceAlgorithm):
             gain = gain / batch_mean(gain.square(), experience.valid).sqrt().clamp(min=1e-20)
         weight = (self.inverse_temperature * gain).exp().clamp(max=self.max_weight)
         losses = {
-            "critic": errors.square().sum(-1),
+            "critic": td_loss(errors, self.td_error_loss).sum(-1),
             "value": torch.where(advantage > 0, self.expectile, 1 - self.expectile) * advantage.square(),
             "actor": -weight * log_prob,
         }

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from alf_lite import context, nest
 from alf_lite.algorithm import Algorithm
-from alf_lite.config.arguments import NonNegative, Schedule, ShareSchedule, configurable, one_of
+from alf_lite.config.arguments import NonNegative, Schedule, ShareSchedule, TdLoss, configurable, one_of
 from alf_lite.data_structures import ACTION_MASK, AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.nest import Nest
 from alf_lite.networks import ActorDistributionNetwork, ValueNetwork, state_spec_of
@@ -67,7 +67,7 @@ class ActorCriticAlgorithm(Algorithm):
             observation: one key, or a list. By default each reads all of it.
         entropy_regularization: the weight of the policy's entropy, in nats. ``"auto"`` falls from 0.25 to 0 over the
             run for a tabular task, is 0.01 for any other with a discrete action, and else 0.
-        td_loss_weight: the weight of the value's squared error.
+        td_loss_weight, td_error_loss: the weight of the value's loss, and its kind: ``"squared"`` or ``"huber"``.
     """
 
     general_conf = "a2c"
@@ -86,6 +86,7 @@ class ActorCriticAlgorithm(Algorithm):
         normalize_advantages: Normalizing = False,
         actor_observation_keys: Keys = None,
         critic_observation_keys: Keys = None,
+        td_error_loss: TdLoss = "squared",
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
@@ -110,7 +111,8 @@ class ActorCriticAlgorithm(Algorithm):
         chosen = {name: auto[name] for name, value in given.items() if value == "auto"}
         self.gamma, self.td_lambda, self.entropy_regularization = (given | chosen).values()
         self.chosen_settings |= chosen
-        self.normalize_advantages, self.td_loss_weight = normalize_advantages, td_loss_weight
+        self.normalize_advantages = normalize_advantages
+        self.td_loss_weight, self.td_error_loss = td_loss_weight, td_error_loss
 
     def actor_keys(self) -> Sequence[str] | None:
         return self._actor_keys
@@ -159,7 +161,7 @@ class ActorCriticAlgorithm(Algorithm):
     def total_loss(self, train_info: ActorCriticInfo, policy_loss: Tensor, target: Tensor, **extra: Any) -> LossInfo:
         """Add the value and entropy terms, over as many time steps as ``policy_loss`` has."""
         length = policy_loss.shape[0]
-        value_loss = (train_info.value[:length] - target).square()
+        value_loss = losses.td_loss(train_info.value[:length] - target, self.td_error_loss)
         loss = policy_loss.add(value_loss, alpha=self.td_loss_weight)
         if self.entropy_regularization:
             extra["entropy"] = distributions.entropy(train_info.action_distribution)[:length]

@@ -13,7 +13,7 @@ from alf_lite.config.arguments import Count, NonNegative, PositiveSchedule, Size
 from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
-from alf_lite.ops import devices, distributions, tensors
+from alf_lite.ops import devices, distributions, losses, tensors
 from alf_lite.schedules import value_of
 from alf_lite.system.learners import batch_mean, mean_over_learners
 from alf_lite.training.building import refuse_arguments
@@ -63,7 +63,8 @@ class TrpoAlgorithm(ActorCriticAlgorithm):
 
     def calc_loss(self, experience: Experience, train_info: ActorCriticInfo) -> LossInfo:
         _, target = self.advantages_and_returns(experience, train_info.value)
-        return LossInfo((self.evaluate_unroll(experience, policy=False).value[:-1] - target).square())
+        errors = self.evaluate_unroll(experience, policy=False).value[:-1] - target
+        return LossInfo(losses.td_loss(errors, self.td_error_loss))
 
     def update(self, experience: Experience, train_info: ActorCriticInfo, loss_info: LossInfo) -> None:
         # cuDNN's recurrent layers have no second derivative.
