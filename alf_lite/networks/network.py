@@ -116,7 +116,11 @@ class TargetNetwork(nn.Module):
     @property
     def is_due(self) -> bool:
         """Whether the next ``soft_update`` moves it."""
-        return markers.branch(lambda: self._turns.is_due)
+        return self.is_due_every(self._turns.period)
+
+    def is_due_every(self, period: int) -> bool:
+        """Whether the next ``soft_update`` is a ``period``-th one, for what moves at another pace than it does."""
+        return markers.branch(lambda: (self._turns.taken + 1) % period == 0)
 
     def soft_update(self) -> None:
         """Polyak averaging of the weights, if it is due. Buffers are copied."""

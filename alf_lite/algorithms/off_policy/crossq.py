@@ -25,7 +25,7 @@ from alf_lite.training.building import refuse_arguments
 class CrossQAlgorithm(SacAlgorithm):
     """SAC with no target networks. Its critics use batch normalisation, over both steps of each transition at once.
 
-    Other arguments are ``SacAlgorithm``'s, apart from ``target_update_tau``.
+    Other arguments are ``SacAlgorithm``'s, apart from ``target_update_period`` and ``target_update_tau``.
 
     Args:
         observation_spec, action_spec: the nests of specs of one observation and of one action.
@@ -48,7 +48,8 @@ class CrossQAlgorithm(SacAlgorithm):
         super().__init__(observation_spec, action_spec, critic_network_ctor=critic_network_ctor, **kwargs)
         if not nest.is_empty(self.train_state_spec):
             raise UserError(f"{self.name} needs networks without recurrent state. Use SAC or TQC.")
-        refuse_arguments(self, kwargs, "target_update_tau", because="CrossQ has no target networks")
+        of_a_target = "target_update_period", "target_update_tau"
+        refuse_arguments(self, kwargs, *of_a_target, because="CrossQ has no target networks")
         del self.target_critics
         self._turns = Turns(policy_delay)
 

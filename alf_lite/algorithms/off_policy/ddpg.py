@@ -40,8 +40,9 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
         actor_optimizer, critic_optimizer: for those networks; by default they share ``optimizer``.
         exploration_noise: added while collecting.
         target_noise, target_noise_clip: added to the target's action, and that noise's limit.
-        policy_delay: the actor and the targets move on every so many updates.
-        target_update_tau: the share of the way that the targets move.
+        policy_delay: the actor moves on every so many updates.
+        target_update_period, target_update_tau: every so many updates, the targets move that share of the way. By
+            default the period is ``policy_delay``.
         td_error_loss: ``"squared"``, or ``"huber"``, under which a critic's error counts only linearly beyond ±1.
     """
 
@@ -63,6 +64,7 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
         actor_optimizer: OptimizerLike | None = None,
         critic_optimizer: OptimizerLike | None = None,
         td_error_loss: TdLoss = "squared",
+        target_update_period: Size | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
@@ -70,8 +72,9 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
         self.ranges = nn.ModuleList(ActionRange(spec, self.name) for spec in nest.flatten(action_spec))
         self.actor = self.build_actor(actor_network_ctor, "deterministic_actor")
         self.critics = self.build_critics(critic_network_ctor, action_spec, num_critic_replicas)
-        self.target_actor = TargetNetwork(self.actor, target_update_tau, policy_delay)
-        self.target_critics = TargetNetwork(self.critics, target_update_tau, policy_delay)
+        self._policy_delay, period = policy_delay, target_update_period or policy_delay
+        self.target_actor = TargetNetwork(self.actor, target_update_tau, period)
+        self.target_critics = TargetNetwork(self.critics, target_update_tau, period)
         self.train_state_spec = ActorAndCriticsState(state_spec_of(self.actor), self.critics.state_spec)
         self.exploration_noise, self.td_error_loss = exploration_noise, td_error_loss
         self.target_noise, self.target_noise_clip = target_noise, target_noise_clip
@@ -103,7 +106,7 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
             next_action = self._with_noise(next_action, self.target_noise, self.target_noise_clip)
             next_q = later.select(later.run(self.target_critics, state.critics, next_action)).amin(-1)
         policy_q: Any = ()
-        if self.target_actor.is_due:
+        if self.target_actor.is_due_every(self._policy_delay):
             own = now.run(self.actor, state.actor)
             policy_q = self.actor_objective(experience, own, now.run(self.critics.members[0], state.critics[0], own))
         return DdpgInfo(now.run(self.critics, state.critics, action), n_step.reward + n_step.factor * next_q, policy_q)

@@ -50,7 +50,7 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         target_entropy: of the continuous part; by default minus its size.
         target_entropy_share: of the discrete part, as a share of the most that it can have.
         use_entropy_reward: count entropy in the critics' targets, not only in the actor's loss.
-        target_update_tau: the share of the way that the target critics move at each update.
+        target_update_period, target_update_tau: every so many updates, the target critics move that share of the way.
         critic_outputs: for a subclass whose critics each give several numbers, which ``value_of_critics`` joins.
         initial_log_alpha: the logarithm of the starting temperature, which is in units of reward for each nat.
         td_error_loss: ``"squared"``, or ``"huber"``, under which a critic's error counts only linearly beyond ±1.
@@ -77,6 +77,7 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         alpha_optimizer: OptimizerLike | None = None,
         critic_outputs: Size | None = None,
         td_error_loss: TdLoss = "squared",
+        target_update_period: Size = 1,
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
@@ -90,7 +91,7 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         self.actor = self.build_actor(actor_network_ctor, "squashed_actor")
         outputs = {"num_outputs": choices or critic_outputs} if discrete or critic_outputs else {}
         self.critics = self.build_critics(critic_network_ctor, _packed(continuous), num_critic_replicas, **outputs)
-        self.target_critics = TargetNetwork(self.critics, target_update_tau)
+        self.target_critics = TargetNetwork(self.critics, target_update_tau, target_update_period)
         self.log_alpha = nn.Parameter(torch.full((2,), float(initial_log_alpha)))
         self.train_state_spec = ActorAndCriticsState(state_spec_of(self.actor), self.critics.state_spec)
         size = sum(spec.numel for spec in continuous)

@@ -43,7 +43,7 @@ class IqlAlgorithm(TemporalDifferenceAlgorithm):
         inverse_temperature: per unit of advantage. 0 is plain cloning.
         normalize_advantages: make that unit the root mean square of the batch's advantages, and not the reward's.
         max_weight: the limit on an action's weight.
-        target_update_tau: the share of the way that the target critics move at each update.
+        target_update_period, target_update_tau: every so many updates, the target critics move that share of the way.
         value_network_ctor: makes ``V``, which ``critic_optimizer`` also moves.
         td_error_loss: ``"squared"``, or ``"huber"``, under which a critic's error counts only linearly beyond ±1.
             The expectile's loss stays squared.
@@ -68,6 +68,7 @@ class IqlAlgorithm(TemporalDifferenceAlgorithm):
         critic_optimizer: OptimizerLike | None = None,
         normalize_advantages: bool = False,
         td_error_loss: TdLoss = "squared",
+        target_update_period: Size = 1,
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
@@ -75,7 +76,7 @@ class IqlAlgorithm(TemporalDifferenceAlgorithm):
         self.ranges = nn.ModuleList(map(networks.ActionRange, nest.flatten(action_spec)))
         self.actor = self.build_actor(actor_network_ctor, "actor")
         self.critics = self.build_critics(critic_network_ctor, action_spec, num_critic_replicas)
-        self.target_critics = networks.TargetNetwork(self.critics, target_update_tau)
+        self.target_critics = networks.TargetNetwork(self.critics, target_update_tau, target_update_period)
         self.value = self._build(value_network_ctor, "value", observation_spec, keys=self._critic_keys, owner=self)
         if not nest.is_empty([*map(networks.state_spec_of, (self.actor, self.critics, self.value))]):
             raise UserError(f"{self.name} needs networks without recurrent state. Use FrameStacker, or TD3+BC.")
