@@ -18,6 +18,7 @@ from alf_lite.algorithms.offline.cql import CqlAlgorithm
 from alf_lite.algorithms.offline.iql import IqlAlgorithm
 from alf_lite.algorithms.on_policy.actor_critic import ActorCriticAlgorithm
 from alf_lite.algorithms.on_policy.ars import ArsAlgorithm
+from alf_lite.algorithms.on_policy.entropy_target import EntropyTarget
 from alf_lite.algorithms.on_policy.impala import AsyncPPOAlgorithm, ImpalaAlgorithm
 from alf_lite.algorithms.on_policy.policy_gradient import PolicyGradientAlgorithm
 from alf_lite.algorithms.on_policy.ppo import PPOAlgorithm
@@ -39,6 +40,7 @@ __all__ = [
     "CrossQAlgorithm",
     "DdpgAlgorithm",
     "DqnAlgorithm",
+    "EntropyTarget",
     "ICMAlgorithm",
     "ImpalaAlgorithm",
     "IqlAlgorithm",

@@ -199,6 +199,7 @@ def test_every_built_in_algorithm_has_a_case():
     # These need demonstrations, several agents or a search: see test_trajectories, test_multi_agent and test_search.
     apart = {"BehaviorCloningAlgorithm", "MultiAgentAlgorithm", "RandomAlgorithm", "SearchController"}
     apart |= {"SelfPlayAlgorithm"}  # See test_self_play.
+    apart |= {"EntropyTarget"}  # It is no algorithm: see test_entropy_target.
     covered = set().union(*(classes_in(each.ctor) for each in ALGORITHMS.values()))
     assert set(algorithms.__all__) - covered == bases | apart
 

@@ -12,7 +12,7 @@ from tests.building import REPLAY, OffPolicySpy, build, collected, trainer_for, 
 
 CASES = {
     algorithms.PPOAlgorithm: {"kl_target": 1e-4, "adaptive_lr": True},
-    algorithms.ImpalaAlgorithm: {"normalize_advantages": True},
+    algorithms.ImpalaAlgorithm: {"normalize_advantages": True, "target_entropy_share": 1.0},
     algorithms.TrpoAlgorithm: {"cg_iterations": 2, "value_steps": 2},
     algorithms.Agent: {"rl_algorithm_cls": algorithms.PPOAlgorithm, "intrinsic_reward_module": algorithms.RNDAlgorithm},
 }

@@ -5,10 +5,12 @@ import math
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from alf_lite import context, nest
 from alf_lite.algorithm import Algorithm
+from alf_lite.algorithms.on_policy.entropy_target import EntropyTarget
 from alf_lite.config.arguments import NonNegative, Schedule, ShareSchedule, TdLoss, configurable, one_of
 from alf_lite.data_structures import ACTION_MASK, AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.nest import Nest
@@ -68,6 +70,8 @@ class ActorCriticAlgorithm(Algorithm):
         entropy_regularization: the weight of the policy's entropy, in nats. ``"auto"`` falls from 0.25 to 0 over the
             run for a tabular task, is 0.01 for any other with a discrete action, and else 0.
         td_loss_weight, td_error_loss: the weight of the value's loss, and its kind: ``"squared"`` or ``"huber"``.
+        target_entropy, target_entropy_share: ``EntropyTarget`` adds the weight that holds the entropy up at these: in
+            nats as if the bounds were ±1, and for discrete actions as a share of the most, which makes ``"auto"`` 0.
     """
 
     general_conf = "a2c"
@@ -87,6 +91,8 @@ class ActorCriticAlgorithm(Algorithm):
         actor_observation_keys: Keys = None,
         critic_observation_keys: Keys = None,
         td_error_loss: TdLoss = "squared",
+        target_entropy: Schedule | None = None,
+        target_entropy_share: ShareSchedule | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **kwargs)
@@ -107,12 +113,16 @@ class ActorCriticAlgorithm(Algorithm):
         if gamma == "auto" and not is_discrete and predates(self, 3):  # Such a run looks a fifth of its limit ahead.
             limit = getattr(self.env or context.current().env, "time_limit", None) or math.inf
             auto["gamma"] = 1 - 1 / min(max(limit / 5, 20), 100)
+        if target_entropy_share is not None:
+            auto["entropy_regularization"] = 0.0
         given = dict[str, Any](gamma=gamma, td_lambda=td_lambda, entropy_regularization=entropy_regularization)
         chosen = {name: auto[name] for name, value in given.items() if value == "auto"}
         self.gamma, self.td_lambda, self.entropy_regularization = (given | chosen).values()
         self.chosen_settings |= chosen
         self.normalize_advantages = normalize_advantages
         self.td_loss_weight, self.td_error_loss = td_loss_weight, td_error_loss
+        targets = target_entropy, target_entropy_share
+        self.entropy_target = None if targets == (None, None) else EntropyTarget(action_spec, *targets)
 
     def actor_keys(self) -> Sequence[str] | None:
         return self._actor_keys
@@ -166,4 +176,15 @@ class ActorCriticAlgorithm(Algorithm):
         if self.entropy_regularization:
             extra["entropy"] = distributions.entropy(train_info.action_distribution)[:length]
             loss = loss - value_of(self.entropy_regularization) * extra["entropy"]
+        if self.entropy_target:
+            loss = loss - self.entropy_target.bonus(train_info.action_distribution)[:length]
         return LossInfo(loss, extra={"policy_loss": policy_loss, "value_loss": value_loss, **extra})
+
+    @torch.no_grad()
+    def after_train_iter(self, experience: Experience, train_info: Nest = None) -> None:
+        if self.entropy_target:
+            policy = self.evaluate_unroll(experience, value=False).action_distribution
+            self.entropy_target.adapt(policy, experience.valid)
+
+    def describe_training(self) -> dict[str, Any]:
+        return self.entropy_target.describe() if self.entropy_target else {}

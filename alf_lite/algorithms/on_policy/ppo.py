@@ -117,6 +117,7 @@ class PPOAlgorithm(ActorCriticAlgorithm):
 
     @torch.no_grad()
     def after_train_iter(self, experience: Experience, train_info: Nest = None) -> None:
+        super().after_train_iter(experience, train_info)
         if self.kl_target is None:
             return
         policy = self.evaluate_unroll(experience, value=False).action_distribution

@@ -83,6 +83,8 @@ class TrpoAlgorithm(ActorCriticAlgorithm):
             gain = (distributions.log_prob(policy, experience.action) - old_log_prob).exp()[:-1] * advantage
             if self.entropy_regularization:
                 gain = gain + value_of(self.entropy_regularization) * distributions.entropy(policy)[:-1]
+            if self.entropy_target:
+                gain = gain + self.entropy_target.bonus(policy)[:-1]
             kl = distributions.kl_divergence(rollout.action_distribution, policy)
             return batch_mean(gain, experience.valid), batch_mean(kl, experience.valid)
 
