@@ -1,6 +1,7 @@
 """Networks, each called as ``net(inputs, state=())`` and returning ``(output, state)``."""
 
 from alf_lite.networks.actors import ActorDistributionNetwork, ActorNetwork
+from alf_lite.networks.beta_head import BetaProjectionNetwork
 from alf_lite.networks.building import build_network
 from alf_lite.networks.critics import CriticNetwork, QNetwork, ValueNetwork
 from alf_lite.networks.encoding import EmbeddingPreprocessor, EncodingNetwork
@@ -13,6 +14,7 @@ __all__ = [
     "ActionRange",
     "ActorDistributionNetwork",
     "ActorNetwork",
+    "BetaProjectionNetwork",
     "CategoricalProjectionNetwork",
     "CriticNetwork",
     "EmbeddingPreprocessor",

@@ -15,11 +15,13 @@ from alf_lite import nest
 from alf_lite.data_structures import AlgStep
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
+from alf_lite.ops.beta import ScaledBeta
 from alf_lite.ops.tensors import sum_past, take_apart, where
 
 __all__ = [
     "Categorical",
     "DiagonalNormal",
+    "ScaledBeta",
     "SquashedNormal",
     "entropy",
     "epsilon_greedy",
@@ -206,6 +208,8 @@ def epsilon_greedy(distributions: Nest, epsilon: float) -> Nest:
 def tempered(distribution: td.Distribution, temperature: float) -> td.Distribution:
     """Logits are divided by the temperature, and a Gaussian's standard deviation is multiplied by it.
 
+    A ``ScaledBeta``'s concentration is divided by its square, which does about the same.
+
     Args:
         distribution, temperature: one distribution, and a positive number.
     """
@@ -218,7 +222,9 @@ def tempered(distribution: td.Distribution, temperature: float) -> td.Distributi
         return build([torch.where(allowed, leaves[0] / temperature, leaves[0]), *leaves[1:]])
     if isinstance(base, DiagonalNormal | SquashedNormal | td.Normal):
         return build([leaves[0], leaves[1] * temperature, *leaves[2:]])
-    raise UserError(f"a temperature has no meaning for a {type(base).__name__}, only for categoricals and Gaussians.")
+    if isinstance(base, ScaledBeta):
+        return build([leaves[0], leaves[1] / temperature**2, *leaves[2:]])
+    raise UserError(f"a temperature has no meaning for a {type(base).__name__}, only for what the built-in heads give.")
 
 
 def policy_in(step: AlgStep) -> Nest:
@@ -298,7 +304,7 @@ def _mode(distribution: td.Distribution) -> Tensor:
         likeliest = distribution.mixture_distribution.mode
         return modes.take_along_dim(likeliest.reshape(*likeliest.shape, *[1] * (modes.ndim - axis)), axis).squeeze(axis)
     value, base = distribution.mode, getattr(distribution, "base_dist", distribution)
-    if isinstance(base, DiagonalNormal | SquashedNormal | td.Categorical | td.Normal):
+    if isinstance(base, DiagonalNormal | SquashedNormal | ScaledBeta | td.Categorical | td.Normal):
         return value
     # Some have no single mode, such as a fair Bernoulli, and torch reports NaN.
     return torch.where(value.isnan(), distribution.sample(), value)

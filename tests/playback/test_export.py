@@ -12,6 +12,7 @@ from alf_lite.bin import export
 from alf_lite.environments import create_environment
 from alf_lite.playback.onnx import export_onnx
 from tests.building import REPLAY, ROOT, Spy, build, quickly, trained, trainer_for, with_adam, world
+from tests.networks.test_beta_head import BETA_ACTOR
 from tests.worlds import Echo
 
 
@@ -63,6 +64,7 @@ def test_a_recurrent_policy_with_transformers_matches_play(cell):
         (with_adam(algorithms.DqnAlgorithm, noisy=True, dueling=True, num_atoms=5), "Masked"),
         (with_adam(algorithms.SacAlgorithm), "Mixed"),
         (with_adam(algorithms.Td3Algorithm), "Aim"),
+        (with_adam(algorithms.SacAlgorithm, actor_network_ctor=BETA_ACTOR), "Aim"),
     ],
 )
 def test_other_policies_export(ctor, name):
