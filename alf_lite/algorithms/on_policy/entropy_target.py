@@ -89,7 +89,7 @@ class EntropyTarget(nn.Module):
 
     def describe(self) -> dict[str, float]:
         """The weight and the measured entropy of each part that has a target, to log."""
-        numbers = {}
+        numbers: dict[str, Tensor] = {}
         if self.target_entropy is not None:
             numbers |= {"continuous_weight": self.weight[0], "continuous_entropy": self.entropy[0]}
         if self.target_entropy_share is not None:
