@@ -10,35 +10,21 @@ from torch import Tensor
 
 from alf_lite import context, nest
 from alf_lite.algorithm import Algorithm
+from alf_lite.algorithms.on_policy.auto_settings import auto_settings
 from alf_lite.algorithms.on_policy.entropy_target import EntropyTarget
 from alf_lite.config.arguments import NonNegative, Schedule, ShareSchedule, TdLoss, configurable, one_of
-from alf_lite.data_structures import ACTION_MASK, AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.nest import Nest
 from alf_lite.networks import ActorDistributionNetwork, ValueNetwork, state_spec_of
 from alf_lite.networks.adapter import with_mask
 from alf_lite.networks.building import Keys, NetworkCtor, build_network, key_list
 from alf_lite.networks.network import call
 from alf_lite.ops import distributions, losses, returns
-from alf_lite.schedules import LinearScheduler, value_of
+from alf_lite.schedules import value_of
 from alf_lite.training.building import predates
 
 Normalizing = bool | Annotated[str, one_of("discrete")]
 _Auto = Annotated[str, one_of("auto")]
-
-
-def _auto_settings(observation_spec: Nest, action_spec: Nest) -> dict[str, Any]:
-    """What ``"auto"`` stands for."""
-    if not any(spec.is_discrete for spec in nest.flatten(action_spec)):
-        return {"gamma": 0.99, "td_lambda": 0.95, "entropy_regularization": 0.0}
-    if isinstance(observation_spec, dict):
-        observation_spec = [spec for key, spec in observation_spec.items() if key != ACTION_MASK]
-    # The values of a table can be learned exactly, so they can look far and be trusted more; on LunarLander, which is
-    # no table, that does worse. Without the large early bonus, an action that most states punish, such as Taxi's
-    # drop-off, can die out before it is tried where it pays.
-    if all(spec.is_discrete and not spec.shape for spec in nest.flatten([observation_spec, action_spec])):
-        falling = LinearScheduler("percent", [(0, 0.25), (1, 0)])
-        return {"gamma": 0.997, "td_lambda": 0.9, "entropy_regularization": falling}
-    return {"gamma": 0.99, "td_lambda": 0.95, "entropy_regularization": 0.01}
 
 
 class ActorCriticState(NamedTuple):
@@ -109,7 +95,7 @@ class ActorCriticAlgorithm(Algorithm):
         is_discrete = any(spec.is_discrete for spec in nest.flatten(action_spec))
         if normalize_advantages == "discrete":
             self.chosen_settings["normalize_advantages"] = normalize_advantages = is_discrete
-        auto = _auto_settings(observation_spec, action_spec)
+        auto = auto_settings(observation_spec, action_spec)
         if gamma == "auto" and not is_discrete and predates(self, 3):  # Such a run looks a fifth of its limit ahead.
             limit = getattr(self.env or context.current().env, "time_limit", None) or math.inf
             auto["gamma"] = 1 - 1 / min(max(limit / 5, 20), 100)
