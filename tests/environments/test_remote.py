@@ -24,6 +24,7 @@ from alf_lite.environments.remote.server import EnvironmentServer
 from alf_lite.environments.remote.wire import Listener, channel_to
 from alf_lite.errors import WorkerError, message_of
 from tests.building import Spy, build, collected, metrics_of, quickly, start_python, trainer_for, world
+from tests.listing import Errands
 
 ZERO = torch.zeros(1, dtype=torch.int64)
 
@@ -248,3 +249,21 @@ def test_serving_beyond_loopback_needs_a_token_and_grpc_names_its_extra(monkeypa
     monkeypatch.setitem(sys.modules, "grpc", None)
     assert serve_env.main(["--env=CartPole-v1"]) == 2
     assert "pip install '.[remote]'" in capsys.readouterr().err
+
+
+def test_lists_graphs_and_strings_are_served_with_the_servers_lengths():
+    def served(**options):
+        make = functools.partial(create_environment, Errands, env_kwargs={"long_from": 1}, **options)
+        return stack.enter_context(contextlib.closing(EnvironmentServer(make, "127.0.0.1", 0, RemoteOptions()))).address
+
+    with contextlib.ExitStack() as stack:
+        short, long = served(), served(padded_lengths={"observation.jobs": 20})
+        local = create_environment(Errands, env_kwargs={"long_from": 1}, padded_lengths={"observation.jobs": 20})
+        with contextlib.closing(client(long)) as remote:
+            assert remote.observation_spec() == local.observation_spec()
+            assert_close(remote.step(ZERO).observation, local.step(ZERO).observation)
+            assert isinstance(remote.gym_spaces[0]["map"], spaces.Graph)
+        with contextlib.closing(client(short)) as remote, pytest.raises(UserError, match="Start each server with"):
+            remote.step(ZERO)
+        with pytest.raises(UserError, match="other padded_lengths"):
+            client(short, long)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import operator
 import secrets
 import threading
 import time
@@ -180,3 +181,6 @@ class RemoteShard(Shard):
             theirs, ours = getattr(description, field), getattr(self._served, field)
             if theirs != ours:
                 raise UserError(f"{server.name} has the {field} {theirs}, but this run's is {ours}.")
+        shapes = ([leaf.shape for leaf in nest.flatten(each.leaves())] for each in (description, self._served))
+        if operator.ne(*shapes):
+            raise UserError(f"{server.name} has other padded_lengths than this run.")

@@ -13,7 +13,7 @@ from alf_lite.data_structures import TimeStep
 from alf_lite.environments.remote import wire
 from alf_lite.environments.remote.wire import Listener, RemoteOptions
 from alf_lite.environments.vector.batched import BatchedEnvironment
-from alf_lite.errors import UserError, message_of
+from alf_lite.errors import TooLongError, UserError, message_of
 
 _CALLS_AT_ONCE = 8
 # A client that has just closed or died lets go within this time.
@@ -66,6 +66,9 @@ class EnvironmentServer:
                 reply = self._thread.submit(method, request).result()
                 self._options.check_size("the reply", len(reply))
                 return reply
+            except TooLongError as error:
+                remedy = f"Start each server with {error.setting} = {error.lengths}"
+                return context.abort(self._codes.INVALID_ARGUMENT, f"{error.problem}. {remedy}")
             except UserError as error:
                 return context.abort(self._codes.INVALID_ARGUMENT, message_of(error))
             except Exception as error:

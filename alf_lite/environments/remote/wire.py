@@ -26,9 +26,11 @@ from gymnasium import spaces
 from alf_lite import nest
 from alf_lite.config.arguments import NonNegative, Positive, Range, configurable
 from alf_lite.data_structures import MirrorMap, TimeStep
+from alf_lite.environments.spaces import leaves_of
 from alf_lite.environments.vector.shards import Description
 from alf_lite.errors import UserError, WorkerError, import_extra
 from alf_lite.nest import Nest
+from alf_lite.padding import PaddedGraph, PaddedSequence, PaddedText, has_no_fixed_size
 
 SERVICE = "alf_lite.Environment2"
 TOKEN_VARIABLE = "ALF_LITE_TOKEN"
@@ -240,10 +242,10 @@ def step_arrays(step: TimeStep, info: Nest, index: int) -> list[np.ndarray]:
 
 
 def encode_description(description: Description) -> bytes:
-    mirror, (observation, action) = description.mirror_map, map(_encoded_space, description.leaves())
+    mirror = description.mirror_map
     fields = {
-        "observation": observation,
-        "action": action,
+        "observation": _encoded_space(description.observation_space),
+        "action": _encoded_space(description.action_space),
         "reward_shape": description.reward_shape,
         "info_keys": description.info_keys,
         "mirror_map": mirror and [np.asarray(part).tolist() for part in mirror],
@@ -253,7 +255,7 @@ def encode_description(description: Description) -> bytes:
 
 
 def decode_description(message: bytes, options: RemoteOptions) -> Description:
-    """Every leaf becomes a ``Box``, which has the same spec as the space that the server has."""
+    """Every array becomes a ``Box``, which has the same spec as the space that the server has."""
     fields = decode(message)
     with _reading("the description"):
         keys, mirror, fps = fields["info_keys"], fields["mirror_map"], fields["render_fps"]
@@ -265,6 +267,7 @@ def decode_description(message: bytes, options: RemoteOptions) -> Description:
         reward_shape = _shape(fields["reward_shape"])
         observation = _SpaceReader(options, 4 * (2 + math.prod(reward_shape) + len(keys))).read(fields["observation"])
         action = _SpaceReader(options, 0).read(fields["action"])
+        _require(not has_no_fixed_size(action), "an action must have a fixed size")
     return Description(observation, action, reward_shape, tuple(keys), mirror and MirrorMap(*mirror), fps)
 
 
@@ -281,15 +284,25 @@ def decode_frame(message: bytes) -> np.ndarray:
     raise UserError("a frame must be an array of [H, W, 3] bytes.")
 
 
-def _encoded_space(leaves: Nest) -> dict[str, Any]:
-    if isinstance(leaves, dict):
-        if not all(isinstance(key, str) for key in leaves):  # As text, they would sort in another order.
-            raise UserError(f"a served Dict space needs strings as its keys, not {list(leaves)}.")
-        return {"dict": {key: _encoded_space(leaves[key]) for key in sorted(leaves)}}
-    if isinstance(leaves, tuple):
-        return {"tuple": [_encoded_space(part) for part in leaves]}
-    low, high = map(np.asarray, leaves.short_bounds())
-    return {"shape": leaves.shape, "low": low, "high": high}
+def _encoded_space(space: Any) -> dict[str, Any]:
+    """Of a space, or of the nest of ``Leaf`` that one of a fixed size comes to."""
+    if isinstance(space, PaddedSequence):
+        return {"sequence": _encoded_space(space.feature_space), "stack": bool(space.stack), "length": space.length}
+    if isinstance(space, PaddedGraph):
+        edge = None if space.edge_space is None else _encoded_space(space.edge_space)
+        return {"graph": [_encoded_space(space.node_space), edge], "lengths": [space.num_nodes, space.num_edges]}
+    if isinstance(space, PaddedText):
+        return {"string": space.length}
+    if isinstance(space, spaces.Space) and not has_no_fixed_size(space):
+        space = leaves_of(space, "observation")
+    if isinstance(space, dict | spaces.Dict):
+        if not all(isinstance(key, str) for key in space):  # As text, they would sort in another order.
+            raise UserError(f"a served Dict space needs strings as its keys, not {list(space)}.")
+        return {"dict": {key: _encoded_space(space[key]) for key in sorted(space)}}
+    if isinstance(space, tuple | spaces.Tuple):
+        return {"tuple": [_encoded_space(part) for part in space]}
+    low, high = map(np.asarray, space.short_bounds())
+    return {"shape": space.shape, "low": low, "high": high}
 
 
 class _SpaceReader:
@@ -299,22 +312,42 @@ class _SpaceReader:
         self._options, self._size, self._parts = options, size, 0
         options.check_size("a step", size)
 
-    def read(self, node: Any, path: str = "") -> spaces.Space[Any]:
+    def read(self, node: Any, path: str = "", copies: int = 1) -> spaces.Space[Any]:
+        """``copies`` is the length of the list that it is an item of."""
         self._parts += 1
         _require(self._parts <= _MOST_PARTS and len(path) <= _LONGEST_PATH, "a space has too many or too deep parts")
         match node:
             case {"dict": dict(parts)}:
-                return spaces.Dict({key: self.read(part, f"{path}/{key:20}") for key, part in parts.items()})
+                return spaces.Dict({key: self.read(part, f"{path}/{key:20}", copies) for key, part in parts.items()})
             case {"tuple": list(members)}:
-                return spaces.Tuple([self.read(part, f"{path}/{place:20}") for place, part in enumerate(members)])
+                return spaces.Tuple(
+                    [self.read(part, f"{path}/{place:20}", copies) for place, part in enumerate(members)]
+                )
             case {"shape": sizes, "low": np.ndarray() as low, "high": np.ndarray() as high}:
                 _require(low.dtype == high.dtype and low.dtype in _DTYPES, f"a dtype must be one of {_DTYPES}")
                 _require({low.shape, high.shape} <= {(), shape := _shape(sizes)}, "a bound must fit its shape")
-                self._size += math.prod(shape) * low.itemsize
-                self._options.check_size("a step", self._size)
+                self._count(math.prod(shape) * low.itemsize * copies)
                 _require(bool((low <= high).all()), "low must not lie above high")
                 return spaces.Box(np.full(shape, low), np.full(shape, high), shape, low.dtype.type)
-        raise ValueError("a space must be a dict, a tuple, or a shape with its bounds")
+            case {"sequence": item, "stack": bool(stack), "length": length}:
+                return PaddedSequence(self._item(item, path, length, 1), stack, length)
+            case {"graph": [item, edge], "lengths": [nodes, edges]}:
+                edge_space = self._item({"tuple": []} if edge is None else edge, path, edges, 3)
+                return PaddedGraph(self._item(item, path, nodes, 1), None if edge is None else edge_space, nodes, edges)
+            case {"string": length}:
+                self._count(8 * _shape([length])[0])
+                return PaddedText(length)
+        raise ValueError("a space must be a dict, a tuple, a list, a graph, a string, or a shape with its bounds")
+
+    def _item(self, node: Any, path: str, length: Any, integers: int) -> spaces.Space[Any]:
+        """Each place of a list also has that many ``integers``: its flag, and an edge's links."""
+        _require(_shape([length]) > (0,), "a length must be above 0")
+        self._count(8 * integers * length)
+        return self.read(node, f"{path}/{'items':20}", length)
+
+    def _count(self, size: int) -> None:
+        self._size += size
+        self._options.check_size("a step", self._size)
 
 
 def _shape(sizes: Any) -> tuple[int, ...]:
