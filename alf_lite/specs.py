@@ -145,6 +145,13 @@ def zeros(spec: Nest, outer_dims: OuterDims = None, device: torch.device | None 
     return nest.map_structure(lambda leaf: torch.zeros(outer + leaf.shape, dtype=leaf.dtype, device=device), spec)
 
 
+def padding_of(spec: TensorSpec) -> Tensor:
+    """What stands where a list has no item: zeros, or for integers whose bounds leave out 0, the nearest."""
+    return (
+        spec.zeros().clamp(*spec.bounds()) if isinstance(spec, BoundedTensorSpec) and spec.is_discrete else spec.zeros()
+    )
+
+
 def has_bounds(low: Tensor, high: Tensor) -> Tensor:
     """Where both bounds are real ones."""
     return (low > -_NO_BOUND) & (high < _NO_BOUND)

@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from alf_lite import nest, specs
 from alf_lite.compile import markers
 from alf_lite.data_structures import BatchInfo, Experience, StepType
 from alf_lite.errors import UserError
+from alf_lite.nest import Nest
 from alf_lite.ops import devices, tensors
 from alf_lite.ops.sequences import gathered
+from alf_lite.padding import padded_leaves
 from alf_lite.replay.priorities import Priorities
 from alf_lite.system.machine import check_fits
 
@@ -50,6 +53,8 @@ class ReplayBuffer:
         self.trained = slice(history + burn_in, history + burn_in + length)
         size = capacity * num_envs
         self.priorities = None if priority_exponent is None else Priorities(size, priority_exponent, self.device)
+        #: If this is set, steps that were saved with shorter lists and strings than it has are padded as they load.
+        self.observation_spec: Nest = ()
         self._offsets = torch.arange(-history, window, device=self.device)[:, None]
         self._storage: list[Tensor] = []
         self._saved: list[Tensor] = []
@@ -196,10 +201,25 @@ class ReplayBuffer:
 
     def _take_saved(self) -> None:
         saved, self._saved = self._saved, []
-        if saved and [leaf.shape[1:] for leaf in saved] != [leaf.shape[1:] for leaf in self._storage]:
+        if not saved:
+            return
+        spec = dict(nest.flatten_with_paths(self.observation_spec, "observation"))
+        stored = dict(nest.flatten_with_paths(self.stored.observation, "observation"))
+        paddings = {id(stored[path]): specs.padding_of(spec[path]) for path in padded_leaves(self.observation_spec)}
+
+        def fits(leaf: Tensor, filled: Tensor) -> bool:
+            if id(leaf) in paddings:
+                return (
+                    filled.ndim == leaf.ndim and filled.shape[1] <= leaf.shape[1] and filled.shape[2:] == leaf.shape[2:]
+                )
+            return filled.shape[1:] == leaf.shape[1:]
+
+        if len(saved) != len(self._storage) or not all(map(fits, self._storage, saved)):
             raise UserError("the saved replay buffer holds other fields than this conf stores. Restore the old conf.")
-        for leaf, filled in zip(self._storage, saved, strict=False):
-            leaf[: len(filled)] = filled
+        for leaf, filled in zip(self._storage, saved, strict=True):
+            if filled.shape[1:] != leaf.shape[1:]:
+                leaf[: len(filled)] = paddings[id(leaf)]
+            leaf[tuple(map(slice, filled.shape))] = filled
 
     def _read(self, positions: Tensor, env_ids: Tensor) -> Experience:
         return self._build(gathered(self._storage, self.slots(positions, env_ids)))

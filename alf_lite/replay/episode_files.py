@@ -21,6 +21,7 @@ from alf_lite.environments.spaces import code_points, stray_value
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.ops import tensors
+from alf_lite.padding import check_length, padded_leaves
 from alf_lite.specs import BoundedTensorSpec, TensorSpec
 
 #: Version 2 adds arrays that a reader of version 1 would overlook, so only a file that has one of them states it.
@@ -150,20 +151,24 @@ def steps_of(name: str, arrays: OpenEpisode, step_specs: StepSpecs, max_bytes: i
     length = shape[0]
     if math.prod(flags := arrays["terminated"]().shape) != 1 and flags != (length,):
         raise UserError(f"{name} needs one 'terminated', or one for each of its {length} steps, not {flags}.")
+    growing = padded_leaves(observation_spec)
     wanted = {
-        "observation": (observation_spec, (length + 1,)),
+        "observation": (_as_recorded(observation_spec, growing, arrays), (length + 1,)),
         "action": (action_spec, (length,)),
         "reward": (TensorSpec(reward_spec.shape if reward_spec else shape[1:]), (length,)),
         "terminated": (BoundedTensorSpec((), torch.int64, 0, 1), flags),
         **({"discount": (TensorSpec(()), (length,))} if "discount" in arrays else {}),
     }
-    if (size := _checked_size(name, arrays, wanted)) > max_bytes or length > _MAX_STEPS:
+    padding = sum(leaf.numel * leaf.dtype.itemsize for leaf in nest.flatten(observation_spec)) * bool(growing)
+    if (size := _checked_size(name, arrays, wanted) + padding * (length + 1)) > max_bytes or length > _MAX_STEPS:
         raise UserError(
             f"{name} has {length:,} steps and unpacks to {size / 1e9:,.1f} GB. An episode may have {_MAX_STEPS:,} "
             f"steps and, with this memory, {max_bytes / 1e9:,.1f} GB. Split it into shorter ones."
         )
     layout = {root: spec for root, (spec, _) in wanted.items()}
     fields = nest.map_structure_with_paths(lambda path, leaf: _tensor(f"{name}: {path}", arrays[path](), leaf), layout)
+    if growing:
+        fields["observation"] = nest.map_structure(_extended, fields["observation"], observation_spec)
     if "specs" not in arrays:  # Where a file states its bounds, those are compared.
         nest.map_structure(lambda action, spec: _check_units(name, action, spec), fields["action"], action_spec)
 
@@ -181,6 +186,29 @@ def steps_of(name: str, arrays: OpenEpisode, step_specs: StepSpecs, max_bytes: i
         steps = tensors.map_tensors(lambda leaf: leaf[:-1], steps)
     steps.step_type[0], steps.step_type[-1] = StepType.FIRST, StepType.LAST
     return steps
+
+
+def _as_recorded(observation_spec: Nest, growing: Mapping[str, str], arrays: OpenEpisode) -> Nest:
+    """The spec with the lengths that the episode's lists and strings have, which may be shorter."""
+    lengths, leaves = dict[str, int](), []
+    for path, spec in nest.flatten_with_paths(observation_spec, "observation"):
+        if path in growing and path in arrays:
+            array = arrays[path]()
+            if array.dtype.kind == "U" and spec.ndim == 1:
+                check_length(path, array.dtype.itemsize // 4, spec.shape[0])
+            elif len(array.shape) > 1:
+                length = lengths.setdefault(growing[path], array.shape[1])
+                check_length(growing[path], length, spec.shape[0])
+                spec = spec.with_shape((length, *spec.shape[1:]))
+        leaves.append(spec)
+    return nest.pack_sequence_as(observation_spec, leaves)
+
+
+def _extended(steps: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+    if steps.shape[1:] == spec.shape:
+        return steps
+    padding = specs.padding_of(spec)[steps.shape[1] :]
+    return torch.cat([steps, padding.expand(len(steps), *padding.shape)], 1)
 
 
 def _checked_size(name: str, arrays: OpenEpisode, wanted: dict[str, tuple[Nest, tuple[int, ...]]]) -> int:
