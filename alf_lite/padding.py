@@ -41,8 +41,9 @@ class PaddedGraph(spaces.Graph):
         self.num_nodes, self.num_edges = _checked(num_nodes), _checked(num_edges)
 
     def sample(self, *arguments: Any, **options: Any) -> Any:
-        sizes = {"num_nodes": self.num_nodes, "num_edges": None if self.edge_space is None else self.num_edges}
-        return super().sample(*arguments, **sizes | options)
+        options.setdefault("num_nodes", self.num_nodes)
+        options.setdefault("num_edges", None if self.edge_space is None else self.num_edges)
+        return super().sample(*arguments, **options)
 
 
 class PaddedText(Space[str]):
@@ -118,7 +119,7 @@ def check_length(path: str, size: int, length: int) -> None:
 
 def padded_leaves(observation_spec: Nest) -> dict[str, str]:
     """The path of each leaf whose first dimension is a padded length, with the path of its list or string."""
-    named, found = dict(nest.flatten_with_paths(observation_spec, "observation")), {}
+    named, found = dict(nest.flatten_with_paths(observation_spec, "observation")), dict[str, str]()
     for path, spec in named.items():
         if path.endswith(".present"):
             entry = path.removesuffix(".present")

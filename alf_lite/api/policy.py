@@ -14,12 +14,13 @@ from alf_lite.algorithms import Algorithm, MultiAgentAlgorithm, SelfPlayAlgorith
 from alf_lite.data_structures import StepType, TimeStep
 from alf_lite.environments.spaces import blank_of
 from alf_lite.environments.suites.pettingzoo_games import is_parallel_game
-from alf_lite.errors import UserError, did_you_mean
+from alf_lite.errors import TooLongError, UserError, did_you_mean
 from alf_lite.nest import Nest
 from alf_lite.networks.modes import evaluating
 from alf_lite.ops.tensors import reset_state_if_necessary
 from alf_lite.playback.conversion import Conversion, keys_not_needed
 from alf_lite.playback.onnx import RandomSteps, export_onnx
+from alf_lite.storage.stored_specs import StoredSpecs
 from alf_lite.training.rollout import PolicyRunner
 
 # What a copy of a policy takes from its own copy of the algorithm.
@@ -78,10 +79,31 @@ class Policy:
 
     def __call__(self, observation: Any, reward: Any = 0.0, sample: bool = False) -> Any:
         """The most likely action, or with ``sample`` a random one. ``reward`` is what the last action earned."""
-        observation, outer, like = self._conversion.read(observation, self.algorithm.device)
+        try:
+            return self._answer(self._conversion, observation, reward, sample)
+        except TooLongError as error:
+            return self._answer_longer(error, observation, reward, sample)
+
+    def _answer_longer(self, error: TooLongError, observation: Any, reward: Any, sample: bool) -> Any:
+        """Pad this one observation further. Networks that depend on the length then fail on its shape."""
+        lengths, problem = dict(error.lengths), error.problem
+        while True:
+            conversion = Conversion(StoredSpecs.of(self._env).padded_to(lengths), self._unread)
+            try:
+                return self._answer(conversion, observation, reward, sample)
+            except TooLongError as another:
+                lengths |= another.lengths
+            except (RuntimeError, IndexError) as failure:
+                raise UserError(
+                    f"{problem}, and this policy was built for that length. Pass params={{{error.setting!r}: "
+                    f"{lengths}}} to load or, if its weights depend on the length, to train for a new run."
+                ) from failure
+
+    def _answer(self, conversion: Conversion, observation: Any, reward: Any, sample: bool) -> Any:
+        observation, outer, like = conversion.read(observation, self.algorithm.device)
         with torch.no_grad(), self._run.active(stays=False), self._run.bindings.applied(), evaluating(self.algorithm):
             action = self._act(observation, reward, outer[0] if outer else 1, float(sample))
-        return self._conversion.members(action, outer, like)
+        return conversion.members(action, outer, like)
 
     def _act(self, observation: Any, reward: Any, size: int, epsilon_greedy: float) -> Any:
         device = self.algorithm.device

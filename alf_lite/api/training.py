@@ -18,7 +18,7 @@ from alf_lite.config import catalogue, checking, gin_state, reading, record
 from alf_lite.config.conf import Conf, our_configurables, refuse_unused
 from alf_lite.config.parameters import parameters_of
 from alf_lite.config.trainer_config import CONFIG_FILE, RUNS, SEED, TrainerConfig, refuse_training_in, saved_run_at
-from alf_lite.errors import UserError, did_you_mean, message_of
+from alf_lite.errors import TooLongError, UserError, did_you_mean, message_of
 from alf_lite.playback.play import algorithm_for, opened_run
 from alf_lite.storage.checkpointer import Checkpointer
 from alf_lite.storage.migrations import conf_in, stored_conf
@@ -27,6 +27,7 @@ from alf_lite.storage.stored_specs import StoredSpecs
 from alf_lite.storage.weights import conf_file, load_weights
 from alf_lite.system.learners import LearnerGroup, started_by_torchrun
 from alf_lite.system.seeds import ForkedGenerators
+from alf_lite.trainer.growth import Growth, lengthen, stated_lengths
 from alf_lite.trainer.rl_trainer import RLTrainer
 
 Name = str | os.PathLike[str]
@@ -75,9 +76,24 @@ def train(
             whole.bind(f"TrainerConfig.{keyword}", value, f"{keyword}=")
         if env is not None:
             record.bind_environment(whole, env)
-        with prepared(whole, root_dir, seed, _name_for(conf or ""), show_progress=show_progress) as (trainer, on_start):
-            trainer.train(show_progress, on_start)
+        trainer = trained(whole, root_dir, seed, _name_for(conf or ""), show_progress=show_progress)
     return policy_for(trainer.algorithm.eval(), trainer.config.root_dir)
+
+
+def trained(
+    conf: Conf, root_dir: Name | None, seed: int | None, name: str, debug: bool = False, show_progress: bool = True
+) -> RLTrainer:
+    """A conf's trainer, once it has finished. Whenever an observation outgrows its padding, a new one takes over."""
+    growth = Growth(conf)
+    while True:
+        try:
+            with prepared(conf, root_dir, seed, name, debug, show_progress) as (trainer, on_start):
+                root_dir = trainer.config.root_dir
+                if growth.resumes_in(trainer):
+                    trainer.train(show_progress, on_start)
+                    return trainer
+        except TooLongError as error:
+            growth.grow(error)
 
 
 @contextlib.contextmanager
@@ -90,6 +106,8 @@ def prepared(
     before = saved_conf(folder)
     record.refuse_no_task(conf, before)
     record.bind_seed(conf, seed, before)
+    if before and Checkpointer(checkpoint_dir(folder)).has_checkpoint():  # Its replay has the lengths that it grew to.
+        lengthen(conf, stated_lengths(before))
     learners = LearnerGroup(started_by_torchrun())
     folder, seed = learners.gather((folder, conf.get(SEED)))[0]
     conf.bind(SEED, seed)
@@ -197,7 +215,7 @@ def load(
         conf = stored_conf(conf_file(folder, checkpoint), trust=trust)
         bind_params(conf, params or {})
         if specs := StoredSpecs.read(folder, checkpoint):
-            algorithm = algorithm_for(folder, conf, specs, device)
+            algorithm = algorithm_for(folder, conf, specs.padded_to(stated_lengths(conf)), device)
         else:
             with opened_run(folder, conf, device=device) as (_, algorithm):
                 pass

@@ -21,12 +21,13 @@ def main(flags: argparse.Namespace) -> None:
     from alf_lite.playback.onnx import RandomSteps, export_onnx
     from alf_lite.playback.play import algorithm_for, names_its_environment, opened_run
     from alf_lite.storage.weights import conf_file, load_weights
+    from alf_lite.trainer.growth import stated_lengths
 
     conf = command.read_conf([], flags, conf_file(root_dir, flags.checkpoint_step))
     path = flags.out or (Path.cwd() if root_dir.parent == trainer_config.PRETRAINED else root_dir) / "policy.onnx"
     with contextlib.ExitStack() as stack:
         if not names_its_environment(conf) and (stored := RandomSteps.read(root_dir, flags.checkpoint_step)):
-            env: Any = dataclasses.replace(stored, batch_size=1)
+            env: Any = dataclasses.replace(stored.padded_to(stated_lengths(conf)), batch_size=1)
             algorithm, inputs = algorithm_for(root_dir, conf, env, "cpu"), ", on random observations"
         else:
             (env, algorithm), inputs = stack.enter_context(opened_run(root_dir, conf, flags.seed)), ""

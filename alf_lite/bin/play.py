@@ -48,15 +48,14 @@ def main(flags: argparse.Namespace) -> None:
 
     from alf_lite.environments.window import can_open_window
     from alf_lite.metrics import finite
-    from alf_lite.playback.play import opened_run, play
+    from alf_lite.playback.play import play_run
     from alf_lite.playback.video import NO_DISPLAY
     from alf_lite.storage.weights import conf_file
 
     if flags.render and not flags.record_file and not can_open_window():
         raise UserError(NO_DISPLAY)
     conf = command.read_conf([], flags, conf_file(root_dir, flags.checkpoint_step))
-    with opened_run(root_dir, conf, flags.seed, renders=bool(flags.render or flags.record_file)) as (env, algorithm):
-        result = play(root_dir, env, algorithm, **options)
+    result = play_run(root_dir, conf, flags.seed, bool(flags.render or flags.record_file), **options)
     totals = np.reshape(result["returns"], (len(result["returns"]), -1)).sum(axis=1)
     scores = f"return {totals.mean():.1f} ± {totals.std():.1f}, length {np.mean(result['lengths']):.1f}"
     print(f"{len(totals)} episodes of checkpoint {result['checkpoint_step']}: {scores}")

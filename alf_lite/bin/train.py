@@ -34,10 +34,9 @@ def main(flags: argparse.Namespace) -> None:
             conf.bind(SEED, flags.seed)
         return print(*catalogue.settings_in(conf, settings_chosen(conf)), sep="\n")
 
-    from alf_lite.api.training import prepared
+    from alf_lite.api.training import trained
 
-    with prepared(conf, flags.root_dir, flags.seed, [*flags.conf, ""][0], flags.debug) as (trainer, on_start):
-        trainer.train(on_start=on_start)
+    trained(conf, flags.root_dir, flags.seed, [*flags.conf, ""][0], flags.debug)
 
 
 if __name__ == "__main__":

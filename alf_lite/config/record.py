@@ -20,6 +20,7 @@ from alf_lite.config.conf import Conf, in_force
 from alf_lite.config.parameters import parameters_of
 from alf_lite.config.trainer_config import ENV_NAME, SEED, TASK_KEYS, TrainerConfig, given_in_python
 from alf_lite.errors import UserError
+from alf_lite.padding import PADDED_LENGTHS
 
 # Only a new run reads these.
 _OF_THE_START = (SEED, "TrainerConfig.init_from")
@@ -27,6 +28,7 @@ _OF_THE_START = (SEED, "TrainerConfig.init_from")
 _NOT_OF_THE_WEIGHTS = (
     *(f"TrainerConfig.{name}" for name in ("callbacks", "compile", "debug", "device", "num_threads", "replay_device")),
     *("TrainerConfig.root_dir", "TrainerConfig.trust", "create_environment.num_workers", "MlflowLogger", "WandbLogger"),
+    PADDED_LENGTHS,
 )
 # These say where and how a run was started, which may differ the next time.
 _OF_THE_LAUNCH = ("root_dir", "data_parallel", "debug", "trust")

@@ -17,7 +17,7 @@ from alf_lite.config.trainer_config import ENV_NAME, TrainerConfig
 from alf_lite.environments.base import Environment
 from alf_lite.environments.create import make_environment
 from alf_lite.environments.window import can_open_window, has_display
-from alf_lite.errors import UserError
+from alf_lite.errors import TooLongError, UserError
 from alf_lite.metrics import info_name
 from alf_lite.playback.video import NO_DISPLAY, VideoRecorder, WindowViewer
 from alf_lite.replay import TrajectoryWriter
@@ -25,6 +25,7 @@ from alf_lite.storage.stored_specs import StoredSpecs
 from alf_lite.storage.weights import load_weights
 from alf_lite.system.machine import torch_threads
 from alf_lite.system.seeds import derive_seeds, seed_generators
+from alf_lite.trainer.growth import Growth
 from alf_lite.training.building import build_algorithm
 from alf_lite.training.evaluation import run_episodes
 from alf_lite.training.rollout import RolloutStep
@@ -44,6 +45,18 @@ def opened_run(
         with contextlib.closing(make_environment(config, seed=env_seed, batch_size=1, **rendering)) as env:
             seed_generators(own_seed)
             yield env, build_algorithm(config, env)
+
+
+def play_run(root_dir: Path, conf: Conf, seed: int | None, renders: bool, **options: Any) -> dict[str, Any]:
+    """Open a run and ``play`` it. Whenever an observation outgrows its padding, that starts again with more."""
+    growth = Growth(conf)
+    while True:
+        with opened_run(root_dir, conf, seed, renders) as (env, algorithm):
+            growth.check(algorithm)
+            try:
+                return play(root_dir, env, algorithm, **options)
+            except TooLongError as error:
+                growth.grow(error)
 
 
 def settings_chosen(conf: Conf) -> dict[str, Any]:
@@ -146,7 +159,13 @@ def play(
                 time.sleep(sleep_time_per_step)
 
     with viewer or contextlib.nullcontext(), torch_threads(1):
-        episodes = run_episodes(env, algorithm, epsilon_greedy, num_episodes, max_episode_length, num_steps, observe)
+        limits = num_episodes, max_episode_length, num_steps
+        try:
+            episodes = run_episodes(env, algorithm, epsilon_greedy, *limits, observe)
+        except TooLongError:
+            for file in writer.written if writer else ():  # Playing again, with more padding, would write them twice.
+                file.unlink(missing_ok=True)
+            raise
     keys = dict.fromkeys(key for each in episodes for key in each.info)
     infos = {key: [None if np.isnan(got := each.info.get(key, np.nan)) else got for each in episodes] for key in keys}
     returns, lengths = [each.total_reward.tolist() for each in episodes], [each.length for each in episodes]

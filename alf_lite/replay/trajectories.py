@@ -83,6 +83,8 @@ class TrajectoryWriter:
         except OSError as error:
             raise UserError(f"cannot use {folder} as a folder for episodes: {error.strerror}.") from None
         self._numbers = itertools.count(1 + max(_numbered(self._folder), default=-1))
+        #: The files that it has written.
+        self.written: list[Path] = []
 
     def add(self, time_step: TimeStep, policy_step: AlgStep, env_ids: list[int] | None = None) -> None:
         """Take one step of every environment, or of those listed."""
@@ -95,8 +97,10 @@ class TrajectoryWriter:
         arrays: dict[str, Any] = {"format_version": version, **self._specs, **episode}
         for number in self._numbers:
             name = self._folder / f"episode-{number:06d}.npz"
-            with contextlib.suppress(FileExistsError), replacing(name, exist_ok=False) as path, path.open("xb") as file:
-                return np.savez_compressed(file, allow_pickle=False, **arrays)
+            with contextlib.suppress(FileExistsError):
+                with replacing(name, exist_ok=False) as path, path.open("xb") as file:
+                    np.savez_compressed(file, allow_pickle=False, **arrays)
+                return self.written.append(name)
 
 
 def load_trajectories(path: str | os.PathLike[str], observation_spec: Nest, action_spec: Nest) -> Experience:

@@ -2,11 +2,12 @@
 
 import ast
 import copy
+import dataclasses
 import os
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
@@ -19,6 +20,7 @@ from alf_lite.environments.base import Environment, SpecsOnly
 from alf_lite.environments.spaces import leaves_of
 from alf_lite.environments.vector.batched import spec_of
 from alf_lite.errors import UserError
+from alf_lite.padding import padded
 from alf_lite.replay.episode_files import episode_files, specs_in
 from alf_lite.replay.minari_datasets import MinariEpisodes
 from alf_lite.sources.stores import weights_of
@@ -54,6 +56,14 @@ class StoredSpecs(SpecsOnly):
             reason = textwrap.shorten(str(error), 200)
             raise UserError(f"{place} is refused: {reason}. Without it, the specs come from the environment.") from None
         return specs
+
+    def padded_to(self, lengths: Mapping[str, int]) -> Self:
+        """The specs that the same environment has with those ``padded_lengths``."""
+        if not (lengths and self.gym_spaces):
+            return self
+        space = padded(self.gym_spaces[0], lengths)
+        observation = nest.map_structure(spec_of, leaves_of(space, "observation"))
+        return dataclasses.replace(self, observation=observation, gym_spaces=(space, self.gym_spaces[1]))
 
     def _check(self) -> None:
         leaves = [*nest.flatten((self.observation, self.action)), self.reward]

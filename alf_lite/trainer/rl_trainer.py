@@ -54,6 +54,8 @@ class RLTrainer:
     eval_env: TrainingEnvironments | None
     #: ``progress()`` runs from 0 to 1: of this trainer's run or, called on the class, of the current run.
     progress = ProgressMethod()
+    #: Whether the latest iteration's metrics and evaluation were begun and not finished. ``train`` starts with those.
+    owes_report = False
 
     def __init__(self, config: TrainerConfig) -> None:
         refuse_missing()
@@ -90,7 +92,10 @@ class RLTrainer:
         """
         run = self._run
         with self.started(on_start), run.active(), contextlib.ExitStack() as stack:
-            if run.progress >= 1:
+            if self.owes_report:
+                with self._iterating():
+                    self._after_iteration()
+            elif run.progress >= 1:
                 limits = "num_env_steps, num_iterations or max_seconds"
                 return _log.warning("this run has reached its limit. To go on, raise %s.", limits)
             if display := show_progress and self.is_main and ProgressDisplay(run, self.algorithm.get_step_metrics()[0]):
@@ -156,7 +161,7 @@ class RLTrainer:
             stack.callback(setattr, self._loop, "finished", None)
             stack.callback(vars(run).update, deadline=math.inf, stop_requested=False)  # Playing it is in no hurry.
             self._reporter = Reporter(self._loop, self._eval_env, lambda: self._saver.save_early())
-            if run.progress < 1:
+            if run.progress < 1 or self.owes_report:
                 self._start(logger, stack)
             self._restart_clock()
             yield
@@ -270,7 +275,10 @@ class RLTrainer:
                 raise
 
     def _report(self, interrupted: bool = False) -> None:
-        if (self._logger or self._callbacks) and (line := self._started().next_line(interrupted)):
+        self.owes_report = True
+        line = (self._logger or self._callbacks) and self._started().next_line(interrupted)
+        self.owes_report = False
+        if line:
             if self._logger:
                 self._logger.log_metrics(line)
             if self._saver.best:
