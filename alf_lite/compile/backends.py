@@ -76,6 +76,21 @@ def tanh(values: Tensor) -> Tensor:
     return (within * _polynomial(_TANH_P, within * within) / _polynomial(_TANH_Q, within * within)).clamp(-1, 1)
 
 
+def embedding(table: Tensor, indices: Tensor, *options: Any) -> Tensor:
+    """Otherwise the compiler would work out the table and the indices again for each number that it looks up."""
+    return _aten.embedding.default(_stored(table), _stored(indices), *options)
+
+
+def _picking(operation: Any) -> Callable[..., Tensor]:
+    """Frames are picked whole. Otherwise the compiler would work out where each byte lies, one byte at a time."""
+
+    def picked(values: Tensor, *indices: Any) -> Tensor:
+        result = operation(values, *indices)
+        return _stored(result) if values.dtype == torch.uint8 and values.ndim > 2 else result
+
+    return picked
+
+
 def _polynomial(coefficients: Sequence[Any], values: Tensor) -> Any:
     return functools.reduce(lambda total, each: total * values + each, coefficients)
 
@@ -96,6 +111,8 @@ BY_OPERATION: dict[Any, Any] = {
     _aten._foreach_norm.Scalar: lambda tensors, *_: [each.norm() for each in tensors],
     _aten.mm.default: product,
     _aten.addmm.default: product_plus,
+    _aten.embedding.default: embedding,
+    **{operation: _picking(operation) for operation in (_aten.index_select.default, _aten.index.Tensor)},
     _aten.tanh.default: tanh,
     _aten.tanh_.default: lambda values: values.copy_(_stored(tanh(values))),
 }
@@ -121,8 +138,10 @@ def library_of(trace: Trace) -> Path:
 def compile_library(trace: Trace) -> None:
     folder = library_of(trace).parent
     folder.parent.mkdir(parents=True, exist_ok=True)
-    nodes = trace.graph.nodes
-    steps = [(each.name, each.op, str(each.target), fx.map_arg((each.args, each.kwargs), _named)) for each in nodes]
+    steps = [
+        (each.name, each.op, str(each.target), fx.node.map_aggregate((each.args, each.kwargs), _named))
+        for each in trace.graph.nodes
+    ]
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         done = subprocess.run(
             [sys.executable, "-c", f"from {__name__} import _main; _main()"],
@@ -139,8 +158,11 @@ def compile_library(trace: Trace) -> None:
                 raise
 
 
-def _named(node: fx.Node) -> Any:
-    return _Node(node.name)
+def _named(value: Any) -> Any:
+    """A memory format would be pickled as a member of whichever module has imported torch, such as a script."""
+    if isinstance(value, torch.memory_format):
+        return _Node(str(value))
+    return _Node(value.name) if isinstance(value, fx.Node) else value
 
 
 def _main() -> None:
@@ -149,7 +171,8 @@ def _main() -> None:
 
     steps, layouts, threads, scratch = pickle.load(sys.stdin.buffer)
     torch.set_num_threads(threads)
-    graph, nodes = fx.Graph(), dict[_Node, Any]()
+    formats = (each for each in vars(torch).values() if isinstance(each, torch.memory_format))
+    graph, nodes = fx.Graph(), dict[_Node, Any]({_Node(str(each)): each for each in formats})
     for name, kind, target, given in steps:
         if kind == "call_function":
             is_torch = target.startswith("aten.")
