@@ -20,6 +20,7 @@ OuterDims = Sequence[int] | None
 _NO_BOUND = 1e30
 #: An image at least this wide and high gets convolutions by default.
 LARGE_SIDE = 36
+_SMALLEST_GRID = 5
 
 
 class TensorSpec:
@@ -203,6 +204,14 @@ def side_axes(shape: tuple[int, ...], version: int) -> tuple[int, int] | None:
         return None
     last = len(shape) - 1
     return (last - 2, last - 1) if last > 1 and _has_channels_last(shape, version) else (last - 1, last)
+
+
+def image_axes(spec: TensorSpec) -> tuple[int, int] | None:
+    """The axes of the height and the width of a frame or a grid. A small matrix of floats is a table of features."""
+    axes = side_axes(spec.shape, 2)
+    if not axes or min(spec.shape[axis] for axis in axes) < _SMALLEST_GRID:
+        return None
+    return axes if spec.ndim > 2 or spec.is_discrete or is_grey_image(spec) else None
 
 
 def is_grey_image(spec: TensorSpec) -> bool:

@@ -143,7 +143,7 @@ def _check_limits(kind: type[BatchSource], config: TrainerConfig, env: Any) -> N
 
 def _check_sizes(kind: type[BatchSource], algorithm: Trainable, config: TrainerConfig, env: Any) -> None:
     """These are lower bounds: only observations and actions are counted."""
-    specs = nest.flatten((env.observation_spec(), env.action_spec(), env.action_spec()))
+    specs = nest.flatten((algorithm.data_transformer.stored_spec(env.observation_spec()), [env.action_spec()] * 2))
     step_bytes, device = sum(spec.numel * spec.dtype.itemsize for spec in specs), algorithm.device
     if kind in (Replay, WholeBuffer):
         steps = env.batch_size * shards_of(config)[0] * config.replay_buffer_length

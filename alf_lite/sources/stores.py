@@ -59,13 +59,18 @@ class Store:
 
     def _new_buffer(self, width: int, capacity: int, exponent: float | None = None, kind: Any = ReplayBuffer) -> Any:
         window = self._window
-        return kind(width, capacity, window.rows, self._history, self._device, exponent, window.burn_in, window.length)
+        buffer = kind(
+            width, capacity, window.rows, self._history, self._device, exponent, window.burn_in, window.length
+        )
+        buffer.observation_spec = self._transformer.stored_spec(self._env.observation_spec())
+        return buffer
 
     def _draw(self, buffer: ReplayBuffer, count: int) -> Experience:
         batch = buffer.draw(count)
         return self._hindsight.relabel(batch, buffer, self._env, buffer.trained.start) if self._hindsight else batch
 
     def _kept(self, raw: Experience) -> Experience:
+        raw = self._transformer.as_stored(raw)
         return raw if self._config.use_rollout_state else raw._replace(state=())
 
 
@@ -182,7 +187,8 @@ class Episodes(Store):
     def __init__(self, path: str, algorithm: Trainable, config: TrainerConfig, window: Window) -> None:
         super().__init__(algorithm, config, window)
         env = algorithm.env
-        self._read, self._count = episode_reader(path, (env.observation_spec(), env.action_spec(), env.reward_spec()))
+        read, self._count = episode_reader(path, (env.observation_spec(), env.action_spec(), env.reward_spec()))
+        self._read = lambda index: self._transformer.as_stored(read(index))
         step_bytes = sum(leaf[0].nbytes for leaf in nest.flatten(self._read(0)))
         limit = config.dataset_buffer_length or int(SHARE_OF_MEMORY * memory_of(self._device) / step_bytes)
         length, held = 0, list[Experience]()

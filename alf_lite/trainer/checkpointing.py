@@ -31,9 +31,6 @@ _log = logging.getLogger(__name__)
 def resume(loop: TrainingLoop) -> None:
     """Load the newest checkpoint of the run's folder, if it has one."""
     run, root_dir = loop.run, loop.run.config.root_dir
-    for source in loop.algorithm.checkpoint_parts("replay").values():  # The lengths may have grown since it was saved.
-        for buffer in source.shards.buffers if hasattr(source, "shards") else ():
-            buffer.observation_spec = source.env.observation_spec()
     if root_dir:
         refuse_lost_checkpoints(root_dir)
         if (checkpointer := Checkpointer(checkpoint_dir(root_dir), algorithm=loop.algorithm)).has_checkpoint():

@@ -27,6 +27,8 @@ class DataTransformer(nn.Module):
 
     history_length = 0
     learns = False
+    #: Whether replay may keep its output in place of its input. It must then leave its own output as it is.
+    shrinks = False
 
     def __init__(self, observation_spec: Nest = ()) -> None:
         super().__init__()
@@ -77,6 +79,14 @@ class SequentialDataTransformer(DataTransformer):
         for stage in self._stages:
             experience = stage.transform_experience(experience)
         return experience
+
+    def as_stored(self, raw: Experience) -> Experience:
+        """What replay keeps of raw steps."""
+        return self._stages[0].transform(raw) if self._stages and self._stages[0].shrinks else raw
+
+    def stored_spec(self, raw_spec: Nest) -> Nest:
+        """The spec of the observation in those."""
+        return self._stages[0].transformed_observation_spec if self._stages and self._stages[0].shrinks else raw_spec
 
     def observe(self, experience: Experience) -> None:
         for index, stage in enumerate(self._stages):
