@@ -86,7 +86,9 @@ def _check_train_step(algorithm: Algorithm, env: Environment) -> list[str]:
 
 
 def _check_training(algorithm: Algorithm, env: Environment) -> list[str]:
-    idle = {name: (each, each.detach().clone()) for name, each in algorithm.named_parameters() if each.requires_grad}
+    spare = {each for part in algorithm.modules() if getattr(part, "is_spare", False) for each in part.parameters()}
+    trained = ((name, each) for name, each in algorithm.named_parameters() if each.requires_grad and each not in spare)
+    idle = {name: (each, each.detach().clone()) for name, each in trained}
     config = algorithm.config
     assert config is not None
     for _ in range(_DRY_ITERATIONS + Window.of(config, algorithm).rows // config.unroll_length):
