@@ -21,6 +21,7 @@ from .api.training import train as train
 from .callbacks.callback import Callback as Callback
 from .config.arguments import Range as Range
 from .config.arguments import configurable as configurable
+from .config.choices import Choice as Choice
 from .config.conf import Conf as Conf
 from .config.trainer_config import TrainerConfig as TrainerConfig
 from .data_structures import AlgStep as AlgStep

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from alf_lite import context, nest, specs
+from alf_lite.config.choices import Choice
 from alf_lite.config.trainer_config import TrainerConfig
 from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
 from alf_lite.environments.base import Environment, SpecsOnly
@@ -170,6 +171,10 @@ class Algorithm(CopiedForActing):
     def describe_training(self) -> dict[str, Any]:
         """Further numbers for each line of ``metrics.jsonl``."""
         return {}
+
+    def describe_choices(self) -> list[Choice]:
+        """The settings that it has changed by itself while training, for ``choices.gin``."""
+        return [each for child in self.child_algorithms().values() for each in child.describe_choices()]
 
     def check_config(self, config: TrainerConfig) -> None:
         """Before training: refuse settings that it cannot train with. A wrapper hands its child the run's config."""

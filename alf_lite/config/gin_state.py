@@ -95,6 +95,17 @@ def emptied() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def restored() -> Iterator[None]:
+    """Undo, after the block, what has been bound within it."""
+    before = {target: dict(values) for target, values in BOUND.items()}
+    try:
+        yield
+    finally:
+        BOUND.clear()
+        BOUND.update(before)
+
+
+@contextlib.contextmanager
 def reads() -> Iterator[Table]:
     """A table that, after the block, holds what was read within it."""
     before, within = READ.copy(), Table()

@@ -127,6 +127,8 @@ class TrainerConfig(_KnowsWhatWasGiven):
         checkpoint_interval: also keep a checkpoint every so many iterations; 0 is never.
         dataset_buffer_length: recorded episodes with more steps than this stream from disk. 0 chooses by the RAM.
         trust: let the run that is resumed, and any teacher, import the code that they name, whoever wrote them.
+        chooser: a function of this config, the run's ``Conf`` and its environment, which returns further bindings as
+            ``Choice``s. The run records those in its place.
     """
 
     root_dir: str | None
@@ -194,6 +196,7 @@ class TrainerConfig(_KnowsWhatWasGiven):
     checkpoint_interval: Count = 0
     dataset_buffer_length: Count = 0
     trust: bool = False
+    chooser: Callable[..., Any] | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         fields = self.__dataclass_fields__

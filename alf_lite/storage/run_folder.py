@@ -17,6 +17,7 @@ METRICS_FILE = "metrics.jsonl"
 EPISODES_FILE = "episodes.csv"
 SETTINGS_FILE = "settings.json"
 SPECS_FILE = "specs.txt"
+CHOICES_FILE = "choices.gin"
 #: This file lies in the folder of a run that has not saved yet.
 UNSAVED = ".unsaved"
 TRAJECTORIES = "trajectories"
@@ -27,7 +28,7 @@ CHECKPOINT_FOLDERS = ("train/algorithm", "train/best", "train/best/earlier", "tr
 # The folders that a run writes in, and all that it writes, moves or deletes.
 _FOLDERS = ("train", "eval", "train/learners", *CHECKPOINT_FOLDERS, TRAJECTORIES, SET_ASIDE, "wandb")
 _WRITTEN = (
-    *(CONFIG_FILE, SETTINGS_FILE, SPECS_FILE, METRICS_FILE, EPISODES_FILE, UNSAVED),
+    *(CONFIG_FILE, SETTINGS_FILE, SPECS_FILE, CHOICES_FILE, METRICS_FILE, EPISODES_FILE, UNSAVED),
     *("config-until-*.gin", "specs-until-*.txt"),
     *("wandb_run.txt", "mlflow_run.txt", f"{TRAJECTORIES}/episode-*", *EVENT_FILES),
     *(f"{folder}/*" for folder in (*CHECKPOINT_FOLDERS, SET_ASIDE)),

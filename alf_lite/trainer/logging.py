@@ -13,14 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from alf_lite import summary
+from alf_lite.algorithm import Algorithm, run_of
 from alf_lite.callbacks.callback import numbers_in
 from alf_lite.config import record
+from alf_lite.config.choices import Choice, text_of
 from alf_lite.config.trainer_config import CONFIG_FILE
-from alf_lite.context import Run
 from alf_lite.environments.base import Environment
 from alf_lite.metrics import Episode, MetricSet, finite, info_name
 from alf_lite.replay import TrajectoryWriter
-from alf_lite.storage.run_folder import EPISODES_FILE, METRICS_FILE, SETTINGS_FILE, TRAJECTORIES, UNSAVED
+from alf_lite.storage.run_folder import CHOICES_FILE, EPISODES_FILE, METRICS_FILE, SETTINGS_FILE, TRAJECTORIES, UNSAVED
 from alf_lite.storage.stored_specs import StoredSpecs
 from alf_lite.storage.weights import replace_conf, replace_specs
 from alf_lite.system.files import write_atomically
@@ -36,14 +37,18 @@ _NOT_FOR_INFO = "|".join([*_EPISODE_COLUMNS, r"return_\d+", _FORMULA])
 # The counters are TensorBoard's axis, and the learner writes the losses along with its other summaries.
 _COUNTERS, _WRITTEN_BY_THE_LEARNER = ("iteration", "env_steps", "seconds"), ("loss/", "extra/")
 
+_AT_THE_START = "# What this run chose from its environment's spaces and its budget.\n\n"
+_SINCE = "\n# What it has chosen from its own steps, up to its last checkpoint.\n\n"
+
 _log = logging.getLogger(__name__)
 
 
 class RunLogger:
     """A new run records its conf, settings and specs at once. One that resumes keeps the old until it has trained."""
 
-    def __init__(self, root_dir: str, run: Run, settings: dict[str, Any]) -> None:
-        self._root, self._run, self._settings = Path(root_dir), run, settings
+    def __init__(self, root_dir: str, algorithm: Algorithm, settings: dict[str, Any], choices: list[Choice]) -> None:
+        self._root, self._algorithm, self._settings, self._choices = Path(root_dir), algorithm, settings, choices
+        self._run = run = run_of(algorithm)
         self._resumed_at, self._is_recorded, self._eval_writer = run.iteration, False, None
         if not run.iteration:
             (self._root / UNSAVED).touch()
@@ -56,7 +61,17 @@ class RunLogger:
             replace_specs(self._root, StoredSpecs.of(self._run.env).text(), self._resumed_at)
             used = {"settings": self._settings, "versions": record.versions()}
             write_atomically(self._root / SETTINGS_FILE, json.dumps(used, indent=1) + "\n")
+            self._write_choices()
             self._is_recorded = True
+
+    def _write_choices(self) -> None:
+        """A resumed run has the first choices as ordinary bindings, so their reasons come from the file."""
+        path = self._root / CHOICES_FILE
+        before = path.read_text(encoding="utf-8") if path.is_file() else ""
+        if self._choices or before.startswith(_AT_THE_START):
+            first = _AT_THE_START + text_of(self._choices) if self._choices else before.partition(_SINCE)[0]
+            found = self._algorithm.describe_choices()
+            write_atomically(path, first + (_SINCE + text_of(found) if found else ""))
 
     def open(self) -> None:
         """Append to the logs from now on, and switch ``summary`` on."""
@@ -94,6 +109,7 @@ class RunLogger:
     def flush(self) -> None:
         """Before a checkpoint: the folder must hold all that led up to it."""
         self.write_record()
+        self._write_choices()
         for each in filter(None, (self._metrics, self._episodes, self._run.writer, self._eval_writer)):
             each.flush()
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from alf_lite.algorithm import Algorithm
 from alf_lite.callbacks.callback import Callback, checked
-from alf_lite.config import gin_state, record
-from alf_lite.config.conf import refuse_missing
+from alf_lite.config import choices, gin_state, record
+from alf_lite.config.conf import Conf, refuse_missing
 from alf_lite.config.trainer_config import TrainerConfig, anchor_paths, num_collectors
 from alf_lite.environments.access import TrainingEnvironments
 from alf_lite.environments.create import create_environment, has_no_environment, make_environment
@@ -77,7 +77,7 @@ class RLTrainer:
         self._logger: RunLogger | None = None
         self._reporter: Reporter | None = None
         with contextlib.ExitStack() as environments, gin_state.reads() as read:
-            self._build(seed, learners, environments)
+            self._build(conf, seed, learners, environments)
             self._environments = environments.pop_all()
         self._saver = Saver(self.algorithm, None, None, self._on_saved)
         self._run.seed, self._run.conf_text = seed, conf.text()
@@ -156,7 +156,7 @@ class RLTrainer:
                 rewind(Path(folder), run)
             if run.learners.size > 1:
                 join_learners(self._loop)
-            logger = RunLogger(folder, run, self.settings) if folder else None
+            logger = RunLogger(folder, self.algorithm, self.settings, self.choices) if folder else None
             self._loop.finished = []
             stack.callback(setattr, self._loop, "finished", None)
             stack.callback(vars(run).update, deadline=math.inf, stop_requested=False)  # Playing it is in no hurry.
@@ -197,7 +197,7 @@ class RLTrainer:
         """Close the environments of a trainer that will not be started."""
         self._environments.close()
 
-    def _build(self, seed: int, learners: LearnerGroup, environments: contextlib.ExitStack) -> None:
+    def _build(self, conf: Conf, seed: int, learners: LearnerGroup, environments: contextlib.ExitStack) -> None:
         config, count = self.config, num_collectors(self.config)
 
         def made(**options: Any) -> Any:
@@ -208,7 +208,6 @@ class RLTrainer:
         saved = Checkpointer(run_folder.checkpoint_dir(config.root_dir)).steps() if config.root_dir else []
         seeds = derive_seeds(seed, 3 * learners.size, max([0, *saved]))
         train_seed, eval_seed, own_seed = seeds[3 * learners.rank : 3 * learners.rank + 3]
-        self._start_collectors = config.collectors and config.collectors.prepare(config)
         if config.dataset and has_no_environment(config):
             _log.info("no environment is named, so nothing is evaluated.")
             env, self._eval_env = create_environment(SpacesAlone(config.dataset), 1, 0, gym_env_wrappers=()), None
@@ -220,9 +219,14 @@ class RLTrainer:
             check_same_task(env, self._eval_env)
         self.env = TrainingEnvironments(env, bool(config.collectors))
         self.eval_env = None if self._eval_env is None else TrainingEnvironments(self._eval_env, has_collectors=False)
-        seed_generators(own_seed)
-        self.algorithm = build_algorithm(config, env)
-        self._loop = loop_of(self.algorithm).build()
+        #: The bindings that the config's ``chooser`` has made, with their reasons.
+        self.choices = choices.choices_for(config, conf, env)
+        choices.bind_choices(conf, self.choices)
+        with choices.in_force(self.choices, config):
+            self._start_collectors = config.collectors and config.collectors.prepare(config)
+            seed_generators(own_seed)
+            self.algorithm = build_algorithm(config, env)
+            self._loop = loop_of(self.algorithm).build()
         self._run = self._loop.run
         for episodes in filter(None, (config.dataset, None if saved else config.demonstrations)):
             check_actions(episodes, env)
