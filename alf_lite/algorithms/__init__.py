@@ -2,6 +2,11 @@
 
 from alf_lite.algorithm import Algorithm
 from alf_lite.algorithms.curiosity import Agent, ICMAlgorithm, RNDAlgorithm
+from alf_lite.algorithms.default.agent import DefaultAgent
+from alf_lite.algorithms.default.choices import default_choices
+from alf_lite.algorithms.default.exploration import HeldNoise, Novelty
+from alf_lite.algorithms.default.memory import MemoryTraces, history_gain
+from alf_lite.algorithms.default.returns import ReturnTracker
 from alf_lite.algorithms.model_based.muzero import MuZeroAlgorithm
 from alf_lite.algorithms.model_based.tdmpc2 import TdMpc2Algorithm
 from alf_lite.algorithms.multi_agent.parallel import MultiAgentAlgorithm
@@ -39,18 +44,23 @@ __all__ = [
     "CqlAlgorithm",
     "CrossQAlgorithm",
     "DdpgAlgorithm",
+    "DefaultAgent",
     "DqnAlgorithm",
     "EntropyTarget",
+    "HeldNoise",
     "ICMAlgorithm",
     "ImpalaAlgorithm",
     "IqlAlgorithm",
+    "MemoryTraces",
     "MuZeroAlgorithm",
     "MultiAgentAlgorithm",
+    "Novelty",
     "PPOAlgorithm",
     "PolicyGradientAlgorithm",
     "PqnAlgorithm",
     "RNDAlgorithm",
     "RandomAlgorithm",
+    "ReturnTracker",
     "Rows",
     "SacAlgorithm",
     "SearchController",
@@ -63,4 +73,6 @@ __all__ = [
     "TracAlgorithm",
     "TrpoAlgorithm",
     "check_algorithm",
+    "default_choices",
+    "history_gain",
 ]

@@ -15,10 +15,11 @@ from alf_lite import context
 from alf_lite.algorithm import Algorithm
 from alf_lite.api.policy import Policy, policy_for
 from alf_lite.config import catalogue, checking, gin_state, reading, record
+from alf_lite.config.choices import bind_choices
 from alf_lite.config.conf import Conf, our_configurables, refuse_unused
 from alf_lite.config.parameters import parameters_of
 from alf_lite.config.trainer_config import CONFIG_FILE, RUNS, SEED, TrainerConfig, refuse_training_in, saved_run_at
-from alf_lite.errors import TooLongError, UserError, did_you_mean, message_of
+from alf_lite.errors import UserError, did_you_mean, message_of
 from alf_lite.playback.play import algorithm_for, opened_run
 from alf_lite.storage.checkpointer import Checkpointer
 from alf_lite.storage.migrations import conf_in, stored_conf
@@ -36,7 +37,7 @@ _log = logging.getLogger("alf_lite.train")
 
 
 def train(
-    conf: Name | Sequence[Name] | Callable[..., Algorithm] | None,
+    conf: Name | Sequence[Name] | Callable[..., Algorithm] | None = None,
     env: Any = None,
     *,
     root_dir: Name | None = None,
@@ -49,7 +50,8 @@ def train(
 
     Args:
         conf: a conf's name or file, a list of them, or an ``Algorithm`` class. A class starts from the conf that
-            its ``general_conf`` names, if any. ``None`` is the conf that ``root_dir`` holds.
+            its ``general_conf`` names, if any. By default it is the conf that ``root_dir`` holds, and
+            otherwise ``"auto"``, the default agent.
         env: an id, a class, a function that makes an environment, an instance, a vector environment, or a batch
             of our own protocol. By default it is the conf's.
         root_dir: the run folder; by default a new one under ``runs/``.
@@ -65,35 +67,24 @@ def train(
         raise UserError(f"train has no keyword {keyword!r}.{hint}")
     with plain_errors():
         own = dict(params or {})
-        if conf is not None:
-            whole = _conf_for(conf, own)
-        elif root_dir and saved_conf(root_dir):
+        if conf is None and root_dir and saved_conf(root_dir):
             whole = stored_conf(Path(root_dir, CONFIG_FILE).expanduser(), trust=trainer_config.get("trust", False))
+        elif conf is None and env is None:
+            raise UserError("give an env, a conf such as 'ppo_cartpole', or the root_dir of a run to resume.")
         else:
-            raise UserError("give a conf, such as 'ppo', or the root_dir of a run to resume.")
+            whole = _conf_for(reading.DEFAULT_CONF if conf is None else conf, own)
         bind_params(whole, own)
         for keyword, value in trainer_config.items():
             whole.bind(f"TrainerConfig.{keyword}", value, f"{keyword}=")
         if env is not None:
             record.bind_environment(whole, env)
-        trainer = trained(whole, root_dir, seed, _name_for(conf or ""), show_progress=show_progress)
-    return policy_for(trainer.algorithm.eval(), trainer.config.root_dir)
-
-
-def trained(
-    conf: Conf, root_dir: Name | None, seed: int | None, name: str, debug: bool = False, show_progress: bool = True
-) -> RLTrainer:
-    """A conf's trainer, once it has finished. Whenever an observation outgrows its padding, a new one takes over."""
-    growth = Growth(conf)
-    while True:
-        try:
-            with prepared(conf, root_dir, seed, name, debug, show_progress) as (trainer, on_start):
+        growth, name = Growth(whole), _name_for(conf or reading.DEFAULT_CONF)
+        while not growth.is_done:
+            with growth, prepared(whole, root_dir, seed, name, show_progress=show_progress) as (trainer, on_start):
                 root_dir = trainer.config.root_dir
                 if growth.resumes_in(trainer):
                     trainer.train(show_progress, on_start)
-                    return trainer
-        except TooLongError as error:
-            growth.grow(error)
+    return policy_for(trainer.algorithm.eval(), trainer.config.root_dir)
 
 
 @contextlib.contextmanager
@@ -119,6 +110,7 @@ def prepared(
         trainer = RLTrainer(config)
         with contextlib.closing(trainer):
             undecided = refuse_unused(conf)
+            bind_choices(conf, trainer.choices)
 
             def on_start() -> None:
                 if before and Checkpointer(checkpoint_dir(str(config.root_dir))).has_checkpoint():

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from alf_lite.config.conf import Conf
+from alf_lite.config.reading import DEFAULT_CONF
 from alf_lite.config.record import bind_environment
 from alf_lite.config.trainer_config import CONFIG_FILE, RUNS, refuse_training_in, saved_run_at
 from alf_lite.errors import UserError, WorkerError, message_of
@@ -64,11 +65,13 @@ def read_conf(files: Sequence[str | Path], flags: argparse.Namespace, stored: Pa
 
 
 def starting_conf(flags: argparse.Namespace) -> Conf:
-    """That of ``--conf``, or else the one that ``--root_dir`` holds."""
+    """That of ``--conf``, or else the one that ``--root_dir`` holds, or else the default agent's."""
     refuse_training_in(flags.root_dir)
     stored = flags.root_dir and flags.root_dir / CONFIG_FILE
     if not (flags.conf or (stored and stored.is_file())):
-        raise UserError("give a conf, such as --conf ppo, or the --root_dir of a run to resume. See train --list.")
+        if not flags.env:
+            raise UserError("give an --env, a --conf, or the --root_dir of a run to resume. See train --list.")
+        flags.conf = [str(DEFAULT_CONF)]
     conf = read_conf(flags.conf, flags, stored)
     if flags.trust:
         conf.bind("TrainerConfig.trust", True)

@@ -3,7 +3,7 @@
 import argparse
 
 from alf_lite.bin import command
-from alf_lite.config import catalogue
+from alf_lite.config import catalogue, choices
 from alf_lite.config.trainer_config import SEED
 from alf_lite.errors import UserError
 
@@ -32,11 +32,19 @@ def main(flags: argparse.Namespace) -> None:
 
         if flags.seed is not None:
             conf.bind(SEED, flags.seed)
-        return print(*catalogue.settings_in(conf, settings_chosen(conf)), sep="\n")
+        settings, made = settings_chosen(conf)
+        choices.bind_choices(conf, ())
+        return print(*catalogue.settings_in(conf, settings), choices.text_of(made), sep="\n", end="")
 
-    from alf_lite.api.training import trained
+    from alf_lite.api.training import prepared
+    from alf_lite.trainer.growth import Growth
 
-    trained(conf, flags.root_dir, flags.seed, [*flags.conf, ""][0], flags.debug)
+    growth, root_dir = Growth(conf), flags.root_dir
+    while not growth.is_done:
+        with growth, prepared(conf, root_dir, flags.seed, [*flags.conf, ""][0], flags.debug) as (trainer, on_start):
+            root_dir = trainer.config.root_dir
+            if growth.resumes_in(trainer):
+                trainer.train(on_start=on_start)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,8 @@ from gin import config_parser
 from alf_lite.errors import UserError, did_you_mean
 
 PACKAGED = Path(__file__).parent.parent / "confs"
+#: The conf of a run that is given none.
+DEFAULT_CONF = PACKAGED / "algorithms" / "auto.gin"
 GROUPS = ("algorithms", "tasks", "mixins")
 
 _MOST_BYTES, _MOST_FILES, _MOST_DEPTH = 1_000_000, 200, 50

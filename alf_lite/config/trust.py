@@ -30,7 +30,8 @@ _TEXT_PARAMETERS = """
     critic_observation_keys dataset demonstrations desired_goal_field device entropy_regularization experiment fields
     frozen game gamma info_keys init_from keep_best keys last_activation name normalize_advantages optimizer_class
     progress_type project render_mode replay_device reward_rule rnn_cell search_space share_samples strategy td_lambda
-    td_error_loss teacher teacher_observation_key metric mode scheduler search space start
+    td_error_loss teacher teacher_observation_key memory metric mode scheduler search space start
+    num_parallel_environments
 """
 TEXT_PARAMETERS = frozenset(_TEXT_PARAMETERS.split())
 # The keys of these dicts are the names of arguments, policies or parts of an observation.

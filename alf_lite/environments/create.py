@@ -14,7 +14,7 @@ import torch
 from gymnasium.envs.registration import EnvSpec
 
 from alf_lite import nest
-from alf_lite.config.arguments import Count, Interval, Range, Size, configurable
+from alf_lite.config.arguments import Count, Interval, Range, Size, configurable, one_of
 from alf_lite.config.trainer_config import LATEST_MODEL_VERSION, TrainerConfig
 from alf_lite.context import model_version_of
 from alf_lite.environments import boundary, resolve
@@ -32,14 +32,14 @@ from alf_lite.system import copying
 from alf_lite.system.machine import available_cores
 from alf_lite.system.seeds import derive_seeds
 
-_MOST_ENVIRONMENTS = 65_536
+_USUAL_ENVIRONMENTS, _MOST_ENVIRONMENTS = 8, 65_536
 _MOST_WORKERS = 512
 
 
 @configurable
 def create_environment(
     env_name: Any = None,
-    num_parallel_environments: Annotated[int, Range(1, _MOST_ENVIRONMENTS)] = 1,
+    num_parallel_environments: Annotated[int, Range(1, _MOST_ENVIRONMENTS)] | Annotated[str, one_of("auto")] = 1,
     num_workers: Count | None = 0,
     env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
     max_episode_steps: Count | None = None,
@@ -56,7 +56,7 @@ def create_environment(
     lives_as_episodes: bool = False,
     action_bounds: Interval | None = None,
     model_version: Annotated[int, Range(1, LATEST_MODEL_VERSION)] = LATEST_MODEL_VERSION,
-    padded_lengths: Mapping[str, int] | None = None,
+    padded_lengths: Mapping[str, Size] | None = None,
 ) -> BatchedEnvironment:
     """A batch of Gymnasium environments.
 
@@ -64,7 +64,7 @@ def create_environment(
         env_name: any Gymnasium id, or ``module:Id`` to import ``module`` first; a class or function that makes an
             environment, or its ``module:name``; or an instance, which is copied. A vector environment that is
             already made, or a batch of our own protocol, keeps its own size. ``None`` is for a run on a dataset alone.
-        num_parallel_environments: the size of the batch.
+        num_parallel_environments: the size of the batch. ``"auto"`` is 8, or 1 for an instance that cannot be copied.
         num_workers: processes that share the environments. 0 keeps them in the caller's;
             ``None`` uses one process a core, the caller's among them.
         env_kwargs: the constructor's arguments: one dict, or one for each environment.
@@ -107,8 +107,8 @@ def create_environment(
     if env_name is None:
         other = "list eval_addresses for evaluation and play" if addresses else "train on a dataset"
         raise UserError(f"no environment is named. Give one as env= or with --env, or {other}.")
-    count = num_parallel_environments
     kwargs = [env_kwargs or {}] if isinstance(env_kwargs, Mapping | None) else list(env_kwargs)
+    count = _usual_count(env_name, kwargs) if isinstance(num_parallel_environments, str) else num_parallel_environments
     if not isinstance(env_kwargs, Mapping | None) and len(kwargs) != count:
         raise UserError(f"env_kwargs lists {len(kwargs)} dicts for {count} environments.")
     if batch_size:
@@ -163,6 +163,13 @@ def has_no_environment(config: TrainerConfig) -> bool:
     """Whether the conf names no environment, and nothing else gives one."""
     bound = gin.get_bindings(create_environment, resolve_references=False)
     return config.environment_ctor is None and bound.get("env_name") is None and not bound.get("addresses")
+
+
+def _usual_count(given: Any, kwargs: Sequence[Any]) -> int:
+    if len(kwargs) > 1:
+        return len(kwargs)
+    is_instance = hasattr(given, "step") and not isinstance(given, type)
+    return 1 if is_instance and copying.why_not_copyable(given) else _USUAL_ENVIRONMENTS
 
 
 def _finished(checks_rounding: bool, counts_lives: bool, env: Any) -> Any:

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from alf_lite.algorithm import Algorithm
-from alf_lite.config import record, values
+from alf_lite.config import choices, record, values
 from alf_lite.config.arguments import Count, NonNegative, Share, checking_arguments, only_warning
+from alf_lite.config.choices import Choice
 from alf_lite.config.conf import Conf, bindings_of
 from alf_lite.config.trainer_config import ENV_NAME, TrainerConfig
 from alf_lite.environments.base import Environment
@@ -51,21 +52,20 @@ def play_run(root_dir: Path, conf: Conf, seed: int | None, renders: bool, **opti
     """Open a run and ``play`` it. Whenever an observation outgrows its padding, that starts again with more."""
     growth = Growth(conf)
     while True:
-        with opened_run(root_dir, conf, seed, renders) as (env, algorithm):
+        with growth, opened_run(root_dir, conf, seed, renders) as (env, algorithm):
             growth.check(algorithm)
-            try:
-                return play(root_dir, env, algorithm, **options)
-            except TooLongError as error:
-                growth.grow(error)
+            return play(root_dir, env, algorithm, **options)
 
 
-def settings_chosen(conf: Conf) -> dict[str, Any]:
-    """What the algorithm makes of each ``'auto'`` on the conf's environment, if it names one."""
+def settings_chosen(conf: Conf) -> tuple[dict[str, Any], list[Choice]]:
+    """On the conf's environment, if it names one: what the algorithm makes of each ``'auto'``, and the choices."""
     has_auto = any(each.value == "auto" and each.selector != "TrainerConfig" for each in bindings_of(conf))
-    if not (has_auto and conf.get(ENV_NAME)):
-        return {}
-    with opened_run(None, conf, seed=0, device="cpu") as (_, algorithm):
-        return record.chosen_by(algorithm)
+    if not ((has_auto or conf.get(choices.CHOOSER)) and conf.get(ENV_NAME)):
+        return {}, []
+    with _config_for_acting(None, conf, "cpu") as config, contextlib.closing(make_environment(config, seed=0)) as env:
+        made = choices.choices_for(config, conf, env)
+        with choices.in_force(made, config):
+            return record.chosen_by(build_algorithm(config, env)), made
 
 
 def names_its_environment(conf: Conf) -> bool:

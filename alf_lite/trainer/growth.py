@@ -41,15 +41,26 @@ def lengthen(conf: Conf, lengths: Mapping[str, Any]) -> bool:
 
 
 class Growth:
-    """Follows the attempts to use one conf. Each builds anew, and one that meets a ``TooLongError`` hands it in."""
+    """Follows the attempts to use one conf. Each builds anew, within ``with growth``, until ``is_done``."""
 
     def __init__(self, conf: Conf) -> None:
         self._conf, self._problem = conf, ""
         self._shapes: dict[str, Any] | None = None
         self._trainer: RLTrainer | None = None
-        self._has_updated = self._owes_report = self._has_stopped = False
+        self._has_updated = self._owes_report = self._has_stopped = self._starts_afresh = False
+        self.is_done = False
 
-    def grow(self, error: TooLongError) -> None:
+    def __enter__(self) -> None:
+        self._starts_afresh = False
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        """A ``TooLongError`` ends only the attempt."""
+        if isinstance(error, TooLongError):
+            self._grow(error)
+        self.is_done = error is None and not self._starts_afresh
+        return isinstance(error, TooLongError)
+
+    def _grow(self, error: TooLongError) -> None:
         """Raises the error again where another attempt cannot help."""
         if trainer := self._trainer:
             run, self._trainer = run_of(trainer.algorithm), None
@@ -73,7 +84,7 @@ class Growth:
         if self._has_other_weights(trainer.algorithm):
             if self._has_updated:
                 raise self._refusal(trainer.algorithm)
-            self._owes_report = self._has_stopped = False
+            self._owes_report, self._has_stopped, self._starts_afresh = False, False, True
             with run_folder.locked(folder := str(trainer.config.root_dir)):
                 Path(folder, run_folder.UNSAVED).touch()
                 rewind(Path(folder), run_of(trainer.algorithm))  # It has not resumed, so it is at iteration 0.

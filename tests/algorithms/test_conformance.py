@@ -169,6 +169,7 @@ ALGORITHMS = {
         **SMALL_MODEL,
         **TD,
     ),
+    "default": case(algorithms.DefaultAgent, ANY, OFF_POLICY, fc_layer_params=(32,), epsilon=0.3, novelty=0.0, **TD),
     "muzero": case(
         algorithms.MuZeroAlgorithm, "discrete", OFF_POLICY, num_simulations=3, n_step=4, gamma=0.9, **SMALL_MODEL
     ),
@@ -200,6 +201,7 @@ def test_every_built_in_algorithm_has_a_case():
     apart = {"BehaviorCloningAlgorithm", "MultiAgentAlgorithm", "RandomAlgorithm", "SearchController"}
     apart |= {"SelfPlayAlgorithm"}  # See test_self_play.
     apart |= {"EntropyTarget"}  # It is no algorithm: see test_entropy_target.
+    apart |= {"HeldNoise", "MemoryTraces", "Novelty", "ReturnTracker", "default_choices", "history_gain"}
     covered = set().union(*(classes_in(each.ctor) for each in ALGORITHMS.values()))
     assert set(algorithms.__all__) - covered == bases | apart
 

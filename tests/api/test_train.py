@@ -181,7 +181,7 @@ def test_a_users_configurable_wins_over_ours_of_the_same_name(monkeypatch):
         ({"gamma": 0.9}, r"params=\{'\w+\.gamma'"),
         ({"conf": "pop"}, "no conf 'pop'.*Did you mean 'ppo'"),
         ({"conf": Bandit}, "An environment goes in env="),
-        ({"conf": None}, "give a conf"),
+        ({"conf": None, "env": None}, "give an env"),
         ({"conf": []}, "conf must be"),
         ({"params": {"PPOAlgorithm.gama": 0.9}}, "no parameter 'gama'. Did you mean 'gamma'"),
         ({"params": {"PPOAlgoritm.gamma": 0.9}}, "Did you mean 'PPOAlgorithm'"),

@@ -96,7 +96,7 @@ def test_a_binding_that_only_a_worker_reads_counts_as_used(capsys):
 @pytest.mark.parametrize(
     ("main", "flags", "message"),
     [
-        (train.main, [], "give a conf"),
+        (train.main, [], "give an --env"),
         (train.main, ["--conf=ppo_cartpol"], "Did you mean 'ppo_cartpole'?"),
         (train.main, ["--conf=ppo", "--env=Nothing-v0"], "unknown environment"),
         (train.main, ["--conf=dqn", "--env=Pendulum-v1"], "needs one discrete action"),

@@ -40,7 +40,7 @@ def test_the_settings_that_are_shown_are_the_same_conf_with_meanings_and_default
     assert main(["train", "--conf=ppo_humanoid", "--seed=1", "--conf_param=rate=3", "--show"]) == 0
     Path("shown.gin").write_text(shown := capsys.readouterr().out)
     assert Conf("shown.gin").changes_from(Conf("ppo_humanoid", ["TrainerConfig.random_seed=1", "rate=3"])) == []
-    assert "# PPOAlgorithm.td_loss_weight: by default 0.5\n#     the weight of the value's squared error." in shown
+    assert "# PPOAlgorithm.td_loss_weight: by default 0.5\n#     the weight of the value's loss, and its" in shown
     assert not Path("runs").exists()
 
 

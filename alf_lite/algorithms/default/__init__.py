@@ -1,0 +1,1 @@
+"""The default agent, and the parts that it is made of."""
