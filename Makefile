@@ -5,7 +5,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
 DEMO_SECONDS ?= 90
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup test test-slow mutate lint docs demo benchmark benchmark-gpu test-mjlab benchmark-mjlab
+.PHONY: setup test test-slow mutate lint docs demo scorecard benchmark benchmark-gpu test-mjlab benchmark-mjlab
 
 setup: $(VENV)/.installed
 
@@ -40,6 +40,20 @@ demo: setup
 	$(BIN)/python -m alf_lite.bin.train --conf confs/ppo_humanoid.gin --conf_param TrainerConfig.max_seconds=$(DEMO_SECONDS)
 	$(BIN)/python -m alf_lite.bin.play --num_episodes=5 --record_file=demo_trained.mp4
 	$(BIN)/python -m alf_lite.bin.play --root_dir pretrained:ppo_humanoid --num_episodes=1 --render_prediction --record_file=demo_pretrained.mp4
+
+# The tasks' own packages would move our pins, so they come without their dependencies, in an environment of its own.
+SCORECARD := .venv-scorecard/bin/python
+.venv-scorecard/.installed: setup.py
+	$(PYTHON) -m venv .venv-scorecard
+	$(SCORECARD) -m pip install --quiet --no-compile torch==2.13.0
+	$(SCORECARD) -m pip install --quiet --no-compile --editable '.[mujoco,goals]' seaborn tqdm requests pyparsing
+	$(SCORECARD) -m pip install --quiet --no-compile --no-deps box2d minigrid minatar popgym vizdoom shimmy \
+		dm-control dm-env dm-tree labmaze lxml wrapt attrs mazelib cython
+	$(SCORECARD) -c 'import alf_lite.api.training, torch._inductor.compile_fx, torch.utils.tensorboard'
+	touch $@
+
+scorecard: .venv-scorecard/.installed
+	$(SCORECARD) -m benchmarks.scorecard $(ARGS)
 
 benchmark: setup
 	$(BIN)/python -m pip install --quiet --no-compile --editable '.[benchmark]'

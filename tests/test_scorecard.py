@@ -1,0 +1,29 @@
+import json
+
+import numpy as np
+import pytest
+
+from benchmarks import scorecard
+from benchmarks.scorecard_tasks import Task
+
+
+def test_the_results_page_has_the_tables_of_the_kept_results():
+    page = scorecard.PAGE.read_text()
+    assert scorecard.page_with_tables() == page and scorecard.table_of(scorecard.LISTED) in page
+
+
+def test_the_interquartile_mean_leaves_out_both_ends_and_its_interval_resamples_within_tasks():
+    assert scorecard.interquartile_mean(np.array([9, 1, 2, 3, -50, 4, 100, 0])) == 2.5
+    assert scorecard.interval_of([[1, 1, 1], [3, 3, 3]]) == (2, 2)
+    assert scorecard.interval_of([[0, 1]]) == (0, 1)
+
+
+def test_a_run_is_kept_and_its_share_is_measured_from_random_play(monkeypatch, tmp_path):
+    monkeypatch.setattr(scorecard, "RESULTS", tmp_path)
+    task = Task("tests.worlds:Bandit", 60, 1, 0.9, "a guess", episodes=200)
+    scorecard.measure(task, 2002)
+    random = json.loads(scorecard.result_file(task, "random").read_text())["score"]
+    (result,) = scorecard.results_of(task).values()
+    assert random == pytest.approx(1 / 3, abs=0.1) and result["core_minutes"] > 0
+    assert random + result["share"] * (0.9 - random) == pytest.approx(result["score"])
+    assert "Of these 3 runs, 1 have been made" in scorecard.summary_of([task]) and "| …; " in scorecard.table_of([task])
