@@ -25,6 +25,7 @@ nav:
   - Home: index.md
   - tutorial.md
   - Everyday use:
+      - default-agent.md
       - concepts.md
       - python.md
       - confs.md

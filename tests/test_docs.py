@@ -147,7 +147,8 @@ def test_the_reference_gives_inherited_parameters_their_nearest_default_and_thei
 
 
 @pytest.mark.slow
-def test_the_tutorial_runs_as_written_and_both_of_its_policies_learn():
+def test_the_tutorial_runs_as_written_and_both_of_its_policies_learn(monkeypatch):
+    monkeypatch.setattr("secrets.randbelow", lambda _: 0)  # Its runs draw their seeds.
     for arguments in commands_in(PAGES["tutorial"]):
         assert command.main(arguments) == 0
     assert Path("pole.mp4").exists() and Path("humanoid.mp4").exists() and metrics_of("runs/pole")[-1]["return"] > 100
