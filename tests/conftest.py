@@ -1,4 +1,5 @@
 import gc
+import os
 import sys
 
 import gin
@@ -12,6 +13,8 @@ from alf_lite.system.seeds import seed_generators
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("quick")
 torch.set_num_threads(1)
+# As ``import_grpc`` does, since a test may import gRPC before that runs.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 
 def pytest_collectstart():

@@ -17,8 +17,8 @@ from alf_lite.config.trainer_config import TrainerConfig
 from alf_lite.distributed.worker import CollectorProcess, config_for_a_collector
 from alf_lite.environments.access import Request
 from alf_lite.environments.remote import wire
-from alf_lite.environments.remote.wire import Listener, RemoteOptions, decode, encode
-from alf_lite.errors import UserError, WorkerError, import_extra, message_of
+from alf_lite.environments.remote.wire import Listener, RemoteOptions, decode, encode, import_grpc
+from alf_lite.errors import UserError, WorkerError, message_of
 from alf_lite.metrics import Episode
 from alf_lite.ops import tensors
 from alf_lite.sources.base import Unroll
@@ -192,7 +192,7 @@ def join(address: str, device: str = "cpu", max_unrolls: int = 0) -> int:
 
 
 def _calls_from(address: str, answers: Iterator[bytes]) -> Generator[bytes, None, None]:
-    grpc, options, name = import_extra("grpc", "remote"), remote_options(), f"the learner at {address}"
+    grpc, options, name = import_grpc(), remote_options(), f"the learner at {address}"
     with wire.channel_to(address, options) as channel:
         try:
             grpc.channel_ready_future(channel).result(max(options.reconnect_seconds, 1))

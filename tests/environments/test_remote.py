@@ -23,7 +23,7 @@ from alf_lite.environments.remote import wire
 from alf_lite.environments.remote.server import EnvironmentServer
 from alf_lite.environments.remote.wire import Listener, channel_to
 from alf_lite.errors import WorkerError, message_of
-from tests.building import Spy, build, collected, metrics_of, quickly, start_python, trainer_for, world
+from tests.building import Spy, build, collected, metrics_of, quickly, run_python, start_python, trainer_for, world
 from tests.listing import Errands
 
 ZERO = torch.zeros(1, dtype=torch.int64)
@@ -267,3 +267,17 @@ def test_lists_graphs_and_strings_are_served_with_the_servers_lengths():
             remote.step(ZERO)
         with pytest.raises(UserError, match="other padded_lengths"):
             client(short, long)
+
+
+def test_a_process_that_serves_can_start_a_program_as_recording_a_video_does(monkeypatch):
+    """gRPC's threads in the forked child would end it now and then."""
+    monkeypatch.delenv("GRPC_ENABLE_FORK_SUPPORT")
+    program = """
+import os, subprocess
+from concurrent.futures import ThreadPoolExecutor
+from alf_lite.environments.remote.wire import import_grpc
+server = import_grpc().server(ThreadPoolExecutor(1))
+channel = import_grpc().insecure_channel(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")
+subprocess.run(["true"], preexec_fn=lambda: os.write(1, b"threads: %d." % len(os.listdir("/proc/self/task"))))
+"""
+    assert "threads: 1." in run_python("-c", program)

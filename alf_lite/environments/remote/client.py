@@ -14,10 +14,10 @@ import numpy as np
 from alf_lite import nest
 from alf_lite.data_structures import LOST_OBSERVATION, StepType
 from alf_lite.environments.remote import wire
-from alf_lite.environments.remote.wire import RemoteOptions
+from alf_lite.environments.remote.wire import RemoteOptions, import_grpc
 from alf_lite.environments.spaces import stray_value
 from alf_lite.environments.vector.shards import Description, Shard
-from alf_lite.errors import UserError, import_extra
+from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 
 _RETRY_SECONDS = 0.1
@@ -29,7 +29,7 @@ _log = logging.getLogger(__name__)
 
 class _Server:
     def __init__(self, address: str, options: RemoteOptions) -> None:
-        self._grpc = import_extra("grpc", "remote")
+        self._grpc = import_grpc()
         self.name, self._options = f"the environment server at {address}", options
         self._headers = ("client", secrets.token_hex(8)), wire.token_header(options)
         self._hold: Any = None

@@ -105,7 +105,7 @@ class Listener:
     """A server that has its port, and serves once started. ``port`` 0 takes a free one, and ``address`` says which."""
 
     def __init__(self, host: str, port: int, options: RemoteOptions, calls_at_once: int) -> None:
-        self.grpc, self._token = import_extra("grpc", "remote"), options.token()
+        self.grpc, self._token = import_grpc(), options.token()
         if not (_is_loopback(host) or (self._token and options.certificate_file)):
             raise UserError(
                 f"serving on {host} needs a token and TLS, which hides it. Set {TOKEN_VARIABLE} or a token_file, and "
@@ -147,7 +147,7 @@ class Listener:
 
 
 def channel_to(address: str, options: RemoteOptions) -> Any:
-    grpc, settings = import_extra("grpc", "remote"), options.grpc_options(_CHANNEL_SETTINGS)
+    grpc, settings = import_grpc(), options.grpc_options(_CHANNEL_SETTINGS)
     if options.certificate_file:
         return grpc.secure_channel(address, grpc.ssl_channel_credentials(_read(options.certificate_file)), settings)
     if options.token() and not _stays_on_this_machine(address):
@@ -378,3 +378,9 @@ def _reading(what: str) -> Iterator[None]:
         raise
     except Exception as error:  # A wrong byte can make safetensors, JSON or NumPy raise almost anything.
         raise UserError(f"{what} cannot be read ({error!r:.200}).") from None
+
+
+def import_grpc() -> Any:
+    """With its fork support, gRPC starts threads in a forked child, which can end it before it has become ffmpeg."""
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    return import_extra("grpc", "remote")
