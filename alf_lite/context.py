@@ -46,6 +46,17 @@ def saved_model_version(content: dict[str, Any]) -> int:
     return int(content.get("model_version", 1))
 
 
+def progress_of(limits: Any, iteration: int, env_steps: int, seconds: float) -> float:
+    """From 0 to 1, by whichever of a config's three limits is nearest."""
+    iterations, steps, most_seconds = limits.num_iterations, limits.num_env_steps, limits.max_seconds
+    share = iteration / (iterations or (math.inf if steps or most_seconds else _DEFAULT_ITERATIONS))
+    if steps and env_steps / steps > share:
+        share = env_steps / steps
+    if most_seconds and seconds / most_seconds > share:
+        share = seconds / most_seconds
+    return 1.0 if share > 1 else share
+
+
 class Run:
     """The counters, environment and summary writer of one trainer or bare algorithm."""
 
@@ -56,6 +67,8 @@ class Run:
         self.share = Share(self.learners.rank, self.learners.size)
         self.iteration = 0
         self.env_steps = 0
+        #: The environment steps at the start of the latest iteration.
+        self.steps_before = 0
         self.seconds = 0.0
         #: Whether the run has ended before its limit: it was asked to, or all its collectors have stopped.
         self.stopped = False
@@ -83,14 +96,13 @@ class Run:
     @property
     def progress(self) -> float:
         """From 0 to 1, by whichever limit is nearest."""
-        config = self.config
-        iterations, steps, seconds = config.num_iterations, config.num_env_steps, config.max_seconds
-        share = self.iteration / (iterations or (math.inf if steps or seconds else _DEFAULT_ITERATIONS))
-        if steps and self.env_steps / steps > share:
-            share = self.env_steps / steps
-        if seconds and self.seconds / seconds > share:
-            share = self.seconds / seconds
-        return 1.0 if self.stopped or share > 1 else share
+        return 1.0 if self.stopped else progress_of(self.config, self.iteration, self.env_steps, self.seconds)
+
+    def is_due(self, interval: int, interval_steps: int, iteration: int | None = None) -> bool:
+        """Whether an iteration, by default the latest, ends an interval. One in steps counts unless it is 0."""
+        if interval_steps:
+            return self.env_steps // interval_steps > self.steps_before // interval_steps
+        return interval > 0 and (self.iteration if iteration is None else iteration) % interval == 0
 
     @property
     def warming_up(self) -> bool:
@@ -126,6 +138,7 @@ class Run:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.iteration, self.env_steps, self.seconds = state["iteration"], state["env_steps"], state["seconds"]
+        self.steps_before = self.env_steps
 
 
 class _Activation:

@@ -129,6 +129,8 @@ class TrainerConfig(_KnowsWhatWasGiven):
         trust: let the run that is resumed, and any teacher, import the code that they name, whoever wrote them.
         chooser: a function of this config, the run's ``Conf`` and its environment, which returns further bindings as
             ``Choice``s. The run records those in its place.
+        summary_interval_steps, eval_interval_steps, checkpoint_interval_steps: those intervals in environment steps,
+            so that algorithms line up. Each takes the place of the one in iterations, unless it is 0.
     """
 
     root_dir: str | None
@@ -197,6 +199,9 @@ class TrainerConfig(_KnowsWhatWasGiven):
     dataset_buffer_length: Count = 0
     trust: bool = False
     chooser: Callable[..., Any] | None = None
+    summary_interval_steps: Count = 0
+    eval_interval_steps: Count = 0
+    checkpoint_interval_steps: Count = 0
 
     def __setattr__(self, name: str, value: Any) -> None:
         fields = self.__dataclass_fields__

@@ -79,7 +79,7 @@ class Saver:
     def save_if_due(self) -> None:
         """For the first learner. The others save when it has."""
         config = self._run.config
-        is_counted = config.checkpoint_interval and self._run.iteration % config.checkpoint_interval == 0
+        is_counted = self._run.is_due(config.checkpoint_interval, config.checkpoint_interval_steps)
         if is_counted or self._run.progress >= 1 or self._saved_share < self._share < config.num_checkpoints:
             self.save()
         elif 0 < config.checkpoint_seconds <= time.monotonic() - self._saved_at:

@@ -48,7 +48,7 @@ class Growth:
         self._shapes: dict[str, Any] | None = None
         self._trainer: RLTrainer | None = None
         self._has_updated = self._owes_report = self._has_stopped = self._starts_afresh = False
-        self.is_done = False
+        self.is_done, self._owed_steps = False, 0
 
     def __enter__(self) -> None:
         self._starts_afresh = False
@@ -66,6 +66,7 @@ class Growth:
             run, self._trainer = run_of(trainer.algorithm), None
             self._has_updated = run.iteration > 0 and not run.warming_up
             self._owes_report, self._has_stopped = trainer.owes_report, run.stopped
+            self._owed_steps = run.env_steps - run.steps_before
         # Other learners would not start again with this one.
         if context.current().learners.size > 1 or not lengthen(self._conf, error.lengths):
             raise error
@@ -89,7 +90,7 @@ class Growth:
                 Path(folder, run_folder.UNSAVED).touch()
                 rewind(Path(folder), run_of(trainer.algorithm))  # It has not resumed, so it is at iteration 0.
             return False
-        self._trainer = trainer
+        self._trainer, trainer.owed_steps = trainer, self._owed_steps
         trainer.owes_report, run_of(trainer.algorithm).stopped = self._owes_report, self._has_stopped
         return True
 

@@ -167,7 +167,8 @@ class Reporter:
         """The line that is due now, if one is. A run ends with an evaluated one, unless it was ``interrupted``."""
         run = self._run
         evaluates = self._is_evaluation_due and self._reported_evaluation_at != run.iteration
-        is_due = run.progress >= 1 or interrupted or run.iteration % run.config.summary_interval == 0
+        intervals = run.config.summary_interval, run.config.summary_interval_steps
+        is_due = run.progress >= 1 or interrupted or run.is_due(*intervals)
         if not (evaluates or (is_due and self._iteration != run.iteration)):
             return None
         line = self.line()
@@ -194,8 +195,8 @@ class Reporter:
 
     @property
     def _is_evaluation_due(self) -> bool:
-        run = self._run
-        return self._eval_env is not None and (run.progress >= 1 or run.iteration % run.config.eval_interval == 0)
+        run, intervals = self._run, (self._run.config.eval_interval, self._run.config.eval_interval_steps)
+        return self._eval_env is not None and (run.progress >= 1 or run.is_due(*intervals))
 
     def _evaluate(self) -> dict[str, Any]:
         config, loop = self._run.config, self._loop

@@ -56,6 +56,8 @@ class RLTrainer:
     progress = ProgressMethod()
     #: Whether the latest iteration's metrics and evaluation were begun and not finished. ``train`` starts with those.
     owes_report = False
+    #: The environment steps of that iteration.
+    owed_steps = 0
 
     def __init__(self, config: TrainerConfig) -> None:
         refuse_missing()
@@ -69,8 +71,12 @@ class RLTrainer:
             config.collectors, config.compile = None, False
         if config.keep_best:
             metric_to_maximise(config)
-        if config.eval_temperatures and not config.evaluate:
-            raise UserError("TrainerConfig.eval_temperatures needs TrainerConfig.evaluate = True.")
+        for name in ("eval_temperatures", "eval_interval_steps"):
+            if getattr(config, name) and not config.evaluate:
+                raise UserError(f"TrainerConfig.{name} needs TrainerConfig.evaluate = True.")
+        for name in ("summary_interval", "eval_interval", "checkpoint_interval"):
+            if getattr(config, f"{name}_steps") and config.dataset:
+                raise UserError(f"a run on a dataset takes no steps. Set TrainerConfig.{name}, not {name}_steps.")
         #: ``is_main`` says whether this is the one learner that evaluates and writes.
         self.config, self.is_main = config, learners.rank == 0
         self._own_callbacks, self._callbacks = checked(config.callbacks), list[Callback]()
@@ -150,6 +156,7 @@ class RLTrainer:
                 stack.enter_context(run_folder.locked(folder))
                 run_folder.refuse_others_files(folder)
             resume(self._loop)
+            run.steps_before -= self.owed_steps * self.owes_report
             if on_start and self.is_main:  # It may refuse the run, so nothing has been written yet.
                 on_start()
             if folder:

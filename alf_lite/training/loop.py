@@ -59,8 +59,9 @@ class TrainingLoop:
 
     def iterate(self) -> int:
         """One iteration; returns the environment steps that it took."""
-        run, before = self.build().run, self.run.env_steps
-        run.summary_due = (run.iteration + 1) % run.config.summary_interval == 0 or run.iteration == 0
+        run, config = self.build().run, self.run.config
+        run.steps_before, summaries = run.env_steps, (config.summary_interval, config.summary_interval_steps)
+        run.summary_due = run.is_due(*summaries, run.iteration + 1) or run.iteration == 0
         # While collecting, other threads would only take cores from the environment's workers.
         with run.active(), torch_threads(1):
             self.learner.follow_changes()
@@ -70,6 +71,7 @@ class TrainingLoop:
                     unroll, stats = self.collectors.collect() if self.collectors else self._collect()
                 if unroll := self._counted(unroll, stats):
                     run.is_updating, collected = True, time.perf_counter()
+                    run.summary_due |= run.is_due(*summaries, run.iteration + 1)
                     blaming = self._blaming() if self._suspect else contextlib.nullcontext()
                     with torch_threads(run.config.num_threads), torch.enable_grad(), blaming:
                         self._train_on(unroll)
@@ -77,7 +79,7 @@ class TrainingLoop:
                         self._summarize_times(collected - start, time.perf_counter() - collected, stats)
         run.iteration, run.is_updating = run.iteration + 1, False
         run.stopped |= unroll is None and not run.signalled
-        return run.env_steps - before
+        return run.env_steps - run.steps_before
 
     def train_on(self, unroll: Unroll) -> None:
         source, learner = self.build().source, self.learner
