@@ -27,6 +27,7 @@ from .config.trainer_config import TrainerConfig as TrainerConfig
 from .data_structures import AlgStep as AlgStep
 from .data_structures import Experience as Experience
 from .data_structures import LossInfo as LossInfo
+from .data_structures import Probe as Probe
 from .data_structures import StepType as StepType
 from .data_structures import TimeStep as TimeStep
 from .distributed.pool import Collectors as Collectors

@@ -11,7 +11,7 @@ from torch import nn
 from alf_lite import context, nest, specs
 from alf_lite.config.choices import Choice
 from alf_lite.config.trainer_config import TrainerConfig
-from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.data_structures import AlgStep, Experience, LossInfo, Probe, TimeStep
 from alf_lite.environments.base import Environment, SpecsOnly
 from alf_lite.errors import UserError
 from alf_lite.metrics import Episode, EpisodeMetric, MetricSet
@@ -164,6 +164,16 @@ class Algorithm(CopiedForActing):
     def after_train_iter(self, experience: Experience, train_info: Nest = None) -> None:
         """Called after each iteration, with its unroll; ``train_info`` is given on-policy only."""
 
+    def probe_step(self, experience: Experience) -> Probe:
+        """What the vital signs are measured on, for a ``[B]`` batch of stored steps. It must change nothing.
+
+        This default takes the ``action_distribution`` and the ``value`` from ``predict_step``'s info, and the
+        attribute ``gamma``.
+        """
+        state = _filled_from(experience.state, self.get_initial_predict_state(len(experience.step_type)))
+        step = self.predict_step(experience.time_step(), state, 0.0)
+        return Probe(distributions.policy_in(step), nest.get_field(step.info, "value"), getattr(self, "gamma", None))
+
     def describe_episode(self, episode: Episode) -> dict[str, float]:
         """Further numbers about a finished episode, to log beside its ``env_info`` values."""
         return {}
@@ -226,8 +236,7 @@ class Algorithm(CopiedForActing):
         initial = self.get_initial_train_state(experience.valid.shape[1])
         if nest.is_empty(initial):
             return initial
-        stored = dict(nest.flatten_with_paths(experience.state))
-        return nest.map_structure_with_paths(lambda path, leaf: stored[path][0] if path in stored else leaf, initial)
+        return _filled_from(experience.state, initial, 0)
 
     def transform_timestep(self, time_step: TimeStep, state: Nest) -> tuple[TimeStep, Nest]:
         """Apply the data transformers; the result's ``untransformed`` is the raw step."""
@@ -311,6 +320,12 @@ class Algorithm(CopiedForActing):
     def _ownership(self) -> Ownership:
         children = [child._ownership for child in self._children.values()]
         return Ownership(self, self._assignments, self.default_optimizer, children)
+
+
+def _filled_from(stored: Nest, initial: Nest, rows: Any = ...) -> Nest:
+    """The ``initial`` state, with those rows of the parts that ``stored`` has too."""
+    parts = dict(nest.flatten_with_paths(stored))
+    return nest.map_structure_with_paths(lambda path, leaf: parts[path][rows] if path in parts else leaf, initial)
 
 
 def run_of(algorithm: Algorithm) -> context.Run:

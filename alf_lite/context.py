@@ -12,7 +12,7 @@ import torch
 
 from alf_lite import nest
 from alf_lite.config.gin_state import KeptBindings
-from alf_lite.config.trainer_config import LATEST_MODEL_VERSION, TrainerConfig, default_config, run_at
+from alf_lite.config.trainer_config import LATEST_MODEL_VERSION, TrainerConfig, default_config, progress_of, run_at
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.specs import TensorSpec
@@ -21,7 +21,6 @@ from alf_lite.system.learners import LearnerGroup, Share
 
 Built = TypeVar("Built")
 
-_DEFAULT_ITERATIONS = 1000
 #: Held while a checkpoint is written outside its turn.
 SAVING = threading.RLock()
 # For each build under way: whether integers stay as they are, or ``None`` while that is open.
@@ -44,17 +43,6 @@ def model_version_of(config: TrainerConfig) -> int:
 def saved_model_version(content: dict[str, Any]) -> int:
     """Of a checkpoint's file. Format version 1 does not state it."""
     return int(content.get("model_version", 1))
-
-
-def progress_of(limits: Any, iteration: int, env_steps: int, seconds: float) -> float:
-    """From 0 to 1, by whichever of a config's three limits is nearest."""
-    iterations, steps, most_seconds = limits.num_iterations, limits.num_env_steps, limits.max_seconds
-    share = iteration / (iterations or (math.inf if steps or most_seconds else _DEFAULT_ITERATIONS))
-    if steps and env_steps / steps > share:
-        share = env_steps / steps
-    if most_seconds and seconds / most_seconds > share:
-        share = seconds / most_seconds
-    return 1.0 if share > 1 else share
 
 
 class Run:
@@ -84,6 +72,8 @@ class Run:
         self.conf_text = ""
         self.summaries_enabled = False
         self.summary_due = True
+        #: Whether a trainer wants the vital signs of the iterations that end with a line of metrics.
+        self.watches_vitals = False
         self.summary_prefix = ""
         self.writer: Any = None
         #: The step after which a new writer hides what an interrupted run logged; by default the present one.
@@ -98,10 +88,21 @@ class Run:
         """From 0 to 1, by whichever limit is nearest."""
         return 1.0 if self.stopped else progress_of(self.config, self.iteration, self.env_steps, self.seconds)
 
-    def is_due(self, interval: int, interval_steps: int, iteration: int | None = None) -> bool:
-        """Whether an iteration, by default the latest, ends an interval. One in steps counts unless it is 0."""
+    @property
+    def will_report(self) -> bool:
+        """Once an iteration's steps are counted: whether a line of metrics will follow it."""
+        config, iteration = self.config, self.iteration + 1
+        is_summary_due = self.is_due(config.summary_interval, config.summary_interval_steps, iteration)
+        evaluates = config.evaluate and self.is_due(config.eval_interval, config.eval_interval_steps, iteration)
+        return is_summary_due or evaluates or progress_of(config, iteration, self.env_steps, self.seconds) >= 1
+
+    def is_due(self, interval: int, interval_steps: int, iteration: int | None = None, ahead: int = 0) -> bool:
+        """Whether an iteration, by default the latest, ends an interval. One in steps counts unless it is 0.
+
+        ``ahead`` is added to the steps at its start and at its end.
+        """
         if interval_steps:
-            return self.env_steps // interval_steps > self.steps_before // interval_steps
+            return (self.env_steps + ahead) // interval_steps > (self.steps_before + ahead) // interval_steps
         return interval > 0 and (self.iteration if iteration is None else iteration) % interval == 0
 
     @property

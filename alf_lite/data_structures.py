@@ -132,6 +132,23 @@ class LossInfo(NamedTuple):
     priority: Any = ()
 
 
+class Probe(NamedTuple):
+    """What ``probe_step`` returns, for the vital signs. A field that the algorithm lacks is ``None``.
+
+    ``policy`` is the action's distribution. ``value``, ``[B]``, estimates the rewards that the algorithm gets,
+    discounted by ``gamma``. ``exploration`` is for an algorithm that does not explore by sampling its policy: the
+    chance of a random choice, or the noise as a share of half the action's range. ``temperature`` is the weight of
+    the entropy, and ``clip_range`` is PPO's.
+    """
+
+    policy: Nest = None
+    value: Any = None
+    gamma: Any = None
+    exploration: Any = None
+    temperature: Any = None
+    clip_range: Any = None
+
+
 class MirrorMap(NamedTuple):
     """Entry ``i`` of a mirrored vector is ``signs[i] * vector[order[i]]``; no signs means all 1.
 
@@ -176,4 +193,4 @@ def _signed_permutation(order: Sequence[int], signs: Sequence[float]) -> np.ndar
     )
 
 
-__all__ = ["AlgStep", "BatchInfo", "Experience", "LossInfo", "StepType", "TimeStep", "make_experience"]
+__all__ = ["AlgStep", "BatchInfo", "Experience", "LossInfo", "Probe", "StepType", "TimeStep", "make_experience"]

@@ -14,7 +14,7 @@ from alf_lite.algorithm import Algorithm
 from alf_lite.algorithms.on_policy.actor_critic import ActorCriticAlgorithm
 from alf_lite.algorithms.wrapper import AlgorithmWrapper
 from alf_lite.config.arguments import Kind, Schedule, Share, Size, configurable
-from alf_lite.data_structures import Experience, LossInfo
+from alf_lite.data_structures import Experience, LossInfo, Probe
 from alf_lite.nest import Nest
 from alf_lite.networks import ActionRange, ActorDistributionNetwork, EncodingNetwork, run_sequence, state_spec_of
 from alf_lite.networks.building import NetworkCtor, build_network, refuse_copies
@@ -194,6 +194,10 @@ class Agent(AlgorithmWrapper):
             summary.histogram("agent/intrinsic_reward", intrinsic.reward)
         experience = super().preprocess_experience(experience._replace(reward=reward))
         return experience._replace(rollout_info=AgentInfo(experience.rollout_info, own_info))
+
+    def probe_step(self, experience: Experience) -> Probe:
+        """Its values are of other rewards than the stored ones, so the two are not compared."""
+        return super().probe_step(experience)._replace(value=None)
 
     def train_sequence(self, experience: Experience, state: Nest) -> Nest:
         return super().train_sequence(_views(experience)[0], state)

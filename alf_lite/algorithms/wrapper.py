@@ -5,7 +5,7 @@ from typing import Any
 
 from alf_lite.algorithm import Algorithm
 from alf_lite.config.trainer_config import TrainerConfig
-from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.data_structures import AlgStep, Experience, LossInfo, Probe, TimeStep
 from alf_lite.metrics import Episode
 from alf_lite.nest import Nest
 from alf_lite.sources import BatchSource
@@ -80,6 +80,9 @@ class AlgorithmWrapper(Algorithm):
 
     def predict_step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float) -> AlgStep:
         return self.inner.predict_step(time_step, state, epsilon_greedy)
+
+    def probe_step(self, experience: Experience) -> Probe:
+        return self.inner.probe_step(experience)
 
     def train_sequence(self, experience: Experience, state: Nest) -> Nest:
         return self.inner.train_sequence(experience, state)

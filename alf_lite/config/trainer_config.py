@@ -26,6 +26,7 @@ RUNS = Path("runs")
 PRETRAINED, _PREFIX = Path(__file__).parent.parent / "pretrained", "pretrained:"
 #: CHANGELOG.md says how the versions differ.
 LATEST_MODEL_VERSION = 3
+_DEFAULT_ITERATIONS = 1000
 
 
 def _is_constructor(value: Any) -> bool:
@@ -249,6 +250,17 @@ def num_collectors(config: TrainerConfig) -> int:
     return max(config.collectors.count, 1) if config.collectors else 1
 
 
+def progress_of(limits: Any, iteration: int, env_steps: int, seconds: float) -> float:
+    """From 0 to 1, by whichever of a config's three limits is nearest."""
+    iterations, steps, most_seconds = limits.num_iterations, limits.num_env_steps, limits.max_seconds
+    share = iteration / (iterations or (math.inf if steps or most_seconds else _DEFAULT_ITERATIONS))
+    if steps and env_steps / steps > share:
+        share = env_steps / steps
+    if most_seconds and seconds / most_seconds > share:
+        share = seconds / most_seconds
+    return 1.0 if share > 1 else share
+
+
 def default_config() -> TrainerConfig:
     """A config with no folder, which takes nothing from gin."""
     defaults: list[Any] = [field.default for field in dataclasses.fields(TrainerConfig)[1:]]
@@ -271,6 +283,8 @@ def saved_run_at(given: str | os.PathLike[str]) -> Path:
     folder = run_at(given)
     if not (folder / CONFIG_FILE).is_file():
         hint = did_you_mean(str(folder), (str(each.parent) for each in folder.parent.glob(f"*/{CONFIG_FILE}")))
+        for seed in sorted(folder.glob(f"seed-*/{CONFIG_FILE}"))[:1]:
+            raise UserError(f"{folder} holds a run for each seed. Name one of them, such as {seed.parent}.")
         raise UserError(f"{folder} holds no run, and so no checkpoint: it has no {CONFIG_FILE}.{hint}")
     return folder.absolute()
 

@@ -71,10 +71,13 @@ class Optimizer:
         """Move ``parameters`` and ``moments`` in place."""
         raise NotImplementedError
 
-    def clip(self, gradients: list[Tensor]) -> None:
-        if self.gradient_clipping is not None:
-            for part in [gradients] if self.clip_by_global_norm else [[each] for each in gradients]:
-                _clip_together(part, value_of(self.gradient_clipping))
+    def clip(self, gradients: list[Tensor]) -> Tensor | float | None:
+        """Returns the norm that they had together, if it has a limit."""
+        if self.gradient_clipping is None:
+            return None
+        parts = [gradients] if self.clip_by_global_norm else [[each] for each in gradients]
+        norms = [_clip_together(part, value_of(self.gradient_clipping)) for part in parts]
+        return norms[0] if len(norms) == 1 else sum(each * each for each in norms) ** 0.5
 
 
 @functools.cache
@@ -82,12 +85,13 @@ def _settings_of(kind: type) -> list[str]:
     return list(parameters_of(kind)[0])
 
 
-def _clip_together(gradients: list[Tensor], limit: Any) -> None:
+def _clip_together(gradients: list[Tensor], limit: Any) -> Any:
     norms = devices.norm_of_each(gradients)
     if not devices.is_free_to_read(norms[0]):
-        devices.multiply_each(gradients, (limit / (torch.stack(norms).norm() + 1e-6)).clamp(max=1))
+        devices.multiply_each(gradients, (limit / ((norm := torch.stack(norms).norm()) + 1e-6)).clamp(max=1))
     elif (norm := math.hypot(*map(Tensor.item, norms))) > limit:
         devices.multiply_each(gradients, torch.scalar_tensor(limit / norm))
+    return norm
 
 
 @configurable
@@ -190,6 +194,24 @@ class ParameterGroup:
     def __init__(self, optimizer: Optimizer | None, parameters: Sequence[nn.Parameter], loss: str | None) -> None:
         self.optimizer, self.parameters, self.loss = optimizer, list(parameters), loss
         self.moments: dict[Tensor, dict[str, Tensor]] = {}
+        self._norm_before_clipping = torch.zeros((), device=self.parameters[0].device)
+
+    def learning_rate(self) -> float | None:
+        rate = getattr(self.optimizer, "lr", None)
+        return None if rate is None else float(value_of(rate))
+
+    def gradient_norm(self) -> float | None:
+        """That of the latest step, before any clipping."""
+        if not (gradients := [each.grad for each in self.parameters if each.grad is not None]):
+            return None
+        if getattr(self.optimizer, "gradient_clipping", None) is not None:
+            return float(self._norm_before_clipping)
+        return float(torch.stack(devices.norm_of_each([each.to_dense() for each in gradients])).norm())
+
+    def _clip(self, gradients: list[Tensor]) -> None:
+        if self.optimizer and (norm := self.optimizer.clip(gradients)) is not None:
+            kept = self._norm_before_clipping
+            kept.copy_(norm) if isinstance(norm, Tensor) else kept.fill_(norm)
 
     def moments_of(self, parameter: Tensor) -> dict[str, Tensor]:
         moments = self.moments.get(parameter)
@@ -221,7 +243,7 @@ class ParameterGroup:
         moved: list[Any] = [parameter for parameter in self.parameters if parameter.grad is not None]
         if moved and self.optimizer:
             with torch.no_grad():
-                self.optimizer.clip([parameter.grad for parameter in moved])
+                self._clip([parameter.grad for parameter in moved])
                 for dtype in dict.fromkeys([parameter.dtype for parameter in moved]):  # A fused kernel takes one.
                     alike = [parameter for parameter in moved if parameter.dtype == dtype]
                     own = [self.moments_of(parameter) for parameter in alike]

@@ -86,6 +86,10 @@ class TorchGroup(ParameterGroup):
             self._made = _made(self.optimizer, self.parameters)
             self._initial = [copy.deepcopy({**own, "params": ()}) for each in self._made for own in each.param_groups]
 
+    def learning_rate(self) -> float | None:
+        rate = self._torch_groups()[0][1].get("lr")
+        return None if rate is None else float(rate)
+
     def state_by_parameter(self) -> dict[Tensor, Any]:
         """Settings come from the conf, so only those that the optimizer has changed by itself are kept."""
         found = {}
@@ -111,7 +115,7 @@ class TorchGroup(ParameterGroup):
         if not (gradients := [each.grad for each in self.parameters if each.grad is not None]):
             return
         self._follow_settings()
-        self.optimizer.clip(gradients)
+        self._clip(gradients)
         for made in self._made:
             if isinstance(made, torch.optim.SparseAdam):
                 for each in self.parameters:

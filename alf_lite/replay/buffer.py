@@ -140,8 +140,16 @@ class ReplayBuffer:
 
     def everything(self) -> Experience:
         """All steps in order, with ``history`` steps in front."""
-        positions = torch.arange(self.starts.start - self.history, self.position, device=self.device).clamp(min=0)
-        return self._read(positions[:, None], torch.arange(self.num_envs, device=self.device))
+        return self._read(*self._newest(self.capacity, self.num_envs))
+
+    def newest(self, length: int, width: int) -> Experience:
+        """At most so many of the last time steps of the first environments, with ``history`` steps in front."""
+        return self._read(*self._newest(length, width))
+
+    def _newest(self, length: int, width: int) -> tuple[Tensor, Tensor]:
+        start = max(self.starts.start, self.position - length) - self.history
+        positions = torch.arange(start, self.position, device=self.device).clamp(min=0)
+        return positions[:, None], torch.arange(min(width, self.num_envs), device=self.device)
 
     def update_priorities(self, where: BatchInfo, priorities: Tensor) -> None:
         if self.priorities:
@@ -270,6 +278,11 @@ class BlockBuffer(ReplayBuffer):
     @property
     def is_ready(self) -> bool:
         return self.weight > 0
+
+    def newest(self, length: int, width: int) -> Experience:
+        """An episode counts as truncated where its block ends."""
+        steps, ends = super().newest(length, width), self.priorities.weights[self.slots(*self._newest(length, width))]
+        return steps._replace(step_type=steps.step_type.masked_fill(ends == 0, StepType.LAST))
 
     def add_block(self, block: Experience, repeated: int, priorities: Tensor | None) -> None:
         """The first ``repeated`` steps ended an earlier block, which has the sequences that lie within them."""

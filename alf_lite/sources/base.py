@@ -121,6 +121,10 @@ class BatchSource:
     def feedback(self, batch: Experience, loss_info: LossInfo) -> None:
         """Write back what an update found, such as priorities."""
 
+    def watched_store(self) -> Any:
+        """The ``Store`` whose newest steps the vital signs are measured on. Without one, they use the unroll."""
+        return None
+
     def statistics(self) -> dict[str, Any]:
         """Further entries for ``metrics.jsonl``."""
         return {}

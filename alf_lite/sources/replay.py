@@ -61,6 +61,9 @@ class Sampled(BatchSource):
     def can_sample(self) -> bool:
         return True
 
+    def watched_store(self) -> Store:
+        return next(iter(self.stores))
+
     def sample(self) -> Experience:
         batch = joined([store.sample(count) for store, count in self.stores.items() if count])
         batch = next(iter(self.stores)).transformed(batch)

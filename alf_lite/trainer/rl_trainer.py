@@ -258,6 +258,7 @@ class RLTrainer:
             self._logger = stack.enter_context(contextlib.closing(logger))
         self._saver = Saver(self.algorithm, config.root_dir, logger, self._on_saved)
         stack.callback(self._callbacks.clear)
+        self._run.watches_vitals = self.is_main and bool(logger or self._own_callbacks)
         with self._run.active():
             for callback in self._own_callbacks:
                 callback.on_start(self)

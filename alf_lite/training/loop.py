@@ -24,6 +24,7 @@ from alf_lite.training.learner import Learner
 from alf_lite.training.lockstep import LockstepRollout
 from alf_lite.training.own_unroll import OwnUnroll
 from alf_lite.training.rollout import Rollout
+from alf_lite.training.vitals import VitalSigns
 
 if TYPE_CHECKING:
     from alf_lite.training.compiled import Compiler
@@ -60,8 +61,12 @@ class TrainingLoop:
     def iterate(self) -> int:
         """One iteration; returns the environment steps that it took."""
         run, config = self.build().run, self.run.config
-        run.steps_before, summaries = run.env_steps, (config.summary_interval, config.summary_interval_steps)
-        run.summary_due = run.is_due(*summaries, run.iteration + 1) or run.iteration == 0
+        summaries = config.summary_interval, config.summary_interval_steps
+        # Until its steps are counted, this iteration is taken to be as long as the last.
+        run.summary_due = (
+            run.is_due(*summaries, run.iteration + 1, run.env_steps - run.steps_before) or not run.iteration
+        )
+        run.steps_before = run.env_steps
         # While collecting, other threads would only take cores from the environment's workers.
         with run.active(), torch_threads(1):
             self.learner.follow_changes()
@@ -82,15 +87,19 @@ class TrainingLoop:
         return run.env_steps - run.steps_before
 
     def train_on(self, unroll: Unroll) -> None:
-        source, learner = self.build().source, self.learner
+        source, learner, collected = self.build().source, self.learner, unroll
         if not source.keeps_steps:
             unroll = unroll._replace(experience=learner.preprocess(unroll.experience))
         start = time.perf_counter()
         source.add(unroll)
         self._store_seconds = time.perf_counter() - start
+        is_measured = (vitals := self._vitals).before_updates(collected, unroll.experience)
         for plan in source.plans() if learner.cuts_batches else source.batches():
             # Only the unroll itself can be trained through the graph that collecting it recorded.
             learner.last = learner.update(plan, unroll.train_info if plan is unroll.experience else None)
+            vitals.updates, vitals.samples = vitals.updates + 1, vitals.samples + learner.last[0].valid.numel()
+        if is_measured:
+            vitals.after_updates()
         learner.finish(unroll)
 
     def collect_for_training(self, length: int, with_graph: bool, bootstrap: bool) -> tuple[Unroll, RolloutStats]:
@@ -113,8 +122,11 @@ class TrainingLoop:
 
     def statistics(self) -> dict[str, Any]:
         collectors = self.collectors.statistics() if self.collectors else {}
-        others = collectors | self.source.statistics() | self.learner.losses() | self.algorithm.describe_training()
+        others = collectors | self.source.statistics() | self.losses_and_vitals() | self.algorithm.describe_training()
         return {**self.metrics.results(beside=others), **others}
+
+    def losses_and_vitals(self) -> dict[str, Any]:
+        return self.learner.losses() | self._vitals.latest()
 
     def build(self, outer: Algorithm | None = None) -> "TrainingLoop":
         """Make the parts that train, unless that is done. They refuse what cannot be trained as it is configured."""
@@ -122,7 +134,7 @@ class TrainingLoop:
             refuse_untrainable(self.algorithm)
             source, compiler = self.source, self._compiler
             self.learner = compiler.learner(source, outer) if compiler else Learner(self.algorithm, source, outer)
-            self.is_built = True
+            self._vitals, self.is_built = VitalSigns(self.algorithm, source), True
         return self
 
     @functools.cached_property

@@ -20,7 +20,7 @@ from alf_lite import (
     schedules,
 )
 from alf_lite.transformers import ObservationNormalizer
-from tests.building import REPLAY, build, first_prediction, mean_return, trained, world
+from tests.building import REPLAY, build, first_prediction, mean_return, metrics_of, trained, trainer_for, world
 
 OFF_POLICY = {**REPLAY, "initial_collect_steps": 50, "unroll_length": 2, "num_updates_per_train_iter": 2}
 SMALL_CRITIC = functools.partial(networks.CriticNetwork, joint_fc_layer_params=(32, 32))
@@ -209,6 +209,19 @@ def test_every_built_in_algorithm_has_a_case():
 def counter_for(each, count=4, **kwargs):
     return world(
         "Counter", count, {"action_space": None if "discrete" in each.actions else spaces.Box(-1, 1, (1,)), **kwargs}
+    )
+
+
+@those()
+def test_it_logs_its_vital_signs(each, caplog):
+    config = {"unroll_length": 8, **briefly(each), "num_iterations": 5}
+    trainer_for(lambda: counter_for(each, rewards=(1.0, 2.0)), each.made(), **config).train(show_progress=False)
+    signs = {name.removeprefix("vitals/") for name, value in metrics_of()[-1].items() if value is not None}
+    is_linear, has_bonus = each.ctor.func is algorithms.ArsAlgorithm, each.ctor.func is algorithms.Agent
+    assert {"learning_rate", "gradient_norm"} <= signs and not caplog.text
+    assert is_linear or {"dormant_units", "weight_change", "gamma"} <= signs
+    assert ({"predicted_return", "realized_return", "explained_variance"} <= signs) == (
+        each.learns_values and not has_bonus
     )
 
 

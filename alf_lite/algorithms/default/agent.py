@@ -16,7 +16,7 @@ from alf_lite.compile import markers
 from alf_lite.config.arguments import NonNegativeSchedule, Positive, Share, ShareSchedule, Size, configurable, one_of
 from alf_lite.config.choices import Choice
 from alf_lite.config.trainer_config import TrainerConfig
-from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.data_structures import AlgStep, Experience, LossInfo, Probe, TimeStep
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.networks import TargetNetwork
@@ -202,15 +202,16 @@ class DefaultAgent(Algorithm):
         observation, memory = time_step.observation, ()
         if not nest.is_empty(state):
             memory, state = self._remembered(time_step, *self._sketch(observation), state)
-        inputs = self._inputs(observation, memory)
-        loc, scale = self.actor(inputs.features, inputs.memory) if self.actions.size else (None, None)
-        judged = self._judged(self.critics, inputs, None if loc is None else loc.tanh())
-        values = self.critics.values(judged) if self.actions.entries else None
-        policy = self.actions.policy(observation, loc, scale, None if values is None else values / _CHOICE_TEMPERATURE)
-        best = None if values is None else best_allowed(values, inputs.allowed)
-        value = self.critics.mean(judged.of(best)).amin(0) * self.returns.scale
+        policy, value = self._policy_and_value(observation, memory)
         action = nest.map_structure(_like, distributions.epsilon_greedy(policy, epsilon_greedy), self.action_spec)
         return AlgStep(action, state, {"action_distribution": policy, "value": value})
+
+    def probe_step(self, experience: Experience) -> Probe:
+        policy, value = self._policy_and_value(experience.observation, experience.rollout_info.memory)
+        if self.actions.size:
+            return Probe(policy, value, self._gamma(), temperature=self.log_alpha.exp())
+        mean_duration = sum(1 / steps for steps in range(1, _HELD + 1))
+        return Probe(policy, value, self._gamma(), exploration=min(value_of(self.epsilon) * mean_duration, 1.0))
 
     def train_sequence(self, experience: Experience, state: Nest) -> AgentInfo:
         info, inputs, projected = self._critics_info(experience, self.bootstrap_rows)
@@ -263,6 +264,15 @@ class DefaultAgent(Algorithm):
 
     def set_extra_state(self, state: Tensor) -> None:
         self._need.load(state)
+
+    def _policy_and_value(self, observation: Nest, memory: Any) -> tuple[Nest, Tensor]:
+        inputs = self._inputs(observation, memory)
+        loc, scale = self.actor(inputs.features, inputs.memory) if self.actions.size else (None, None)
+        judged = self._judged(self.critics, inputs, None if loc is None else loc.tanh())
+        values = self.critics.values(judged) if self.actions.entries else None
+        policy = self.actions.policy(observation, loc, scale, None if values is None else values / _CHOICE_TEMPERATURE)
+        best = None if values is None else best_allowed(values, inputs.allowed)
+        return policy, self.critics.mean(judged.of(best)).amin(0) * self.returns.scale
 
     def _critics_info(self, experience: Experience, n_step: int) -> tuple[AgentInfo, Inputs, Tensor]:
         """Also the trained steps' inputs, and what the critics' first layer makes of those."""

@@ -12,7 +12,7 @@ from alf_lite.algorithms.model_based.latent import Heads, LatentModelAlgorithm, 
 from alf_lite.config.arguments import Count, NonNegative, Share, Size, configurable
 from alf_lite.config.trainer_config import TrainerConfig
 from alf_lite.context import is_warming_up
-from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.data_structures import AlgStep, Experience, LossInfo, Probe, TimeStep
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.networks.heads import ActionMasks, choices_of
@@ -204,6 +204,12 @@ class MuZeroAlgorithm(LatentModelAlgorithm):
         found = self.search(time_step.observation, len(time_step.step_type), epsilon_greedy)
         info = {"action_distribution": distributions.Categorical(found.logits, self._lowest), "value": found.value}
         return AlgStep(found.action + self._lowest, state, info)
+
+    def probe_step(self, experience: Experience) -> Probe:
+        """A search would be too dear, so this is its prior."""
+        root = self._node(self.encode(experience.observation, experience.step_type.shape))
+        logits = self._masks.masked(root.logits, experience.observation)
+        return Probe(distributions.Categorical(logits, self._lowest), root.value, self.gamma)
 
     @torch.no_grad()
     def search(self, observation: Nest, size: int, noise_chance: float) -> SearchResult:

@@ -12,7 +12,7 @@ from alf_lite import nest
 from alf_lite.algorithms.model_based.latent import Heads, LatentModelAlgorithm, ahead, within_episode
 from alf_lite.config.arguments import NonNegative, Share, Size, configurable
 from alf_lite.context import is_warming_up
-from alf_lite.data_structures import PLAN, AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.data_structures import PLAN, AlgStep, Experience, LossInfo, Probe, TimeStep
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.networks import ActionRange, Ensemble, TargetNetwork
@@ -173,6 +173,11 @@ class TdMpc2Algorithm(LatentModelAlgorithm):
         shown = {"actions": self._as_action(best.transpose(0, 1)), "rewards": rewards.T}
         info = {"value": self._q(self.critics, latent, best[0]).mean(-1), PLAN: shown}
         return AlgStep(self._as_action(action), plan.mean.transpose(0, 1), info)
+
+    def probe_step(self, experience: Experience) -> Probe:
+        """Planning would be too dear, so this is the value of the policy that proposes plans."""
+        policy = self._policy(latent := self.encode(experience.observation, experience.step_type.shape))
+        return Probe(value=self._q(self.critics, latent, policy.mode).mean(-1), gamma=self.gamma)
 
     def encode(self, observation: Nest, outer: Any) -> Tensor:
         return _normalized(self.features(observation, outer))

@@ -115,7 +115,7 @@ class MultiAgentAlgorithm(PolicyContainer):
                 raise UserError(_SHARING_NEEDS_REPLAY)
 
     def describe_training(self) -> dict[str, Any]:
-        losses = {name: loop_of(self.policies[name]).learner.losses() for name in self._peers}
+        losses = {name: loop_of(self.policies[name]).losses_and_vitals() for name in self._peers}
         numbers = {key.replace("/", f"/{name}/", 1): each for name, own in losses.items() for key, each in own.items()}
         for name in self._peers:
             numbers |= {f"{key}/{name}": each for key, each in self.policies[name].describe_training().items()}

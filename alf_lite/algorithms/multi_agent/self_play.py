@@ -208,7 +208,7 @@ class SelfPlayAlgorithm(PolicyContainer):
     def describe_training(self) -> dict[str, Any]:
         past = {f"rating/past_{place}": float(self.ratings[1 + place]) for place in range(self.snapshots_held)}
         return (
-            loop_of(self.policy).learner.losses()
+            loop_of(self.policy).losses_and_vitals()
             | self.policy.describe_training()
             | {"rating": float(self.rating)}
             | past

@@ -9,7 +9,7 @@ from alf_lite import nest
 from alf_lite.algorithms.off_policy.temporal_difference import ActorAndCriticsState, TemporalDifferenceAlgorithm
 from alf_lite.config.arguments import NonNegative, NonNegativeSchedule, Share, Size, TdLoss, configurable
 from alf_lite.context import is_warming_up
-from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.data_structures import AlgStep, Experience, LossInfo, Probe, TimeStep
 from alf_lite.nest import Nest
 from alf_lite.networks import ActionRange, ActorNetwork, CriticNetwork, TargetNetwork, state_spec_of
 from alf_lite.networks.building import NetworkCtor
@@ -98,6 +98,9 @@ class DdpgAlgorithm(TemporalDifferenceAlgorithm):
             action = with_chance(epsilon_greedy, self._with_noise(action, value_of(self.exploration_noise)), action)
         q, critics_state = self.critics((time_step.observation, action), state.critics)
         return AlgStep(action, ActorAndCriticsState(actor_state, critics_state), {"value": q.amin(-1)})
+
+    def probe_step(self, experience: Experience) -> Probe:
+        return super().probe_step(experience)._replace(exploration=self.exploration_noise)
 
     def train_sequence(self, experience: Experience, state: Nest) -> DdpgInfo:
         now, action, n_step, later = self.split(experience, state)

@@ -8,7 +8,7 @@ from torch import Tensor
 from alf_lite.algorithms.off_policy.temporal_difference import Rows, TemporalDifferenceAlgorithm
 from alf_lite.config.arguments import Interval, Share, ShareSchedule, Size, TdLoss, configurable
 from alf_lite.context import is_warming_up
-from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.data_structures import AlgStep, Experience, LossInfo, Probe, TimeStep
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.networks import QNetwork, TargetNetwork, state_spec_of
@@ -70,7 +70,7 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
         self._lowest, _ = choices_of(action_spec)
         self._masks = ActionMasks(observation_spec, action_spec)
         self.epsilon, self._double, self._is_distributional = epsilon, double, num_atoms > 1
-        self.td_error_loss = td_error_loss
+        self.td_error_loss, self._is_noisy = td_error_loss, noisy
         if self._is_distributional and td_error_loss:
             refuse_idle(self, f"{self.name}.td_error_loss would have no effect with num_atoms above 1. Leave it out.")
         switches = {"dueling": dueling, "noisy": noisy, "num_atoms": self._is_distributional and num_atoms}
@@ -90,6 +90,9 @@ class DqnAlgorithm(TemporalDifferenceAlgorithm):
         epsilon = 1.0 if is_warming_up() else value_of(self.epsilon)
         action, _, state = self._choose(time_step.observation, state, epsilon)
         return AlgStep(action + self._lowest, state)
+
+    def probe_step(self, experience: Experience) -> Probe:
+        return super().probe_step(experience)._replace(exploration=None if self._is_noisy else self.epsilon)
 
     def train_sequence(self, experience: Experience, state: Nest) -> DqnInfo:
         now, action, n_step, later = self.split(experience, state)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from alf_lite import context, nest
 from alf_lite.algorithms.off_policy.temporal_difference import ActorAndCriticsState, Rows, TemporalDifferenceAlgorithm
 from alf_lite.config.arguments import Share, Size, TdLoss, configurable
-from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.data_structures import AlgStep, Experience, LossInfo, Probe, TimeStep
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.networks import ActorDistributionNetwork, CriticNetwork, TargetNetwork, state_spec_of
@@ -126,6 +126,10 @@ class SacAlgorithm(TemporalDifferenceAlgorithm):
         q, critics_state = self.critics((time_step.observation, self._continuous(action)), state.critics)
         info = {"action_distribution": policy, "value": self.value_of_critics(self._taken(q, action))}
         return AlgStep(action, ActorAndCriticsState(actor_state, critics_state), info)
+
+    def probe_step(self, experience: Experience) -> Probe:
+        temperature = self.log_alpha[0 if self.ranges else 1].exp()
+        return super().probe_step(experience)._replace(temperature=temperature)
 
     def split(self, experience: Experience, state: Nest) -> tuple[Rows, Nest, returns.NStepReturn, Rows]:
         """Its returns also hold the entropy bonus of each state between a trained step and the one that bootstraps."""

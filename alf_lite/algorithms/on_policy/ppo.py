@@ -9,7 +9,7 @@ from torch import Tensor
 from alf_lite import nest, summary
 from alf_lite.algorithms.on_policy.actor_critic import ActorCriticAlgorithm, ActorCriticInfo, Normalizing
 from alf_lite.config.arguments import NonNegative, PositiveSchedule, configurable
-from alf_lite.data_structures import AlgStep, Experience, LossInfo, TimeStep
+from alf_lite.data_structures import AlgStep, Experience, LossInfo, Probe, TimeStep
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.ops import distributions, losses
@@ -92,6 +92,9 @@ class PPOAlgorithm(ActorCriticAlgorithm):
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         info, state = self.evaluate(time_step.observation, state, value=self._values_each_step)
         return AlgStep(distributions.sample(info.action_distribution), state, info)
+
+    def probe_step(self, experience: Experience) -> Probe:
+        return super().probe_step(experience)._replace(clip_range=self.importance_ratio_clipping)
 
     @torch.no_grad()
     def preprocess_experience(self, experience: Experience) -> Experience:

@@ -1,0 +1,125 @@
+"""``TaskWatch``: a few times in a run, it gathers the latest raw steps and has ``task_signs`` look at them."""
+
+import collections
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from alf_lite import context, nest
+from alf_lite.algorithm import Algorithm
+from alf_lite.data_structures import Experience, StepType
+from alf_lite.nest import Nest
+from alf_lite.ops import devices, tensors
+from alf_lite.ops.returns import total_reward
+from alf_lite.sources.base import BatchSource, Unroll
+from alf_lite.specs import BoundedTensorSpec
+from alf_lite.training.task_signs import Steps, task_signs
+from alf_lite.transformers.base import presence
+
+# The steps of the run at the first look, and how much they grow until the next.
+_FIRST_LOOK, _GROWTH = 4000, 4
+_STEPS, _WIDTH = 32_768, 16
+# A small model of a larger observation or action would miss too much to be trusted.
+_MOST_OBSERVED, _MOST_ACTED = 64, 32
+
+
+class TaskWatch:
+    """It does nothing for a dataset, or for one player of a game, whose steps depend on others that it cannot see."""
+
+    def __init__(self, algorithm: Algorithm, source: BatchSource) -> None:
+        self._algorithm, self._source = algorithm, source
+        env, keys = algorithm.env, algorithm.actor_keys()
+        spec = env.observation_spec()
+        self._keys = keys if keys and isinstance(spec, dict) and set(keys) <= spec.keys() else None
+        self._specs = self._read(spec), algorithm.action_spec
+        observed, acted = (sum(each.numel * max(_levels(each), 1) for each in nest.flatten(own)) for own in self._specs)
+        is_small = 0 < observed <= _MOST_OBSERVED and acted <= _MOST_ACTED
+        self._is_on = is_small and hasattr(env, "step") and not source.config.dataset
+        self._width = min(_WIDTH, env.batch_size)
+        self._pieces, self._length = collections.deque[Experience](), 0
+        self._next_look = 0
+
+    def add(self, unroll: Unroll) -> None:
+        """Where no replay keeps them, keep the unrolls that lead up to a look."""
+        if not self._is_on or self._source.keeps_steps:
+            return
+        run = context.current()
+        lead = _STEPS * unroll.raw.valid.shape[1] // self._width
+        if run.env_steps + lead >= min(self._next_look, run.config.num_env_steps or self._next_look):
+            self._pieces.append(
+                tensors.map_tensors(lambda leaf: leaf[:, : self._width].clone(), self._light(unroll.raw))
+            )
+            self._length += len(self._pieces[-1].reward)
+            while (self._length - len(self._pieces[0].reward)) * self._width >= _STEPS:
+                self._length -= len(self._pieces.popleft().reward)
+
+    def is_due(self) -> bool:
+        """The end of a run gets a look too, unless the last one is recent."""
+        run = context.current()
+        return self._is_on and run.env_steps >= max(self._next_look // (2 if run.progress >= 1 else 1), _FIRST_LOOK)
+
+    def look(self, gamma: float | None) -> Iterator[tuple[str, Any]]:
+        algorithm, run = self._algorithm, context.current()
+        self._next_look = run.env_steps * 3 // 2  # If there are too few steps now, there will be more by then.
+        states = algorithm.get_initial_predict_state(1), algorithm.get_initial_transform_state(1)
+        steps, has_memory = self._latest(), not nest.is_empty(states)
+        if steps is not None and (signs := list(task_signs(self._as_arrays(steps), gamma, has_memory))):
+            self._next_look, self._length = _GROWTH * run.env_steps, 0
+            self._pieces.clear()
+            yield from signs
+
+    def _latest(self) -> Experience | None:
+        if store := self._source.watched_store():
+            steps = self._light(store.buffer.newest(_STEPS // self._width, self._width))
+            is_raw = (
+                self._algorithm.data_transformer.stored_spec(spec := self._algorithm.env.observation_spec()) == spec
+            )
+            return devices.moved(steps, devices.HOST) if is_raw else None
+        if not self._pieces:
+            return None
+        pieces = devices.moved(list(self._pieces), devices.HOST)
+        # An unroll's last time step opens the next. Where it does not, as with collectors, episodes are cut off there.
+        for index, (piece, later) in enumerate(itertools.pairwise(list(pieces))):
+            pairs = zip(*(nest.flatten((each.observation, each.step_type)) for each in (piece, later)), strict=True)
+            if all(torch.equal(own[-1], theirs[0]) for own, theirs in pairs):
+                pieces[index] = tensors.map_tensors(lambda leaf: leaf[:-1], piece)
+            else:
+                piece.step_type[-1] = StepType.LAST
+        return tensors.concat(pieces, 0)
+
+    def _light(self, raw: Experience) -> Experience:
+        return Experience(*raw[:3], self._read(raw.observation), (), raw.env_id, raw.action)
+
+    def _read(self, observation: Nest) -> Nest:
+        """The part that the actor reads."""
+        return {key: observation[key] for key in self._keys} if self._keys else observation
+
+    def _as_arrays(self, steps: Experience) -> Steps:
+        observation = _columns(steps.observation, self._specs[0], clips=False)
+        action = _columns(steps.action, self._specs[1], clips=True)
+        is_last, is_present = steps.is_last(), presence(steps)
+        flags = steps.is_first(), is_last | ~is_present, is_last & is_present & (steps.discount == 0)
+        return Steps(observation, action, total_reward(steps.reward).numpy(), *(each.numpy() for each in flags))
+
+
+def _columns(values: Nest, specs: Nest, clips: bool) -> np.ndarray:
+    """``[T, B, n]`` numbers, with categories one-hot. An environment ``clips`` an action, but not an observation."""
+    parts = []
+    for leaf, spec in zip(nest.flatten(values), nest.flatten(specs), strict=True):
+        if levels := _levels(spec):
+            leaf = (leaf - spec.bounds()[0])[..., None] == torch.arange(levels)
+        elif clips and isinstance(spec, BoundedTensorSpec):
+            leaf = leaf.clamp(*spec.bounds(leaf.dtype))
+        parts.append(leaf.reshape(*leaf.shape[:2], -1).float())
+    return torch.cat(parts, -1).numpy()
+
+
+def _levels(spec: object) -> int:
+    """How many values an integer may have, if it may be a category; else 0."""
+    if not (isinstance(spec, BoundedTensorSpec) and spec.is_discrete):
+        return 0
+    levels = int(spec.maximum.max()) - int(spec.minimum.min()) + 1
+    return levels if 2 < levels <= (16 if spec.shape else 1024) else 0
