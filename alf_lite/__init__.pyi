@@ -14,6 +14,8 @@ from . import summary as summary
 from . import transformers as transformers
 from . import tuning as tuning
 from .algorithm import Algorithm as Algorithm
+from .analysis.diagnosis import Finding as Finding
+from .analysis.diagnosis import diagnose as diagnose
 from .api.distillation import DistillationAlgorithm as DistillationAlgorithm
 from .api.policy import Policy as Policy
 from .api.training import load as load

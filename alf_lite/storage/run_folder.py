@@ -58,6 +58,16 @@ def learner_dir(root_dir: str | os.PathLike[str], rank: int) -> Path:
     return Path(root_dir, "train", "learners", str(rank))
 
 
+def seed_dir(root_dir: str | os.PathLike[str], seed: int | str) -> Path:
+    return Path(root_dir, f"seed-{seed}")
+
+
+def seed_dirs(root_dir: str | os.PathLike[str]) -> dict[int, Path]:
+    """The folders that ``train --seeds`` has made there, by seed. Some may not have started."""
+    named = ((each.name.removeprefix("seed-"), each) for each in Path(root_dir).glob("seed-*") if each.is_dir())
+    return dict(sorted((int(seed), each) for seed, each in named if re.fullmatch(r"0|[1-9][0-9]*", seed)))
+
+
 def earlier_version(path: Path, until: int | str) -> Path:
     """Where the conf or the specs of the checkpoints up to that iteration are kept, once they have been replaced."""
     return path.with_stem(f"{path.stem}-until-{until}")

@@ -26,6 +26,7 @@ from alf_lite.storage.stored_specs import StoredSpecs
 from alf_lite.storage.weights import replace_conf, replace_specs
 from alf_lite.system.files import write_atomically
 from alf_lite.system.seeds import ForkedGenerators
+from alf_lite.trainer.findings import FindingsPrinter
 from alf_lite.training.episodes import LONG_EPISODE, EpisodeTimeout, RolloutStats
 from alf_lite.training.evaluation import run_episodes
 from alf_lite.training.loop import TrainingLoop
@@ -84,6 +85,7 @@ class RunLogger:
         elif formulas := {name for name in header if re.match(_FORMULA, name)}:  # Earlier releases wrote those.
             self._set_columns([info_name(name, _FORMULA) if name in formulas else name for name in header])
         run.first_step, run.summaries_enabled = run.step, True
+        self._findings = FindingsPrinter(self._root, run)
         if run.config.save_trajectories:
             self._trajectories = TrajectoryWriter(self._root / TRAJECTORIES, specs=StoredSpecs.of(run.env).text())
 
@@ -104,7 +106,9 @@ class RunLogger:
                 writer.add_scalar(f"metrics/{name.removeprefix('eval_')}", value, self._run.step)
                 self._eval_writer = writer
             elif name not in _COUNTERS and not name.startswith(_WRITTEN_BY_THE_LEARNER):
-                summary.writer().add_scalar(f"metrics/{name}", value, self._run.step)
+                folder = "" if name.startswith(("vitals/", "task/")) else "metrics/"
+                summary.writer().add_scalar(folder + name, value, self._run.step)
+        self._findings.after(metrics)
 
     def flush(self) -> None:
         """Before a checkpoint: the folder must hold all that led up to it."""
