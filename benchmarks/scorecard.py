@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 import alf_lite
+from alf_lite.analysis.statistics import interquartile_interval, interquartile_mean
 from alf_lite.system.files import write_atomically
 from alf_lite.system.machine import available_cores
 from benchmarks.scorecard_tasks import HELD_OUT, LISTED, SEEDS, Task
@@ -28,7 +29,7 @@ from benchmarks.scorecard_tasks import HELD_OUT, LISTED, SEEDS, Task
 ROOT = Path(__file__).parent.parent
 RESULTS, PAGE = ROOT / "benchmarks/scorecard", ROOT / "docs/results.md"
 _WRITTEN = re.compile(r"(?<=<!-- benchmarks\.scorecard writes from here\. -->\n).*?(?=<!-- To here\. -->)", re.DOTALL)
-_RESAMPLES, _MOST_ENVIRONMENTS = 10_000, 10
+_MOST_ENVIRONMENTS = 10
 
 
 def result_file(task: Task, seed: int | str) -> Path:
@@ -84,20 +85,6 @@ def results_of(task: Task) -> dict[int, dict[str, float]]:
     return {seed: each | {"share": (each["score"] - low) / (task.mark - low)} for seed, each in found.items()}
 
 
-def interquartile_mean(values: np.ndarray) -> np.ndarray:
-    """Along the last axis: the mean without the lowest quarter and the highest."""
-    cut = values.shape[-1] // 4
-    return np.sort(values)[..., cut : values.shape[-1] - cut].mean(-1)
-
-
-def interval_of(shares: Sequence[Sequence[float]]) -> tuple[float, float]:
-    """The 95% interval of the interquartile mean, from resampling each task's seeds."""
-    generator = np.random.default_rng(0)
-    resampled = np.concatenate([generator.choice(own, (_RESAMPLES, len(own))) for own in shares], 1)
-    low, high = np.percentile(interquartile_mean(resampled), [2.5, 97.5])
-    return float(low), float(high)
-
-
 def summary_of(tasks: Sequence[Task]) -> str:
     shares = [own for task in tasks if (own := [each["share"] for each in results_of(task).values()])]
     count, wanted = sum(map(len, shares)), len(tasks) * len(SEEDS)
@@ -108,7 +95,11 @@ def summary_of(tasks: Sequence[Task]) -> str:
         text += f"and is under half of it on {sum(each < 0.5 for each in medians)}.\n"
         text += f"The interquartile mean of the share of the mark is {mean:.2f}"
         has_seeds = min(map(len, shares)) > 1
-        text += ", with a 95% interval from {:.2f} to {:.2f}.\n".format(*interval_of(shares)) if has_seeds else ".\n"
+        text += (
+            ", with a 95% interval from {:.2f} to {:.2f}.\n".format(*interquartile_interval(shares))
+            if has_seeds
+            else ".\n"
+        )
     return text
 
 

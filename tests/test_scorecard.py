@@ -1,6 +1,5 @@
 import json
 
-import numpy as np
 import pytest
 
 from benchmarks import scorecard
@@ -10,12 +9,6 @@ from benchmarks.scorecard_tasks import Task
 def test_the_results_page_has_the_tables_of_the_kept_results():
     page = scorecard.PAGE.read_text()
     assert scorecard.page_with_tables() == page and scorecard.table_of(scorecard.LISTED) in page
-
-
-def test_the_interquartile_mean_leaves_out_both_ends_and_its_interval_resamples_within_tasks():
-    assert scorecard.interquartile_mean(np.array([9, 1, 2, 3, -50, 4, 100, 0])) == 2.5
-    assert scorecard.interval_of([[1, 1, 1], [3, 3, 3]]) == (2, 2)
-    assert scorecard.interval_of([[0, 1]]) == (0, 1)
 
 
 def test_a_run_is_kept_and_its_share_is_measured_from_random_play(monkeypatch, tmp_path):

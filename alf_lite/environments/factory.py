@@ -72,7 +72,7 @@ class ShardFactory:
             limit = np.array([each or _NO_LIMIT for each in limits]) if any(caps) else self.time_limit or _NO_LIMIT
             vector = load_env_creator(entry_point)(num_envs=len(seeds), max_episode_steps=limit, **self.spec.kwargs)
             return VectorShard(vector, seeds, self.info_keys, seed_each)
-        makers = [functools.partial(self._make_one, *each) for each in zip(kwargs, limits, strict=True)]
+        makers = [functools.partial(self.make_one, *each) for each in zip(kwargs, limits, strict=True)]
         return ListShard(makers, seeds, self.info_keys)
 
     @property
@@ -97,7 +97,7 @@ class ShardFactory:
             refuse_running_statistics(env)
         return with_action_bounds(autoreset.without_pauses(env), self.action_bounds)
 
-    def _make_one(self, kwargs: Kwargs, limit: int | None) -> gym.Env[Any, Any]:
+    def make_one(self, kwargs: Kwargs, limit: int | None) -> gym.Env[Any, Any]:
         rendering = {"render_mode": self.render_mode} if self.render_mode else {}
         if self.max_episode_steps is not None and console_games.is_atari(self.spec):
             kwargs = {"max_num_frames_per_episode": None, **kwargs}  # The emulator has a limit of its own.
