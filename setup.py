@@ -34,6 +34,7 @@ TOOLS = [
     "opencv-python-headless",  # For its Atari wrappers.
     "psutil",
     "ipython",  # The tests run a notebook's cells.
+    "playwright",  # It drives the machine's own Chromium.
     "wheel",
     "mkdocs~=1.6.1",
     "mkdocstrings[python]",
@@ -58,7 +59,7 @@ setup(
     packages=[*find_packages(include=["alf_lite*"]), "alf_lite.confs", "alf_lite.pretrained"],
     package_dir={"alf_lite.confs": "confs", "alf_lite.pretrained": "pretrained"},
     package_data={
-        "alf_lite": ["py.typed", "**/*.pyi"],
+        "alf_lite": ["py.typed", "**/*.pyi", "analysis/report.css"],
         "alf_lite.confs": ["**/*.gin"],
         "alf_lite.pretrained": ["**/*"],
     },

@@ -14,7 +14,8 @@ from pathlib import Path
 import numpy as np
 
 import alf_lite
-from alf_lite.bin.plot import band_of, read_curve
+from alf_lite.analysis.curves import band_of
+from alf_lite.analysis.runs import RunLog
 from alf_lite.storage.run_folder import checkpoint_dir
 from alf_lite.storage.weights import WeightsAndCounters
 from alf_lite.training.loop import loop_of
@@ -91,7 +92,7 @@ def draw() -> None:
     figure = Figure(figsize=(12, 2.4 * rows), layout="constrained")
     for place, ((conf, env), folders) in enumerate(shown.items(), 1):
         panel = figure.add_subplot(rows, _PANELS_ACROSS, place)
-        curves = [read_curve(folder, "env_steps", "return") for folder in folders]
+        curves = [RunLog(folder).curve("env_steps", "return") for folder in folders]
         steps = band_of(curves).x
         returns = np.array([np.interp(steps, *curve.T) for curve in curves])
         panel.plot(steps, returns.mean(0))

@@ -9,14 +9,16 @@ import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from alf_lite.analysis.runs import Groups, grouped
 from alf_lite.config.conf import Conf
 from alf_lite.config.reading import DEFAULT_CONF
 from alf_lite.config.record import bind_environment
 from alf_lite.config.trainer_config import CONFIG_FILE, RUNS, refuse_training_in, saved_run_at
 from alf_lite.errors import UserError, WorkerError, message_of
 from alf_lite.storage.migrations import stored_conf
+from alf_lite.storage.run_folder import EPISODES_FILE
 
-COMMANDS = ("train", "play", "plot", "export", "tune", "collect", "serve_env")
+COMMANDS = ("train", "play", "diagnose", "report", "plot", "export", "tune", "collect", "serve_env")
 Command = Callable[[argparse.Namespace], None]
 
 
@@ -44,6 +46,24 @@ def add_checkpoint_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--checkpoint_step", type=checkpoint_step, default="latest", metavar="N", help=meaning)
 
 
+def add_runs_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "runs", nargs="*", metavar="RUN", help="run folders, or folders of seeds; by default the newest"
+    )
+
+
+def add_comparison_flags(parser: argparse.ArgumentParser) -> None:
+    add_runs_argument(parser)
+    parser.add_argument("--labels", nargs="+", default=[], metavar="LABEL", help="a name for each group of seeds")
+
+
+def groups_of(flags: argparse.Namespace) -> Groups:
+    """The newest run comes with its other seeds."""
+    newest = None if flags.runs else find_run(None)
+    given = [newest.parent if newest.parent != RUNS.absolute() else newest] if newest else flags.runs
+    return grouped(given, getattr(flags, "labels", ()))
+
+
 def count(text: str) -> int:
     """A whole number of at least 0; ``1e6`` is one."""
     number = int(text) if text.isdigit() else float(text)
@@ -68,6 +88,10 @@ def starting_conf(flags: argparse.Namespace) -> Conf:
     """That of ``--conf``, or else the one that ``--root_dir`` holds, or else the default agent's."""
     refuse_training_in(flags.root_dir)
     stored = flags.root_dir and flags.root_dir / CONFIG_FILE
+    if other := getattr(flags, "conf_from", None):
+        if flags.conf:
+            raise UserError("give either --conf or --conf_from.")
+        stored = saved_run_at(other) / CONFIG_FILE
     if not (flags.conf or (stored and stored.is_file())):
         if not flags.env:
             raise UserError("give an --env, a --conf, or the --root_dir of a run to resume. See train --list.")
@@ -83,10 +107,18 @@ def output_path(text: str) -> Path:
     return Path(text).expanduser().absolute()
 
 
+def refuse_output(path: Path, suffix: str) -> None:
+    """Unless it has that ending, and is none of a run's own files."""
+    if path.suffix.lower() != suffix or path.is_dir():
+        raise UserError(f"cannot write {path}: it must be a file whose name ends in {suffix}.")
+    if path.name == EPISODES_FILE and (path.parent / CONFIG_FILE).exists():
+        raise UserError(f"{path} is that run's own log. Choose another name.")
+
+
 def find_run(root_dir: Path | None) -> Path:
     """The given run folder, else the one under ``runs/`` that was last started or resumed."""
     if root_dir is None:
-        found = list(RUNS.glob(f"*/{CONFIG_FILE}"))
+        found = [*RUNS.glob(f"*/{CONFIG_FILE}"), *RUNS.glob(f"*/seed-*/{CONFIG_FILE}")]
         if not found:
             raise UserError(f"there is no run under {RUNS}/. Train one first, or name one with --root_dir.")
         root_dir = max(found, key=lambda path: path.stat().st_mtime_ns).parent

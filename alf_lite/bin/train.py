@@ -2,13 +2,15 @@
 
 import argparse
 
-from alf_lite.bin import command
+from alf_lite.bin import command, seeds
 from alf_lite.config import catalogue, choices
 from alf_lite.config.trainer_config import SEED
 from alf_lite.errors import UserError
 
 parser = command.parser_for("train", __doc__, "the run folder; by default a new one under runs/")
 command.add_conf_flag(parser)
+parser.add_argument("--conf_from", metavar="RUN", help="start with the conf that another run has stored")
+parser.add_argument("--seeds", nargs="+", type=command.count, metavar="N", help="train each of these, side by side")
 parser.add_argument("--dataset", metavar="DIR", help="train on these trajectories, or this Minari dataset, alone")
 parser.add_argument("--ray_address", metavar="HOST:PORT", help="run the collectors on this Ray cluster")
 parser.add_argument("--debug", action="store_true", help="use one process, stop at the first NaN and name its source")
@@ -20,6 +22,8 @@ parser.add_argument("--show", action="store_true", help="explain the conf's sett
 def main(flags: argparse.Namespace) -> None:
     if flags.list:
         return print(catalogue.listing())
+    if not flags.show and (wanted := seeds.seeds_to_train(flags)):
+        return seeds.train_seeds(flags, wanted)
     conf = command.starting_conf(flags)
     if flags.dataset:
         conf.bind("TrainerConfig.dataset", flags.dataset)

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 import alf_lite
 from alf_lite import UserError
+from alf_lite.analysis.runs import grouped, steps_axis
 from alf_lite.bin import play, train
-from alf_lite.bin.plot import axes_for, read_curve
 from alf_lite.environments import wrappers
 from alf_lite.metrics import metric_in
 from alf_lite.replay import TrajectoryWriter
@@ -141,8 +141,9 @@ def test_datasets_that_cannot_serve_are_refused_by_name():
 def test_its_curves_run_along_iterations_and_it_has_no_training_return_to_tune_for():
     numbered()
     quickly("cql", "tests.worlds:Counter", dataset="data", summary_interval=1, num_updates_per_train_iter=1)
-    axis, title = next(iter(axes_for([Path("run")], "loss/loss").items()))
-    assert title == "iterations" and read_curve(Path("run"), axis, "loss/loss")[:, 0].tolist() == [1, 2]
+    axis = steps_axis(groups := grouped(["run"]))
+    assert axis == "iteration" and groups["run"][0].curve(axis, "loss/loss")[:, 0].tolist() == [1, 2]
+    assert {"vitals/predicted_return", "vitals/gradient_norm"} <= metrics_of()[-1].keys()
     assert metric_in(metrics_of()[-1], "loss/loss", "Sweep.metric") > 0
     with pytest.raises(UserError, match=r"Sweep.metric names 'return', which is not among.*loss/loss"):
         metric_in(metrics_of()[-1], "return", "Sweep.metric")
