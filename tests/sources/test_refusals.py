@@ -106,4 +106,4 @@ def test_too_large_a_replay_is_refused_under_an_address_space_limit():
 def test_an_allocation_that_fails_all_the_same_names_the_remedy(monkeypatch):
     monkeypatch.setattr("alf_lite.system.machine.memory_of", lambda device: 10**12)
     with little_address_space(), pytest.raises(UserError, match=r"more than this process can get on cpu. Lower"):
-        ReplayBuffer(1, 60_000_000, 2).add(rows_of([0, 1]))
+        ReplayBuffer(1, 600_000_000, 2).add(rows_of([0, 1]))
