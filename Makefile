@@ -49,7 +49,7 @@ SCORECARD := .venv-scorecard/bin/python
 	$(SCORECARD) -m pip install --quiet --no-compile --editable '.[mujoco,goals]' seaborn tqdm requests pyparsing
 	$(SCORECARD) -m pip install --quiet --no-compile --no-deps box2d minigrid minatar popgym vizdoom shimmy \
 		dm-control dm-env dm-tree labmaze lxml wrapt attrs mazelib cython
-	$(SCORECARD) -c 'import alf_lite.api.training, torch._inductor.compile_fx, torch.utils.tensorboard'
+	$(SCORECARD) -c 'import alf_lite.api.training, torch.utils.tensorboard'
 	touch $@
 
 scorecard: .venv-scorecard/.installed

@@ -59,7 +59,7 @@ setup(
     packages=[*find_packages(include=["alf_lite*"]), "alf_lite.confs", "alf_lite.pretrained"],
     package_dir={"alf_lite.confs": "confs", "alf_lite.pretrained": "pretrained"},
     package_data={
-        "alf_lite": ["py.typed", "**/*.pyi", "analysis/report.css"],
+        "alf_lite": ["py.typed", "**/*.pyi", "analysis/report.css", "compile/cpp/prelude.h"],
         "alf_lite.confs": ["**/*.gin"],
         "alf_lite.pretrained": ["**/*"],
     },

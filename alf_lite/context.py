@@ -78,7 +78,6 @@ class Run:
         self.writer: Any = None
         #: The step after which a new writer hides what an interrupted run logged; by default the present one.
         self.first_step: int | None = None
-        self.shows_progress, self.compile_seconds = False, 0.0
         #: A new object each time that the run is made active. The user's code may have run since the time before.
         self.activation = object()
         _settle(self)

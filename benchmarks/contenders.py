@@ -48,7 +48,7 @@ class Ours(Contender):
 
     def __init__(self, job: Job, device: str, threads: int, mixin: str = "", cache: str | None = None) -> None:
         if cache:
-            os.environ.update(XDG_CACHE_HOME=cache, TORCHINDUCTOR_CACHE_DIR=os.path.join(cache, "inductor"))
+            os.environ.update(XDG_CACHE_HOME=cache)
         conf, self._resources = Conf([job.conf, *[mixin] * bool(mixin)]), contextlib.ExitStack()
         if conf.get("create_environment.env_name") is None:
             conf.bind("create_environment.env_name", job.env_name)

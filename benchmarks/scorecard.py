@@ -69,7 +69,7 @@ def _keep(task: Task, seed: int | str, **result: float) -> None:
 
 def _run_apart(task: Task, seed: int) -> bool:
     with tempfile.TemporaryDirectory() as cache:
-        alone = {"OMP_NUM_THREADS": "1", "XDG_CACHE_HOME": cache, "TORCHINDUCTOR_CACHE_DIR": f"{cache}/inductor"}
+        alone = {"OMP_NUM_THREADS": "1", "XDG_CACHE_HOME": cache}
         environment = {**os.environ, **alone, "MUJOCO_GL": "disable", "PYTHONPATH": os.pathsep.join(sys.path)}
         command = [sys.executable, "-m", "benchmarks.scorecard", "--here", "--tasks", task.name, "--seeds", str(seed)]
         done = subprocess.run(command, cwd=cache, env=environment, capture_output=True, text=True)

@@ -16,7 +16,7 @@ from tests.building import ROOT, run_python
 def test_no_other_module_uses_one():
     private = r"\b(torch|gin|gin_config|Distribution|td|nn)(\.\w+)*\._[a-zA-Z]|\._(version|buffers|parameters|param)\b"
     users = {path.name for path in (ROOT / "alf_lite").rglob("*.py") if re.search(private, path.read_text())}
-    assert users == {"tracer.py", "backends.py", "gin_state.py", "distributions.py", "onnx.py", "model_changes.py"}
+    assert users == {"tracer.py", "gin_state.py", "distributions.py", "onnx.py", "model_changes.py"}
 
 
 def test_the_kernels_for_lists_of_tensors():

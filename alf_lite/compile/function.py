@@ -1,9 +1,7 @@
 """``CompiledFunction``: a function of tensors that is traced, and from then on run compiled without its Python."""
 
-import contextlib
 import logging
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +17,7 @@ from alf_lite.flattening import Build, take_apart
 from alf_lite.nest import Nest
 
 # For compile="auto", in seconds: what compiling saves per operation, and the fixed and per-operation waits.
-_SAVED_AN_OPERATION, _WAIT, _WAIT_AN_OPERATION = 4e-6, 15.0, 0.02
+_SAVED_AN_OPERATION, _WAIT, _WAIT_AN_OPERATION = 3e-6, 0.3, 0.003
 _SHARE_TO_JUDGE_BY = 0.02
 # Tracing is slow and compiling slower, so a function that keeps changing is left to Python.
 _MOST_TRACES, _MOST_GRAPHS = 24, 8
@@ -34,6 +32,8 @@ class Compilation:
     def __init__(self, model: torch.nn.Module, device: torch.device, compile: bool | str) -> None:
         self._model, self.device, self.is_forced = model, device, compile is True
         self.snapshot: Snapshot | None = None
+        #: The estimated seconds of eager calls that must yet pass before the compiler is expected to be done.
+        self.seconds_to_go = 0.0
         self._modes: list[bool] = []
         self._checked_at: object = None
         self._objection: str | None = None
@@ -97,6 +97,7 @@ class _Variant:
     def __init__(self, trace: Trace, current: context.Run) -> None:
         self.trace, self.calls, self.iteration, self.progress = trace, 0, current.iteration, current.progress
         self.runner: backends.Runner | None = None
+        self.preparation: backends.Preparation | None = None
 
     def repays_compiling(self, current: context.Run) -> bool:
         """Whether the rest of the run repays the wait. The cache is ignored, so a seeded run always decides alike."""
@@ -169,6 +170,9 @@ class CompiledFunction:
                 if variant.runner is not None:
                     self._traces, self.runs = 0, self.runs + 1
                     return variant.run(leaves)
+                if variant.preparation:
+                    self._await(variant, len(leaves))
+                    return self._function(*arguments)
                 variant.calls += 1
                 # Shapes that only one iteration has are not worth compiling.
                 if variant.trace.refusal or current.iteration == variant.iteration:
@@ -217,19 +221,29 @@ class CompiledFunction:
         elif not self._refusal and self._snapshot and self._snapshot.is_current():
             self._graphs.add(earlier.text)
             try:
-                variant.start_running(backends.runner_for(variant.trace, device, self._waiting), len(leaves))
-            except (WorkerError, OSError, RuntimeError) as error:
-                _log.warning("%s could not be compiled, and runs as it is: %s", self._name, error)
-                self._refusal = "it could not be compiled"
+                variant.preparation = backends.prepare(variant.trace, device)
+            except (OSError, RuntimeError) as error:
+                self._fail(error)
+            else:
+                self._compilation.seconds_to_go += variant.preparation.seconds
+                self._await(variant, len(leaves))
         return result
 
-    @contextlib.contextmanager
-    def _waiting(self) -> Iterator[None]:
-        run, began = context.current(), time.monotonic()
-        if run.shows_progress:
-            print(f"{run.progress:4.0%}  compiling {self._name}; later runs will find it cached", flush=True)
-        yield
-        run.compile_seconds += time.monotonic() - began
+    def _await(self, variant: _Variant, arguments: int) -> None:
+        """Count an eager call. The switch depends on those alone, not on the clock, so that a run repeats itself."""
+        compilation, preparation = self._compilation, variant.preparation
+        assert preparation is not None
+        compilation.seconds_to_go = max(compilation.seconds_to_go - preparation.eager_seconds, 0)
+        if not (compilation.seconds_to_go and preparation.seconds):
+            variant.preparation = None
+            try:
+                variant.start_running(preparation.runner(), arguments)
+            except (WorkerError, OSError) as error:
+                self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        _log.warning("%s could not be compiled, and runs as it is: %s", self._name, error)
+        self._refusal = "it could not be compiled"
 
     def give_up(self, reason: str) -> None:
         if not self._refusal and self._compilation.is_forced:

@@ -6,7 +6,7 @@ import operator
 import os
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -25,9 +25,22 @@ _UNSEEN_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
 _NOT_A_CALLER = (os.path.dirname(torch.__file__), os.path.dirname(__file__))
 
 
+class Layout(NamedTuple):
+    """``offset`` is in bytes, from the start of the storage. A view has that of its operation's first argument."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    offset: int
+    is_view: bool
+
+
 @dataclasses.dataclass
 class Trace:
-    """``graph`` takes the arguments numbered ``used``, then what is ``fed``, then the ``held`` tensors."""
+    """``graph`` takes the arguments numbered ``used``, then what is ``fed``, then the ``held`` tensors.
+
+    A node's ``meta["layout"]`` is the ``Layout`` of its result, or a list of them.
+    """
 
     graph: fx.Graph = dataclasses.field(default_factory=fx.Graph)
     used: list[int] = dataclasses.field(default_factory=list)
@@ -133,10 +146,13 @@ class Tracer(TorchDispatchMode):
         elif _reads(operation, arguments):
             self.refuse("it reads a tensor's values")
         node = self._trace.graph.call_function(operation, *fx.node.map_aggregate((arguments, keywords), self._stand_in))
-        for each in _written_by(operation, arguments, keywords):
+        for each in written_by(operation, arguments, keywords):
             self._written[each.untyped_storage()] = True
+        first = arguments[0] if arguments and isinstance(arguments[0], Tensor) and not self._trace.refusal else None
+        storage = None if first is None else first.untyped_storage()
         result = operation(*arguments, **keywords)
         self._name(result, node, is_new=not operation.is_view)
+        node.meta["layout"] = None if self._trace.refusal else _layout_of(result, storage)
         return result
 
     def finish(self, result: Nest) -> tuple[list[Tensor], Trace]:
@@ -182,6 +198,7 @@ class Tracer(TorchDispatchMode):
                 self.refuse("it uses a tensor that the trace cannot follow")
             self._nodes[value] = node = self._trace.graph.placeholder(f"input_{len(self._inputs)}")
             self._inputs[node] = value
+            node.meta["layout"] = None if self._trace.refusal else _layout_of(value)
         return self._nodes[value]
 
     def _name(self, result: Any, node: fx.Node, is_new: bool) -> None:
@@ -191,6 +208,8 @@ class Tracer(TorchDispatchMode):
                     self._name(part, self._trace.graph.call_function(operator.getitem, (node, index)), is_new)
         elif isinstance(result, Tensor) and result.layout != torch.strided:
             self.refuse("it makes a sparse tensor")
+        elif isinstance(result, Tensor) and (result.is_conj() or result.is_neg()):
+            self.refuse("it takes a complex conjugate")
         elif isinstance(result, Tensor) and result not in self._nodes:  # One that was written in place keeps its node.
             self._check_device(result)
             self._nodes[result] = node
@@ -218,7 +237,14 @@ class Tracer(TorchDispatchMode):
             markers.tracer = self
 
 
-def _written_by(operation: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Tensor]:
+def _layout_of(result: Any, storage: Any = None) -> Any:
+    if not isinstance(result, Tensor):
+        return [_layout_of(each, storage) for each in result] if isinstance(result, tuple | list) else None
+    offset = int(result.storage_offset()) * result.itemsize
+    return Layout(tuple(result.shape), result.stride(), result.dtype, offset, result.untyped_storage() is storage)
+
+
+def written_by(operation: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
     """The tensors that a call of an operation changes in place."""
     declared = operation._schema.arguments
     given = {**{each.name: value for each, value in zip(declared, arguments, strict=False)}, **keywords}

@@ -20,7 +20,7 @@ _SECONDS_BETWEEN_REDRAWS = 0.25
 class ProgressDisplay:
     def __init__(self, run: context.Run, returns: EpisodeMetric) -> None:
         self._run, self._returns = run, returns
-        self._shown_at, run.shows_progress = -math.inf, True
+        self._shown_at = -math.inf
         self._bar: Progress | None = None
         self._start = self._counters()
         if sys.stdout.isatty():
@@ -34,14 +34,12 @@ class ProgressDisplay:
             self._show()
 
     def close(self) -> None:
-        self._run.shows_progress = False
         self._show()
         if self._bar:
             self._bar.stop()
 
     def _counters(self) -> tuple[float, int, float]:
-        """Waiting for the compiler does not count in the speed that is shown."""
-        return self._run.seconds - self._run.compile_seconds, self._run.env_steps, self._run.progress
+        return self._run.seconds, self._run.env_steps, self._run.progress
 
     def _show(self) -> None:
         run, self._shown_at = self._run, time.monotonic()

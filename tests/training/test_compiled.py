@@ -1,4 +1,4 @@
-"""Compiled training against eager training. Most tests run their graphs uncompiled, which takes no wait."""
+"""Compiled training against eager training. Most tests run their graphs uncompiled, which is quicker."""
 
 import functools
 import logging
@@ -98,32 +98,53 @@ def test_traced_training_is_eager_training(name, uncompiled):
     assert_alike(after(CASES[name], 12, compile=True), after(CASES[name], 12))
 
 
-def smaller(name, **changes):
-    return CASES[name]._replace(ctor=functools.partial(CASES[name].ctor, **changes))
-
-
-# The compiler's time grows with the number of operations. One layer of 16 still has both thin and wide products.
-ONE_LAYER = {"fc_layer_params": (16,)}
-ACTOR = functools.partial(networks.ActorDistributionNetwork, **ONE_LAYER)
-CRITIC = functools.partial(networks.CriticNetwork, joint_fc_layer_params=(16,))
-SMALL_CASES = {
-    "rainbow": smaller("rainbow", q_network_ctor=functools.partial(networks.QNetwork, **ONE_LAYER), dueling=False),
-    "adaptive": smaller(
-        "adaptive", actor_network_ctor=ACTOR, value_network_ctor=functools.partial(networks.ValueNetwork, **ONE_LAYER)
-    )._replace(config={"mini_batch_size": 2}),
-    "sac": smaller("sac", actor_network_ctor=ACTOR, critic_network_ctor=CRITIC),
-}
+@pytest.fixture
+def waiting(monkeypatch):
+    """The run waits for the compiler, where it would go on eagerly for a while."""
+    monkeypatch.setattr(backends, "_AN_OPERATION", 1e6)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("each", SMALL_CASES.values(), ids=SMALL_CASES)
-def test_compiled_training_is_eager_training_and_a_second_run_finds_its_code(each, monkeypatch):
-    # Each further function takes a compiler's process, so the cases with replay have no transformers.
-    config = {} if each is SMALL_CASES["adaptive"] else {"data_transformer_ctor": None}
-    eager = after(each, 35, **config)
-    assert_alike(after(each, 35, compile=True, **config), eager)
-    monkeypatch.setattr(backends, "compile_library", None)
-    assert_alike(after(each, 35, compile=True, **config), eager)
+@pytest.mark.parametrize("name", CASES)
+def test_compiled_training_is_eager_training(name, waiting):
+    assert_alike(after(CASES[name], 20, compile=True), after(CASES[name], 20))
+
+
+def test_another_rate_discount_weight_seed_or_budget_compiles_nothing(waiting, tmp_path):
+    def libraries(conf, name, number, **settings):
+        params = {"Adam.lr": number / 100, f"{name}.gamma": number, **settings}
+        policy = quickly(
+            conf,
+            params=params,
+            compile=True,
+            seed=int(10 * number),
+            num_iterations=int(60 * number),
+            root_dir=f"{conf}-{number}",
+        )
+        assert all(each.runs for each in functions_of(policy.algorithm))
+        return sorted(tmp_path.glob(".cache/alf_lite/*"))
+
+    weight = "PPOAlgorithm.entropy_regularization"
+    assert libraries("ppo_base", "PPOAlgorithm", 0.5, **{weight: 0.1}) == libraries(
+        "ppo_base", "PPOAlgorithm", 0.9, **{weight: 0.3}
+    )
+
+
+def test_training_goes_on_while_the_compiler_works_and_switches_at_a_fixed_call(monkeypatch):
+    def eager_calls():
+        current, calls = Run(TrainerConfig(None)), []
+        model = Compilation(build(Greedy, world("Bandit")), torch.device("cpu"), True)
+        function = CompiledFunction("doubling", lambda values: calls.append(1) or 2 * values, model)
+        with current.active():
+            for current.iteration in range(100):
+                assert function(torch.ones(2)).sum() == 4
+        assert function.runs == 100 - len(calls)
+        return len(calls)
+
+    monkeypatch.setattr(backends, "_AN_OPERATION", 1e-3)
+    cold = eager_calls()
+    monkeypatch.setattr("subprocess.Popen", None)
+    assert 10 < cold == eager_calls() < 90
 
 
 @pytest.mark.parametrize("name", ["ppo", "td3", "rainbow"])
@@ -355,22 +376,21 @@ def asked_for(monkeypatch):
     """What the compiler was asked for. It fails, so the run goes on without."""
     asked = []
 
-    def fail(trace):
-        asked.append(trace)
+    def fail(source):
+        asked.append(source)
         raise OSError("no space left")
 
-    monkeypatch.setattr(backends, "compile_library", fail)
+    monkeypatch.setattr(backends, "Library", fail)
     return asked
 
 
-@pytest.mark.parametrize(("iterations", "functions"), [(100, 0), (10_000, 2), (1_000_000, 3)])
-def test_auto_compiles_what_the_budget_repays(iterations, functions, asked_for, capsys, caplog):
+@pytest.mark.parametrize(("iterations", "functions"), [(20, 0), (10_000, 3)])
+def test_auto_compiles_what_the_budget_repays(iterations, functions, asked_for, caplog):
     with caplog.at_level(logging.WARNING):
         quickly(compile="auto", num_env_steps=0, num_iterations=iterations, callbacks=StopsEarly())
     assert (
         len(asked_for) == functions == caplog.text.count("could not be compiled") and metrics_of()[-1]["iteration"] == 6
     )
-    assert ("compiling the update" in capsys.readouterr().out) == bool(functions)
 
 
 def test_without_a_compiler_auto_runs_eagerly_and_true_is_refused(monkeypatch, asked_for, caplog):
@@ -389,8 +409,8 @@ def test_compile_takes_no_other_word():
 @pytest.mark.slow
 def test_collectors_compile_their_rollouts_and_follow_the_weights(tmp_path):
     params = {"create_environment.num_parallel_environments": 8}
-    quickly(params=params, compile=True, collectors=Collectors(1, synchronous=True), num_iterations=40)
-    assert metrics_of()[-1]["return"] > 0.9 and len([*tmp_path.glob(".cache/alf_lite/*/program.so")]) == 3
+    quickly(params=params, compile=True, collectors=Collectors(1, synchronous=True), num_iterations=400)
+    assert metrics_of()[-1]["return"] > 0.9 and len([*tmp_path.glob(".cache/alf_lite/*.so")]) == 3
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -411,9 +431,9 @@ def test_on_cuda_compiled_training_is_eager_training_and_an_update_never_waits(n
 
 def test_auto_keeps_a_function_when_a_rare_shape_is_not_worth_its_own(monkeypatch):
     def interpreted(trace, *_):
-        return lambda inputs: fx.GraphModule({}, trace.graph)(*inputs)
+        return backends.Preparation(lambda: lambda inputs: fx.GraphModule({}, trace.graph)(*inputs))
 
-    monkeypatch.setattr(backends, "runner_for", interpreted)
+    monkeypatch.setattr(backends, "prepare", interpreted)
     monkeypatch.setattr(_Variant, "repays_compiling", lambda self, _: self.trace.layouts[0][0] == (2,))
     current = Run(TrainerConfig(None, num_iterations=10))
     function = CompiledFunction(
