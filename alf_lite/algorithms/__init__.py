@@ -5,7 +5,7 @@ from alf_lite.algorithms.curiosity import Agent, ICMAlgorithm, RNDAlgorithm
 from alf_lite.algorithms.default.agent import DefaultAgent
 from alf_lite.algorithms.default.choices import default_choices
 from alf_lite.algorithms.default.exploration import HeldNoise, Novelty
-from alf_lite.algorithms.default.memory import MemoryTraces, history_gain
+from alf_lite.algorithms.default.memory import MemoryTraces, history_gain, repeat_gain
 from alf_lite.algorithms.default.returns import ReturnTracker
 from alf_lite.algorithms.model_based.muzero import MuZeroAlgorithm
 from alf_lite.algorithms.model_based.tdmpc2 import TdMpc2Algorithm
@@ -75,4 +75,5 @@ __all__ = [
     "check_algorithm",
     "default_choices",
     "history_gain",
+    "repeat_gain",
 ]

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from alf_lite import BoundedTensorSpec, Experience, TensorSpec, TimeStep, specs
-from alf_lite.algorithms import HeldNoise, MemoryTraces, Novelty, ReturnTracker, history_gain
+from alf_lite.algorithms import HeldNoise, MemoryTraces, Novelty, ReturnTracker, history_gain, repeat_gain
 from alf_lite.networks import ActionLayout
 
 
@@ -66,6 +66,20 @@ def test_history_gains_only_where_the_errors_depend_on_it(source, is_needed):
         present, history, action, errors[source] + 0.01 * torch.randn(12_000), torch.arange(12_000) % 4 == 0
     )
     assert gain > 0.4 if is_needed else gain < 0.1
+
+
+@pytest.mark.parametrize(("rule", "gain"), [("fixed", 0), ("drawn at each step", 0), ("drawn for each episode", 1)])
+def test_repeats_gain_only_where_hidden_state_fixes_what_follows(rule, gain):
+    """A walk on four places, whose next place comes from a table of places and actions."""
+    action, place, tables = torch.randint(2, (512, 8)), torch.zeros(512, 8).long(), torch.randint(4, (512, 8, 4, 2))
+    for time in range(511):
+        table = {"fixed": tables[0, :1].expand(8, 4, 2), "drawn at each step": tables[time]}.get(
+            rule, tables[time // 32]
+        )
+        place[time + 1] = table[range(8), place[time], action[time]] * (time % 32 < 31)
+    step_type = torch.tensor([0, *[1] * 30, 2]).repeat(16)[:, None].expand(-1, 8)
+    found = repeat_gain(Experience(step_type, observation={"place": place}, action=action))
+    assert found == pytest.approx(gain, abs=0.06)
 
 
 def tracked(tracker, episodes, truncated=False, last=2):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from alf_lite import context, nest, specs
 from alf_lite.algorithm import Algorithm
 from alf_lite.algorithms.default.exploration import HeldNoise, Novelty
-from alf_lite.algorithms.default.memory import MemoryNeed, MemoryTraces, history_gain
+from alf_lite.algorithms.default.memory import MemoryNeed, MemoryTraces, history_gain, repeat_gain
 from alf_lite.algorithms.default.returns import USUAL_HORIZON, ReturnTracker
 from alf_lite.compile import markers
 from alf_lite.config.arguments import NonNegativeSchedule, Positive, Share, ShareSchedule, Size, configurable, one_of
@@ -41,7 +41,7 @@ _WARM_UP_NOISE = 1.5
 _NOVELTY_RETURN, _RESTLESSNESS = 1.0, 0.3
 # In ``predict_step``'s distribution, this much scaled return makes a choice e times as likely.
 _CHOICE_TEMPERATURE = 0.01
-_LARGEST_GAP, _TESTED_BATCHES = 1.0, 64
+_LARGEST_GAP, _TESTED_BATCHES, _TESTED_STRETCH = 1.0, 64, (512, 8)
 
 
 class AgentState(NamedTuple):
@@ -102,7 +102,7 @@ class DefaultAgent(Algorithm):
         target_entropy, initial_temperature: for each continuous dimension, as if its bounds were ±1; and the weight
             of the entropy at the start.
         novelty: the weight of the bonus for new states. It counts only while most episodes tie for the worst.
-        memory: whether the networks read ``MemoryTraces``. ``"auto"`` adds them once they predict the critics' errors.
+        memory: whether the networks read ``MemoryTraces``. ``"auto"`` adds them once history proves to matter.
         desired_goal_field: a key of the observation that memory and novelty leave out, since hindsight may replace it.
     """
 
@@ -357,7 +357,8 @@ class DefaultAgent(Algorithm):
         features, memory, *rest = map(torch.cat, zip(*parts, strict=True))
         assert self.memory is not None
         self.memory.fit(learners.in_force.gather(memory.cpu())[0])
-        gain = history_gain(features, self.memory.standardized(memory), *rest)
+        gain, store = history_gain(features, self.memory.standardized(memory), *rest), source.watched_store()
+        gain = max(gain, repeat_gain(store.transformed(store.buffer.newest(*_TESTED_STRETCH))))
         self._need.record(context.current().env_steps, learners.in_force.gather(gain)[0])
 
 

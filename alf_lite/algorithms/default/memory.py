@@ -1,14 +1,19 @@
 """Memory that needs no training, and the test of whether a task needs it."""
 
+import collections
+import itertools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from alf_lite import nest
+from alf_lite.data_structures import Experience
 from alf_lite.networks.stacked import StackedLinear
 from alf_lite.optimizers.base import AdamW, ParameterGroup
 from alf_lite.specs import TensorSpec
+from alf_lite.transformers.base import presence
 
 _MOST_OBSERVED, _MOST_ACTED = 24, 8
 _DELAYS = 4
@@ -18,6 +23,7 @@ _LIMIT, _LEAST_SPREAD = 8.0, 0.02
 _FIRST_TEST, _LEAST_GAIN = 1000, 0.3
 _FIT_WIDTH, _FIT_STEPS, _FIT_BATCH, _FIT_CHECKS = 64, 200, 128, 5
 _FEWEST_FITTED, _MOST_FITTED = 64, 4096
+_FEWEST_SURPRISES = 100
 
 
 class MemoryTraces(nn.Module):
@@ -76,7 +82,7 @@ class MemoryNeed:
 
     def __init__(self, is_certain: bool) -> None:
         self._is_certain, self._updates, self._next_test = is_certain, 0, _FIRST_TEST
-        #: The environment steps at the last test, and its ``history_gain``.
+        #: The environment steps at the last test, and the larger of its ``history_gain`` and ``repeat_gain``.
         self.tested_at, self.gain = 0, 0.0
 
     def is_shown(self) -> bool:
@@ -93,7 +99,7 @@ class MemoryNeed:
         self._next_test, self.tested_at, self.gain = 2 * self._updates, env_steps, round(max(gain, 0), 3)
 
     def reason(self) -> str:
-        found = f"At step {self.tested_at:,}, history explained {self.gain:.0%} more of the critics' errors"
+        found = f"At step {self.tested_at:,}, history explained {self.gain:.0%} more of what followed a step"
         return f"{found} than the observation alone did. Memory is added above {_LEAST_GAIN:.0%}."
 
     def state(self) -> Tensor:
@@ -118,6 +124,43 @@ def history_gain(present: Tensor, history: Tensor, action: Tensor, errors: Tenso
     largest, some = errors.abs().topk(len(errors) // 16).indices, slice(_MOST_FITTED)
     columns = present, history, action, errors, is_held_out
     return max(_gain(*(each[rows] for each in columns)) for rows in (some, largest))
+
+
+def repeat_gain(steps: Experience) -> float:
+    """How much better its own episode predicts what follows a repeated observation and action than other episodes do.
+
+    It is 0 where the observation holds the whole state, and 1 where hidden state fixes the outcome. A greedy policy
+    without memory then walks in circles, which hardly shows in its critics' errors.
+
+    Args:
+        steps: consecutive ``[T, B]`` steps.
+    """
+    seen, done = _identities(steps.observation), _identities(steps.action)
+    goes_on = (presence(steps) & ~steps.is_last()).T.tolist()
+    # For each observation and action: what followed it in each episode.
+    outcomes: dict[Any, dict[Any, list[int]]] = collections.defaultdict(lambda: collections.defaultdict(list))
+    for env, flags in enumerate(goes_on):
+        episode = 0
+        for time, flag in enumerate(flags[:-1]):
+            if flag:
+                outcomes[seen[env][time], done[env][time]][env, episode].append(seen[env][time + 1])
+            episode += not flag
+    own = others = 0.0
+    for episodes in (each.values() for each in outcomes.values() if len(each) > 1):
+        firsts = collections.Counter(each[0] for each in episodes)
+        for first, before, after in ((each[0], *pair) for each in episodes for pair in itertools.pairwise(each)):
+            own += after != before
+            others += 1 - (firsts[before] - (first == before)) / (len(episodes) - 1)
+    return 1 - own / others if others >= _FEWEST_SURPRISES else 0.0
+
+
+def _identities(values: nest.Nest) -> list[list[int]]:
+    """For each environment and time, a number that only equal values share."""
+    leaves, known = [leaf.transpose(0, 1).numpy(force=True) for leaf in nest.flatten(values)], dict[bytes, int]()
+    return [
+        [known.setdefault(b"".join(part.tobytes() for part in step), len(known)) for step in zip(*own, strict=True)]
+        for own in zip(*leaves, strict=True)
+    ]
 
 
 def _gain(present: Tensor, history: Tensor, action: Tensor, errors: Tensor, is_held_out: Tensor) -> float:
