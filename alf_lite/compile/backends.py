@@ -14,7 +14,7 @@ from alf_lite.compile.cpp.program import LoadedProgram, Program
 from alf_lite.compile.tracer import Trace
 
 # Estimates for a quick core, in seconds: compiling a library and each of its kernels; an eager operation, and a cycle.
-_A_LIBRARY, _A_KERNEL, _AN_OPERATION, _A_CYCLE = 0.15, 0.009, 5e-6, 8e-10
+_A_LIBRARY, _A_KERNEL, _AN_OPERATION, _A_CYCLE = 0.15, 0.009, 7e-6, 1.1e-9
 
 #: Takes the graph's inputs, and returns outputs that the next call leaves alone.
 Runner = Callable[[list[Tensor]], Sequence[Tensor]]

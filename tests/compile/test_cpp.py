@@ -168,6 +168,18 @@ def test_picking_and_scattering():
     check(function, lambda: [torch.randn(6, 20), torch.randint(6, (6, 3))])
 
 
+def test_rows_that_are_picked_and_then_not_used_are_not_read():
+    def function(table, slots, rows):
+        steps = table.index_select(0, slots.flatten()).view(6, 5, 20)
+        return steps[0].sin(), steps.flatten(0, 1).index_select(0, rows)
+
+    def make():
+        return [torch.randn(50, 20), torch.randint(50, (6, 5)), torch.randint(30, (5,))]
+
+    check(function, make)
+    assert Program(traced(function, make())).nbytes < 6 * 5 * 20 * 4
+
+
 @pytest.mark.parametrize("threads", [1, 2])
 def test_products_of_every_kind_of_shape_and_layout(threads):
     sizes = [*itertools.product((1, 3, 51), repeat=3), (256, 300, 65), (25, 17, 129), (8, 64, 80), (130, 128, 12)]

@@ -48,7 +48,8 @@ class Array:
 
     def unsqueezed(self, dim: int, count: int = 1) -> "Array":
         dim %= len(self.shape) + 1
-        return self.viewed(*((*each[:dim], *[1] * count, *each[dim:]) for each in (self.shape, self.strides)))
+        shape, strides = ((*each[:dim], *[1] * count, *each[dim:]) for each in (self.shape, self.strides))
+        return self.viewed(shape, strides)
 
     def fitted(self, shape: Sizes) -> "Array":
         """Broadcast to ``shape``, or with dimensions of size 1 taken out and put in."""

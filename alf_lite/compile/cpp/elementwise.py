@@ -33,6 +33,7 @@ _FORMULAS = {
     "bitwise_and": ("{0} & {1}",),
     "bitwise_or": ("{0} | {1}",),
     "bitwise_xor": ("{0} ^ {1}",),
+    "bitwise_right_shift": ("{0} >> (uint64_t({1}) < 8 * sizeof({0}) ? {1} : 8 * sizeof({0}) - 1)",),
     "relu": ("{0} < 0 ? 0 : {0}",),
     "silu": ("{0} * sigmoid_of({0})",),
     "elu": ("{0} > 0 ? {0} : expm1_of({0})", "{0} > 0 ? {0} : {1} * expm1_of({0})"),

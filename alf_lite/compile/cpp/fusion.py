@@ -10,9 +10,9 @@ from alf_lite.compile.cpp.steps import Buffer, Expression, Loop, Sizes, Step, To
 
 # A copy or a conversion is repeated in every loop that reads it, and so are these where their operands are in memory.
 _COPY, _CHEAP = "{0}", ("{0} + {1}", "{0} - {1}")
-_MOST_OPERATIONS, _MOST_SLICES = 48, 4
-#: From an element's offset and strides in one loop to those in another.
-_Move = Callable[[Expression], tuple[int, Sizes]]
+_MOST_OPERATIONS, _MOST_SLICES, _SHORTEST_ROW = 48, 4, 8
+#: From an element in one loop to its offset, its strides and its further operands in another.
+_Move = Callable[[Expression], tuple[int, Sizes, tuple[Expression, ...]]]
 
 
 def fused(steps: Sequence[Step]) -> list[Step]:
@@ -55,8 +55,9 @@ class _Fusion:
         operands = tuple(self._adopted(each, loop, move) for each in value.operands)
         if not value.buffer:
             self._operations[loop] += value.code != _COPY
-            return Expression(value.dtype, value.code, operands)
-        copy = Expression(value.dtype, "", operands, value.buffer, *move(value))
+            return Expression(value.dtype, value.code, operands, picks=value.picks)
+        offset, strides, further = move(value)
+        copy = Expression(value.dtype, "", operands + further, value.buffer, offset, strides)
         return self._readers[value.buffer].setdefault((loop, copy.place), copy)
 
     def _is_movable(self, buffer: Any) -> bool:
@@ -64,7 +65,7 @@ class _Fusion:
         if not buffer.is_temporary or len(self._writers[buffer]) != 1:
             return False
         step = self._steps[self._writers[buffer][0]]
-        if not isinstance(step, Loop) or step.combine or _picks(step):
+        if not isinstance(step, Loop) or step.combine or step.target.operands:
             return False
         return math.prod(step.sizes) * step.target.dtype.itemsize == buffer.nbytes
 
@@ -89,13 +90,19 @@ class _Fusion:
         return True
 
     def _is_worth_moving(self, loop: Loop, elements: list[Expression], readers: list[Loop]) -> bool:
+        visits = sum(math.prod(each.sizes) for each in readers)
+        if _picks(loop):  # Of a sequence from replay, an update may use only the first and the last observation.
+            is_of_rows = loop.sizes[-1] >= _SHORTEST_ROW and not any(each.strides[-1] for each in elements[1:])
+            return is_of_rows and 2 * visits <= math.prod(loop.sizes)
+        if any(element.operands for element in self._readers[loop.target.buffer].values()):
+            return False
         if (code := loop.value.code) in ("", _COPY):
             is_narrowed = bool(code) and loop.value.operands[0].dtype.itemsize > loop.value.dtype.itemsize
             if not is_narrowed or not any(elements[0].strides):
                 return True
         if any(self._operations[each] > _MOST_OPERATIONS or _picks(each) for each in readers):
             return False
-        if len(readers) <= _MOST_SLICES and sum(math.prod(each.sizes) for each in readers) <= math.prod(loop.sizes):
+        if len(readers) <= _MOST_SLICES and visits <= math.prod(loop.sizes):
             return True
         if math.prod(loop.sizes) == 1:
             return len(readers) == 1
@@ -110,12 +117,16 @@ class _Fusion:
         following = writers[bisect.bisect(writers, place) :][:1]
         if not following or following[0] > self._places[reader]:
             return True
-        is_same = target.place == (element.buffer, element.dtype, *move(element), ())
-        return following[0] == self._places[reader] and is_same and not reader.combine
+        is_same = target.place == (element.buffer, element.dtype, *move(element))
+        return (
+            following[0] == self._places[reader]
+            and is_same
+            and not (reader.combine or element.operands or target.operands)
+        )
 
 
-def _unmoved(element: Expression) -> tuple[int, Sizes]:
-    return element.offset, element.strides
+def _unmoved(element: Expression) -> tuple[int, Sizes, tuple[Expression, ...]]:
+    return element.offset, element.strides, ()
 
 
 def _picks(loop: Loop) -> bool:
@@ -125,13 +136,14 @@ def _picks(loop: Loop) -> bool:
 
 def _move_of(target: Expression, dims: list[tuple[int, int]], read: Expression, sizes: Sizes) -> _Move | None:
     """How a loop over ``sizes`` that reads ``read`` steps through the loop that wrote it, if it does so evenly."""
-    if read.operands or read.dtype != target.dtype:
+    picks = [each.picks for each in read.operands if each.picks]
+    if len(picks) < len(read.operands) or read.dtype != target.dtype:
         return None
     starts, rest = {}, read.offset // read.dtype.itemsize
     for _, dim in dims:
         starts[dim], rest = divmod(rest, target.strides[dim])
     last, steps = dict(starts), []
-    for size, stride in zip(sizes, read.strides, strict=True):
+    for size, stride in [*zip(sizes, read.strides, strict=True), *picks]:
         along = next((dim for _, dim in dims if target.strides[dim] <= stride), None)
         step, left = (0, 0) if along is None else divmod(stride, target.strides[along])
         if left:
@@ -142,9 +154,13 @@ def _move_of(target: Expression, dims: list[tuple[int, int]], read: Expression, 
     if any(last[dim] >= size for size, dim in dims):
         return None
 
-    def move(element: Expression) -> tuple[int, Sizes]:
+    indices = [*zip(read.operands, (stride for _, stride in picks), strict=True)]
+
+    def move(element: Expression) -> tuple[int, Sizes, tuple[Expression, ...]]:
         skipped = sum(start * element.strides[dim] for dim, start in starts.items())
         strides = tuple(0 if along is None else step * element.strides[along] for along, step in steps)
-        return element.offset + skipped * element.dtype.itemsize, strides
+        further = zip(indices, strides[len(sizes) :], strict=True)
+        own = (Expression(index.dtype, f"{{0}} / {old} * {new}", (index,)) for (index, old), new in further if new)
+        return element.offset + skipped * element.dtype.itemsize, strides[: len(sizes)], tuple(own)
 
     return move

@@ -29,9 +29,10 @@ def _pick(values: Array, dim: int, index: Array, shape: Sizes, wraps: bool) -> E
     """How many elements further the indexed one lies. The size of a replay buffer does not enter the code."""
     if index.dtype not in (torch.int32, torch.int64) or not values.numel:
         raise UnsupportedError
-    numbers = (number(each[dim], torch.int64) for each in (values.shape, values.strides))
+    numbers = [number(each, torch.int64) for each in (values.shape[dim], values.strides[dim])]
     code = "checked({0} < 0 ? {0} + {1} : {0}, {1}) * {2}" if wraps else "checked({0}, {1}) * {2}"
-    return Expression(torch.int64, code, tuple(each.fitted(shape).element() for each in (index.copied(), *numbers)))
+    operands = tuple(each.fitted(shape).element() for each in (index.copied(), *numbers))
+    return Expression(torch.int64, code, operands, picks=(values.shape[dim], values.strides[dim]))
 
 
 def _indexed(values: Array, indices: Sequence[Array | None], wraps: bool = True) -> _Picked:

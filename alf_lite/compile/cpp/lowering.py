@@ -52,7 +52,7 @@ class _Tensor:
 def lowered(trace: Trace) -> tuple[list[Step], list[Array]]:
     """Also the outputs, whose slots follow those of the inputs."""
     known: dict[fx.Node, Any] = {}
-    token, outputs = written.set(steps := []), list[Array]()
+    token, outputs = written.set(steps := list[Step]()), list[Array]()
     try:
         for slot, node in enumerate(trace.graph.nodes):
             if node.op == "placeholder":
@@ -71,7 +71,8 @@ def lowered(trace: Trace) -> tuple[list[Step], list[Array]]:
 
 def _lower(node: fx.Node, known: dict[fx.Node, Any]) -> Any:
     operation: Any = node.target
-    arguments, keywords = given = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
+    given: Any = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
+    arguments, keywords = given
     if operation is operator.getitem:
         return arguments[0][arguments[1]]
     layouts, changed = node.meta["layout"], written_by(operation, arguments, keywords)

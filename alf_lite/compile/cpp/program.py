@@ -31,7 +31,8 @@ class Program:
         steps, self.outputs = lowered(trace)
         self.offsets, self.nbytes = _arranged(steps := fused(steps))
         self.steps = [each if isinstance(each, TorchCall) else kernel_of(each) for each in steps]
-        self.layouts, kernels = trace.layouts, [each for each in self.steps if isinstance(each, Kernel)]
+        self.layouts, self.arguments = trace.layouts, len(trace.used)
+        kernels = [each for each in self.steps if isinstance(each, Kernel)]
         self.bodies = {body: index for index, body in enumerate(sorted({each.body for each in kernels}))}
         self.cycles = sum(each.cycles for each in kernels)
 
@@ -47,7 +48,7 @@ def _arranged(steps: Sequence[Step]) -> tuple[dict[Buffer, int], int]:
     """Where each of the program's own buffers lies in one block. One takes the place that was freed last, if it can."""
     used = [dict.fromkeys(each for each in (*step.reads(), *step.writes()) if each.slot is None) for step in steps]
     last = {buffer: place for place, buffers in enumerate(used) for buffer in buffers}
-    offsets, free, total = dict[Buffer, int](), collections.defaultdict(list), 0
+    offsets, free, total = dict[Buffer, int](), collections.defaultdict[int, list[int]](list), 0
     for place, buffers in enumerate(used):
         # An odd number of cache lines keeps buffers from competing for the same ones.
         sizes = {buffer: (-(-buffer.nbytes // _LINE) | 1) * _LINE for buffer in buffers}
@@ -67,14 +68,14 @@ class LoadedProgram:
 
     def __init__(self, program: Program, library: Path) -> None:
         self._run = ctypes.CDLL(str(library)).run
-        self._layouts, self._offsets = program.layouts, program.offsets
+        self._layouts, self._arguments, self._offsets = program.layouts, program.arguments, program.offsets
         self._outputs = [functools.partial(torch.empty, each.shape, dtype=each.dtype) for each in program.outputs]
         self._memory = torch.zeros(program.nbytes, dtype=torch.uint8)
         for buffer, offset in program.offsets.items():
             if buffer.number:
                 self._memory.numpy()[offset : offset + buffer.nbytes] = [*buffer.number]
         # The addresses of the inputs, the outputs and that memory.
-        self._bases = (ctypes.c_int64 * (len(self._layouts) + len(self._outputs) + 1))()
+        self._bases: Any = (ctypes.c_int64 * (len(self._layouts) + len(self._outputs) + 1))()
         self._bases[-1], self._addresses = self._memory.data_ptr(), [0] * len(self._layouts)
         self._stages: list[Any] = []
         for step in program.steps:
@@ -88,7 +89,8 @@ class LoadedProgram:
 
     def __call__(self, inputs: list[Tensor]) -> Sequence[Tensor]:
         if (addresses := [*map(Tensor.data_ptr, inputs)]) != self._addresses:
-            self._check_moved(inputs, addresses)
+            if addresses[self._arguments :] != self._addresses[self._arguments :]:  # The caller checks its arguments.
+                self._check_moved(inputs, addresses)
             self._bases[: len(inputs)] = self._addresses = addresses
         if outputs := [make() for make in self._outputs]:
             self._bases[len(inputs) : -1] = [*map(Tensor.data_ptr, outputs)]
@@ -107,8 +109,7 @@ class LoadedProgram:
         threads = max(min(torch.get_num_threads(), kernel.parts, int(kernel.cycles / _CYCLES_A_THREAD)), 1)
         plan = [program.bodies[kernel.body], kernel.parts, threads, len(kernel.operands)]
         for buffer, offset in kernel.operands:
-            is_own = buffer.slot is None
-            plan += (len(self._bases) - 1, self._offsets[buffer] + offset) if is_own else (buffer.slot, offset)
+            plan += len(self._bases) - 1 if buffer.slot is None else buffer.slot, self._offsets.get(buffer, 0) + offset
         return plan
 
     def _runner(self, plan: list[int]) -> Callable[[list[Tensor]], int]:
@@ -127,7 +128,8 @@ class LoadedProgram:
 
         def run(inputs: list[Tensor]) -> None:
             def outer(array: Any) -> Any:
-                return _tensor_over(inputs[array.buffer.slot], 0, array) if isinstance(array, Array) else array
+                slot = array.buffer.slot if isinstance(array, Array) else None
+                return array if slot is None else _tensor_over(inputs[slot], 0, array)
 
             arguments, keywords = fx.node.map_aggregate(given, outer) if has_inputs else given
             found = operation(*arguments, **keywords)

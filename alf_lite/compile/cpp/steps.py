@@ -49,6 +49,8 @@ class Expression:
     buffer: Buffer | None = None
     offset: int = 0
     strides: Sizes = ()
+    #: For the operand that an index gives an element: how many values the index has, and the stride of each.
+    picks: tuple[int, int] | None = None
 
     @property
     def place(self) -> tuple[Any, ...]:
