@@ -10,7 +10,8 @@ from torch.utils.hooks import RemovableHandle
 
 from alf_lite import context
 from alf_lite.compile import backends, markers
-from alf_lite.compile.snapshot import Snapshot, has_hooks, objection
+from alf_lite.compile.purity import objection
+from alf_lite.compile.snapshot import Snapshot, has_hooks
 from alf_lite.compile.tracer import Trace, trace_call
 from alf_lite.errors import UserError, WorkerError
 from alf_lite.flattening import Build, take_apart
@@ -89,6 +90,17 @@ class Compilation:
         self._objection = objection(self._model, self._settings())
         if self._objection and self.is_forced:
             _log.warning("nothing is compiled, because %s.", self._objection)
+
+
+class _WatchedRun(context.Run):
+    """A run while a call is traced, which is never during its warm-up. A trace would freeze a counter that it reads."""
+
+    warming_up = False
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("iteration", "env_steps", "seconds") and markers.tracer is not None:
+            markers.tracer.refuse("it reads the run's progress, and not through schedules.value_of")
+        return super().__getattribute__(name)
 
 
 class _Variant:
@@ -200,10 +212,15 @@ class CompiledFunction:
             self._then()
             return result
 
-        result, trace = trace_call(call, leaves, device)
+        run = context.current()
+        kind, run.__class__ = type(run), _WatchedRun
+        try:
+            result, trace = trace_call(call, leaves, device)
+        finally:
+            run.__class__ = kind
         self._traces += 1
         if trace.refusal:
-            if not any(choice for _, choice in trace.branches):  # A summary that is due spoils only that call.
+            if not trace.is_special:  # A summary that is due spoils only that call.
                 self.give_up(trace.refusal)
         elif not trace.graph.find_nodes(op="placeholder"):
             self._refusal = "it has no tensors to work on"

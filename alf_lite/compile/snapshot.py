@@ -1,4 +1,4 @@
-"""Which code may be traced, and whether the Python values that a trace read have changed since."""
+"""``Snapshot``: whether the Python values that a trace read have changed since."""
 
 import collections
 import inspect
@@ -16,61 +16,11 @@ _OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 _CONTAINERS = (dict, list, set, collections.deque)
 # A larger container holds data, not settings, and only its length is watched.
-_MOST_ENTRIES = 1000
-# Far enough for a class, its method, a function that this calls, and a dict of settings that the function reads.
-_DEPTH = 4
+MOST_ENTRIES = 1000
+# Far enough for a class, its method, a few functions that call each other, and a dict of settings that one reads.
+DEPTH = 6
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _LAYOUT = operator.attrgetter("shape", "dtype", "device")
-
-
-def objection(root: nn.Module, others: Iterable[Any] = ()) -> str | None:
-    """Why an algorithm, with its modules and ``others`` such as its optimizers, may not be traced; or ``None``.
-
-    A class of the user's needs ``traceable = True``. An algorithm's declaration covers its parts, apart from the
-    algorithms inside it, and a subclass that has methods of its own must declare it again.
-    """
-    found = (_objection(each, is_declared(root) and each is not root) for each in (root, *others))
-    return next(filter(None, found), None)
-
-
-def is_declared(part: Any) -> bool:
-    """Whether a class of the user's has declared it traceable."""
-    return is_users(type(part)) and getattr(part, "traceable", None) is True and not _undeclared(type(part))
-
-
-def _objection(part: Any, is_covered: bool) -> str | None:
-    is_covered = is_covered and not hasattr(part, "rollout_step")
-    if getattr(part, "traceable", None) is False:
-        return f"{type(part).__name__} is not traceable"
-    if not is_covered and (kind := _undeclared(type(part))):
-        return f"{kind.__name__} does not declare traceable = True"
-    if not isinstance(part, nn.Module):
-        return None
-    if any(_is_replaced(part, name) for name in vars(part)):
-        return f"a {type(part).__name__} has a method that was replaced"
-    is_covered = is_covered or is_declared(part)
-    return next(filter(None, (_objection(child, is_covered) for child in part.children())), None)
-
-
-def _undeclared(kind: type) -> type | None:
-    """The class nearest to ``kind`` that has methods by the user, unless a declaration comes first."""
-    for base in kind.__mro__:
-        if is_users(base) and "traceable" in vars(base):
-            return None
-        defined = (each for name, each in vars(base).items() if name != "__init__")
-        members = [each.fget if isinstance(each, property) else each for each in defined]
-        if any(inspect.isroutine(each) and (is_users(base) or _is_patch(each, base)) for each in members):
-            return base
-    return None
-
-
-def _is_patch(member: Any, kind: type) -> bool:
-    """Whether the user has put it into one of our classes."""
-    return kind.__module__.startswith("alf_lite") and inspect.isfunction(member) and is_users(member)
-
-
-def _is_replaced(part: Any, name: str) -> bool:
-    return callable(vars(part)[name]) and inspect.isfunction(getattr(type(part), name, None))
 
 
 class Snapshot:
@@ -85,7 +35,8 @@ class Snapshot:
         self._places: list[tuple[str, Any, Any]] = []
         self._owned: list[tuple[str, Any]] = []
         self._empty: list[Any] = []
-        self._seen = {id(each) for part in parts for each in (part, vars(part).get("env"))}
+        # For each object that has been followed, how far.
+        self._seen = {id(each): DEPTH for part in parts for each in (part, vars(part).get("env"))}
         for part in parts:
             self._add_part(part)
         _, self._holders, self._keys = map(list, zip(*self._places, strict=True))
@@ -142,16 +93,16 @@ class Snapshot:
         self._owned.append((owner, container))
         self._places += [(owner, container, key) for key in keys]
 
-    def _follow(self, owner: str, value: Any, depth: int = _DEPTH) -> None:
-        if not depth or id(value) in self._seen:
+    def _follow(self, owner: str, value: Any, depth: int = DEPTH) -> None:
+        if depth <= self._seen.get(id(value), 0):
             return
-        self._seen.add(id(value))
+        self._seen[id(value)] = depth
         if isinstance(value, property | staticmethod | classmethod):
             self._follow(owner, value.fget if isinstance(value, property) else value.__func__, depth)
         elif _is_code(value):
             self._follow_variables(value, depth)
         elif (container := _entries_of(value)) is not None:
-            is_listed = len(container) <= _MOST_ENTRIES and not isinstance(container, set)
+            is_listed = len(container) <= MOST_ENTRIES and not isinstance(container, set)
             keys = () if not is_listed else container if hasattr(container, "keys") else range(len(container))
             keys = [key for key in keys if not str(key).startswith("__")]
             self._watch(owner, container, keys)

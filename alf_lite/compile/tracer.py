@@ -62,6 +62,8 @@ class Trace:
     literals: dict[int, Any] = dataclasses.field(default_factory=dict)
     #: Why it cannot be run compiled, if it cannot.
     refusal: str | None = None
+    #: Whether a ``branch`` has asked that this one call stay eager.
+    is_special: bool = False
 
     def repeats(self, other: "Trace") -> bool:
         """Whether both did the same to the same tensors."""
@@ -123,6 +125,7 @@ class Tracer(TorchDispatchMode):
     def branch(self, function: Callable[[], Any], eager: bool) -> Any:
         self._trace.branches.append((function, choice := self._unwatched(function)))
         if choice and eager:
+            self._trace.is_special = True
             self.refuse("this call needs its Python")
         return choice
 

@@ -26,6 +26,7 @@ from alf_lite.environments.suites import console_games
 from alf_lite.environments.vector import autoreset
 from alf_lite.environments.vector.batched import LIVES, BatchedEnvironment
 from alf_lite.environments.vector.shards import VectorShard
+from alf_lite.environments.vector.task_batch import TaskBatch
 from alf_lite.environments.vector.tensor_batch import TensorBatch
 from alf_lite.errors import UserError
 from alf_lite.system import copying
@@ -134,6 +135,10 @@ def create_environment(
                 raise UserError(f"padded_lengths cannot be used with {found}, whose specs have their own shapes.")
             return finished(found)
         return finished(_from_vector(factory.finished(found), seed, info_keys, padded_lengths))
+    has_own_options = gym_env_wrappers or len(kwargs) > 1 or short_episode_share or lives_as_episodes or action_bounds
+    if isinstance(found.entry_point, resolve.Factory) and found.entry_point.is_task and not has_own_options:
+        task = found.entry_point.make(**kwargs[0])
+        return finished(TaskBatch(task, count, seed, factory.time_limit, info_keys, render_mode))
     if isinstance(found.entry_point, resolve.Factory) and found.entry_point.is_sole:
         count, processes, num_workers = 1, 1, 0
     if found.entry_point == console_games.ENTRY_POINT:  # A process can hold only one emulator.

@@ -1,6 +1,7 @@
 """From whatever names an environment, an id, a class, a function or an instance, to what a batch is made from."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import importlib
@@ -22,6 +23,7 @@ from alf_lite.errors import UserError, did_you_mean, import_extra, install_hint
 from alf_lite.system.copying import independent_copy, why_not_copyable
 
 _OWN = bullet.SPECS | toy.SPECS
+_TENSOR_TASKS = {f"alf_lite/Tensor{name}-v0": name for name in ("CartPole", "Pendulum", "FrozenLake")}
 # Ids that an optional package registers when it is imported: pattern, module, extra.
 _FAMILIES = (
     (r"ALE/.*|.*NoFrameskip-v\d", "ale_py", "atari"),
@@ -48,9 +50,15 @@ class Factory:
     takes_render_mode: bool = False
     #: Whether ``make`` always gives the user's one instance, which cannot be copied and is never closed.
     is_sole: bool = False
+    #: Whether ``make`` gives a ``TensorTask``, of which one can serve a whole batch.
+    is_task: bool = False
 
     def __call__(self, render_mode: str | None = None, **kwargs: Any) -> gym.Env[Any, Any]:
         env = self.make(**kwargs, **{"render_mode": render_mode} if render_mode and self.takes_render_mode else {})
+        if _is_tensor_task(env):
+            from alf_lite.environments.vector.task_batch import TaskEnv  # Other workers need no torch.
+
+            return TaskEnv(env, render_mode)
         if not isinstance(env, gym.Env):
             env = (TurnsAdapter if hasattr(env, "agent_iter") else ParallelEnvAdapter)(env, render_mode)
         return _LeftOpen(env) if self.is_sole else env
@@ -63,6 +71,8 @@ def find_spec(env_name: str) -> Any:
     """
     if env_name in _OWN:
         return _OWN[env_name]
+    if env_name in _TENSOR_TASKS:
+        return getattr(importlib.import_module("alf_lite.environments.suites.tensor_tasks"), _TENSOR_TASKS[env_name])
     if env_name.startswith("Mjlab-"):
         return isaac.mjlab_task(env_name)
     if env_name.startswith(console_games.PREFIX):
@@ -161,6 +171,8 @@ def resolve(given: Any, kwargs: Mapping[str, Any], offers: Mapping[str, Any]) ->
         return _from_factory(given, name, kwargs, offers)
     if kwargs:
         raise UserError(f"env_kwargs cannot reach {given}, which is already made. Give its class, or no env_kwargs.")
+    if _is_tensor_task(given):
+        return _task_spec(name, functools.partial(copy.deepcopy, given), given)
     given = IsaacLabAdapter(given) if has_isaac_api(given) else given
     return _from_instance(given, name, offers["num_envs"], needs_copy=bool(offers.get("batch_size")))
 
@@ -171,6 +183,8 @@ def _from_factory(factory: Callable[..., Any], name: str, kwargs: Mapping[str, A
     arguments = {key: value for key, value in offers.items() if key in parameters and value is not None} | dict(kwargs)
     with reporting_mistakes(name, arguments):
         made = factory(**arguments)
+    if _is_tensor_task(made):
+        return _task_spec(name, factory, made)
     made = IsaacLabAdapter(made) if has_isaac_api(made) else made
     if not _is_single(made, name):
         return made
@@ -184,8 +198,8 @@ def _from_instance(env: Any, name: str, count: int, needs_copy: bool) -> Any:
     if not (is_single or needs_copy):
         return _VectorLeftOpen(without_pauses(env)) if isinstance(env, gym.vector.VectorEnv) else _Borrowed(env)
     if not (reason := why_not_copyable(env)):
-        copy = functools.partial(independent_copy, env)
-        return EnvSpec(_as_id(name), Factory(copy)) if is_single else copy()
+        copied = functools.partial(independent_copy, env)
+        return EnvSpec(_as_id(name), Factory(copied)) if is_single else copied()
     if needs_copy or count > 1:
         wanted = "evaluation needs a second environment" if needs_copy else f"the batch needs {count} environments"
         other = "" if needs_copy else ", or set create_environment.num_parallel_environments = 1"
@@ -207,9 +221,17 @@ def _is_single(env: Any, name: str) -> bool:
             "ObservationNormalizer and RewardNormalizer take the place of VecNormalize."
         )
     raise UserError(
-        "an environment must be a Gymnasium id, Env or VectorEnv, a PettingZoo environment, a batch with "
+        "an environment must be a Gymnasium id, Env or VectorEnv, a TensorTask, a PettingZoo environment, a batch with "
         f"{', '.join(_BATCH_MEMBERS)}, or a class or function that makes one; not {type(env).__name__}."
     )
+
+
+def _is_tensor_task(env: Any) -> bool:
+    return getattr(type(env), "is_tensor_task", False)
+
+
+def _task_spec(name: str, make: Callable[..., Any], task: Any) -> EnvSpec:
+    return EnvSpec(_as_id(name), Factory(make, is_task=True), max_episode_steps=task.max_episode_steps)
 
 
 def _as_id(name: str) -> str:

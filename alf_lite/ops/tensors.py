@@ -91,3 +91,12 @@ def reset_state_if_necessary(state: Nest, initial_state: Nest, reset_mask: Tenso
         return state
     initial = nest.pack_sequence_as(state, nest.flatten(initial_state))
     return where(reset_mask, initial, state)
+
+
+def overwrite(fixed: Nest, values: Nest, condition: Tensor | bool = True) -> None:
+    """Copy them in. All values are read before any is written, since one may be a view of another's place."""
+    targets, sources = nest.flatten(fixed), nest.flatten(values)
+    if targets and condition is not False:
+        sources = [*map(torch.clone, sources)] if condition is True else where(condition, sources, targets)
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)

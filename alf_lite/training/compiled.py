@@ -1,5 +1,6 @@
 """The one file that calls ``compile/``. It wraps the rollout step, the preprocessing and the update."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +11,11 @@ from alf_lite import context, nest
 from alf_lite.algorithm import Algorithm, run_of
 from alf_lite.compile import markers
 from alf_lite.compile.function import Compilation, CompiledFunction
+from alf_lite.compile.purity import objection, undeclared_classes
 from alf_lite.config.parameters import is_built_in
-from alf_lite.data_structures import LOST_OBSERVATION, STORED_FIELDS, AlgStep, Experience, StepType, TimeStep
+from alf_lite.data_structures import LOST_OBSERVATION, STORED_FIELDS, AlgStep, Experience, LossInfo, StepType, TimeStep
 from alf_lite.environments.vector.batched import BatchedEnvironment
+from alf_lite.environments.vector.task_batch import TaskBatch
 from alf_lite.nest import Nest
 from alf_lite.networks import modes
 from alf_lite.ops import devices, tensors
@@ -21,7 +24,10 @@ from alf_lite.sources.epochs import Epochs
 from alf_lite.sources.replay import Replay, Sampled
 from alf_lite.training.learner import Learner
 from alf_lite.training.lockstep import LockstepRollout
+from alf_lite.training.recomputing import why_not_recomputable
 from alf_lite.training.rollout import Rollout, RolloutStep, cut_short
+
+_log = logging.getLogger(__name__)
 
 
 class Compiler(Compilation):
@@ -29,6 +35,11 @@ class Compiler(Compilation):
 
     def __init__(self, algorithm: Algorithm) -> None:
         self.algorithm, self.run = algorithm, run_of(algorithm)
+        self._task = self.run.env.task if isinstance(self.run.env, TaskBatch) else None
+        #: Why the environment's step stays outside the compiled rollout, though it is a ``TensorTask``.
+        self.doubts_task = None if self._task is None else objection(self._task)
+        if self.doubts_task:
+            _log.warning("the environment is not compiled, because %s.", self.doubts_task)
         super().__init__(algorithm, algorithm.device, self.run.config.compile)
 
     def rollout(self) -> Rollout:
@@ -38,7 +49,8 @@ class Compiler(Compilation):
         return CompiledLearner(self, source, outer)
 
     def _settings(self) -> list[Any]:
-        return [self.run.config, *(each for optimizer in self.algorithm.optimizers() for each in optimizer.lineage())]
+        optimizers = [each for optimizer in self.algorithm.optimizers() for each in optimizer.lineage()]
+        return [self.run.config, *optimizers, *([] if self.doubts_task or self._task is None else [self._task])]
 
     def _present_modes(self) -> list[bool]:
         """Those of dropout and batch statistics in an update."""
@@ -59,13 +71,22 @@ class CompiledLearner(Learner):
         self.compiled = CompiledFunction("the update", getattr(self, name), compiler, self._keep_gradients)
         targets = CompiledFunction("the unroll's targets", self.preprocess, compiler)
         vars(self).update({name: self.compiled, "preprocess": targets})
+        # Unless a declaration says so, the first unroll must show that the policy can be run again.
+        self._is_unproven = any(undeclared_classes(compiler.algorithm))
         if outer:
             self.compiled.give_up("another algorithm watches it")
 
     @property
     def recomputes(self) -> bool:
         self._compiler.check(self._compiler.run)
-        return super().recomputes or not (self.compiled.refusal or self._config.complete_episodes)
+        return super().recomputes or not (self.compiled.refusal or self._config.complete_episodes or self._is_unproven)
+
+    def learn(self, batch: Experience, train_info: Nest = None) -> tuple[Experience, LossInfo]:
+        if self._is_unproven and not (self.compiled.refusal or self._config.complete_episodes):
+            if reason := why_not_recomputable(self._algorithm, batch, train_info):
+                self.compiled.give_up(reason)
+            self._is_unproven = False
+        return super().learn(batch, train_info)
 
     def follow_changes(self) -> None:
         """Where the snapshot shows that nothing has changed, the optimizers need no look of their own."""
@@ -126,6 +147,9 @@ class CompiledRollout(Rollout):
         # On the host, our own batch keeps its step in fixed tensors already.
         self._env: Any
         self._shares_memory = isinstance(env, BatchedEnvironment) and self._device.type == "cpu"
+        #: Whether the environment's step is a part of the compiled function.
+        self.holds_env = isinstance(env, TaskBatch) and not compiler.doubts_task
+        self._shares_memory |= self.holds_env
         self._fixed: Nest = None
         self._unroll: Unroll | None = None
         self._stacked: list[Tensor] = []
@@ -167,7 +191,10 @@ class CompiledRollout(Rollout):
 
     def _step_in_place(self, action: Nest) -> Nest:
         """Returns the part of the new ``env_info`` that ``cut_short`` reads."""
-        if self._shares_memory:
+        if self.holds_env:
+            raw = self._raw
+            self.tracker.add(raw if self._device.type == "cpu" else nest.map_structure(torch.clone, raw))
+        elif self._shares_memory:
             self._timed(self._env.step_in_place, action)
             self.tracker.add(raw := self._raw)
         else:
@@ -189,7 +216,7 @@ class CompiledRollout(Rollout):
             self._fixed = (self._env.latest, *self._fixed[1:]) if self._shares_memory else self._fixed
             self._raw_leaves, self._layout = nest.flatten(self._fixed[0]), nest.structure(raw)
         else:
-            _put(self._fixed[self._shares_memory :], present[self._shares_memory :])
+            tensors.overwrite(self._fixed[self._shares_memory :], present[self._shares_memory :])
         if self._stacked and len(self._stacked[0]) != size:
             self._stacked, self._unroll = [], None
             self.compiled.forget()
@@ -208,10 +235,10 @@ class CompiledRollout(Rollout):
     def _see(self, is_new: Any = True) -> None:
         raw, changed, *states = self._fixed
         seen, *new_states = self.runner.see(raw, (states[0], states[1]))
-        _put((changed, states), ({name: getattr(seen, name) for name in changed}, new_states), is_new)
+        tensors.overwrite((changed, states), ({name: getattr(seen, name) for name in changed}, new_states), is_new)
 
     def _take_step(self) -> Nest:
-        """Transform the step if it is new, act on it, and store it. Returns the action."""
+        """Transform the step if it is new, act on it, and store it. Returns the action, unless it executes that."""
         if self._transforms:
             self._see(markers.on_host(lambda: self._is_new))
         raw, changed, _, state = self._fixed
@@ -228,17 +255,12 @@ class CompiledRollout(Rollout):
         for whole, leaf in zip(self._stacked, leaves, strict=True):
             whole.index_put_((index.view(1),), leaf[None]) if isinstance(index, Tensor) else whole[index].copy_(leaf)
         action = nest.map_structure(torch.clone, step.output)  # It may be the state, which now moves on.
-        _put(state, step.state, executes)
-        return action
-
-
-def _put(fixed: Nest, values: Nest, condition: Tensor | bool = True) -> None:
-    """All values are read before any is written, since one may be a view of another's place."""
-    targets, sources = nest.flatten(fixed), nest.flatten(values)
-    if targets and condition is not False:
-        sources = [*map(torch.clone, sources)] if condition is True else tensors.where(condition, sources, targets)
-        for target, source in zip(targets, sources, strict=True):
-            target.copy_(source)
+        tensors.overwrite(state, step.state, executes)
+        if not self.holds_env:
+            return action
+        if markers.branch(lambda: self._executes):
+            self._env.step_in_place(action)
+        return ()
 
 
 def _contiguous_copy(leaf: Tensor) -> Tensor:

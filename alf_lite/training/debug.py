@@ -9,7 +9,7 @@ import torch
 
 from alf_lite import context, nest, specs
 from alf_lite.algorithm import Algorithm
-from alf_lite.compile import snapshot
+from alf_lite.compile import purity
 from alf_lite.config.trainer_config import TrainerConfig, changed
 from alf_lite.data_structures import TimeStep
 from alf_lite.environments.base import Environment
@@ -52,7 +52,7 @@ def check_algorithm(ctor: Callable[..., Algorithm], env: Environment, config: Tr
                     problems += check(algorithm, env)
             except UserError as error:
                 problems.append(str(error))
-        if not problems and any(map(snapshot.is_declared, algorithm.modules())):
+        if not problems and any(map(purity.is_declared, algorithm.modules())):
             problems += _compile_problems(config, env)
     return list(dict.fromkeys(problems))
 
@@ -127,17 +127,14 @@ def _compile_problems(config: TrainerConfig, env: Environment) -> list[str]:
 @torch.no_grad()
 def _recomputing_problems(algorithm: Algorithm) -> list[str]:
     """A compiled on-policy update gets its ``train_info`` from ``train_sequence``, and not from the rollout."""
+    from alf_lite.training.recomputing import why_not_recomputable
+
     if not algorithm.is_on_policy() or type(algorithm).train_on is not Algorithm.train_on:
         return []
     with without_regularizers(algorithm):
         steps = Rollout(algorithm.env, algorithm).unroll(_ITERATIONS, bootstrap=True).experience
-        again = algorithm.train_sequence(steps, algorithm.get_stored_train_state(steps))
-    if are_equal(steps.rollout_info, again, are_close):
-        return []
-    return [
-        f"{algorithm.name} is declared traceable, but train_sequence does not give the rollout's info again. If that "
-        "depends on the sampled action, define a train_step that reads experience.action."
-    ]
+        reason = why_not_recomputable(algorithm, steps, steps.rollout_info)
+    return [f"{algorithm.name} is declared traceable, but {reason}."] if reason else []
 
 
 def _trained(config: TrainerConfig, env: Environment) -> Algorithm:

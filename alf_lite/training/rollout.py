@@ -13,6 +13,7 @@ from alf_lite.algorithm import Algorithm
 from alf_lite.data_structures import LOST_OBSERVATION, STORED_FIELDS, AlgStep, Experience, StepType, TimeStep
 from alf_lite.environments.base import Environment
 from alf_lite.environments.vector.batched import Clipping, needs_clipping
+from alf_lite.environments.vector.task_batch import TaskBatch
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.ops import devices, tensors
@@ -73,6 +74,8 @@ class Rollout:
 
     def __init__(self, env: Environment, policy: Algorithm, epsilon_greedy: float | None = None) -> None:
         self._env, self._device = env, policy.device
+        if isinstance(env, TaskBatch):
+            env.move_to(self._device)
         self.runner = PolicyRunner(policy, env.batch_size, epsilon_greedy)
         self._hook = f"{type(policy).__name__}.{'rollout_step' if epsilon_greedy is None else 'predict_step'}"
         # An environment may reuse or change the tensors that it returns and gets, unless it says otherwise.

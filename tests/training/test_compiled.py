@@ -5,19 +5,16 @@ import logging
 
 import pytest
 import torch
-from torch import fx, nn
+from torch import fx
 from torch.testing import assert_close
 
 import alf_lite
 from alf_lite import (
-    AlgStep,
     Callback,
     Collectors,
-    LossInfo,
     TrainerConfig,
     UserError,
     algorithms,
-    check_algorithm,
     networks,
     optimizers,
     schedules,
@@ -27,7 +24,7 @@ from alf_lite.compile.function import Compilation, CompiledFunction, _Variant
 from alf_lite.context import Run
 from alf_lite.training.loop import loop_of
 from alf_lite.transformers import FrameStacker, ObservationNormalizer, RewardNormalizer
-from tests.algorithms.test_conformance import ALGORITHMS, OFF_POLICY, briefly, case, counter_for
+from tests.algorithms.test_conformance import ALGORITHMS, OFF_POLICY, briefly, case
 from tests.building import build, metrics_of, quickly, trained, trainer_for, world
 
 pytestmark = pytest.mark.compiles
@@ -133,7 +130,7 @@ def test_another_rate_discount_weight_seed_or_budget_compiles_nothing(waiting, t
 def test_training_goes_on_while_the_compiler_works_and_switches_at_a_fixed_call(monkeypatch):
     def eager_calls():
         current, calls = Run(TrainerConfig(None)), []
-        model = Compilation(build(Greedy, world("Bandit")), torch.device("cpu"), True)
+        model = Compilation(torch.nn.Identity(), torch.device("cpu"), True)
         function = CompiledFunction("doubling", lambda values: calls.append(1) or 2 * values, model)
         with current.active():
             for current.iteration in range(100):
@@ -218,128 +215,6 @@ def test_an_unroll_that_was_handed_out_is_not_written_over(uncompiled):
     assert kept.observation["time"].equal(copy)
 
 
-class Greedy(alf_lite.Algorithm):
-    traceable = True
-
-    def __init__(self, observation_spec, action_spec, **kwargs):
-        super().__init__(observation_spec, action_spec, **{"optimizer": optimizers.Adam(1e-2, eps=1e-2), **kwargs})
-        self.actor = networks.ActorDistributionNetwork(observation_spec, action_spec)
-        self.calls, self.seen, self.hidden = 0, [], iter(range(10**6))
-
-    def rollout_step(self, time_step, state):
-        policy, state = self.actor(time_step.observation, state)
-        return AlgStep(policy.sample(), state, policy)
-
-    def calc_loss(self, experience, policy):
-        loss = -policy.log_prob(experience.action)[:-1] * experience.reward[1:]
-        return LossInfo(self.weighted(loss), extra={"constant": 2.5})
-
-    def weighted(self, loss):
-        return loss
-
-
-def greedy_with(weighted, traceable=True):
-    return type("Mine", (Greedy,), {"weighted": weighted, **({"traceable": True} if traceable else {})})
-
-
-def counts(self, loss):
-    self.calls += 1
-    return loss * (self.calls < 500)
-
-
-def test_one_declaration_compiles_a_users_algorithm(uncompiled):
-    mine = case(Greedy, "discrete")
-    compiled = after(mine, 8, compile=True)
-    assert [each.runs > 3 for each in functions_of(compiled)] == [True, True]
-    assert loop_of(compiled).statistics()["extra/constant"] == 2.5
-    assert check_algorithm(Greedy, world("Bandit", 4)) == []
-
-
-@pytest.mark.parametrize(
-    ("weighted", "message"),
-    [
-        (counts, "Mine.calls keeps changing"),
-        (lambda self, loss: (self.seen.append(1), loss)[1], "what Mine holds keeps changing"),
-        (lambda self, loss: loss * (1 + next(self.hidden)), "something else at each call"),
-        (
-            lambda self, loss: loss if loss.sum() > 0 else 2 * loss,
-            r"reads a tensor's values, in <lambda> (test_compiled.py",
-        ),
-        (lambda self, loss: loss * len(loss.tolist()), "reads a tensor's values"),
-        (lambda self, loss: loss + loss[loss > 0].sum(), "reads a tensor's values"),
-        (lambda self, loss: loss * (next(self.hidden) < 6), "compiled and eager training differ"),
-    ],
-)
-def test_the_check_refuses_a_false_declaration(weighted, message):
-    (problem,) = check_algorithm(greedy_with(weighted), world("Bandit", 4))
-    assert problem.startswith("Mine is declared traceable, but") and message in problem
-
-
-def test_a_false_declaration_that_shows_trains_eagerly(uncompiled):
-    mine = case(greedy_with(counts), "discrete")
-    compiled = after(mine, 30, compile="auto")
-    assert compiled.calls == 30 and "Mine.calls keeps changing" in functions_of(compiled)[1].refusal
-
-
-def test_the_check_refuses_an_info_that_cannot_be_computed_again():
-    class Sampled(Greedy):
-        traceable = True
-
-        def rollout_step(self, time_step, state):
-            action, state, policy = super().rollout_step(time_step, state)
-            return AlgStep(action, state, action.float() * policy.logits[:, 0])
-
-        def calc_loss(self, experience, info):
-            return LossInfo(info)
-
-    (problem,) = check_algorithm(Sampled, world("Bandit", 4))
-    assert "does not give the rollout's info again" in problem
-
-
-class Body(nn.Module):
-    def __init__(self, spec):
-        super().__init__()
-        self.layer = nn.Linear(1, 1)
-
-    def forward(self, inputs, state=()):
-        return self.layer(inputs)[..., 0], state
-
-
-def hooked(**kwargs):
-    algorithm = algorithms.PPOAlgorithm(**kwargs)
-    algorithm.value.register_forward_hook(lambda *_: None)
-    return algorithm
-
-
-@pytest.mark.parametrize(
-    ("ctor", "refusal"),
-    [
-        (greedy_with(lambda self, loss: loss, traceable=False), "Mine does not declare traceable = True"),
-        (type("OnlyNew", (Greedy,), {}), None),
-        (functools.partial(algorithms.PPOAlgorithm, value_network_ctor=Body), "Body does not declare"),
-        (
-            functools.partial(algorithms.PPOAlgorithm, value_network_ctor=type("Own", (Body,), {"traceable": True})),
-            None,
-        ),
-        (functools.partial(type("P", (algorithms.PPOAlgorithm,), {"traceable": True}), value_network_ctor=Body), None),
-        (functools.partial(algorithms.Agent, rl_algorithm_cls=greedy_with(counts, False)), "Mine does not declare"),
-        (hooked, "has a hook"),
-    ],
-)
-def test_what_needs_a_declaration(ctor, refusal, uncompiled):
-    algorithm = build(functools.partial(ctor, optimizer=optimizers.Adam()), counter_for(CASES["ppo"]), compile="auto")
-    found = loop_of(algorithm)._compiler.refusal
-    assert found is None if refusal is None else refusal in found
-
-
-def test_what_cannot_be_traced_runs_eagerly_under_compile_true_and_says_why_once(uncompiled, caplog):
-    mine = case(greedy_with(counts, traceable=False), "discrete")
-    forced, eager = after(mine, 4, compile=True), after(mine, 4)
-    assert_close(forced.state_dict(), eager.state_dict(), atol=0, rtol=0)
-    assert forced.calls == 4 and not any(each.runs for each in functions_of(forced))
-    assert caplog.messages == ["nothing is compiled, because Mine does not declare traceable = True."]
-
-
 def test_targets_that_are_the_unroll_itself_are_not_compiled(uncompiled):
     targets = loop_of(after(CASES["trac"], 3, compile=True)).learner.preprocess
     assert (targets.refusal, targets.runs) == ("it only returns its argument", 0)
@@ -347,7 +222,9 @@ def test_targets_that_are_the_unroll_itself_are_not_compiled(uncompiled):
 
 def test_a_built_in_class_that_was_patched_is_not_compiled(uncompiled, monkeypatch):
     monkeypatch.setattr(algorithms.PPOAlgorithm, "after_update", lambda self, experience, train_info: None)
-    assert "PPOAlgorithm does not declare" in functions_of(after(CASES["ppo"], 1, compile="auto"))[1].refusal
+    assert (
+        "PPOAlgorithm has a method that was replaced" in functions_of(after(CASES["ppo"], 1, compile="auto"))[1].refusal
+    )
 
 
 def test_summaries_inside_a_hook_are_still_written(uncompiled, monkeypatch):
@@ -437,7 +314,7 @@ def test_auto_keeps_a_function_when_a_rare_shape_is_not_worth_its_own(monkeypatc
     monkeypatch.setattr(_Variant, "repays_compiling", lambda self, _: self.trace.layouts[0][0] == (2,))
     current = Run(TrainerConfig(None, num_iterations=10))
     function = CompiledFunction(
-        "doubling", lambda values: 2 * values, Compilation(build(Greedy, world("Bandit")), torch.device("cpu"), "auto")
+        "doubling", lambda values: 2 * values, Compilation(torch.nn.Identity(), torch.device("cpu"), "auto")
     )
     with current.active():
         for current.iteration in range(8):

@@ -50,7 +50,7 @@ class TensorBatch(Batch):
 
     @torch.no_grad()
     def step(self, action: Nest) -> TimeStep:
-        going = self.current_time_step().step_type != StepType.LAST
+        going = (self._time_step or self.reset()).step_type != StepType.LAST
         given, specs = [], nest.flatten(self._action_spec)
         for leaf, spec, each in zip(nest.flatten(self._actions), specs, nest.flatten(action), strict=True):
             each = torch.as_tensor(each, dtype=spec.dtype, device=self.device)
@@ -92,8 +92,11 @@ class TensorBatch(Batch):
         own = nest.map_structure(read, self._observations, self._observation_spec)
         info = self.description.info_keys and boundary.batch_info(info)
         numbers = {key: self._number(info, key) for key in self.description.info_keys}
-        self._time_step = TimeStep(step_type, reward, discount, own, action, self._env_ids, (), numbers or ())
-        return self._time_step
+        return self._arrived(TimeStep(step_type, reward, discount, own, action, self._env_ids, (), numbers or ()))
+
+    def _arrived(self, step: TimeStep) -> TimeStep:
+        self._time_step = step
+        return step
 
     def _number(self, info: Mapping[str, Any], key: str) -> Tensor:
         """NaN stands for a missing value, and ``_key`` says which ones are there."""
