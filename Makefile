@@ -55,9 +55,16 @@ SCORECARD := .venv-scorecard/bin/python
 scorecard: .venv-scorecard/.installed
 	$(SCORECARD) -m benchmarks.scorecard $(ARGS)
 
-benchmark: setup
+# Rejax needs an older gymnax and a JAX of its own.
+.venv-rejax/.installed:
+	$(PYTHON) -m venv .venv-rejax
+	.venv-rejax/bin/python -m pip install --quiet rejax==0.1.3 gymnax==0.0.9
+	touch $@
+
+benchmark: setup .venv-rejax/.installed
 	$(BIN)/python -m pip install --quiet --no-compile --editable '.[benchmark]'
 	$(BIN)/python -m benchmarks.speed --compile
+	$(BIN)/python -m benchmarks.solving
 
 benchmark-gpu: setup
 	$(BIN)/python -m benchmarks.gpu_report

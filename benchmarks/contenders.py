@@ -15,13 +15,13 @@ from alf_lite import Conf, RLTrainer, TrainerConfig
 from benchmarks.jobs import Job
 
 # Compiling waits until a later iteration repeats an earlier one, and TD3 alternates between two updates.
-_WARM_UP_ITERATIONS = 10
+_WARM_UP_ITERATIONS, _COLLECTORS_SECONDS = 10, 15
 
 
 class Contender:
-    """``warm_up_seconds`` is how long the first iterations took, with any compiling."""
+    """``warm_up_seconds`` is how long the first iterations took, until all that is compiled ran so."""
 
-    warm_up_seconds = 0.0
+    warm_up_seconds = compiler_seconds = 0.0
     stride = 0
 
     def rate(self, seconds: float) -> float:
@@ -63,7 +63,12 @@ class Ours(Contender):
         self.advance(self._trainer.config.initial_collect_steps * 1.3)
         for _ in range(_WARM_UP_ITERATIONS if job.stride < 1000 else 3):
             self._trainer.train_iter()
-        self.warm_up_seconds = time.perf_counter() - start
+        # Collectors start their compilers later than the learner does, and out of its sight.
+        least = _COLLECTORS_SECONDS * bool(cache and mixin)
+        while cache and (self._trainer._loop._compiler.seconds_to_go or time.perf_counter() - start < least):
+            self._trainer.train_iter()
+        self._trainer.train_iter()
+        self.warm_up_seconds, self.compiler_seconds = time.perf_counter() - start, sum(os.times()[2:4])
 
     def advance(self, steps: float) -> int:
         run = self._trainer._run

@@ -16,8 +16,6 @@ class Job(NamedTuple):
     #: Mixins, each tried in turn; the first is none.
     mixins: tuple[str, ...] = ("",)
     libraries: tuple[str, ...] = ("stable_baselines3", "sbx")
-    #: Each number of threads takes its own compiling, so only this one is tried; 0 is one a core.
-    compiled_threads: int = 0
 
 
 _RAW = {"TrainerConfig.data_transformer_ctor": None}
@@ -34,10 +32,7 @@ def _ppo_cartpole(environments: int, batch: int, epochs: int) -> Job:
     }
     arguments = {"learning_rate": 1e-3, "n_steps": 32, "batch_size": batch, "n_epochs": epochs}
     set_ups = [("dummy", environments), *[("subproc", environments)] * (environments <= 8)]
-    threads = int(batch <= 256)
-    return Job(
-        32 * environments, "ppo_base", params, "PPO", "CartPole-v1", arguments, set_ups, compiled_threads=threads
-    )
+    return Job(32 * environments, "ppo_base", params, "PPO", "CartPole-v1", arguments, set_ups)
 
 
 def _pendulum(name: str) -> Job:
@@ -102,7 +97,6 @@ JOBS = {
             "policy_kwargs": {"net_arch": [64, 64]},
         },
         [("dummy", 1)],
-        compiled_threads=1,
     ),
     "sac": _pendulum("SAC"),
     "td3": _pendulum("TD3"),

@@ -76,16 +76,16 @@ def ours_of(job: Job, device: str, caches: str | None) -> dict[str, Maker]:
             Ours, job, device, n, mixin, caches and f"{caches}/{mixin}{n}"
         )
         for mixin in job.mixins
-        for n in ([job.compiled_threads or available_cores()] if caches else THREADS)
+        for n in THREADS
     }
 
 
 def fastest(label: str, makers: Mapping[str, Maker], seconds: float) -> tuple[str, float]:
-    """The set-up, and the seconds of its warm-up."""
+    """The set-up, and the CPU seconds of its compiler."""
     tried = {}
     for set_up, make in makers.items():
         with started(make) as worker:
-            tried[set_up] = worker.call("rate", seconds), worker.call("warm_up_seconds")
+            tried[set_up] = worker.call("rate", seconds), worker.call("compiler_seconds")
         print(f"  {label}, {set_up}: {tried[set_up][0]:,.0f} steps/s", flush=True)
     return (best := max(tried, key=tried.__getitem__)), tried[best][1]
 
@@ -110,8 +110,10 @@ def compare(name: str, flags: argparse.Namespace) -> None:
             if label not in peers:
                 figures += f", {rates[label] / max(map(rates.__getitem__, peers)):.2f} times the faster peer"
                 figures += f", warm-up {worker.call('warm_up_seconds'):.1f} s"
+                ratios = [each[label] / max(map(each.__getitem__, peers)) for each in rounds]
+                figures += f", by round {min(ratios):.2f} to {max(ratios):.2f} times"
             if label == "compiled":
-                figures += f" when cached and {chosen[label][1]:.0f} s when not"
+                figures += f", beside {chosen[label][1]:.1f} s of the compiler"
             print(f"{name}, {label}: {figures}", flush=True)
     if name == "humanoid":
         best = max(rates[label] for label in rates if label not in peers)
