@@ -1,7 +1,6 @@
 """``TaskWatch``: a few times in a run, it gathers the latest raw steps and has ``task_signs`` look at them."""
 
 import collections
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +11,7 @@ from alf_lite import context, nest
 from alf_lite.algorithm import Algorithm
 from alf_lite.data_structures import Experience, StepType
 from alf_lite.nest import Nest
-from alf_lite.ops import devices, tensors
+from alf_lite.ops import devices
 from alf_lite.ops.returns import total_reward
 from alf_lite.sources.base import BatchSource, Unroll
 from alf_lite.specs import BoundedTensorSpec
@@ -39,7 +38,7 @@ class TaskWatch:
         is_small = 0 < observed <= _MOST_OBSERVED and acted <= _MOST_ACTED
         self._is_on = is_small and hasattr(env, "step") and not source.config.dataset
         self._width = min(_WIDTH, env.batch_size)
-        self._pieces, self._length = collections.deque[Experience](), 0
+        self._pieces, self._length = collections.deque[list[torch.Tensor]](), 0
         self._next_look = 0
 
     def add(self, unroll: Unroll) -> None:
@@ -49,12 +48,14 @@ class TaskWatch:
         run = context.current()
         lead = _STEPS * unroll.raw.valid.shape[1] // self._width
         if run.env_steps + lead >= min(self._next_look, run.config.num_env_steps or self._next_look):
-            self._pieces.append(
-                tensors.map_tensors(lambda leaf: leaf[:, : self._width].clone(), self._light(unroll.raw))
-            )
-            self._length += len(self._pieces[-1].reward)
-            while (self._length - len(self._pieces[0].reward)) * self._width >= _STEPS:
-                self._length -= len(self._pieces.popleft().reward)
+            leaves = nest.flatten(light := self._light(unroll.raw))
+            if not self._pieces:
+                self._layout = nest.structure(light)
+            is_narrow = leaves[0].shape[1] == self._width
+            self._pieces.append([(leaf if is_narrow else leaf[:, : self._width]).clone() for leaf in leaves])
+            self._length += leaves[0].shape[0]
+            while (self._length - self._pieces[0][0].shape[0]) * self._width >= _STEPS:
+                self._length -= self._pieces.popleft()[0].shape[0]
 
     def is_due(self) -> bool:
         """The end of a run gets a look too, unless the last one is recent."""
@@ -80,15 +81,15 @@ class TaskWatch:
             return devices.moved(steps, devices.HOST) if is_raw else None
         if not self._pieces:
             return None
-        pieces = devices.moved(list(self._pieces), devices.HOST)
+        joined = devices.moved([*map(torch.cat, zip(*self._pieces, strict=True))], devices.HOST)
+        whole: Any = self._layout.unflatten(joined)
         # An unroll's last time step opens the next. Where it does not, as with collectors, episodes are cut off there.
-        for index, (piece, later) in enumerate(itertools.pairwise(list(pieces))):
-            pairs = zip(*(nest.flatten((each.observation, each.step_type)) for each in (piece, later)), strict=True)
-            if all(torch.equal(own[-1], theirs[0]) for own, theirs in pairs):
-                pieces[index] = tensors.map_tensors(lambda leaf: leaf[:-1], piece)
-            else:
-                piece.step_type[-1] = StepType.LAST
-        return tensors.concat(pieces, 0)
+        lasts = torch.tensor([piece[0].shape[0] for piece in self._pieces]).cumsum(0)[:-1] - 1
+        compared = nest.flatten((whole.observation, whole.step_type))
+        is_repeated = torch.stack([(leaf[lasts] == leaf[lasts + 1]).flatten(1).all(1) for leaf in compared]).all(0)
+        whole.step_type[lasts[~is_repeated]] = StepType.LAST
+        is_kept = torch.ones(len(whole.step_type), dtype=torch.bool).index_fill_(0, lasts[is_repeated], False)
+        return nest.map_structure(lambda leaf: leaf[is_kept], whole)
 
     def _light(self, raw: Experience) -> Experience:
         return Experience(*raw[:3], self._read(raw.observation), (), raw.env_id, raw.action)
