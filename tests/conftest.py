@@ -40,7 +40,7 @@ def _fresh_state(tmp_path, monkeypatch, request):
     seed_generators(0)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
-    if not request.node.get_closest_marker("compiles"):  # Otherwise a conf's compile = 'auto' could take a minute.
+    if not request.node.get_closest_marker("compiles"):  # Otherwise a conf's compile = 'auto' would add seconds to it.
         monkeypatch.setenv("CXX", "no-such-compiler")
     modules = set(sys.modules)
     yield

@@ -12,7 +12,7 @@ import torch
 
 from alf_lite import TensorSpec
 from alf_lite.bin import command
-from alf_lite.compile import snapshot
+from alf_lite.compile import purity
 from alf_lite.config.parameters import meanings_of, parameters_of
 from docs import hooks
 from tests import programs
@@ -71,7 +71,7 @@ def test_the_dotted_names_that_alfs_are_mapped_to_exist():
 
 def test_the_traceable_example_passes_its_check():
     kind = run_blocks(python_of("compiling"))["CautiousPPO"]
-    assert snapshot.is_declared(kind(observation_spec=TensorSpec((1,)), action_spec=TensorSpec((1,))))
+    assert purity.is_declared(kind(observation_spec=TensorSpec((1,)), action_spec=TensorSpec((1,))))
 
 
 def test_the_algorithm_shown_learns():
@@ -149,12 +149,15 @@ def test_the_reference_gives_inherited_parameters_their_nearest_default_and_thei
 @pytest.mark.slow
 def test_the_tutorial_runs_as_written_and_both_of_its_policies_learn(monkeypatch):
     monkeypatch.setattr("secrets.randbelow", lambda _: 0)  # Its runs draw their seeds.
-    for arguments in commands_in(PAGES["tutorial"]):
+    *commands, report = commands_in(PAGES["tutorial"])
+    for arguments in commands:
         assert command.main(arguments) == 0
     assert Path("pole.mp4").exists() and Path("humanoid.mp4").exists() and metrics_of("runs/pole")[-1]["return"] > 100
     names = run_blocks(python_of("tutorial"))
     for policy in (names["policy"], names["improver"]):
         assert policy([1.0, -1.0])[0] < 0 < policy([1.0, -1.0])[1]
+    assert names["finding"].kind == "steps_too_large" and (names["mended"] - names["broken"]).interval[0] > 0
+    assert command.main(report) == 0 and "steps_too_large" in Path("report.html").read_text()
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """``CompiledFunction``: a function of tensors that is traced, and from then on run compiled without its Python."""
 
 import logging
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -98,8 +99,9 @@ class _WatchedRun(context.Run):
     warming_up = False
 
     def __getattribute__(self, name: str) -> Any:
-        if name in ("iteration", "env_steps", "seconds") and markers.tracer is not None:
-            markers.tracer.refuse("it reads the run's progress, and not through schedules.value_of")
+        tracer = markers.tracer
+        if name in ("iteration", "env_steps", "seconds") and tracer and tracer.thread == threading.get_ident():
+            tracer.refuse("it reads the run's progress, and not through schedules.value_of")
         return super().__getattribute__(name)
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import operator
 import os
+import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -107,6 +108,7 @@ class Tracer(TorchDispatchMode):
     def __init__(self, arguments: Sequence[Tensor], device: torch.device) -> None:
         super().__init__()
         self._trace, self._arguments, self._device = Trace(), arguments, device
+        self.thread = threading.get_ident()
         self._nodes: Any = WeakIdKeyDictionary()
         self._inputs: dict[fx.Node, Tensor] = {}
         # The storages that the call has made, and those that it has written into.

@@ -201,7 +201,7 @@ def test_every_built_in_algorithm_has_a_case():
     apart = {"BehaviorCloningAlgorithm", "MultiAgentAlgorithm", "RandomAlgorithm", "SearchController"}
     apart |= {"SelfPlayAlgorithm"}  # See test_self_play.
     apart |= {"EntropyTarget"}  # It is no algorithm: see test_entropy_target.
-    apart |= {"HeldNoise", "MemoryTraces", "Novelty", "ReturnTracker", "default_choices", "history_gain"}
+    apart |= {"HeldNoise", "MemoryTraces", "Novelty", "ReturnTracker", "default_choices", "history_gain", "repeat_gain"}
     covered = set().union(*(classes_in(each.ctor) for each in ALGORITHMS.values()))
     assert set(algorithms.__all__) - covered == bases | apart
 

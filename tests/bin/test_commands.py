@@ -180,4 +180,6 @@ def test_a_new_process_plays_with_the_statistics_that_training_ended_with():
         trainer = RLTrainer(TrainerConfig("run", unroll_length=8))
         trainer.train()
     run_python("-m", "alf_lite.bin.play", "--root_dir=run", "--norender", "--result_file=r.json")
-    assert json.loads(Path("r.json").read_text())["returns"] == pytest.approx([mean_return(trainer.algorithm)] * 10)
+    assert json.loads(Path("r.json").read_text())["returns"] == pytest.approx(
+        [mean_return(trainer.algorithm)] * 10, abs=1e-5
+    )

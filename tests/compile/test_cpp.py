@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import platform
 import random
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 from torch.nn import functional
 from torch.testing import assert_close
 
+from alf_lite.compile.cpp import library
 from alf_lite.compile.cpp.library import Library
 from alf_lite.compile.cpp.program import LoadedProgram, Program
 from alf_lite.compile.cpp.steps import TorchCall
@@ -180,9 +182,20 @@ def test_rows_that_are_picked_and_then_not_used_are_not_read():
     assert Program(traced(function, make())).nbytes < 6 * 5 * 20 * 4
 
 
-@pytest.mark.parametrize("threads", [1, 2])
-def test_products_of_every_kind_of_shape_and_layout(threads):
-    sizes = [*itertools.product((1, 3, 51), repeat=3), (256, 300, 65), (25, 17, 129), (8, 64, 80), (130, 128, 12)]
+@pytest.mark.parametrize(("threads", "without"), [(2, ""), (1, "-mno-avx512f"), (1, "-mno-avx")])
+def test_products_of_every_kind_of_shape_and_layout_with_each_width_of_vector(threads, without, monkeypatch):
+    if without and platform.machine() != "x86_64":
+        pytest.skip("these are the flags of x86-64")
+    monkeypatch.setattr(library, "_PROCESSOR", f"{library._PROCESSOR} {without}")
+    sizes = [
+        *itertools.product((1, 3, 51), repeat=3),
+        (256, 300, 65),
+        (25, 17, 129),
+        (8, 64, 80),
+        (9, 40, 17),
+        (9, 40, 35),
+        (130, 128, 12),
+    ]
 
     def function(x):
         found = [x[:40, :20] @ x[0, :20], x[0] @ x[1], x[:50, :30].expand(2, -1, -1).bmm(x[:60, :20].view(2, 30, 20))]

@@ -12,9 +12,11 @@ from torch import nn
 from torch.testing import assert_close
 
 from alf_lite import AlgStep, algorithms, networks, optimizers
+from alf_lite.environments import create_environment
+from alf_lite.training.loop import loop_of
 from tests.building import trained, world
 from tests.second_device import stand_in
-from tests.training.test_compiled import Greedy
+from tests.training.test_compiled_user_code import Greedy
 
 ADAM = optimizers.Adam(1e-2, eps=1e-2)
 
@@ -113,3 +115,11 @@ def test_a_weight_that_is_given_new_memory_is_still_trained():
     bias.data = torch.zeros_like(bias)
     algorithm.train_iter()
     assert bias.item() != 0 and graph_replays_in_an_iteration(algorithm) == 5
+
+
+def test_a_tensor_task_moves_to_the_device_and_is_captured_with_the_rollout_step():
+    def lake():
+        return create_environment("alf_lite/TensorFrozenLake-v0", 2, seed=0, max_episode_steps=5)
+
+    rollout = loop_of(assert_captured_as_eager(ppo(), lake)).rollout
+    assert rollout.holds_env and rollout._env.task.is_hole.device.type != "cpu"

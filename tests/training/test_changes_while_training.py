@@ -14,7 +14,8 @@ from alf_lite.compile import backends
 from alf_lite.training.loop import loop_of
 from alf_lite.training.model_changes import set_attributes
 from tests.building import REPLAY, build, quickly, trained, trainer_for, with_adam, world
-from tests.training.test_compiled import Greedy, functions_of
+from tests.training.test_compiled import functions_of
+from tests.training.test_compiled_user_code import Greedy
 
 pytestmark = pytest.mark.compiles
 both_ways = pytest.mark.parametrize("compile", [False, "auto"])
