@@ -18,54 +18,50 @@ import numpy as np
 ENVIRONMENTS, LENGTH, BATCH, EPOCHS, RATE, CLIPPING = 256, 32, 2048, 4, 1e-3, 0.5
 SOLVED, EPISODES = 475, 100
 #: The steps after which a solver has failed; and the seconds of its steady speed, which is measured after those steps.
-MOST_STEPS, STEADY_SECONDS = 1_000_000, 3
+MOST_STEPS, STEADY_SECONDS = 500_000, 3
 
 #: Each policy gives the likeliest actions for a batch of observations.
 Solver = Iterator[tuple[int, Callable[[np.ndarray], Any]]]
 
 
 def ours(env: str, seed: int) -> Solver:
-    import torch
+    from alf_lite import Conf, Policy, RLTrainer, TrainerConfig
 
-    from alf_lite import Conf, RLTrainer, TrainerConfig, transformers
+    def act(weights: Any, observation: np.ndarray) -> Any:
+        if loaded[-1] is not weights:
+            trainer.algorithm.load_state_dict(weights)
+            loaded[:] = Policy(trainer.algorithm), weights
+        return loaded[0](observation)
 
-    def act(weights: list[torch.Tensor], observation: np.ndarray) -> Any:
-        torch.nn.utils.vector_to_parameters(torch.nn.utils.parameters_to_vector(weights), actor.parameters())
-        return actor(torch.from_numpy(observation))[0].logits.argmax(1).numpy()
-
+    loaded: list[Any] = [None]
     conf = Conf(["ppo_base"])
     bindings = {"env_name": env, "num_parallel_environments": ENVIRONMENTS}
     bindings = {f"create_environment.{name}": value for name, value in bindings.items()}
     for key, value in {**bindings, "Adam.lr": RATE, "PPOAlgorithm.entropy_regularization": 0.0}.items():
         conf.bind(key, value)
     sizes = {"unroll_length": LENGTH, "mini_batch_size": BATCH, "num_updates_per_train_iter": EPOCHS}
-    settings: dict[str, Any] = {**sizes, "data_transformer_ctor": transformers.RewardNormalizer, "random_seed": seed}
+    settings: dict[str, Any] = {**sizes, "random_seed": seed}
     with tempfile.TemporaryDirectory() as folder:
         with conf.applied():
             trainer = RLTrainer(TrainerConfig(folder, num_env_steps=10**9, device="cpu", num_threads=0, **settings))
         with trainer.started():
-            actor = copy.deepcopy(trainer.algorithm.actor)
             while True:
                 trainer.train_iter()
-                steps = trainer._run.env_steps
-                yield (
-                    steps,
-                    functools.partial(act, [each.detach().clone() for each in trainer.algorithm.actor.parameters()]),
-                )
+                weights = {name: each.clone() for name, each in trainer.algorithm.state_dict().items()}
+                yield trainer._run.env_steps, functools.partial(act, weights)
 
 
 def rejax(seed: int) -> Solver:
     import jax
     from rejax import PPO
 
-    def act(weights: Any, observation: np.ndarray) -> Any:
-        return np.asarray(likeliest(weights, observation))
+    def act(weights: Any, moments: Any, observation: np.ndarray) -> Any:
+        return np.asarray(likeliest(weights, ppo.normalize_obs(moments, observation)))
 
     sizes = {"num_envs": ENVIRONMENTS, "num_steps": LENGTH, "num_minibatches": ENVIRONMENTS * LENGTH // BATCH}
     settings = {"num_epochs": EPOCHS, "learning_rate": RATE, "max_grad_norm": CLIPPING, "ent_coef": 0.0}
-    ppo = PPO.create(
-        env="CartPole-v1", agent_kwargs={"activation": "tanh"}, normalize_rewards=True, **sizes, **settings
-    )
+    settings |= {"normalize_observations": True, "normalize_rewards": True}
+    ppo = PPO.create(env="CartPole-v1", agent_kwargs={"activation": "tanh"}, **sizes, **settings)
     likeliest = jax.jit(lambda weights, x: ppo.actor.apply(weights, x, method="_action_dist").mode())
 
     @jax.jit
@@ -79,25 +75,26 @@ def rejax(seed: int) -> Solver:
     while steps := steps + ENVIRONMENTS * LENGTH:
         state = jax.block_until_ready(iterate(state))
         assert iterate._cache_size() == 1
-        yield steps, functools.partial(act, state.actor_ts.params)
+        yield steps, functools.partial(act, state.actor_ts.params, state.obs_rms_state)
 
 
 def baselines(library: str, seed: int) -> Solver:
     from stable_baselines3.common import env_util, vec_env
 
-    def act(weights: Any, observation: np.ndarray) -> Any:
+    def act(weights: Any, moments: Any, observation: np.ndarray) -> Any:
+        env.obs_rms = moments
         if library == "sbx":
             model.policy.actor_state = weights
         else:
             model.policy.load_state_dict(weights)
-        return model.predict(observation, deterministic=True)[0]
+        return model.predict(env.normalize_obs(observation), deterministic=True)[0]
 
-    env = vec_env.VecNormalize(env_util.make_vec_env("CartPole-v1", ENVIRONMENTS, seed=seed), norm_obs=False)
+    env = vec_env.VecNormalize(env_util.make_vec_env("CartPole-v1", ENVIRONMENTS, seed=seed))
     sizes = {"n_steps": LENGTH, "batch_size": BATCH, "n_epochs": EPOCHS}
     model = __import__(library).PPO("MlpPolicy", env, RATE, max_grad_norm=CLIPPING, seed=seed, device="cpu", **sizes)
     while model.learn(1, reset_num_timesteps=False):
         weights = model.policy.actor_state if library == "sbx" else copy.deepcopy(model.policy.state_dict())
-        yield model.num_timesteps, functools.partial(act, weights)
+        yield model.num_timesteps, functools.partial(act, weights, copy.deepcopy(env.obs_rms))
 
 
 SOLVERS: dict[str, Callable[[int], Solver]] = {

@@ -35,7 +35,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--solvers", nargs="+", choices=solvers.SOLVERS, default=solvers.SOLVERS)
     parser.add_argument("--cores", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[101, 102, 103])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[201, 202, 203])
     parser.add_argument("--steps", type=int, default=solvers.MOST_STEPS, help="after which a run has failed")
     parser.add_argument("--rejax", default=str(ROOT / ".venv-rejax/bin/python"), help="the Python that has Rejax")
     flags = parser.parse_args()
