@@ -26,6 +26,8 @@ nav:
   - tutorial.md
   - Everyday use:
       - default-agent.md
+      - diagnosing.md
+      - comparing.md
       - concepts.md
       - python.md
       - confs.md
@@ -51,6 +53,7 @@ nav:
       - trust.md
   - Speed and scale:
       - compiling.md
+      - tensor-tasks.md
       - gpu.md
       - scale-out.md
       - remote-environments.md
