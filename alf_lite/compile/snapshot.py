@@ -104,7 +104,7 @@ class Snapshot:
         elif (container := _entries_of(value)) is not None:
             is_listed = len(container) <= MOST_ENTRIES and not isinstance(container, set)
             keys = () if not is_listed else container if hasattr(container, "keys") else range(len(container))
-            keys = [key for key in keys if not str(key).startswith("__")]
+            keys = [key for key in keys if not _is_pythons_own(value, key)]
             self._watch(owner, container, keys)
             for key in keys:
                 self._follow(owner, container[key], depth - 1)
@@ -133,6 +133,11 @@ class _Cells:
 
 def _is_code(value: Any) -> bool:
     return inspect.isfunction(value) and is_users(value)
+
+
+def _is_pythons_own(value: Any, key: Any) -> bool:
+    """Such as a class's ``__doc__``. Its ``__call__`` is the user's code, but its constructor is never traced."""
+    return isinstance(value, type) and key.startswith("__") and (key == "__init__" or not _is_code(vars(value)[key]))
 
 
 def _entries_of(value: Any) -> Any:

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import alf_lite
 from alf_lite import AlgStep, LossInfo, algorithms, check_algorithm, networks, optimizers, schedules
 from alf_lite.compile import backends
+from alf_lite.compile.snapshot import Snapshot
 from alf_lite.training.loop import loop_of
 from tests.algorithms.test_conformance import case, counter_for
 from tests.building import build, world
@@ -210,6 +211,17 @@ def test_plain_code_is_compiled_with_no_declaration_only_where_that_changes_noth
     assert_close(compiled.state_dict(), eager.state_dict())
     update = functions_of(compiled)[1]
     assert update.runs > 5 if refusal is None else refusal in update.refusal
+
+
+def test_a_global_that_only_a_special_method_reads_is_watched(monkeypatch):
+    class Weighted(nn.Module):
+        def __call__(self, loss):
+            return loss * SETTINGS["weights"][0]
+
+    snapshot = Snapshot([Weighted()])
+    assert snapshot.is_current()
+    monkeypatch.setitem(SETTINGS, "weights", [3.0])
+    assert not snapshot.is_current()
 
 
 def test_what_cannot_be_traced_runs_eagerly_under_compile_true_and_says_why_once(uncompiled, caplog):
