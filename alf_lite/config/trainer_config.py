@@ -124,6 +124,7 @@ class TrainerConfig(_KnowsWhatWasGiven):
         model_version: which release's network layouts to build, by default the run's own.
         episode_step_limit: evaluation, ``play`` and ``complete_episodes`` truncate an episode there; 0 is never.
         mixed_precision: compute dense layers and convolutions in bfloat16. It is refused on hardware that lacks that.
+            ``'auto'`` does so for wide hidden layers, on a CPU that is quicker at it.
         eval_temperatures: also evaluate by sampling at each of these.
         checkpoint_interval: also keep a checkpoint every so many iterations; 0 is never.
         dataset_buffer_length: recorded episodes with more steps than this stream from disk. 0 chooses by the RAM.
@@ -194,7 +195,7 @@ class TrainerConfig(_KnowsWhatWasGiven):
     keep_best: bool | str = False
     model_version: Annotated[int, Range(1, LATEST_MODEL_VERSION)] | None = None
     episode_step_limit: Count = 100_000
-    mixed_precision: bool = False
+    mixed_precision: bool | Annotated[str, one_of("auto")] = False
     eval_temperatures: Sequence[NonNegative] = ()
     checkpoint_interval: Count = 0
     dataset_buffer_length: Count = 0

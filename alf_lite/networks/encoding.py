@@ -27,6 +27,8 @@ Widths = Size | Sequence[Size] | None
 _IS_MADE = Kind("a function, or @NestSum() with the parentheses", lambda each: not isinstance(each, type))
 Combiner = Annotated[Callable[..., Tensor], _IS_MADE]
 _MOST_WEIGHTS = 2**31
+# In a narrower layer, converting to bfloat16 costs about as much as it saves.
+_WIDE = 256
 
 
 @configurable
@@ -69,7 +71,7 @@ class EncodingNetwork(nn.Module):
         super().__init__()
         self.input_tensor_spec, self.activation = input_tensor_spec, layers.activation_named(activation)
         # Recurrent layers and heads stay in float32, where a value or a log-probability needs its digits.
-        self._orthogonal_init, self._is_mixed = orthogonal_init, context.current().config.mixed_precision
+        self._orthogonal_init, self._mixing = orthogonal_init, context.current().config.mixed_precision
         gain = math.sqrt(2) if orthogonal_init else None
         # With no bias, an observation of zeros would leave every ReLU without a gradient.
         bias = 0.01 if activation in ("relu", torch.relu) else 0.0
@@ -95,7 +97,7 @@ class EncodingNetwork(nn.Module):
         self.state_spec = tuple(layer.state_spec for layer in self.memory)
 
     def forward(self, inputs: Nest, state: Nest = (), is_first: Tensor | None = None) -> tuple[Nest, Nest]:
-        if self._is_mixed and self.training and devices.has_bfloat16(device := nest.flatten(inputs)[0].device):
+        if self._mixing is True and self.training and devices.has_bfloat16(device := nest.flatten(inputs)[0].device):
             with torch.autocast(device.type, torch.bfloat16, cache_enabled=False):
                 features = self._features(inputs).float()
         else:
@@ -119,9 +121,18 @@ class EncodingNetwork(nn.Module):
         *outer, size = features.shape
         features = features if len(outer) == 1 else features.reshape(-1, size)
         for layer in dense:
-            features = self.activation(layer(features))
+            if self._mixing == "auto" and layer is not dense[0] and self._gains_from_bfloat16(layer):
+                with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+                    features = layer(features).float()
+            else:
+                features = layer(features)
+            features = self.activation(features)
         features = features if self.blocks is None else self.blocks(features)
         return features if len(outer) == 1 else features.view(*outer, -1)
+
+    def _gains_from_bfloat16(self, layer: Any) -> bool:
+        is_wide = isinstance(layer, nn.Linear) and min(layer.weight.shape) >= _WIDE
+        return is_wide and self.training and layer.weight.is_cpu and devices.has_quick_bfloat16()
 
     def _combined(self, vectors: list[Tensor]) -> Tensor:
         if self.combiner is not None:

@@ -46,6 +46,12 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and any(map(capabilities.get, ("avx512_bf16", "amx_bf16", "bf16")))
 
 
+@functools.cache
+def has_quick_bfloat16() -> bool:
+    """Whether the processor is of the kind on which ``mixed_precision = 'auto'`` uses it."""
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
 def is_free_to_read(tensor: Tensor) -> bool:
     """Whether Python may look at its values: that waits for no device, and no tracer or exporter is watching."""
     return tensor.is_cpu and not (torch.overrides.has_torch_function((tensor,)) or torch.compiler.is_compiling())

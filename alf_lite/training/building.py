@@ -70,7 +70,7 @@ def refuse_idle_layers(algorithm: Algorithm) -> None:
             f"{name} is on-policy, so it cannot train with {type(idle[0]).__name__}'s dropout or batch statistics. "
             "Remove that layer, call .eval() on it, or use PPO."
         )
-    if run.config.mixed_precision:
+    if run.config.mixed_precision is True:
         remedy = "Set TrainerConfig.mixed_precision = False"
         if not devices.has_bfloat16(algorithm.device):
             raise UserError(f"{algorithm.device} has no bfloat16 products, so it would only be slower. {remedy}.")

@@ -37,11 +37,11 @@ struct Bool : Type<bool> {
 struct Bfloat {
   using Stored = uint16_t;
   static INLINE float read(uint32_t x) { return bits<float>(x << 16); }
-  static INLINE uint32_t written(float x) {
+  static INLINE uint32_t written(float rounded) { return bits<uint32_t>(rounded) >> 16; }
+  static INLINE float of(float x) {
     const uint32_t all = bits<uint32_t>(x);
-    return x != x ? 0x7fc0 : (all + 0x7fff + (all >> 16 & 1)) >> 16;
+    return bits<float>((x != x ? 0x7fc00000 : all + 0x7fff + (all >> 16 & 1)) & 0xffff0000);
   }
-  static INLINE float of(float x) { return read(written(x)); }
 };
 struct Half {
   using Stored = uint16_t;
@@ -194,8 +194,17 @@ static constexpr long parts_in(long size, long part) { return (size + part - 1) 
 
 struct Strides { long result, left_row, left_inner, right; };
 
+// The bits of a float can hold two bfloat16 that are neighbours in the inner dimension. One instruction takes both.
+template <bool PAIRED> static INLINE Vector plus_product(Vector sum, float left, Vector right) {
+  if constexpr (!PAIRED) return sum + left * right;
+  else {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(left - Vector{}), "v"(right));
+    return sum;
+  }
+}
+
 // Rows and columns beyond the edge repeat the last ones, so that every tile is whole.
-template <int ROWS, int VECTORS>
+template <bool PAIRED, int ROWS, int VECTORS>
 static __attribute__((noinline)) void tile(float* result, const float* left, const float* right, const Strides& strides,
                                            long rows, long columns, long inner, bool adds) {
   Vector sums[ROWS][VECTORS] = {};
@@ -211,14 +220,14 @@ static __attribute__((noinline)) void tile(float* result, const float* left, con
   if (adds) EACH sums[i][j] = *(Vector*)(results[i] + COLUMN(j));
   long k = 0;
   do {
-    EACH sums[i][j] += lefts[i][k] * *(const Vector*)(right + COLUMN(j));
+    EACH sums[i][j] = plus_product<PAIRED>(sums[i][j], lefts[i][k], *(const Vector*)(right + COLUMN(j)));
     k += left_step, right += right_step;
   } while (--inner);
   EACH *(Vector*)(results[i] + COLUMN(j)) = sums[i][j];
 }
 
 // A tile of one vector would overlap the tile before it, so the last two share their vectors evenly.
-template <long ROWS, long COLUMNS>
+template <bool PAIRED, long ROWS, long COLUMNS>
 static INLINE void tiles(float* result, const float* left, const float* right, const Strides& strides, long rows,
                          long inner, bool adds) {
   constexpr long ALL = parts_in(COLUMNS, WIDTH), REST = (ALL - 1) % MOST_VECTORS + 1;
@@ -228,13 +237,13 @@ static INLINE void tiles(float* result, const float* left, const float* right, c
   constexpr long HEIGHT = ROWS == 1 ? 1 : ROWS <= 4 || VECTORS > MOST_VECTORS ? 4 : 2 * VECTORS <= MOST_VECTORS ? 8 : ROWS % 6 && ROWS < 40 ? 4 : 6;
   for (long column = 0; column < REPEATS * VECTORS * WIDTH; column += VECTORS * WIDTH)
     for (long row = 0; row < rows; row += HEIGHT)
-      tile<HEIGHT, VECTORS>(result + row * strides.result + column, left + row * strides.left_row, right + column,
-                            strides, rows - row, COLUMNS - column, inner, adds);
+      tile<PAIRED, HEIGHT, VECTORS>(result + row * strides.result + column, left + row * strides.left_row, right + column,
+                                    strides, rows - row, COLUMNS - column, inner, adds);
   if constexpr (constexpr long DONE = REPEATS * VECTORS * WIDTH; DONE < COLUMNS)
-    tiles<ROWS, COLUMNS - DONE>(result + DONE, left, right + DONE, strides, rows, inner, adds);
+    tiles<PAIRED, ROWS, COLUMNS - DONE>(result + DONE, left, right + DONE, strides, rows, inner, adds);
 }
 
-template <long ROWS, long INNER, long COLUMNS, long LEFT_EACH, long LEFT_ROW, long LEFT_INNER, long RIGHT_EACH, long RIGHT>
+template <bool PAIRED, long ROWS, long INNER, long COLUMNS, long LEFT_EACH, long LEFT_ROW, long LEFT_INNER, long RIGHT_EACH, long RIGHT>
 static INLINE void product(char* const* p, long from, long to) {
   constexpr Strides strides = {COLUMNS, LEFT_ROW, LEFT_INNER, RIGHT};
   constexpr long BLOCKS = parts_in(ROWS, BLOCK_OF_ROWS), DEPTH = parts_in(INNER, parts_in(INNER, BLOCK_OF_INNER));
@@ -242,9 +251,9 @@ static INLINE void product(char* const* p, long from, long to) {
     const long row = (from > each * BLOCKS ? from - each * BLOCKS : 0) * BLOCK_OF_ROWS;
     const long rows = least((to - each * BLOCKS) * BLOCK_OF_ROWS, ROWS) - row;
     for (long k = 0; k < INNER; k += DEPTH)
-      tiles<ROWS, COLUMNS>((float*)p[0] + (each * ROWS + row) * COLUMNS,
-                           (float*)p[1] + each * LEFT_EACH + row * LEFT_ROW + k * LEFT_INNER,
-                           (float*)p[2] + each * RIGHT_EACH + k * RIGHT, strides, rows, least(DEPTH, INNER - k), k > 0);
+      tiles<PAIRED, ROWS, COLUMNS>((float*)p[0] + (each * ROWS + row) * COLUMNS,
+                                   (float*)p[1] + each * LEFT_EACH + row * LEFT_ROW + k * LEFT_INNER,
+                                   (float*)p[2] + each * RIGHT_EACH + k * RIGHT, strides, rows, least(DEPTH, INNER - k), k > 0);
   }
 }
 
@@ -268,6 +277,16 @@ static INLINE void transpose(char* const* p, long from, long to) {
       transpose_block((float*)p[0] + (each * ROWS + row) * COLUMNS + column, COLUMNS,
                       (float*)p[1] + each * GIVEN_EACH + column * GIVEN_COLUMN + row, GIVEN_COLUMN);
     }
+  }
+}
+
+// Each two rows of bfloat16 become one row of pairs.
+template <long PAIRS, long COLUMNS, long GIVEN_EACH, long GIVEN_ROW>
+static INLINE void interleave(char* const* p, long from, long to) {
+  for (long part = from; part < to; part++) {
+    const uint16_t* given = (uint16_t*)p[1] + part / PAIRS * GIVEN_EACH + part % PAIRS * 2 * GIVEN_ROW;
+    uint32_t* result = (uint32_t*)p[0] + part * COLUMNS;
+    VECTOR for (long i = 0; i < COLUMNS; i++) result[i] = given[i] | uint32_t(given[GIVEN_ROW + i]) << 16;
   }
 }
 

@@ -12,6 +12,8 @@ from alf_lite.compile.cpp.steps import Routine, UnsupportedError
 
 # prelude.h works on rows of at least _LANES numbers, and threads share a product in blocks of _ROWS rows.
 _LANES, _ROWS = 16, 24
+# A product of bfloat16 with a shorter side than this is computed in floats, which gives the same.
+_FEWEST_PAIRED = 8
 # The least of a product's three matrices must fit in a core's cache.
 _MOST_ELEMENTS = 2**18
 # A convolution copies out each patch that it reads, if they all have at most so many elements.
@@ -55,20 +57,43 @@ def _cycles(left: Array, right: Array) -> float:
     return left.numel * max(right.shape[2], _LANES) * _MULTIPLYING + _cost_of_rows(right)
 
 
-def _by_tiles(left: Array, right: Array) -> Array:
+def _by_tiles(left: Array, right: Array, is_paired: bool) -> Array:
     (count, rows, inner), columns, right = left.shape, right.shape[2], _in_rows(right)
     result = empty((count, rows, right.shape[2]), left.dtype)
-    sizes = ", ".join(map(str, (rows, inner, right.shape[2], *left.strides, *right.strides[:2])))
+    sizes = ", ".join(map(str, (int(is_paired), rows, inner, right.shape[2], *left.strides, *right.strides[:2])))
     parts = count * math.ceil(rows / _ROWS)
     written.get().append(Routine(f"product<{sizes}>", [result, left, right], parts, _cycles(left, right)))
     return result.sliced(2, 0, columns)
 
 
+def _in_pairs(matrices: Array) -> Array:
+    """Of bfloat16 ``[count, rows, inner]``: half as many floats, each with the bits of two neighbours in a row."""
+    (count, rows, inner), (each, row, step) = matrices.shape, matrices.strides
+    if step == 1 and not (each % 2 or row % 2 or matrices.offset % 4):
+        return Array(matrices.buffer, torch.float32, (count, rows, inner // 2), (each // 2, row // 2, 1), matrices.offset)
+    if row != 1:
+        return _in_pairs(empty(matrices.shape, matrices.dtype).assign(matrices))
+    result = empty((count, inner // 2, rows), torch.float32)
+    code = f"interleave<{inner // 2}, {rows}, {each}, {step}>"
+    written.get().append(Routine(code, [result, matrices], count * inner // 2, result.numel * _TURNING))
+    return _turned(result)
+
+
+def _multiplies_pairs() -> bool:
+    """A processor with AMX is quicker in torch's library."""
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16")) and not capabilities.get("amx_bf16")
+
+
 def product(left: Array, right: Array) -> Array:
-    """Of matrices or of batches of them, in whichever of three ways should be the quickest."""
+    """Of matrices or of batches of them, in whichever of three ways should be the quickest. Sums are in float32."""
     left, right = (each.unsqueezed(0, 3 - len(each.shape)) for each in (left, right))
+    sizes, is_paired = sorted((*left.shape[1:], right.shape[2])), False
+    if {left.dtype, right.dtype} == {torch.bfloat16} and _multiplies_pairs():
+        if is_paired := sizes[0] >= _FEWEST_PAIRED and not left.shape[2] % 2:
+            left, right = _in_pairs(left), _turned(_in_pairs(_turned(right)))
+        left, right = left.to(torch.float32), right.to(torch.float32)
     (count, rows, inner), columns = left.shape, right.shape[2]
-    sizes = sorted((rows, inner, columns))
     if {left.dtype, right.dtype} != {torch.float32} or not 0 < sizes[0] * sizes[1] <= _MOST_ELEMENTS:
         raise UnsupportedError
     results = count * rows * columns
@@ -77,11 +102,11 @@ def product(left: Array, right: Array) -> Array:
     plain *= 2 * _MULTIPLYING if inner == 1 else 1
     straight = _cycles(left, right)
     turned = _cycles(_turned(right), _turned(left)) + results * _MOVING * (min(rows, columns) > 1)
-    if plain <= min(straight, turned):
+    if plain <= min(straight, turned) and not is_paired:
         return (left.unsqueezed(3) * right.unsqueezed(1)).sum(2).fitted((count, rows, columns))
     if straight <= turned:
-        return _by_tiles(left, right)
-    result = _turned(_by_tiles(_turned(right), _turned(left)))
+        return _by_tiles(left, right, is_paired)
+    result = _turned(_by_tiles(_turned(right), _turned(left), is_paired))
     return _in_rows(result) if _turns_in_blocks(result) else result
 
 

@@ -54,7 +54,7 @@ class _Writer:
         if kept and not loop.target.operands:
             parts, heads[0] = dims[0][0], "for (long i0 = from; i0 < to; i0++) {"
         kind, combine = C_TYPES[loop.target.dtype], loop.combine
-        total = f"{combine}::of({kind}::read({target}), {value})" if combine else value
+        total = f"{kind}::of({combine}::of({kind}::read({target}), {value}))" if combine else value
         statement, held = f"{target} = {kind}::written({total});", f"decltype({kind}::read(0))"
         folds = bool(dims) and self._is_reduced(dims[-1])
         is_picked = any(self._named(pick)[1] == len(dims) for each in self._elements for pick in each.operands)
