@@ -15,7 +15,8 @@ import alf_lite
 from alf_lite.trainer.logging import RunLogger
 from alf_lite.training.vitals import VitalSigns
 
-JOBS = {"ppo": "CartPole-v1", "a2c": "CartPole-v1", "dqn": "CartPole-v1", "sac": "Pendulum-v1", "auto": "CartPole-v1"}
+_DISCRETE = "auto", "a2c", "ppo", "pg", "trpo", "trac", "dqn", "rainbow", "pqn", "muzero"
+JOBS = dict.fromkeys(_DISCRETE, "CartPole-v1") | dict.fromkeys(("sac", "td3", "tqc", "crossq", "tdmpc2"), "Pendulum-v1")
 # All of writing a line of metrics is counted, though only a part of that is for the signs.
 _TIMED = (VitalSigns, "before_updates"), (VitalSigns, "after_updates"), (RunLogger, "log_metrics")
 
@@ -43,9 +44,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("confs", nargs="+", choices=JOBS)
     parser.add_argument("--steps", type=int, help="by default the conf's own")
+    parser.add_argument("--seconds", type=float, default=0, help="end each run after so long")
     parser.add_argument("--eager", action="store_true")
     flags = parser.parse_args()
-    options: dict[str, Any] = {"compile": not flags.eager, "show_progress": False, "seed": 0}
+    options: dict[str, Any] = {
+        "compile": not flags.eager,
+        "show_progress": False,
+        "seed": 0,
+        "max_seconds": flags.seconds,
+    }
     options |= {"num_env_steps": flags.steps} if flags.steps else {}
     for conf in flags.confs:
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as patches:

@@ -20,6 +20,8 @@ from alf_lite.transformers.base import presence
 
 # The steps of the run at the first look, and how much they grow until the next.
 _FIRST_LOOK, _GROWTH = 4000, 4
+# Two looks are enough to be sure. Each later one also waits for this many estimated seconds of training.
+_EARLY_LOOKS, _SECONDS_BETWEEN = 2, 6.0
 _STEPS, _WIDTH = 32_768, 16
 # A small model of a larger observation or action would miss too much to be trusted.
 _MOST_OBSERVED, _MOST_ACTED = 64, 32
@@ -39,7 +41,7 @@ class TaskWatch:
         self._is_on = is_small and hasattr(env, "step") and not source.config.dataset
         self._width = min(_WIDTH, env.batch_size)
         self._pieces, self._length = collections.deque[list[torch.Tensor]](), 0
-        self._next_look = 0
+        self._looks = self._last_look = self._next_look = 0
 
     def add(self, unroll: Unroll) -> None:
         """Where no replay keeps them, keep the unrolls that lead up to a look."""
@@ -47,7 +49,7 @@ class TaskWatch:
             return
         run = context.current()
         lead = _STEPS * unroll.raw.valid.shape[1] // self._width
-        if run.env_steps + lead >= min(self._next_look, run.config.num_env_steps or self._next_look):
+        if run.env_steps + lead >= min(self._next_look, run.config.num_env_steps or self._last_look * _GROWTH):
             leaves = nest.flatten(light := self._light(unroll.raw))
             if not self._pieces:
                 self._layout = nest.structure(light)
@@ -60,15 +62,19 @@ class TaskWatch:
     def is_due(self) -> bool:
         """The end of a run gets a look too, unless the last one is recent."""
         run = context.current()
-        return self._is_on and run.env_steps >= max(self._next_look // (2 if run.progress >= 1 else 1), _FIRST_LOOK)
+        return self._is_on and run.env_steps >= max(
+            2 * self._last_look if run.progress >= 1 else self._next_look, _FIRST_LOOK
+        )
 
-    def look(self, gamma: float | None) -> Iterator[tuple[str, Any]]:
+    def look(self, gamma: float | None, steps_a_second: float) -> Iterator[tuple[str, Any]]:
         algorithm, run = self._algorithm, context.current()
         self._next_look = run.env_steps * 3 // 2  # If there are too few steps now, there will be more by then.
         states = algorithm.get_initial_predict_state(1), algorithm.get_initial_transform_state(1)
         steps, has_memory = self._latest(), not nest.is_empty(states)
         if steps is not None and (signs := list(task_signs(self._as_arrays(steps), gamma, has_memory))):
-            self._next_look, self._length = _GROWTH * run.env_steps, 0
+            self._looks, self._last_look, self._length = self._looks + 1, run.env_steps, 0
+            wait = int(_SECONDS_BETWEEN * steps_a_second) if self._looks >= _EARLY_LOOKS else 0
+            self._next_look = max(_GROWTH * run.env_steps, run.env_steps + wait)
             self._pieces.clear()
             yield from signs
 

@@ -83,12 +83,13 @@ class VitalSigns:
         self._task.add(unroll)
         if not run.will_report or run.warming_up or not (self._is_affordable(run) or self._task.is_due()):
             return False
+        speed = (run.env_steps - self._measured_at[1]) / max(self._estimated_seconds(run), _A_STEP)
         self._measurements, self._measured_at = self._measurements + 1, (run.iteration, run.env_steps)
         self.samples = self.updates = 0
         self._steps, self._signs, self._before = None, {}, Probe()
         self._measure("vitals", self._probing, self._probe_before(unroll, trained))
         if self._task.is_due():
-            self._measure("task", "the look at the task", self._task.look(self._signs.get("vitals/gamma")))
+            self._measure("task", "the look at the task", self._task.look(self._signs.get("vitals/gamma"), speed))
         return True
 
     def after_updates(self) -> None:
@@ -98,11 +99,13 @@ class VitalSigns:
         self._steps, self._before = None, Probe()
 
     def _is_affordable(self, run: context.Run) -> bool:
-        weights = sum(each.numel() for each in self._first_weights or ())
-        seconds = _A_STEP * (run.env_steps - self._measured_at[1]) + _AN_UPDATE * self.updates
-        seconds += _A_WEIGHT * weights * self.samples
         is_last = progress_of(run.config, run.iteration + 1, run.env_steps, run.seconds) >= 1
-        return is_last or self._measurements < _ALWAYS_MEASURED or seconds >= _SECONDS_BETWEEN
+        return is_last or self._measurements < _ALWAYS_MEASURED or self._estimated_seconds(run) >= _SECONDS_BETWEEN
+
+    def _estimated_seconds(self, run: context.Run) -> float:
+        """Since the last measurement."""
+        weights, steps = sum(each.numel() for each in self._first_weights or ()), run.env_steps - self._measured_at[1]
+        return _A_STEP * steps + _AN_UPDATE * self.updates + _A_WEIGHT * weights * self.samples
 
     def _measure(self, folder: str, part: str, signs: _Signs) -> None:
         """Watching must never end a run, as when a user's ``predict_step`` takes only its environment's batch."""
