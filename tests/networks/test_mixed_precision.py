@@ -2,9 +2,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from alf_lite import algorithms
+from alf_lite import TrainerConfig, algorithms
 from alf_lite.compile.backends import without_compiler
+from alf_lite.context import Run
+from alf_lite.networks import EncodingNetwork
 from alf_lite.ops import devices
+from alf_lite.specs import TensorSpec
 from tests.building import build, mean_return, trained, with_adam, world
 
 PPO = with_adam(algorithms.PPOAlgorithm)
@@ -44,3 +47,15 @@ def test_it_learns_in_mixed_precision(compile, monkeypatch):
     monkeypatch.setattr(devices, "has_bfloat16", lambda device: True)
     with without_compiler():
         assert mean_return(trained(PPO, world("Bandit", 16), 15, mixed_precision=True, compile=compile)) == 1
+
+
+@pytest.mark.parametrize(("is_quick", "wanted"), [(True, [0, 1, 0, 0]), (False, [0, 0, 0, 0])])
+def test_auto_takes_only_wide_layers_after_the_first_and_is_never_refused(is_quick, wanted, monkeypatch):
+    monkeypatch.setattr(devices, "has_quick_bfloat16", lambda: is_quick)
+    with Run(TrainerConfig(None, mixed_precision="auto")).active(stays=False):
+        network, seen = EncodingNetwork(TensorSpec((256,)), fc_layer_params=(256, 256, 64, 256)), []
+    for layer in network.layers:
+        layer.register_forward_hook(lambda module, inputs, output: seen.append(output.dtype == torch.bfloat16))
+    assert network(torch.ones(2, 256))[0].dtype == torch.float32 and seen == wanted
+    network.eval()(torch.ones(2, 256))
+    assert not any(seen[4:])
