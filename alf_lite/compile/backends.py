@@ -11,12 +11,12 @@ from torch import Tensor, fx
 
 from alf_lite.compile.cpp.library import Library, compiler
 from alf_lite.compile.cpp.program import LoadedProgram, Program
-from alf_lite.compile.tracer import Trace
+from alf_lite.compile.tracer import Trace, size_of
 
 # Estimates for a quick core, in seconds: compiling a library and each of its kernels; an eager operation, and a cycle.
 _A_LIBRARY, _A_KERNEL, _AN_OPERATION, _A_CYCLE = 0.15, 0.009, 7e-6, 1.1e-9
 
-#: Takes the graph's inputs, and returns outputs that the next call leaves alone.
+#: Takes the graph's inputs, and returns outputs that the next call may write into.
 Runner = Callable[[list[Tensor]], Sequence[Tensor]]
 
 _uncompiled = [False]
@@ -54,7 +54,7 @@ def prepare(trace: Trace, device: torch.device) -> Preparation:
     if needs_compiler(device):
         library = Library((program := Program(trace)).source)
         seconds = _A_LIBRARY + _A_KERNEL * len(program.bodies)
-        eager_seconds = _AN_OPERATION * len(trace.graph.nodes) + _A_CYCLE * program.cycles
+        eager_seconds = _AN_OPERATION * size_of(trace.graph, as_run=True) + _A_CYCLE * program.cycles
         return Preparation(lambda: LoadedProgram(program, library.finished()), seconds, eager_seconds)
     module = fx.GraphModule({}, trace.graph)
     if hasattr(torch.get_device_module(device), "CUDAGraph"):
@@ -82,7 +82,7 @@ class _CudaGraph:
             for fixed, given in zip(self._arguments, inputs, strict=False):
                 fixed.copy_(given)
             self._graph.replay()
-            return [each.clone() for each in self._outputs]
+            return self._outputs
 
     def _run_and_capture(self, inputs: list[Tensor]) -> Sequence[Tensor]:
         """Libraries allocate their workspaces for a stream when they first run on it. Capturing executes nothing."""

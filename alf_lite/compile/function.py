@@ -13,7 +13,7 @@ from alf_lite import context
 from alf_lite.compile import backends, markers
 from alf_lite.compile.purity import objection
 from alf_lite.compile.snapshot import Snapshot, has_hooks
-from alf_lite.compile.tracer import Trace, trace_call
+from alf_lite.compile.tracer import Trace, size_of, trace_call
 from alf_lite.errors import UserError, WorkerError
 from alf_lite.flattening import Build, take_apart
 from alf_lite.nest import Nest
@@ -112,31 +112,42 @@ class _Variant:
         self.trace, self.calls, self.iteration, self.progress = trace, 0, current.iteration, current.progress
         self.runner: backends.Runner | None = None
         self.preparation: backends.Preparation | None = None
+        self._as_written, self._as_run = size_of(trace.graph, False), size_of(trace.graph, True)
+        self._lent: tuple[Any, Nest] = None, ()
 
     def repays_compiling(self, current: context.Run) -> bool:
         """Whether the rest of the run repays the wait. The cache is ignored, so a seeded run always decides alike."""
-        size, done = len(self.trace.graph.nodes), current.progress - self.progress
+        done = current.progress - self.progress
         calls_left = self.calls * (1 - current.progress) / done if done > 0 else 0
-        return calls_left * size * _SAVED_AN_OPERATION > _WAIT + size * _WAIT_AN_OPERATION
+        return calls_left * self._as_run * _SAVED_AN_OPERATION > _WAIT + self._as_written * _WAIT_AN_OPERATION
 
     def start_running(self, runner: backends.Runner, arguments: int) -> None:
         first, returned = arguments + len(self.trace.held), self.trace.returned
-        self._returns_results = returned == [*range(first, first + len(returned))]
+        self._returns_others = returned != [*range(first, first + len(returned))]
+        # A distribution works some of its tensors out when it is built.
+        has_classes = any(isinstance(each, type) for each in self.trace.rest)
+        self._is_built_alike = not has_classes and all(place >= arguments for place in returned)
         fed = self.trace.fed
         self.runner, self._inputs = runner, [*(each for _, each in fed if each is not None), *self.trace.held]
         self._feeders = [(function, target is not None and _feeder(target)) for function, target in fed]
 
-    def run(self, arguments: Sequence[Tensor]) -> Nest:
+    def run(self, arguments: Sequence[Tensor], lends: bool) -> Nest:
         trace, inputs = self.trace, self._inputs
         for function, feed in self._feeders:
             feed(function()) if feed else function()
         if trace.used:
             inputs = [arguments[index].contiguous() for index in trace.used] + inputs
         results = self.runner(inputs)  # type: ignore[misc]
-        if not self._returns_results:
-            known = [*arguments, *trace.held, *results]
-            results = [known[place] for place in trace.returned]
-        return trace.build(results)
+        if results is self._lent[0]:
+            return self._lent[1]
+        leaves = results if lends else [each.clone() for each in results]
+        if self._returns_others:
+            known = [*arguments, *trace.held, *leaves]
+            leaves = [known[place] for place in trace.returned]
+        result = trace.build(leaves)
+        if lends and self._is_built_alike:
+            self._lent = results, result
+        return result
 
 
 def _feeder(target: Tensor) -> Callable[[Any], Any]:
@@ -156,6 +167,8 @@ class CompiledFunction:
         self._traces, self._refusal = 0, ""
         #: What last stood in the way of a compiled run.
         self.trouble = ""
+        #: Whether the next call may write into a call's result, which spares making it anew.
+        self.lends = False
         #: How many calls have been run compiled.
         self.runs = 0
 
@@ -183,7 +196,7 @@ class CompiledFunction:
             if not branches or all(function() == choice for function, choice in branches):
                 if variant.runner is not None:
                     self._traces, self.runs = 0, self.runs + 1
-                    return variant.run(leaves)
+                    return variant.run(leaves, self.lends)
                 if variant.preparation:
                     self._await(variant, len(leaves))
                     return self._function(*arguments)

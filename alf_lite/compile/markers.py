@@ -1,7 +1,10 @@
-"""The two marks for Python that a compiled function still needs at each call. Otherwise they just call it."""
+"""The marks for Python that a compiled function still needs at each call, and for a loop that is traced only once."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
 
 Choice = TypeVar("Choice")
 
@@ -23,3 +26,20 @@ def branch(function: Callable[[], Choice], eager: bool = False) -> Choice:
     A compiled run asks it before the functions of ``on_host``. With ``eager``, a true answer keeps the call eager.
     """
     return function() if tracer is None else tracer.branch(function, eager)
+
+
+def repeat(count: int, function: Callable[[Tensor], None], device: torch.device) -> None:
+    """Call ``function`` so many times, with the turn's number in a tensor of shape ``[1]``. A trace holds one turn.
+
+    So each turn must do the same, and take the same branches. It hands on what it makes by writing into older tensors.
+    """
+    turn = torch.zeros(1, dtype=torch.int64, device=device)
+
+    def call() -> None:
+        function(turn)
+        turn.add_(1)
+
+    if tracer is not None and count > 1:
+        return tracer.repeat(count, call, turn)
+    for _ in range(count):
+        call()

@@ -1,6 +1,7 @@
 """``trace_call``: run a function as usual, and write down each tensor operation, those of its backward pass too."""
 
 import dataclasses
+import functools
 import itertools
 import operator
 import os
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
 from alf_lite.compile import markers
@@ -34,6 +35,32 @@ class Layout(NamedTuple):
     dtype: torch.dtype
     offset: int
     is_view: bool
+
+
+class Repeated:
+    """What a node calls to run ``graph``, which has no result, ``count`` times on the node's arguments."""
+
+    def __init__(self, graph: fx.Graph, count: int) -> None:
+        self.graph, self.count, self.__name__ = graph, count, "repeated"
+
+    def __call__(self, *inputs: Tensor) -> None:
+        for _ in range(self.count):
+            self._module.forward(*inputs)
+
+    @functools.cached_property
+    def _module(self) -> fx.GraphModule:
+        return fx.GraphModule({}, self.graph)
+
+
+def size_of(graph: fx.Graph, as_run: bool) -> int:
+    """Its operations: as they are written down, or as often as they are run."""
+    loops = [node.target for node in graph.nodes if isinstance(node.target, Repeated)]
+    return len(graph.nodes) + sum(size_of(each.graph, as_run) * (each.count if as_run else 1) for each in loops)
+
+
+def _text_of(graph: fx.Graph) -> str:
+    loops = [node.target for node in graph.nodes if isinstance(node.target, Repeated)]
+    return graph.python_code("self").src + "".join(f"{each.count} times {_text_of(each.graph)}" for each in loops)
 
 
 @dataclasses.dataclass
@@ -115,14 +142,51 @@ class Tracer(TorchDispatchMode):
         self._computed: Any = WeakIdKeyDictionary()
         self._written: Any = WeakIdKeyDictionary()
         self._literals: set[int] = set()
+        # Within ``repeat``: the number of turns, and the tensor that counts them.
+        self._turns: tuple[int, Tensor] | None = None
 
     def on_host(self, function: Callable[[], Any]) -> Tensor | None:
         def call() -> Tensor | None:
             value = function()
             return None if value is None else torch.as_tensor(value, device=self._device).clone()
 
-        self._trace.fed.append((function, value := self._unwatched(call)))
-        return value
+        if not self._turns:
+            self._trace.fed.append((function, value := self._unwatched(call)))
+            return value
+        (count, turn), value = self._turns, self._unwatched(call)
+        if value is None:
+            self._trace.fed += [(function, None)] * count
+            return None
+        each_turn = self._unwatched(lambda: value.expand(count, *value.shape).clone())
+        self._trace.fed.append((functools.partial(_for_each_turn, function, count), each_turn))
+        return each_turn.index_select(0, turn)[0]
+
+    def repeat(self, count: int, function: Callable[[], None], turn: Tensor) -> None:
+        """Trace the first turn into a graph of its own."""
+        graph, outer = self._trace.graph, self._turns
+        if outer:
+            self.refuse("it has one loop inside another")
+        before, self._turns = set(graph.nodes), (count, turn)
+        function()
+        self._turns = outer
+        if not self._trace.refusal:
+            self._fold([node for node in graph.nodes if node not in before and node.op != "placeholder"], count)
+        with _disable_current_modes():
+            for _ in range(count - 1):
+                self._unwatched(function)
+
+    def _fold(self, nodes: list[fx.Node], count: int) -> None:
+        graph, body, inside = self._trace.graph, fx.Graph(), set(nodes)
+        given = [*dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in inside)]
+        copies = {node: body.placeholder(f"input_{index}") for index, node in enumerate(given)}
+        for node in nodes:
+            copies[node] = body.node_copy(node, copies.__getitem__)
+        body.output(None)
+        for node in reversed(nodes):
+            graph.erase_node(node)
+        for tensor in [tensor for tensor, node in self._nodes.items() if node in inside]:
+            del self._nodes[tensor]
+        graph.call_function(Repeated(body, count), tuple(given))
 
     def branch(self, function: Callable[[], Any], eager: bool) -> Any:
         self._trace.branches.append((function, choice := self._unwatched(function)))
@@ -186,7 +250,7 @@ class Tracer(TorchDispatchMode):
             if node is not (first := next(iter(graph.nodes))):
                 first.prepend(node)
         trace.layouts = [(each.shape, each.stride(), each.dtype) for each in (self._inputs[node] for node in inputs)]
-        trace.text = f"{graph.python_code('self').src}\n{trace.layouts}"
+        trace.text = f"{_text_of(graph)}\n{trace.layouts}"
         return leaves, trace
 
     def _stand_in(self, value: Any) -> Any:
@@ -240,6 +304,11 @@ class Tracer(TorchDispatchMode):
             return function()
         finally:
             markers.tracer = self
+
+
+def _for_each_turn(function: Callable[[], Any], count: int) -> Tensor:
+    values = [function() for _ in range(count)]
+    return torch.stack(values) if isinstance(values[0], Tensor) else torch.tensor(values)
 
 
 def _layout_of(result: Any, storage: Any = None) -> Any:

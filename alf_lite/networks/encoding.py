@@ -18,6 +18,7 @@ from alf_lite.networks.adapter import adapted
 from alf_lite.networks.inputs import ConvParams, input_encoder
 from alf_lite.networks.layers import Activation, ActivationName, Block, Cell
 from alf_lite.networks.network import state_spec_of
+from alf_lite.networks.recurrent import Recurrent
 from alf_lite.ops import devices
 from alf_lite.specs import TensorSpec
 
@@ -91,7 +92,7 @@ class EncodingNetwork(nn.Module):
         is_normalized = block != "plain" and len(widths) > 1
         self.blocks = layers.normalized_stack(block, widths, self.activation, gain) if is_normalized else None
         widths = _widths(widths[-1], "lstm_hidden_size", lstm_hidden_size)
-        self.memory = nn.ModuleList(layers.Recurrent(*pair, rnn_cell) for pair in itertools.pairwise(widths))
+        self.memory = nn.ModuleList(Recurrent(*pair, rnn_cell) for pair in itertools.pairwise(widths))
         self.feature_size = widths[-1]
         self.output_spec: Nest = TensorSpec((self.feature_size,))
         self.state_spec = tuple(layer.state_spec for layer in self.memory)

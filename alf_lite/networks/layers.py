@@ -13,9 +13,6 @@ from alf_lite import nest
 from alf_lite.config.arguments import configurable, one_of
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
-from alf_lite.ops import devices
-from alf_lite.ops.sequences import episode_starts, scan
-from alf_lite.specs import TensorSpec
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -60,50 +57,6 @@ class NoisyLinear(nn.Linear):
         before, after = (noise.sign() * noise.abs().sqrt()).split([self.in_features, self.out_features])
         plain = super().forward(input)
         return torch.addcmul(plain, functional.linear(input * before, self.weight_sigma, self.bias_sigma), after)
-
-
-class Recurrent(nn.Module):
-    """One LSTM or GRU layer. Its state is ``(h, c)`` or ``h``."""
-
-    def __init__(self, input_size: int, hidden_size: int, cell: Cell) -> None:
-        super().__init__()
-        self.rnn = (nn.LSTM if cell == "lstm" else nn.GRU)(input_size, hidden_size)
-        hidden = TensorSpec((hidden_size,))
-        self.state_spec = (hidden, hidden) if cell == "lstm" else hidden
-
-    def forward(self, inputs: Tensor, state: Nest, is_first: Tensor | None = None) -> tuple[Tensor, Nest]:
-        if nest.is_empty(state):
-            raise UserError("a recurrent network was called without its state; pass on its state_spec and its state.")
-        if is_first is not None and devices.is_free_to_read(inputs):
-            return self._sequence(inputs, state, is_first), ()
-        if is_first is not None:  # Step by step, no shape depends on where episodes end.
-            return scan(self.forward, inputs, state, is_first), ()
-        if not devices.is_free_to_read(inputs):
-            return self._cell(inputs, state)
-        output, state = self.rnn(inputs[None], nest.map_structure(lambda leaf: leaf[None], state))
-        return output[0], nest.map_structure(lambda leaf: leaf[0], state)
-
-    def _cell(self, inputs: Tensor, state: Nest) -> tuple[Tensor, Nest]:
-        """One step in plain operations, which neither read values nor call cuDNN."""
-        (weights,) = self.rnn.all_weights
-        if isinstance(self.rnn, nn.LSTM):
-            state = tuple(torch.lstm_cell(inputs, state, *weights))
-            return state[0], state
-        return (state := torch.gru_cell(inputs, state, *weights)), state
-
-    def _sequence(self, inputs: Tensor, state: Nest, is_first: Tensor) -> Tensor:
-        """Give each piece of an episode a column of its own, so that one call needs no reset."""
-        starts = is_first.clone()
-        starts[0] = True
-        column = starts.T.flatten().cumsum(0).view(starts.T.shape).T - 1
-        time = torch.arange(len(starts), device=starts.device)[:, None] - episode_starts(is_first)
-        pieces = int(column[-1, -1]) + 1
-        padded = inputs.new_zeros(int(time.max()) + 1, pieces, inputs.shape[-1]).index_put((time, column), inputs)
-
-        def spread(leaf: Tensor) -> Tensor:
-            return leaf.new_zeros(pieces, leaf.shape[-1]).index_put((column[0],), leaf * ~is_first[0, :, None])[None]
-
-        return self.rnn(padded, nest.map_structure(spread, state))[0][time, column]
 
 
 def normalized_stack(kind: str, widths: Sequence[int], activation: Activation, gain: float | None) -> nn.Sequential:

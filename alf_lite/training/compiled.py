@@ -69,6 +69,7 @@ class CompiledLearner(Learner):
         self._followed: object = None
         name = "update" if _is_traceable(source) else "learn_anew"
         self.compiled = CompiledFunction("the update", getattr(self, name), compiler, self._keep_gradients)
+        self.compiled.lends = name == "update"
         targets = CompiledFunction("the unroll's targets", self.preprocess, compiler)
         vars(self).update({name: self.compiled, "preprocess": targets})
         # Unless a declaration says so, the first unroll must show that the policy can be run again.
@@ -130,11 +131,14 @@ class CompiledLockstepRollout(LockstepRollout):
     def _act_compiled(self, time_step: TimeStep, state: Nest) -> AlgStep:
         if self.compiled.refusal or torch.is_grad_enabled() or not self._checked:
             return self._act(time_step, state)
-        return tensors.map_tensors(torch.clone, self.compiled(time_step, state))  # The next call reuses its outputs.
+        return tensors.map_tensors(torch.clone, self.compiled(time_step, state))  # It may hold its arguments.
 
 
 class CompiledRollout(Rollout):
-    """All that happens between two steps of the environment is one compiled function over fixed tensors."""
+    """All that happens between two steps of the environment is one compiled function over fixed tensors.
+
+    A ``TensorTask`` steps inside that function, which is then the whole unroll.
+    """
 
     def __init__(self, compiler: Compiler) -> None:
         super().__init__(env := compiler.run.env, policy := compiler.algorithm)
@@ -142,7 +146,6 @@ class CompiledRollout(Rollout):
         # A user's code may hold on to an unroll after its iteration.
         self._is_kept = not self._is_built_in or callable(compiler.run.config.batch_source)
         self._transforms = self.runner.has_state or len(policy.data_transformer.stages) > 0
-        self.compiled = CompiledFunction("the rollout step", self._take_step, compiler)
         self._see_only = CompiledFunction("the transformers", self._see, compiler)
         # On the host, our own batch keeps its step in fixed tensors already.
         self._env: Any
@@ -150,9 +153,14 @@ class CompiledRollout(Rollout):
         #: Whether the environment's step is a part of the compiled function.
         self.holds_env = isinstance(env, TaskBatch) and not compiler.doubts_task
         self._shares_memory |= self.holds_env
+        self.compiled = CompiledFunction(
+            "the rollout step", self._take_all if self.holds_env else self._take_one, compiler
+        )
+        self.compiled.lends = self._shares_memory
         self._fixed: Nest = None
         self._unroll: Unroll | None = None
         self._stacked: list[Tensor] = []
+        self._arrived: Any = None
         # Before each call: the place of its step in the unroll, whether that is new, and whether it will be executed.
         self._index, self._is_new, self._executes = 0, False, True
 
@@ -162,16 +170,7 @@ class CompiledRollout(Rollout):
         size = length + bootstrap
         if is_eager or self.compiled.refusal or not ((self.is_fixed and self._size == size) or self._fix(size)):
             return self.unroll(length, bootstrap, complete_episodes)
-        infos, self._executes = [], True
-        for self._index in range(length):
-            self._is_new = self._index > 0
-            infos.append(self._step_in_place(self.compiled()))
-        self.tracker.settle()
-        self._index, self._is_new, self._executes = length, True, False
-        if bootstrap:
-            self.compiled()
-        elif self._transforms:
-            self._see_only()
+        infos = self._in_one_call(length, bootstrap) if self.holds_env else self._step_by_step(length, bootstrap)
         if self._unroll is None or self._unroll.length != length or self._has_distributions:
             raw, changed = self._build(self._stacked)
             self._unroll = Unroll(raw, raw._replace(**changed) if changed else raw, length)
@@ -189,12 +188,30 @@ class CompiledRollout(Rollout):
             self._set(nest.map_structure(torch.clone, self._fixed))
         return super().decide()
 
+    def _step_by_step(self, length: int, bootstrap: bool) -> list[Nest]:
+        infos, self._executes = [], True
+        for self._index in range(length):
+            self._is_new = self._index > 0
+            infos.append(self._step_in_place(self.compiled()))
+        self.tracker.settle()
+        self._index, self._is_new, self._executes = length, True, False
+        if bootstrap:
+            self.compiled()
+        elif self._transforms:
+            self._see_only()
+        return infos
+
+    def _in_one_call(self, length: int, bootstrap: bool) -> list[Nest]:
+        if not self._arrived or len(self._arrived.step_type) != length:
+            self._arrived = nest.map_structure(lambda leaf: leaf.new_empty((length, *leaf.shape)), self._fixed[0])
+            self.compiled.forget()
+        (self.compiled if self._stacked else self._take_all)(length, bootstrap)  # A loop's trace cannot allocate them.
+        self.tracker.add_several(self._arrived)
+        return []
+
     def _step_in_place(self, action: Nest) -> Nest:
         """Returns the part of the new ``env_info`` that ``cut_short`` reads."""
-        if self.holds_env:
-            raw = self._raw
-            self.tracker.add(raw if self._device.type == "cpu" else nest.map_structure(torch.clone, raw))
-        elif self._shares_memory:
+        if self._shares_memory:
             self._timed(self._env.step_in_place, action)
             self.tracker.add(raw := self._raw)
         else:
@@ -237,12 +254,30 @@ class CompiledRollout(Rollout):
         seen, *new_states = self.runner.see(raw, (states[0], states[1]))
         tensors.overwrite((changed, states), ({name: getattr(seen, name) for name in changed}, new_states), is_new)
 
-    def _take_step(self) -> Nest:
-        """Transform the step if it is new, act on it, and store it. Returns the action, unless it executes that."""
+    def _take_all(self, length: int, bootstrap: bool) -> Nest:
+        def step(index: Tensor) -> None:
+            self._env.step_in_place(self._take_step(index, index[0] > 0, True))
+            for whole, leaf in zip(nest.flatten(self._arrived), self._raw_leaves, strict=True):
+                whole.index_put_((index,), leaf[None])
+
+        markers.repeat(length, step, self._device)
+        if bootstrap:
+            self._take_step(torch.full((1,), length, device=self._device), True, False)
+        elif self._transforms:
+            self._see()
+        return ()
+
+    def _take_one(self) -> Nest:
+        index = markers.on_host(lambda: self._index) if self._size > 1 else 0
+        is_new = self._transforms and markers.on_host(lambda: self._is_new)
+        return self._take_step(index, is_new, markers.on_host(lambda: self._executes))
+
+    def _take_step(self, index: Any, is_new: Any, executes: Any) -> Nest:
+        """Transform the step if it is new, act on it, and store it. Returns the action."""
         if self._transforms:
-            self._see(markers.on_host(lambda: self._is_new))
+            self._see(is_new)
         raw, changed, _, state = self._fixed
-        step, executes = self.runner.act(self._time_step, state), markers.on_host(lambda: self._executes)
+        step = self.runner.act(self._time_step, state)
         valid = (raw.step_type != StepType.LAST) & executes
         info = {key: raw.env_info[key] for key in self._info_keys} or ()
         taken = Experience._make((*raw[STORED_FIELDS], step.output, step.info, state, valid, (), info))
@@ -251,16 +286,11 @@ class CompiledRollout(Rollout):
             self._stacked = [leaf.new_empty((self._size, *leaf.shape)) for leaf in leaves]
             self._build: Callable[[list[Tensor]], Nest] = build
             self._has_distributions = not all(isinstance(leaf, Tensor) for leaf in nest.flatten(step.info))
-        index = markers.on_host(lambda: self._index) if self._size > 1 else 0
         for whole, leaf in zip(self._stacked, leaves, strict=True):
             whole.index_put_((index.view(1),), leaf[None]) if isinstance(index, Tensor) else whole[index].copy_(leaf)
         action = nest.map_structure(torch.clone, step.output)  # It may be the state, which now moves on.
         tensors.overwrite(state, step.state, executes)
-        if not self.holds_env:
-            return action
-        if markers.branch(lambda: self._executes):
-            self._env.step_in_place(action)
-        return ()
+        return action
 
 
 def _contiguous_copy(leaf: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from alf_lite.errors import UserError
 from alf_lite.metrics import Episode, EpisodeAccumulator
 from alf_lite.nest import Nest
 from alf_lite.ops import devices, tensors
+from alf_lite.ops.sequences import select_rows
 from alf_lite.replay.trajectories import Arrays, TrajectoryBuilder
 
 #: The square of a larger reward does not fit in a float32.
@@ -129,6 +130,17 @@ class EpisodeTracker:
         named = nest.flatten_with_paths(step.env_info)
         info = {path: leaf.clone() for path, leaf in named if isinstance(leaf, Tensor) and leaf.ndim == 1}
         self._waiting.append((step, TimeStep(step.step_type, step.reward, observation=size, env_info=info)))
+
+    def add_several(self, steps: TimeStep) -> None:
+        """``[T, B]`` steps, which are looked at now."""
+        size = sum(leaf.float().square().sum() for leaf in _floats_in(steps))
+        step_type, reward, size, info = devices.moved(
+            (steps.step_type, steps.reward, size, steps.env_info), devices.HOST
+        )
+        is_ordinary = math.isfinite(size)
+        for index, row in enumerate(zip(step_type.numpy(), reward.numpy(), strict=True)):
+            step = steps if is_ordinary else select_rows(steps, index)
+            self._take(step, *row, info and select_rows(info, index), is_ordinary)
 
     def settle(self) -> None:
         if waiting := self._waiting:

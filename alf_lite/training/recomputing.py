@@ -2,12 +2,14 @@
 
 import copy
 import operator
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import fx
 
 from alf_lite.algorithm import Algorithm
-from alf_lite.compile.tracer import Trace, trace_call, written_by
+from alf_lite.compile.tracer import Repeated, Trace, trace_call, written_by
 from alf_lite.data_structures import Experience
 from alf_lite.nest import Nest
 from alf_lite.system.seeds import ForkedGenerators
@@ -36,7 +38,7 @@ def _is_repeatable(trace: Trace) -> bool:
     """Whether it changes none of its inputs, and no random number reaches its results."""
     memory: dict[fx.Node, fx.Node] = {}
     random: set[fx.Node] = set()
-    for node in trace.graph.nodes:
+    for node in _nodes_in(trace.graph, memory):
         sources = [memory[each] for each in node.all_input_nodes]
         is_random = not random.isdisjoint(sources)
         if node.op == "output":
@@ -50,3 +52,14 @@ def _is_repeatable(trace: Trace) -> bool:
         if is_random or (is_operation and torch.Tag.nondeterministic_seeded in node.target.tags):
             random.update([node, *changed])
     return True
+
+
+def _nodes_in(graph: fx.Graph, memory: dict[fx.Node, fx.Node]) -> Iterator[Any]:
+    """A loop's come twice, since a turn reads what the one before has written. Its inputs are entered in ``memory``."""
+    for node in graph.nodes:
+        if isinstance(node.target, Repeated):
+            inner = [*node.target.graph.nodes][:-1]
+            memory |= {own: memory[given] for own, given in zip(inner, node.all_input_nodes, strict=False)}
+            yield from 2 * inner[len(node.args) :]
+        else:
+            yield node

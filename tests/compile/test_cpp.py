@@ -11,13 +11,18 @@ import torch
 from torch.nn import functional
 from torch.testing import assert_close
 
-from alf_lite.compile.cpp import library
+from alf_lite import context
+from alf_lite.compile import markers
+from alf_lite.compile.cpp import library, products
 from alf_lite.compile.cpp.library import Library
 from alf_lite.compile.cpp.program import LoadedProgram, Program
 from alf_lite.compile.cpp.steps import TorchCall
-from alf_lite.compile.tracer import trace_call
+from alf_lite.compile.function import _Variant
+from alf_lite.compile.tracer import size_of, trace_call
 from alf_lite.errors import WorkerError
+from alf_lite.networks.recurrent import Recurrent
 from alf_lite.ops import devices
+from alf_lite.ops.sequences import scan
 from alf_lite.system.machine import torch_threads
 
 pytestmark = pytest.mark.compiles
@@ -34,11 +39,11 @@ def traced(function, arguments):
 def compiled(function, arguments):
     """A function of such arguments, and the operations that it leaves to torch."""
     program = Program(trace := traced(function, arguments))
-    loaded = LoadedProgram(program, Library(program.source).finished())
+    variant = _Variant(trace, context.current())
+    variant.start_running(LoadedProgram(program, Library(program.source).finished()), len(arguments))
 
     def run(*given):
-        known = [*given, *trace.held, *loaded([*(given[index] for index in trace.used), *trace.held])]
-        return trace.build([known[place] for place in trace.returned])
+        return variant.run(given, lends=False)
 
     return run, {each.operation.overloadpacket.__name__ for each in program.steps if isinstance(each, TorchCall)}
 
@@ -332,3 +337,65 @@ def test_a_compiler_that_fails_gives_its_message_and_leaves_nothing(tmp_path):
         Library("nonsense").finished()
     Library("int abandoned;")
     assert not [*(tmp_path / ".cache/alf_lite").iterdir()]
+
+
+@pytest.mark.skipif(not products._multiplies_pairs(), reason="this processor leaves them to torch")
+def test_products_of_bfloat16_are_summed_in_floats_and_rounded_once():
+    sizes = [(256, 300, 65), (25, 18, 129), (8, 8, 8), (9, 41, 17), (1, 64, 64), (40, 16, 3)]
+
+    def function(x):
+        found = [x[1:, 1:41] @ x[:40], x[:40:2, :60:3] @ x[:20], x[:50].expand(2, -1, -1).bmm(x.view(2, 300, 150))]
+        for rows, inner, columns in sizes:
+            found.append(x[:rows, :inner] @ x[:inner, :columns])
+            found.append(x[:inner, :rows].T @ x[:inner, :columns])
+            found.append(functional.linear(x[:rows, :inner], x[:columns, :inner], x[0, :columns]))
+        return found
+
+    x = torch.randint(-40, 40, (300, 300)).bfloat16()  # Their sums are exact in floats.
+    run, calls = compiled(function, [x.flip(0)])
+    assert not calls
+    assert_close(run(x), [each.bfloat16() for each in function(x.double())], atol=0, rtol=0)
+
+
+def test_a_loop_reads_what_its_last_turn_wrote_and_asks_the_host_at_each_turn():
+    def function(x):
+        total, kept, asked = x[0] * 2, torch.empty_like(x), itertools.cycle(range(len(x)))
+        early = total + 1
+
+        def step(turn):
+            total.copy_(total.roll(1) * 0.5 + x.index_select(0, turn)[0] * markers.on_host(asked.__next__))
+            kept.index_copy_(0, turn, (total + torch.rand_like(total))[None])
+
+        markers.repeat(len(x), step, x.device)
+        return early * 3, total + 1, kept
+
+    check(function, lambda: [torch.randn(6, 20)], left_to_torch=("roll", "rand_like"))
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_a_recurrence_has_torchs_gradients_in_a_trace_that_does_not_grow_with_its_length(cell):
+    layer = Recurrent(5, 16, cell)
+
+    def function(x, is_first, state):
+        x, state = x.detach().requires_grad_(), state.detach().requires_grad_()
+        outputs = layer(x, tuple(state) if cell == "lstm" else state[0], is_first)[0]
+        return outputs.detach(), torch.autograd.grad(outputs.sin().sum(), [x, state, *layer.parameters()])
+
+    def make(length=9):
+        return [torch.randn(length, 4, 5), torch.rand(length, 4) < 0.3, torch.randn(2, 4, 16)]
+
+    check(function, make, atol=1e-4, rtol=1e-4)
+    assert len({size_of(traced(function, make(length)).graph, as_run=False) for length in (3, 60)}) == 1
+
+
+def test_a_traced_recurrence_has_a_second_derivative():
+    layer, is_first = Recurrent(5, 16, "lstm"), torch.rand(4, 3) < 0.3
+
+    def function(x):
+        weights, state = [*layer.parameters()], (torch.ones(3, 16),) * 2
+        outputs = scan(layer.forward, x, state, is_first) if markers.tracer is None else layer(x, state, is_first)[0]
+        first = torch.autograd.grad(outputs.square().sum(), weights, create_graph=True)
+        return torch.autograd.grad(sum(each.sin().sum() for each in first), weights)
+
+    x = torch.randn(4, 3, 5)
+    assert_close(trace_call(lambda given: function(*given), [x], devices.HOST)[0], function(x), atol=1e-3, rtol=1e-3)

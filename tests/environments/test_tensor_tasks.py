@@ -129,7 +129,7 @@ def test_compiled_into_the_rollout_it_gives_the_same_run(conf, env, monkeypatch)
     train = functools.partial(quickly, conf, env, num_iterations=14, params=params, **options)
     compiled, eager = train(compile=True, root_dir="compiled"), train(compile=False)
     rollout = loop_of(compiled.algorithm).rollout
-    assert rollout.holds_env and rollout.compiled.runs > 40
+    assert rollout.holds_env and 3 <= rollout.compiled.runs < 14  # Each call is a whole unroll.
     assert_close(compiled.algorithm.state_dict(), eager.algorithm.state_dict(), atol=1e-3, rtol=1e-3)
     for name in ("env_steps", "return"):
         assert metrics_of("compiled")[-1][name] == pytest.approx(metrics_of()[-1][name], rel=1e-3)

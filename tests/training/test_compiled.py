@@ -22,6 +22,7 @@ from alf_lite import (
 from alf_lite.compile import backends
 from alf_lite.compile.function import Compilation, CompiledFunction, _Variant
 from alf_lite.context import Run
+from alf_lite.training.compiled import _is_traceable
 from alf_lite.training.loop import loop_of
 from alf_lite.transformers import FrameStacker, ObservationNormalizer, RewardNormalizer
 from tests.algorithms.test_conformance import ALGORITHMS, OFF_POLICY, briefly, case
@@ -296,7 +297,7 @@ def test_on_cuda_compiled_training_is_eager_training_and_an_update_never_waits(n
     compiled = after(CASES[name], 16, compile=True, device="cuda")
     assert_alike(compiled, after(CASES[name], 16, device="cuda"))
     loop = loop_of(compiled)
-    plans = list(loop.source.plans()) if loop.source.is_traceable else []
+    plans = list(loop.source.plans()) if _is_traceable(loop.source) else []
     torch.cuda.set_sync_debug_mode("error")
     try:
         with compiled._run.active():

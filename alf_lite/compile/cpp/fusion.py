@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from alf_lite.compile.cpp.steps import Buffer, Expression, Loop, Sizes, Step, TorchCall, merged
+from alf_lite.compile.cpp.steps import Buffer, Expression, Loop, Repeat, Sizes, Step, TorchCall, merged
 
 # A copy or a conversion is repeated in every loop that reads it, and so are these where their operands are in memory.
 _COPY, _CHEAP = "{0}", ("{0} + {1}", "{0} - {1}")
@@ -16,6 +16,7 @@ _Move = Callable[[Expression], tuple[int, Sizes, tuple[Expression, ...]]]
 
 
 def fused(steps: Sequence[Step]) -> list[Step]:
+    steps = [Repeat(each.count, fused(each.steps)) if isinstance(each, Repeat) else each for each in steps]
     fusion = _Fusion(steps)
     return [step for place in reversed(range(len(steps))) if (step := fusion.kept(place))][::-1]
 
@@ -38,7 +39,7 @@ class _Fusion:
     def kept(self, place: int) -> Step | None:
         step = self._steps[place]
         is_wanted = (each in self._needed or self._readers[each] or not each.is_temporary for each in step.writes())
-        if not (isinstance(step, TorchCall) or any(is_wanted)):
+        if not (isinstance(step, TorchCall | Repeat) or any(is_wanted)):
             return None
         if not isinstance(step, Loop):
             self._needed.update(step.reads())

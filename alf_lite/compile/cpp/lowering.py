@@ -16,8 +16,8 @@ from torch import fx
 
 from alf_lite.compile.cpp import elementwise, indexing, products, reductions
 from alf_lite.compile.cpp.arrays import Array, apply, empty, span, widened, written
-from alf_lite.compile.cpp.steps import Buffer, Step, TorchCall, UnsupportedError
-from alf_lite.compile.tracer import Layout, Trace, written_by
+from alf_lite.compile.cpp.steps import Buffer, Repeat, Step, TorchCall, UnsupportedError
+from alf_lite.compile.tracer import Layout, Repeated, Trace, written_by
 
 RULES = {**elementwise.RULES, **reductions.RULES, **indexing.RULES, **products.RULES}
 _signature = functools.cache(inspect.signature)
@@ -75,6 +75,8 @@ def _lower(node: fx.Node, known: dict[fx.Node, Any]) -> Any:
     arguments, keywords = given
     if operation is operator.getitem:
         return arguments[0][arguments[1]]
+    if isinstance(operation, Repeated):
+        return _lower_repeated(operation, arguments)
     layouts, changed = node.meta["layout"], written_by(operation, arguments, keywords)
     listed = layouts if isinstance(layouts, list) else [layouts]
     if torch.Tag.inplace_view in operation.tags:
@@ -103,6 +105,16 @@ def _lower(node: fx.Node, known: dict[fx.Node, Any]) -> Any:
             fx.node.map_aggregate(own := _arrays(given), lambda each: isinstance(each, Array) and arrays.append(each))
             steps.append(TorchCall(operation, own, arrays, _arrays(changed), [] if changed else _arrays(results)))
     return results if isinstance(layouts, list) or not results else results[0]
+
+
+def _lower_repeated(loop: Repeated, given: Sequence[_Tensor]) -> None:
+    for each in given:
+        each.storage.buffer.is_shared = True
+    nodes, steps = [*loop.graph.nodes], written.get()
+    known, count = dict[fx.Node, Any](zip(nodes, given, strict=False)), len(steps)
+    for node in nodes[len(given) : -1]:
+        known[node] = _lower(node, known)
+    steps[count:] = [Repeat(loop.count, steps[count:])]
 
 
 def _by_rule(operation: Any, results: list[Any], are_several: bool, arguments: Any, keywords: Any) -> None:

@@ -70,7 +70,9 @@ def _in_pairs(matrices: Array) -> Array:
     """Of bfloat16 ``[count, rows, inner]``: half as many floats, each with the bits of two neighbours in a row."""
     (count, rows, inner), (each, row, step) = matrices.shape, matrices.strides
     if step == 1 and not (each % 2 or row % 2 or matrices.offset % 4):
-        return Array(matrices.buffer, torch.float32, (count, rows, inner // 2), (each // 2, row // 2, 1), matrices.offset)
+        return Array(
+            matrices.buffer, torch.float32, (count, rows, inner // 2), (each // 2, row // 2, 1), matrices.offset
+        )
     if row != 1:
         return _in_pairs(empty(matrices.shape, matrices.dtype).assign(matrices))
     result = empty((count, inner // 2, rows), torch.float32)

@@ -1,6 +1,7 @@
 """``Program``: a trace as the source of a library, and the plan by which its kernels and torch's calls then run."""
 
 import collections
+import copy
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ from alf_lite.compile.cpp.arrays import Array
 from alf_lite.compile.cpp.fusion import fused
 from alf_lite.compile.cpp.lowering import lowered
 from alf_lite.compile.cpp.source import Kernel, kernel_of
-from alf_lite.compile.cpp.steps import Buffer, Step, TorchCall
+from alf_lite.compile.cpp.steps import Buffer, Repeat, Step, TorchCall
 from alf_lite.compile.tracer import Trace
 
 _LINE = 64
@@ -29,12 +30,16 @@ class Program:
 
     def __init__(self, trace: Trace) -> None:
         steps, self.outputs = lowered(trace)
-        self.offsets, self.nbytes = _arranged(steps := fused(steps))
-        self.steps = [each if isinstance(each, TorchCall) else kernel_of(each) for each in steps]
+        loops = [each if isinstance(each, Repeat) else Repeat(1, [each]) for each in fused(steps)]
+        self.offsets, self.nbytes = _arranged([step for loop in loops for step in loop.steps])
+        made = {step: step if isinstance(step, TorchCall) else kernel_of(step) for loop in loops for step in loop.steps}
+        #: The kernels and torch's calls, each once; and their indices in the order in which they run.
+        self.steps, places = [*made.values()], {step: place for place, step in enumerate(made)}
+        self.order = [place for loop in loops for place in [places[step] for step in loop.steps] * loop.count]
         self.layouts, self.arguments = trace.layouts, len(trace.used)
-        kernels = [each for each in self.steps if isinstance(each, Kernel)]
-        self.bodies = {body: index for index, body in enumerate(sorted({each.body for each in kernels}))}
-        self.cycles = sum(each.cycles for each in kernels)
+        bodies = sorted({each.body for each in self.steps if isinstance(each, Kernel)})
+        self.bodies = {body: index for index, body in enumerate(bodies)}
+        self.cycles = sum(getattr(self.steps[place], "cycles", 0) for place in self.order)
 
     @functools.cached_property
     def source(self) -> str:
@@ -64,27 +69,29 @@ def _arranged(steps: Sequence[Step]) -> tuple[dict[Buffer, int], int]:
 
 
 class LoadedProgram:
-    """Call it with the trace's inputs. Its memory is its own, so one call must end before the next begins."""
+    """Call it with the trace's inputs. Its memory and its outputs are its own, and the next call writes into them."""
 
     def __init__(self, program: Program, library: Path) -> None:
         self._run = ctypes.CDLL(str(library)).run
         self._layouts, self._arguments, self._offsets = program.layouts, program.arguments, program.offsets
-        self._outputs = [functools.partial(torch.empty, each.shape, dtype=each.dtype) for each in program.outputs]
+        self._outputs = [torch.empty(each.shape, dtype=each.dtype) for each in program.outputs]
         self._memory = torch.zeros(program.nbytes, dtype=torch.uint8)
         for buffer, offset in program.offsets.items():
             if buffer.number:
                 self._memory.numpy()[offset : offset + buffer.nbytes] = [*buffer.number]
         # The addresses of the inputs, the outputs and that memory.
         self._bases: Any = (ctypes.c_int64 * (len(self._layouts) + len(self._outputs) + 1))()
-        self._bases[-1], self._addresses = self._memory.data_ptr(), [0] * len(self._layouts)
-        self._stages: list[Any] = []
-        for step in program.steps:
-            if isinstance(step, TorchCall):
-                self._stages.append(self._caller(step))
-            elif self._stages and isinstance(self._stages[-1], list):
-                self._stages[-1] += self._plan_of(step, program)
+        self._bases[len(self._layouts) :] = [*map(Tensor.data_ptr, (*self._outputs, self._memory))]
+        self._addresses, self._stages = [0] * len(self._layouts), list[Any]()
+        parts = [
+            self._caller(each) if isinstance(each, TorchCall) else self._plan_of(each, program)
+            for each in program.steps
+        ]
+        for part in map(parts.__getitem__, program.order):
+            if isinstance(part, list) and self._stages and isinstance(self._stages[-1], list):
+                self._stages[-1] += part
             else:
-                self._stages.append(self._plan_of(step, program))
+                self._stages.append(copy.copy(part))
         self._stages = [self._runner(each) if isinstance(each, list) else each for each in self._stages]
 
     def __call__(self, inputs: list[Tensor]) -> Sequence[Tensor]:
@@ -92,13 +99,11 @@ class LoadedProgram:
             if addresses[self._arguments :] != self._addresses[self._arguments :]:  # The caller checks its arguments.
                 self._check_moved(inputs, addresses)
             self._bases[: len(inputs)] = self._addresses = addresses
-        if outputs := [make() for make in self._outputs]:
-            self._bases[len(inputs) : -1] = [*map(Tensor.data_ptr, outputs)]
         for stage in self._stages:
             if fault := stage(inputs):
                 kind, cause = _FAULTS[fault]
                 raise kind(f"{cause} in compiled code. With TrainerConfig.compile = False, the traceback shows where.")
-        return outputs
+        return self._outputs
 
     def _check_moved(self, inputs: list[Tensor], addresses: list[int]) -> None:
         for given, new, old, (shape, _, dtype) in zip(inputs, addresses, self._addresses, self._layouts, strict=True):

@@ -1,4 +1,4 @@
-"""What a program is made of: memory, and three kinds of step that read and write it."""
+"""What a program is made of: memory, and four kinds of step that read and write it."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -26,10 +26,12 @@ class Buffer:
     nbytes: int
     slot: int | None = None
     number: bytes | None = None
+    #: Whether it is known both inside and outside a ``Repeat``.
+    is_shared: bool = False
 
     @property
     def is_temporary(self) -> bool:
-        return self.slot is None and self.number is None
+        return self.slot is None and self.number is None and not self.is_shared
 
 
 #: It takes no memory, and holds 0, 1, 2, ... as int64.
@@ -122,7 +124,21 @@ class TorchCall:
         return [each.buffer for each in (*outer, *self.changed, *self.results) if each]
 
 
-Step = Loop | Routine | TorchCall
+@dataclasses.dataclass(eq=False, slots=True)
+class Repeat:
+    """Runs ``steps`` so many times."""
+
+    count: int
+    steps: list[Any]
+
+    def reads(self) -> list[Buffer]:
+        return [each for step in self.steps for each in step.reads() if not each.is_temporary]
+
+    def writes(self) -> list[Buffer]:
+        return [each for step in self.steps for each in step.writes() if not each.is_temporary]
+
+
+Step = Loop | Routine | TorchCall | Repeat
 
 
 def merged(sizes: Sizes, strides: list[Sizes]) -> list[tuple[int, int]]:
