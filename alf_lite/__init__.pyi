@@ -19,6 +19,7 @@ from .analysis.diagnosis import diagnose as diagnose
 from .api.distillation import DistillationAlgorithm as DistillationAlgorithm
 from .api.evaluation import Evaluation as Evaluation
 from .api.evaluation import evaluate as evaluate
+from .api.evaluation import record as record
 from .api.policy import Policy as Policy
 from .api.training import load as load
 from .api.training import train as train

@@ -1,7 +1,8 @@
-"""``evaluate``: score a policy, or any function, on seeded episodes."""
+"""``evaluate`` and ``record``: play seeded episodes with a policy or any function, and score or save them."""
 
 import contextlib
 import dataclasses
+import functools
 import math
 import numbers
 import os
@@ -12,6 +13,7 @@ import numpy as np
 
 from alf_lite.analysis.statistics import student_t
 from alf_lite.api.policy import Policy
+from alf_lite.api.recording import Recording
 from alf_lite.api.training import load, plain_errors
 from alf_lite.config.arguments import Count, Size, checking_arguments
 from alf_lite.config.trainer_config import default_config
@@ -22,13 +24,13 @@ from alf_lite.system.machine import torch_threads
 from alf_lite.system.seeds import ForkedGenerators, derive_seeds, seed_generators
 from alf_lite.training.episodes import EpisodeTimeout
 
-# This keeps the episodes' seeds apart from all that training and play draw.
-_PURPOSE = 0, 2
+# These keep the episodes' seeds apart from each other, and from all that training and play draw.
+_PURPOSE, _OF_RECORDS = (0, 2), (0, 3)
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Evaluation:
-    """The episodes of ``evaluate``. One less another, on the same episodes, is their difference episode by episode.
+    """The episodes of ``evaluate`` or ``record``. One less another, on the same episodes, is their difference in each.
 
     Args:
         returns, lengths: for each episode. A vector reward counts as its sum, and so do a game's agents.
@@ -88,6 +90,39 @@ def evaluate(
         max_episode_steps: the time limit. ``None`` keeps the registered one and 0 removes it. An episode is cut off
             after 100,000 steps in any case.
     """
+    return _played(
+        policy, functools.partial(single_environment, env, env_kwargs or {}, max_episode_steps), episodes, seed, sample
+    )
+
+
+@checking_arguments
+def record(
+    policy: Callable[[Any], Any] | str | os.PathLike[str],
+    env: Any,
+    path: str | os.PathLike[str],
+    episodes: Size = 50,
+    seed: Count = 0,
+    *,
+    sample: bool = False,
+    env_kwargs: Mapping[str, Any] | None = None,
+    max_episode_steps: Count | None = None,
+) -> Evaluation:
+    """Play as ``evaluate`` does, and save each episode as it ends. They are other episodes than that seed evaluates on.
+
+    Args:
+        policy, env: any controller from an observation to an action, and its environment, as for ``evaluate``.
+        path: the folder, for ``dataset`` or ``demonstrations``. The episodes go after any that it holds.
+        episodes, seed: how many are played, and what their seeds are drawn from.
+        sample, env_kwargs, max_episode_steps: as for ``evaluate``.
+    """
+
+    def make() -> Recording:
+        return Recording(single_environment(env, env_kwargs or {}, max_episode_steps), path)
+
+    return _played(policy, make, episodes, derive_seeds(seed, 1, *_OF_RECORDS)[0], sample)
+
+
+def _played(policy: Any, make: Callable[[], Any], episodes: int, seed: int, sample: bool) -> Evaluation:
     actor: Any = load(policy) if isinstance(policy, str | os.PathLike) else policy
     if hasattr(actor, "rollout_step"):
         actor = Policy(actor)
@@ -98,7 +133,7 @@ def evaluate(
     seeds, timeout = [each >> 2 for each in derive_seeds(seed, episodes, *_PURPOSE)], EpisodeTimeout("evaluate")
     with plain_errors(), ForkedGenerators(), torch_threads(1):
         seed_generators(seeds[0])
-        with contextlib.closing(single_environment(env, env_kwargs or {}, max_episode_steps)) as made:
+        with contextlib.closing(make()) as made:
             returns, lengths, infos = zip(
                 *(_episode(actor, made, each, sample, timeout) for each in seeds), strict=True
             )
