@@ -11,16 +11,18 @@ from numpy.typing import ArrayLike
 from alf_lite import nest, specs
 from alf_lite.algorithm import run_of
 from alf_lite.algorithms import Algorithm, MultiAgentAlgorithm, SelfPlayAlgorithm
-from alf_lite.data_structures import StepType, TimeStep
+from alf_lite.data_structures import AlgStep, StepType, TimeStep
 from alf_lite.environments.spaces import blank_of
 from alf_lite.environments.suites.pettingzoo_games import is_parallel_game
 from alf_lite.errors import TooLongError, UserError, did_you_mean
 from alf_lite.nest import Nest
 from alf_lite.networks.modes import evaluating
+from alf_lite.ops import distributions
 from alf_lite.ops.tensors import reset_state_if_necessary
 from alf_lite.playback.conversion import Conversion, keys_not_needed
 from alf_lite.playback.onnx import RandomSteps, export_onnx
 from alf_lite.storage.stored_specs import StoredSpecs
+from alf_lite.system.seeds import ForkedGenerators
 from alf_lite.training.rollout import PolicyRunner
 
 # What a copy of a policy takes from its own copy of the algorithm.
@@ -84,6 +86,40 @@ class Policy:
         except TooLongError as error:
             return self._answer_longer(error, observation, reward, sample)
 
+    def distribution(self, observation: Any, reward: Any = 0.0) -> Nest:
+        """The torch distribution that a call with these arguments would sample, with a batch dimension in front.
+
+        Like ``probabilities`` and ``value``, it leaves the episode where it is, so ask before that call.
+        """
+        if (policy := distributions.policy_in(self._looked_at(observation, reward)[0])) is None:
+            raise UserError(f"{self.algorithm.name} has no distribution over its actions.")
+        return policy
+
+    def probabilities(self, observation: Any, reward: Any = 0.0) -> Any:
+        """For each entry of a discrete action, the chance of each of its values, from the lowest on."""
+        step, outer, like = self._looked_at(observation, reward)
+        parts = [getattr(each, "base_dist", each) for each in nest.flatten(distributions.policy_in(step))]
+        if not (parts and all(hasattr(each, "probs") for each in parts)):
+            remedy = "For a continuous action, use distribution." if parts else "It chooses without a distribution."
+            raise UserError(f"{self.algorithm.name} has no probabilities of discrete actions. {remedy}")
+        return nest.pack_sequence_as(step.output, [_in_the_form(each.probs, outer, like) for each in parts])
+
+    def value(self, observation: Any, reward: Any = 0.0) -> Any:
+        """The discounted return that the critic expects, in the task's own units. It needs every key."""
+        step, outer, like = self._looked_at(observation, reward, Conversion(self._env, []))
+        if not isinstance(value := nest.get_field(step.info, "value"), torch.Tensor):
+            raise UserError(f"{self.algorithm.name}.predict_step gives no 'value' in its info.")
+        return _in_the_form(self.algorithm.data_transformer.unscaled(value), outer, like)
+
+    def _looked_at(
+        self, observation: Any, reward: Any, conversion: Conversion | None = None
+    ) -> tuple[AlgStep, Any, Any]:
+        observation, outer, like = (conversion or self._conversion).read(observation, self.algorithm.device)
+        twin = object.__new__(Policy)
+        vars(twin).update(vars(self))
+        with ForkedGenerators():
+            return twin._act(observation, reward, outer, 0.0), outer, like
+
     def _answer_longer(self, error: TooLongError, observation: Any, reward: Any, sample: bool) -> Any:
         """Pad this one observation further. Networks that depend on the length then fail on its shape."""
         lengths, problem = dict(error.lengths), error.problem
@@ -101,11 +137,13 @@ class Policy:
 
     def _answer(self, conversion: Conversion, observation: Any, reward: Any, sample: bool) -> Any:
         observation, outer, like = conversion.read(observation, self.algorithm.device)
-        with torch.no_grad(), self._run.active(stays=False), self._run.bindings.applied(), evaluating(self.algorithm):
-            action = self._act(observation, reward, outer[0] if outer else 1, float(sample))
-        return conversion.members(action, outer, like)
+        return conversion.members(self._act(observation, reward, outer, float(sample)).output, outer, like)
 
-    def _act(self, observation: Any, reward: Any, size: int, epsilon_greedy: float) -> Any:
+    def _act(self, observation: Any, reward: Any, outer: tuple[int, ...], epsilon_greedy: float) -> AlgStep:
+        with torch.no_grad(), self._run.active(stays=False), self._run.bindings.applied(), evaluating(self.algorithm):
+            return self._step(observation, reward, outer[0] if outer else 1, epsilon_greedy)
+
+    def _step(self, observation: Any, reward: Any, size: int, epsilon_greedy: float) -> AlgStep:
         device = self.algorithm.device
         if size != self._size:
             self._start(size)
@@ -126,7 +164,7 @@ class Policy:
         step = acting.act(time_step, state)
         self._states, self._previous = (transform_state, step.state), step.output
         self._first = torch.zeros_like(self._first)
-        return step.output
+        return step
 
     def _start(self, size: int) -> None:
         acting, device = PolicyRunner(self.algorithm, size, 0.0), self.algorithm.device
@@ -148,6 +186,11 @@ class AgentsPolicy(Policy):
         if mask is None or torch.as_tensor(mask).any():
             self._present: set[str] = set()
         super().reset(mask)
+
+    def _looked_at(
+        self, observation: Any, reward: Any, conversion: Conversion | None = None
+    ) -> tuple[AlgStep, Any, Any]:
+        raise UserError("a policy of several agents gives only their actions.")
 
     def __call__(self, observation: Any, reward: Any = 0.0, sample: bool = False) -> Any:
         spaces = self._env.gym_spaces[0]
@@ -173,6 +216,12 @@ class AgentsPolicy(Policy):
             reward = [by_name.get(name, 0.0) for name in sorted(spaces)]
         actions, self._present = super().__call__(entries, reward, sample), set(agents)
         return {agent: actions[name] for name, agent in agents.items()}
+
+
+def _in_the_form(batch: torch.Tensor, outer: tuple[int, ...], like: torch.Tensor | None) -> Any:
+    """For one observation or a batch, and as NumPy or torch."""
+    values = batch if outer else batch[0]
+    return values.numpy(force=True)[()] if like is None else values.to(like.device)
 
 
 def _completed(observation: Any, blank: Nest, unread: set[str]) -> Any:

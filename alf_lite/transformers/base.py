@@ -48,6 +48,10 @@ class DataTransformer(nn.Module):
     def observe(self, experience: Experience) -> None:
         """With ``learns`` set: take in each collected step once, after the iteration has trained on it."""
 
+    def unscaled(self, value: Tensor) -> Tensor:
+        """A sum of the rewards that it gives, in the units of those that it gets."""
+        return value
+
 
 class SequentialDataTransformer(DataTransformer):
     """Transformers applied in order.
@@ -79,6 +83,11 @@ class SequentialDataTransformer(DataTransformer):
         for stage in self._stages:
             experience = stage.transform_experience(experience)
         return experience
+
+    def unscaled(self, value: Tensor) -> Tensor:
+        for stage in reversed(self._stages):
+            value = stage.unscaled(value)
+        return value
 
     def as_stored(self, raw: Experience) -> Experience:
         """What replay keeps of raw steps."""

@@ -225,6 +225,9 @@ class RewardNormalizer(Normalizer):
         scaled = torch.where(moments.variance > 0, reward / moments.deviation, unscaled)
         return steps._replace(reward=scaled.clamp_(-self._limit, self._limit))
 
+    def unscaled(self, value: Tensor) -> Tensor:
+        return torch.where(self.moments.variance > 0, value * self.moments.deviation, value)
+
     def _readings(self, steps: Any) -> list[Tensor]:
         return [steps.is_first(), steps.reward]
 

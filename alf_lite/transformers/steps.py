@@ -167,6 +167,10 @@ class RewardScaling(DataTransformer):
             raise UserError(f"RewardScaling has {len(self.scale)} weights, but a reward has the shape {(*shape,)}.")
         return steps._replace(reward=steps.reward * self.scale)
 
+    def unscaled(self, value: Tensor) -> Tensor:
+        """The weights of a vector reward say what its sum is, and are no unit."""
+        return value / self.scale if self.scale.numel() == 1 else value
+
 
 @configurable
 class RewardClipping(DataTransformer):
