@@ -2,6 +2,7 @@
 
 import copy
 import io
+import json
 import logging
 import warnings
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from alf_lite.algorithms import Algorithm
 from alf_lite.data_structures import StepType, TimeStep
 from alf_lite.environments.spaces import Leaf
 from alf_lite.errors import UserError, import_extra
+from alf_lite.metrics import finite
 from alf_lite.nest import Nest
 from alf_lite.ops.tensors import where
 from alf_lite.playback.conversion import Conversion, keys_not_needed
@@ -121,7 +123,9 @@ def export_onnx(algorithm: Algorithm, env: Any, path: Path) -> float:
     with ForkedGenerators(), run.active(stays=False), run.bindings.applied():
         torch.manual_seed(0)
         step = _Step(algorithm, env).eval()
-        model = _traced(step).SerializeToString()
+        proto = _traced(step)
+        proto.metadata_props.add(key="spaces", value=json.dumps(_spaces_in(proto.graph, env)))
+        model = proto.SerializeToString()
         session = runtime.InferenceSession(model, providers=["CPUExecutionProvider"])
         difference = _difference_from_play(session, step, env)
     if not difference <= _TOLERANCE:
@@ -156,7 +160,27 @@ def _traced(step: _Step) -> Any:
             break
         graph.inputs.remove(kept)
         graph.outputs.remove(following)
+    for unread in [each for each in graph.inputs if not each.uses() and not str(each.name).startswith("state_")]:
+        if len(graph.inputs) > 1:  # One gives the batch's size.
+            graph.inputs.remove(unread)
     return exported.model_proto
+
+
+def _spaces_in(graph: Any, env: Any) -> dict[str, Any]:
+    """The shape, dtype and bounds of each observation that the file takes, and of each action. ``None`` is no bound."""
+
+    def described(spec: specs.TensorSpec) -> dict[str, Any]:
+        bounds = spec.bounds() if isinstance(spec, specs.BoundedTensorSpec) else (None, None)
+        low, high = (None if each is None else finite(_short(each).tolist()) for each in bounds)
+        return {"shape": spec.shape, "dtype": str(spec.dtype).removeprefix("torch."), "low": low, "high": high}
+
+    named = nest.flatten_with_paths({"observation": env.observation_spec(), "action": env.action_spec()})
+    present = {each.name for each in (*graph.input, *graph.output)}
+    return {path: described(spec) for path, spec in named if path in present}
+
+
+def _short(bound: Tensor) -> Tensor:
+    return bound.min() if bound.numel() and bound.min() == bound.max() else bound
 
 
 @contextmanager

@@ -1,4 +1,5 @@
 import functools
+import json
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +33,9 @@ def replayed(model, episode):
             "prev_action": previous,
             "reward": rewards[step][None],
         }
-        previous, *following = session.run(None, {**given, **state})
+        previous, *following = session.run(
+            None, {each.name: (given | state)[each.name] for each in session.get_inputs()}
+        )
         state = dict(zip(state, following, strict=True))
         actions.append(previous[0])
     return actions
@@ -110,9 +113,12 @@ def test_a_policy_exports_itself_with_a_module_that_has_no_name():
     stream = torch.get_rng_state()
     policy.export("out/policy.onnx")
     assert policy.algorithm.training and torch.get_rng_state().equal(stream)
-    observation, zeros = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32), np.zeros((5, 1), np.float32)
-    given = {"is_first": np.ones(5, bool), "observation": observation, "prev_action": zeros, "reward": zeros[:, 0]}
-    (action,) = onnxruntime.InferenceSession("out/policy.onnx").run(None, given)
+    observation, session = np.random.default_rng(0).normal(size=(5, 3)), onnxruntime.InferenceSession("out/policy.onnx")
+    (action,) = session.run(None, {"observation": observation.astype(np.float32)})
+    assert json.loads(session.get_modelmeta().custom_metadata_map["spaces"]) == {
+        "observation": {"shape": [3], "dtype": "float32", "low": [-1, -1, -8], "high": [1, 1, 8]},
+        "action": {"shape": [1], "dtype": "float32", "low": -2, "high": 2},
+    }
     np.testing.assert_allclose(action, policy(observation), atol=1e-6)
 
 
