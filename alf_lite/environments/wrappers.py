@@ -11,16 +11,20 @@ from PIL import Image
 from alf_lite.config.arguments import Size, configurable
 from alf_lite.data_structures import ACTION_MASK
 from alf_lite.environments.boundary import AGENT_INFOS
+from alf_lite.environments.randomization import ActionDelay, ObservationNoise, RandomParameters
 from alf_lite.environments.suites.pettingzoo_games import ParallelEnvAdapter
 from alf_lite.errors import UserError
 
 __all__ = [
+    "ActionDelay",
     "ActionMaskFromInfo",
     "DiscretizeAction",
     "DiscretizeButtons",
     "FlattenObservation",
     "GlobalState",
+    "ObservationNoise",
     "Privileged",
+    "RandomParameters",
     "RenderObservation",
     "RepeatAction",
     "RescaleAction",
