@@ -119,7 +119,7 @@ class TrainerConfig(_KnowsWhatWasGiven):
             ``create_environment``.
         batch_source: ``'unroll'``, ``'epochs'``, ``'buffer'``, ``'replay'``, ``'dataset'`` or a ``BatchSource`` class.
         dataset: train on these recorded episodes alone. It is a path, or a dict of paths and weights.
-        init_from: a run or a checkpoint, whose weights and statistics a new run starts with.
+        init_from: a run or a checkpoint. A new run starts with those of its networks and statistics that fit.
         keep_best: also keep the checkpoint with the highest return or, given its name, another metric.
         model_version: which release's network layouts to build, by default the run's own.
         episode_step_limit: evaluation, ``play`` and ``complete_episodes`` truncate an episode there; 0 is never.

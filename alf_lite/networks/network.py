@@ -138,6 +138,10 @@ class TargetNetwork(nn.Module):
                 for own, theirs in zip(self.network.buffers(), self._sources[0].buffers(), strict=True):
                     own.copy_(theirs if moves is True else torch.where(moves, theirs, own))
 
+    def catch_up(self) -> None:
+        """Become a copy of its source at once."""
+        self.network.load_state_dict(self._sources[0].state_dict())
+
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self._turns.taken)
 

@@ -73,18 +73,6 @@ def load_weights(
     return iteration
 
 
-def start_from(path: str, algorithm: nn.Module) -> None:
-    """Take the weights of a run's latest checkpoint, or of the one checkpoint or ``best`` folder at ``path``."""
-    source = run_at(path)
-    if not source.is_dir():
-        hint = did_you_mean(str(source), map(str, source.parent.glob("*/")))
-        raise UserError(f"TrainerConfig.init_from names {source}, which is no folder.{hint}")
-    if match := re.fullmatch(r"ckpt-(\d+)", source.name):
-        _load(source.parent, int(match[1]), algorithm)
-    else:
-        _load(source if Checkpointer(source).has_checkpoint() else checkpoint_dir(source), "latest", algorithm)
-
-
 def _load(folder: Path, step: int | str, algorithm: nn.Module, ignored: Sequence[str] = ()) -> int:
     checkpointer = Checkpointer(folder, algorithm=algorithm)
     return checkpointer.load(step, ignored, including_optimizer=False, including_replay_buffer=False)

@@ -20,8 +20,8 @@ from alf_lite.errors import UserError
 from alf_lite.storage import run_folder
 from alf_lite.storage.checkpointer import Checkpointer
 from alf_lite.storage.rewinding import rewind
+from alf_lite.storage.starting import start_from
 from alf_lite.storage.stored_specs import SpacesAlone, check_actions
-from alf_lite.storage.weights import start_from
 from alf_lite.system.learners import LearnerGroup, Share
 from alf_lite.system.machine import torch_threads
 from alf_lite.system.seeds import ForkedGenerators, derive_seeds, seed_generators
@@ -241,7 +241,7 @@ class RLTrainer:
             with self._run.active(), ForkedGenerators():
                 run_episodes(self._eval_env, self.algorithm, 0.0, 1, max_episode_length=1, temperature=1.0)
         if config.init_from and not saved:
-            start_from(config.init_from, self.algorithm)
+            start_from(config.init_from, self.algorithm, conf)
 
     def _start(self, logger: RunLogger | None, stack: contextlib.ExitStack) -> None:
         config = self.config

@@ -223,6 +223,6 @@ def test_init_from_takes_weights_and_statistics_and_starts_its_counters_anew():
 
 def test_init_from_names_the_first_tensor_that_differs():
     quickly(root_dir="first")
-    with pytest.raises(UserError, match=r"actor\.\S+weight.*\(128, 3\).*\(32, 3\)"):
+    with pytest.raises(UserError, match=r"no network .* actor\.\S+weight.*\(32, 3\)"):
         quickly(init_from="first", params={"EncodingNetwork.fc_layer_params": (32, 64)})
     assert not Path("run").exists()
