@@ -59,7 +59,7 @@ class MirrorSymmetric(nn.Module):
         # The two views go through the network as one batch of twice the size.
         axis = 0 if is_first is None else 1
         both = torch.cat([inputs, inputs @ self.observation_mirror], axis)
-        is_first = None if is_first is None else is_first.repeat(1, 2)
+        is_first = None if is_first is None else torch.cat([is_first, is_first], 1)
         output, inner = call(self.network, both, tensors.concat(state, 0) if self.state_spec else (), is_first)
         if self.state_spec and is_first is None:
             state = tuple(nest.map_structure(lambda leaf, half=half: _halves(leaf, 0)[half], inner) for half in (0, 1))

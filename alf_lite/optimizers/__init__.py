@@ -2,5 +2,6 @@
 
 from alf_lite.optimizers.base import SGD, Adam, AdamW, Optimizer, RMSprop
 from alf_lite.optimizers.from_torch import TorchOptimizer
+from alf_lite.optimizers.muon import Muon
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "RMSprop", "TorchOptimizer"]
+__all__ = ["SGD", "Adam", "AdamW", "Muon", "Optimizer", "RMSprop", "TorchOptimizer"]

@@ -41,7 +41,9 @@ class Muon(AdamW):
     def apply(self, parameters: list[Tensor], gradients: list[Tensor], moments: Moments) -> None:
         lr, beta, decay = map(value_of, (self.lr, self.betas[0], self.weight_decay))
         others = []
-        for index, (parameter, gradient, mean) in enumerate(zip(parameters, gradients, moments["exp_avg"], strict=True)):
+        for index, (parameter, gradient, mean) in enumerate(
+            zip(parameters, gradients, moments["exp_avg"], strict=True)
+        ):
             if parameter.ndim != 2 or min(parameter.shape) < 2:
                 others.append(index)
                 continue

@@ -72,3 +72,25 @@ def test_a_tied_loss_moves_only_its_own_parameters():
     ]
     minimize(groups, {"actor": 10 * actor * critic, "critic": 3 * actor * critic})
     assert (actor.item(), critic.item()) == (-9, -2)
+
+
+@pytest.mark.parametrize("shape", [(6, 9), (9, 6)], ids=str)
+def test_muon_matches_torchs_on_a_matrix_and_is_adamw_on_a_vector(shape):
+    starts, targets = ([torch.randn(shape), torch.randn(4)] for _ in range(2))
+    ours, theirs = ([torch.nn.Parameter(each.clone()) for each in starts] for _ in range(2))
+    group = ParameterGroup(optimizers.Muon(lr=0.1, weight_decay=0.3), ours, None)
+    references = [
+        torch.optim.Muon(theirs[:1], lr=0.1, weight_decay=0.3, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(theirs[1:], lr=0.1, weight_decay=0.3),
+    ]
+
+    def loss(weights):
+        return sum((each - target).pow(4).sum() for each, target in zip(weights, targets, strict=True))
+
+    for _ in range(4):
+        minimize([group], {"loss": loss(ours)})
+        for each, gradient in zip(theirs, torch.autograd.grad(loss(theirs), theirs), strict=True):
+            each.grad = gradient
+        for reference in references:
+            reference.step()
+    assert_close(ours, theirs, atol=0.005, rtol=0)  # Torch's iteration is in bfloat16.
