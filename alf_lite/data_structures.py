@@ -11,6 +11,8 @@ from alf_lite.nest import Nest
 
 #: The key under which a dict observation holds its mask of valid actions.
 ACTION_MASK = "action_mask"
+#: The key of a controller's action, to which a ``ResidualActor`` adds its own.
+BASE_ACTION = "base_action"
 #: The key of ``env_info`` that is 1 on a truncated LAST step whose final observation the simulator could not give.
 LOST_OBSERVATION = "lost_observation"
 #: The key of ``predict_step``'s info that holds a plan, whose leaves are ``[B, steps, ...]``.

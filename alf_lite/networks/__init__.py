@@ -11,6 +11,7 @@ from alf_lite.networks.heads import ActionRange, CategoricalProjectionNetwork, N
 from alf_lite.networks.layers import NestConcat, NestSum
 from alf_lite.networks.network import Ensemble, TargetNetwork, run_sequence, state_spec_of
 from alf_lite.networks.observations import ObservationEncoder
+from alf_lite.networks.residual import ResidualActor
 from alf_lite.networks.stacked import GaussianActor
 from alf_lite.networks.symmetry import MirrorSymmetric
 
@@ -33,6 +34,7 @@ __all__ = [
     "NormalProjectionNetwork",
     "ObservationEncoder",
     "QNetwork",
+    "ResidualActor",
     "TargetNetwork",
     "ValueNetwork",
     "build_network",

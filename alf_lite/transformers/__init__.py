@@ -3,6 +3,7 @@
 from alf_lite.transformers.base import DataTransformer, SequentialDataTransformer
 from alf_lite.transformers.frames import FrameShrinker
 from alf_lite.transformers.normalizers import ObservationNormalizer, RewardNormalizer
+from alf_lite.transformers.springs import JointSprings
 from alf_lite.transformers.statistics import RunningMoments
 from alf_lite.transformers.steps import (
     FrameStacker,
@@ -17,6 +18,7 @@ __all__ = [
     "FrameShrinker",
     "FrameStacker",
     "ImageScaleTransformer",
+    "JointSprings",
     "ObservationNormalizer",
     "PreviousStepInputs",
     "RewardClipping",
