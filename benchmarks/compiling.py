@@ -1,0 +1,44 @@
+"""The seconds of whole runs under each value of ``TrainerConfig.compile``, from launch and with an empty cache."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+RUNS = [
+    ("ppo", "CartPole-v1", 16_000),
+    ("ppo", "CartPole-v1", 100_000),
+    ("dqn", "CartPole-v1", 16_000),
+    ("sac", "Pendulum-v1", 1500),
+    ("auto", "CartPole-v1", 12_000),
+]
+CHOICES = False, True, "auto"
+
+
+def seconds_of(conf: str, env: str, steps: int, choice: bool | str) -> float:
+    settings = {"num_env_steps": steps, "compile": choice}
+    flags = [f"--conf={conf}", f"--env={env}", "--seed=0"]
+    flags += [f"--conf_param=TrainerConfig.{name}={value!r}" for name, value in settings.items()]
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "alf_lite.bin.train", f"--root_dir={folder}/run", *flags]
+        start = time.perf_counter()
+        subprocess.run(command, env=os.environ | {"XDG_CACHE_HOME": folder}, check=True, capture_output=True)
+        return time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3)
+    repeats = parser.parse_args().repeats
+    for run in RUNS:
+        rounds = [[seconds_of(*run, choice) for choice in CHOICES] for _ in range(repeats)]
+        never, always, auto = map(statistics.median, zip(*rounds, strict=True))
+        times = f"False {never:.1f} s, True {always:.1f} s, 'auto' {auto:.1f} s"
+        print(f"{run}: {times}, which is {auto / min(never, always):.2f} of the better", flush=True)
+
+
+if __name__ == "__main__":
+    main()
