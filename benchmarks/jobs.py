@@ -48,20 +48,20 @@ def _pendulum(name: str) -> Job:
 
 
 JOBS = {
-    # Ours also runs each network on the mirror image.
+    # Ours also runs each network on the mirror image, and has Muon where the peers have Adam.
     "humanoid": Job(
-        4096,
+        2048,
         "ppo_humanoid",
         {},
         "PPO",
         "pybullet_envs_gymnasium:HumanoidBulletEnv-v0",
         {
-            "learning_rate": 5e-4,
+            "learning_rate": 1e-3,
             "batch_size": 512,
             "n_epochs": 6,
             "gae_lambda": 0.9,
             "policy_kwargs": {
-                "net_arch": {"pi": [128, 128], "vf": [256, 256]},
+                "net_arch": [128, 128],
                 "activation_fn": "ELU",
                 "log_std_init": -1.2,
             },

@@ -128,7 +128,7 @@ def test_a_run_that_was_trained_with_such_a_value_still_plays(capsys):
 def test_every_number_that_has_a_range_declares_it():
     # These may have any sign.
     free = {"entropy_regularization", "initial_log_alpha", "target_entropy", "initial_value", "scale", "min", "max"}
-    free |= {"intrinsic_reward_coef", "extrinsic_reward_coef", "min_action", "max_action"}
+    free |= {"intrinsic_reward_coef", "extrinsic_reward_coef", "min_action", "max_action", "rest"}
     free |= {"fields", "actor_observation_keys", "critic_observation_keys"}  # A key may be any integer.
     with Conf().applied():
         undeclared = {
