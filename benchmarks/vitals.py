@@ -1,4 +1,4 @@
-"""Print the share of a run's CPU time that its vital signs, its looks at the task and its diagnoses take.
+"""Print the shares of a run's CPU time that its vital signs take, and its diagnoses with their looks at the task.
 
 They are timed within the run, since two runs differ by more than they cost. Compiling is left out of the total.
 """
@@ -13,17 +13,22 @@ from unittest import mock
 
 import alf_lite
 from alf_lite.trainer.logging import RunLogger
+from alf_lite.training.task_watch import TaskWatch
 from alf_lite.training.vitals import VitalSigns
 
 _DISCRETE = "auto", "a2c", "ppo", "pg", "trpo", "trac", "dqn", "rainbow", "pqn", "muzero"
 JOBS = dict.fromkeys(_DISCRETE, "CartPole-v1") | dict.fromkeys(("sac", "td3", "tqc", "crossq", "tdmpc2"), "Pendulum-v1")
-# All of writing a line of metrics is counted, though only a part of that is for the signs.
-_TIMED = (VitalSigns, "before_updates"), (VitalSigns, "after_updates"), (RunLogger, "log_metrics")
+# All of writing a line of metrics counts as diagnosing, though only a part of it is.
+_TIMED = {
+    "signs": [(VitalSigns, "before_updates"), (VitalSigns, "after_updates")],
+    "task": [(TaskWatch, "add"), (VitalSigns, "_look_at_the_task")],
+    "lines": [(RunLogger, "log_metrics")],
+}
 
 
 class Clock(alf_lite.Callback):
     def __init__(self) -> None:
-        self.watching = self.total = 0.0
+        self.parts, self.total = dict.fromkeys(_TIMED, 0.0), 0.0
 
     def on_start(self, trainer: Any) -> None:
         self.total -= time.thread_time()
@@ -31,10 +36,10 @@ class Clock(alf_lite.Callback):
     def on_end(self, trainer: Any) -> None:
         self.total += time.thread_time()
 
-    def timed(self, method: Callable[..., Any]) -> Callable[..., Any]:
+    def timed(self, part: str, method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
             start, result = time.thread_time(), method(*arguments)
-            self.watching += time.thread_time() - start
+            self.parts[part] += time.thread_time() - start
             return result
 
         return call
@@ -57,10 +62,11 @@ def main() -> None:
     for conf in flags.confs:
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as patches:
             clock = Clock()
-            for kind, name in _TIMED:
-                patches.enter_context(mock.patch.object(kind, name, clock.timed(getattr(kind, name))))
+            for part, kind, name in [(key, *each) for key in _TIMED for each in _TIMED[key]]:
+                patches.enter_context(mock.patch.object(kind, name, clock.timed(part, getattr(kind, name))))
             alf_lite.train(conf, JOBS[conf], root_dir=folder, callbacks=[clock], **options)
-        print(f"{conf}: {clock.watching / clock.total:.1%} of {clock.total:.0f} s", flush=True)
+        signs, task, lines = (each / clock.total for each in clock.parts.values())  # The first holds the second.
+        print(f"{conf}, {clock.total:.0f} s: vital signs {signs - task:.1%}, diagnosing {task + lines:.1%}", flush=True)
 
 
 if __name__ == "__main__":

@@ -89,7 +89,7 @@ class VitalSigns:
         self._steps, self._signs, self._before = None, {}, Probe()
         self._measure("vitals", self._probing, self._probe_before(unroll, trained))
         if self._task.is_due():
-            self._measure("task", "the look at the task", self._task.look(self._signs.get("vitals/gamma"), speed))
+            self._look_at_the_task(speed)
         return True
 
     def after_updates(self) -> None:
@@ -97,6 +97,9 @@ class VitalSigns:
             self._measure("vitals", self._probing, self._probe_after(self._steps))
         self._signs |= {f"vitals/{name}": value for name, value in self._optimizers_signs()}
         self._steps, self._before = None, Probe()
+
+    def _look_at_the_task(self, speed: float) -> None:
+        self._measure("task", "the look at the task", self._task.look(self._signs.get("vitals/gamma"), speed))
 
     def _is_affordable(self, run: context.Run) -> bool:
         is_last = progress_of(run.config, run.iteration + 1, run.env_steps, run.seconds) >= 1
