@@ -121,5 +121,5 @@ def test_a_tensor_task_moves_to_the_device_and_is_captured_with_the_rollout_step
     def lake():
         return create_environment("alf_lite/TensorFrozenLake-v0", 2, seed=0, max_episode_steps=5)
 
-    rollout = loop_of(assert_captured_as_eager(ppo(), lake)).rollout
+    rollout = loop_of(assert_captured_as_eager(ppo(), lake, graphs=3)).rollout
     assert rollout.holds_env and rollout._env.task.is_hole.device.type != "cpu"

@@ -152,7 +152,9 @@ def test_play_a_policy_and_an_export_take_longer_inputs_than_training_saw():
 def test_an_export_takes_the_padded_arrays():
     pooled(num_iterations=1).export("policy.onnx")
     inputs = {each.name: each.shape[1:] for each in onnxruntime.InferenceSession("policy.onnx").get_inputs()}
-    assert inputs["observation.jobs.present"] == [16] and inputs["observation.map.edges.items.links"] == [64, 2]
+    assert (
+        inputs["observation.jobs.present"] == [16] and "observation.map.edges.items.links" not in inputs
+    )  # It is not read.
 
 
 @pytest.mark.slow
