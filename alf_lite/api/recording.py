@@ -2,8 +2,10 @@
 
 import copy
 import os
+from collections.abc import Mapping
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 from alf_lite import nest
@@ -35,6 +37,7 @@ class Recording:
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, ...]:
+        action = _within(self._description.action_space, action)
         self._actions.append(copy.deepcopy(action))
         observation, reward, terminated, truncated, info = boundary.step_result(self._env.step(action))
         self._observations.append(copy.deepcopy(observation))
@@ -61,6 +64,17 @@ class Recording:
         observed, acted = nest.map_structure(spec_of, (observation, action))
         specs = StoredSpecs(1, observed, acted, TensorSpec(description.reward_shape), None, description[:2])
         return {**arrays, "specs": specs.text()}
+
+
+def _within(space: gym.Space[Any], action: Any) -> Any:
+    """Clipped to its bounds, as in training. A controller's gain often takes it far outside them."""
+    if isinstance(space, gym.spaces.Dict) and isinstance(action, Mapping):
+        return {key: _within(space[key], each) if key in space.keys() else each for key, each in action.items()}  # noqa: SIM118
+    if isinstance(space, gym.spaces.Tuple) and len(action) == len(space):
+        return tuple(map(_within, space, action))
+    if isinstance(space, gym.spaces.Box) and np.shape(action) == space.shape and np.isfinite(action).all():
+        return np.clip(np.asarray(action), space.low, space.high).astype(space.dtype)
+    return action
 
 
 def _stacked(leaves: Any, values: list[Any], root: str) -> dict[str, np.ndarray]:
