@@ -26,6 +26,7 @@ from alf_lite.pickling import CopiedForActing
 from alf_lite.sources.base import BatchSource, Unroll
 from alf_lite.specs import TensorSpec
 from alf_lite.transformers.base import create_data_transformer
+from alf_lite.transformers.costs import CostPenalty
 
 
 class Loop(Protocol):
@@ -101,7 +102,8 @@ class Algorithm(CopiedForActing):
         self._run = None if env is None else context.for_algorithm(config, env)
         self._assignments: list[Assignment] = []
         raw_spec = observation_spec if env is None else env.observation_spec()
-        self.data_transformer = create_data_transformer(config and config.data_transformer_ctor, raw_spec)
+        penalty = [functools.partial(CostPenalty, limits=config.cost_limits)] if config and config.cost_limits else []
+        self.data_transformer = create_data_transformer(config and config.data_transformer_ctor, raw_spec, *penalty)
         self.register_buffer("_device_marker", torch.zeros(0), persistent=False)
 
     # Hooks.
@@ -333,3 +335,8 @@ def run_of(algorithm: Algorithm) -> context.Run:
     if algorithm._run is None:
         raise UserError(f"{algorithm.name} has no environment; pass env= on to Algorithm.__init__.")
     return algorithm._run
+
+
+def info_keys_of(algorithm: Algorithm) -> list[str]:
+    """The keys of ``env_info`` that its experience holds: its own, and its transformers'."""
+    return [*dict.fromkeys([*algorithm.env_info_keys, *algorithm.data_transformer.env_info_keys])]

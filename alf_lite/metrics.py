@@ -25,7 +25,7 @@ _OWN_METRICS = (
 
 
 class Episode(NamedTuple):
-    """A finished episode. ``info`` holds the scalar ``env_info`` values of its last step."""
+    """A finished episode. ``info`` holds the scalar ``env_info`` values of its last step, and any costs' sums."""
 
     env_steps: int
     env_id: int
@@ -35,10 +35,14 @@ class Episode(NamedTuple):
 
 
 class EpisodeAccumulator:
-    """Adds up a stream of batched time steps into episodes, and counts real transitions."""
+    """Adds up a stream of batched time steps into episodes, and counts real transitions.
 
-    def __init__(self) -> None:
+    An episode's ``info`` also gets the sum of each ``summed`` key, which is NaN if none of its steps had that key.
+    """
+
+    def __init__(self, summed: Sequence[str] = ()) -> None:
         self.env_steps = self._calls = 0
+        self._summed, self._sums, self._sums_before = summed, np.zeros(0), np.zeros(0)
         self._returns: np.ndarray = np.zeros(0)
         self._starts: np.ndarray = np.zeros(0)
 
@@ -46,6 +50,9 @@ class EpisodeAccumulator:
         """Take the next step of every environment; return the episodes that it ends."""
         if self._returns.shape != reward.shape:
             self._returns, self._starts = np.zeros(reward.shape), np.full(len(reward), self._calls)
+            self._sums = np.full((len(reward), len(self._summed)), np.nan)
+        if self._summed:
+            self._add_to_sums(step_type, env_info)
         self._returns += reward
         self._calls += 1
         kinds = step_type.tolist()
@@ -61,6 +68,7 @@ class EpisodeAccumulator:
         for index in (step_type == StepType.LAST).nonzero()[0].tolist():
             total, length = np.array(self._returns[index]), self._calls - int(self._starts[index])
             info = {path: float(values[index]) for path, values in numbers.items()}
+            info |= zip(map(sum_name, self._summed), self._sums[index].tolist(), strict=True)
             episodes.append(Episode(self.env_steps, index, total, length, info))
         return episodes
 
@@ -68,6 +76,15 @@ class EpisodeAccumulator:
         """The latest call was no step for the environments in this mask."""
         self._starts[waited] += 1
         self.env_steps -= int(waited.sum())
+        if self._summed:
+            self._sums[waited] = self._sums_before[waited]
+
+    def _add_to_sums(self, step_type: np.ndarray, env_info: Nest) -> None:
+        for key in (key for key in self._summed if not (isinstance(env_info, dict) and key in env_info)):
+            raise UserError(f"cost_limits names {key!r}, which this environment's env_info lacks.")
+        values, before = np.stack([env_info[key].numpy(force=True) for key in self._summed], 1), self._sums
+        self._sums_before, self._sums = before, np.where(np.isnan(values), before, values + np.nan_to_num(before))
+        self._sums[step_type == StepType.FIRST] = np.nan
 
 
 class EpisodeMetric:
@@ -183,6 +200,20 @@ class MetricSet:
             self._infos[key] = metric = AverageInfoMetric(key, self._buffer_size)
             self.metrics[metric.name] = metric
         return self._infos[key]
+
+
+def sum_name(key: str) -> str:
+    """The name under which a cost's sum over an episode is logged."""
+    return f"{key}_sum"
+
+
+def exceeded_limits(
+    line: Mapping[str, Any], limits: Mapping[str, float] | None, is_evaluated: bool
+) -> dict[str, float]:
+    """The mean costs in a line of metrics, of evaluation or of training, that lie above their limits."""
+    names = {key: "eval_" * is_evaluated + info_name(sum_name(key), _OWN_METRICS) for key in limits or {}}
+    costs = {key: line[name] for key, name in names.items() if line.get(name) is not None}
+    return {key: cost for key, cost in costs.items() if limits and cost > limits[key]}
 
 
 def info_name(key: str, taken: str) -> str:

@@ -1,12 +1,13 @@
 """``evaluate`` and ``record``: play seeded episodes with a policy or any function, and score or save them."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import math
 import numbers
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,12 +37,14 @@ class Evaluation:
         returns, lengths: for each episode. A vector reward counts as its sum, and so do a game's agents.
         infos: each number in the info of an episode's last step, such as ``is_success``; NaN where it is absent.
         seed: the one that the episodes were drawn from.
+        sums: each number in the infos, such as a cost, summed over an episode's steps.
     """
 
     returns: np.ndarray
     lengths: np.ndarray
     infos: dict[str, np.ndarray]
     seed: int
+    sums: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @property
     def mean(self) -> float:
@@ -59,8 +62,11 @@ class Evaluation:
             return NotImplemented
         if (self.seed, len(self.returns)) != (other.seed, len(other.returns)):
             raise UserError("these evaluations played other episodes. Give both the same episodes= and seed=.")
-        infos = {key: own - other.infos[key] for key, own in self.infos.items() if key in other.infos}
-        return Evaluation(self.returns - other.returns, self.lengths - other.lengths, infos, self.seed)
+        infos, sums = (
+            {key: mine[key] - theirs[key] for key in mine if key in theirs}
+            for mine, theirs in ((self.infos, other.infos), (self.sums, other.sums))
+        )
+        return Evaluation(self.returns - other.returns, self.lengths - other.lengths, infos, self.seed, sums)
 
     def __repr__(self) -> str:
         low, high = self.interval
@@ -134,16 +140,20 @@ def _played(policy: Any, make: Callable[[], Any], episodes: int, seed: int, samp
     with plain_errors(), ForkedGenerators(), torch_threads(1):
         seed_generators(seeds[0])
         with contextlib.closing(make()) as made:
-            returns, lengths, infos = zip(
+            returns, lengths, infos, sums = zip(
                 *(_episode(actor, made, each, sample, timeout) for each in seeds), strict=True
             )
     getattr(actor, "reset", tuple)()
-    keys = dict.fromkeys(key for info in infos for key in info)
-    by_key = {key: np.array([info.get(key, np.nan) for info in infos]) for key in keys}
-    return Evaluation(np.array(returns), np.array(lengths), by_key, seed)
+    return Evaluation(np.array(returns), np.array(lengths), _by_key(infos, np.nan), seed, _by_key(sums, 0.0))
 
 
-def _episode(actor: Any, env: Any, seed: int, sample: bool, timeout: EpisodeTimeout) -> tuple[float, int, Any]:
+def _by_key(episodes: Sequence[Mapping[str, float]], absent: float) -> dict[str, np.ndarray]:
+    keys = dict.fromkeys(key for each in episodes for key in each)
+    return {key: np.array([each.get(key, absent) for each in episodes]) for key in keys}
+
+
+def _episode(actor: Any, env: Any, seed: int, sample: bool, timeout: EpisodeTimeout) -> tuple[float, int, Any, Any]:
+    sums = collections.defaultdict[str, float](float)
     seed_generators(seed)
     getattr(actor, "reset", tuple)()
     (observation, info), reward, total, length = boundary.reset_result(env.reset(seed=seed)), 0.0, 0.0, 0
@@ -155,10 +165,13 @@ def _episode(actor: Any, env: Any, seed: int, sample: bool, timeout: EpisodeTime
         total += float(np.sum([*reward.values()] if isinstance(reward, Mapping) else reward))
         if not math.isfinite(total):
             raise UserError(f"the environment returned a reward of {reward} at step {length} of an episode.")
+        found = {key: float(value) for key, value in (info or {}).items() if _is_number(value)}
+        for key, value in found.items():
+            sums[key] += 0 if math.isnan(value) else value
         if boundary.flag(terminated, "terminated") or boundary.flag(truncated, "truncated"):
             break
         timeout(length)
-    return total, length, {key: float(value) for key, value in (info or {}).items() if _is_number(value)}
+    return total, length, found, sums
 
 
 def _is_number(value: Any) -> bool:

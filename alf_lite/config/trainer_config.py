@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -53,6 +54,14 @@ def _are_weighted_paths(value: Mapping[Any, Any]) -> bool:
 
 #: Where trajectories are: one path, or several with their weights.
 Paths = str | Annotated[Mapping[str, float], Kind("a dict of paths and their weights", _are_weighted_paths)]
+
+
+def _are_limits(value: Mapping[Any, Any]) -> bool:
+    are_numbers = all(isinstance(each, numbers.Real) and math.isfinite(each) for each in value.values())
+    return are_numbers and all(isinstance(key, str) for key in value)
+
+
+_LIMITS = Kind("a dict of info keys and their limits, such as {'cost': 25}", _are_limits)
 
 
 class _KnowsWhatWasGiven:
@@ -133,6 +142,7 @@ class TrainerConfig(_KnowsWhatWasGiven):
             ``Choice``s. The run records those in its place.
         summary_interval_steps, eval_interval_steps, checkpoint_interval_steps: those intervals in environment steps,
             so that algorithms line up. Each takes the place of the one in iterations, unless it is 0.
+        cost_limits: for each of these keys of ``info``, the most that its sum over an episode may be on average.
     """
 
     root_dir: str | None
@@ -204,6 +214,7 @@ class TrainerConfig(_KnowsWhatWasGiven):
     summary_interval_steps: Count = 0
     eval_interval_steps: Count = 0
     checkpoint_interval_steps: Count = 0
+    cost_limits: Annotated[Mapping[str, float], _LIMITS] | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         fields = self.__dataclass_fields__

@@ -35,7 +35,8 @@ _TEXT_PARAMETERS = """
 """
 TEXT_PARAMETERS = frozenset(_TEXT_PARAMETERS.split())
 # The keys of these dicts are the names of arguments, policies or parts of an observation.
-_KEYED_PARAMETERS = "env_kwargs factors input_preprocessors options padded_lengths policies policy_configs std".split()  # noqa: SIM905
+_KEYED = "cost_limits env_kwargs factors input_preprocessors options padded_lengths policies policy_configs std"
+_KEYED_PARAMETERS = _KEYED.split()
 _WITHOUT_TEXT = re.compile(r"(numpy|torch):\w+|builtins:(range|float)|alf_lite:\w*TensorSpec")
 _ID = re.compile(r"([\w-]+/)?\w[\w.-]*|(mpe2|pettingzoo)(\.[a-z]\w*)+:(parallel_env|env|raw_env)")
 _WORDS = re.compile(r"[\w -]*")

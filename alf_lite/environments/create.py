@@ -161,6 +161,9 @@ def create_environment(
 def make_environment(config: TrainerConfig, **options: Any) -> Any:
     """A run's batch. ``config.environment_ctor``, if it is set, takes the place of the conf's ``env_name``."""
     named = {} if config.environment_ctor is None else {"env_name": config.environment_ctor}
+    if config.cost_limits:
+        bound = gin.get_bindings(create_environment).get("info_keys", ())
+        named["info_keys"] = [*dict.fromkeys([*bound, *config.cost_limits])]
     return create_environment(**named, **options, model_version=model_version_of(config))
 
 

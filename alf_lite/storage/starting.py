@@ -21,6 +21,7 @@ from alf_lite.storage.weights import conf_file
 # An algorithm keeps its parts' names inside a wrapper.
 _PART = re.compile(r"(?:inner\.)*(data_transformer\.stages\.\d+|[^.]+)(.*)")
 _TRANSFORMERS, _OF_REWARDS = "data_transformer.", {".moments.count", ".moments.mean", ".moments.variance"}
+_OF_COSTS = ".integrals"
 # These change what a network computes, and leave no sign in its weights.
 _UNSEEN_SETTINGS = {"activation": "relu", "last_activation": None, "squash": False, "clipping": 5.0}
 
@@ -102,6 +103,7 @@ def _parts_of(state: dict[str, Any]) -> dict[str, _Part]:
         part, rest = _PART.fullmatch(name).groups()  # type: ignore[union-attr]
         parts[part][rest] = name, value
     stages = [parts.pop(name) for name in [*parts] if name.startswith(_TRANSFORMERS)]
+    stages = [each for each in stages if _OF_COSTS not in each]
     named = (
         {"reward statistics": rewards[0]}
         if (rewards := [each for each in stages if each.keys() == _OF_REWARDS])

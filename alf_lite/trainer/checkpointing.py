@@ -14,7 +14,7 @@ from alf_lite import context, nest
 from alf_lite.algorithm import Algorithm, run_of
 from alf_lite.config.trainer_config import TrainerConfig
 from alf_lite.errors import UserError
-from alf_lite.metrics import metric_in
+from alf_lite.metrics import exceeded_limits, metric_in
 from alf_lite.storage.checkpointer import Checkpointer, checkpoint_path
 from alf_lite.storage.run_folder import UNSAVED, best_dir, checkpoint_dir, earlier_best_dir, learner_dir
 from alf_lite.storage.weights import WeightsAndCounters, refuse_lost_checkpoints
@@ -180,6 +180,7 @@ def metric_to_maximise(config: TrainerConfig) -> str:
 class BestKeeper:
     """Keeps weights, statistics and counters, with the score, in one checkpoint. A vector counts as its sum.
 
+    Weights whose episodes exceed ``cost_limits`` are never the best.
     A beaten one stays in another folder while the run could resume from a checkpoint at which it was the best.
     """
 
@@ -195,7 +196,8 @@ class BestKeeper:
 
     def keep_if_best(self, metrics: dict[str, Any]) -> None:
         score = metric_in(metrics, self._metric, "TrainerConfig.keep_best")
-        if score > self._score:
+        is_evaluated = self._metric.startswith("eval_")
+        if score > self._score and not exceeded_limits(metrics, self._run.config.cost_limits, is_evaluated):
             refuse_diverged(self._algorithm)
             self._logger.write_record()
             self._score = score

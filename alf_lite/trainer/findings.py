@@ -1,12 +1,14 @@
 """``FindingsPrinter``: training diagnoses its own folder now and then, and prints each finding once."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from alf_lite.analysis.diagnosis import Finding, findings_in
 from alf_lite.analysis.runs import RunLog, printable
 from alf_lite.context import Run
+from alf_lite.metrics import exceeded_limits
 
 _log = logging.getLogger(__name__)
 
@@ -31,3 +33,15 @@ class FindingsPrinter:
 
     def _findings(self) -> list[Finding]:
         return findings_in(RunLog(self._root))
+
+
+def warn_of_exceeded_limits(line: dict[str, Any], limits: Mapping[str, float] | None) -> None:
+    """For a run's last line. An evaluation, if it has one, is of the final policy."""
+    is_evaluated = line.get("eval_return") is not None
+    for key, cost in exceeded_limits(line, limits, is_evaluated).items():
+        _log.warning(
+            "the limit of %r is not held: the last %s episodes had a mean of %g. Train for longer, or raise the limit.",
+            key,
+            "evaluation" if is_evaluated else "training",
+            cost,
+        )

@@ -26,6 +26,7 @@ from alf_lite.system.learners import LearnerGroup, Share
 from alf_lite.system.machine import torch_threads
 from alf_lite.system.seeds import ForkedGenerators, derive_seeds, seed_generators
 from alf_lite.trainer.checkpointing import Saver, join_learners, metric_to_maximise, resume
+from alf_lite.trainer.findings import warn_of_exceeded_limits
 from alf_lite.trainer.logging import Reporter, RunLogger, reporting_a_full_disk
 from alf_lite.trainer.progress import ProgressDisplay, ProgressMethod
 from alf_lite.trainer.signals import stop_requests
@@ -296,6 +297,8 @@ class RLTrainer:
             if self._saver.best:
                 self._saver.best.keep_if_best(line)
             self._notify("on_metrics", line)
+            if self._run.progress >= 1:
+                warn_of_exceeded_limits(line, self.config.cost_limits)
 
     def _notify(self, hook: str, *arguments: Any) -> None:
         for callback in self._callbacks:

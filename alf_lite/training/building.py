@@ -3,7 +3,7 @@
 from collections.abc import Container
 
 from alf_lite import context
-from alf_lite.algorithm import Algorithm, run_of
+from alf_lite.algorithm import Algorithm, info_keys_of, run_of
 from alf_lite.config.trainer_config import TrainerConfig
 from alf_lite.data_structures import ACTION_MASK
 from alf_lite.environments.base import Environment, SpecsOnly
@@ -50,8 +50,11 @@ def refuse_untrainable(algorithm: Algorithm) -> None:
         raise UserError(f"{algorithm.name} cannot train without env= and config=; pass them on to Algorithm.__init__.")
     if isinstance(keys := algorithm.env_info_keys, str):
         raise UserError(f"{algorithm.name}.env_info_keys must be a list, such as [{keys!r}].")
-    if keys and (config.dataset or config.demonstrations or not hasattr(algorithm.env, "step")):
-        raise UserError(f"{algorithm.name} has env_info_keys, but recorded episodes and a game's players have no info.")
+    reader = "cost_limits reads each step's info" if config.cost_limits else f"{algorithm.name} has env_info_keys"
+    if info_keys_of(algorithm) and (config.dataset or config.demonstrations or not hasattr(algorithm.env, "step")):
+        raise UserError(f"{reader}, but recorded episodes and a game's players have no info.")
+    if config.cost_limits and (algorithm.is_multi_agent or algorithm.reward_spec.shape):
+        raise UserError("cost_limits needs one agent, whose reward is one number.")
     algorithm.check_config(config)
     algorithm._ownership.check_complete()
     _refuse_idle_train_step(algorithm)

@@ -246,8 +246,12 @@ class CompiledRollout(Rollout):
         self._time_step = self._raw._replace(**changed, untransformed=self._raw)
 
     def _kept(self, raw: TimeStep) -> Any:
-        """No built-in class reads ``env_info``, which need not be made of tensors."""
-        return TimeStep(*raw[STORED_FIELDS]) if self._is_built_in and not self._shares_memory else raw
+        """A built-in class reads only its ``env_info_keys``. The rest need not be made of tensors."""
+        if self._shares_memory or not self._is_built_in:
+            return raw
+        return TimeStep(*raw[STORED_FIELDS])._replace(
+            env_info={key: raw.env_info[key] for key in self._info_keys} or ()
+        )
 
     def _see(self, is_new: Any = True) -> None:
         raw, changed, *states = self._fixed

@@ -112,7 +112,7 @@ class EpisodeTracker:
         self._waiting: list[tuple[TimeStep, TimeStep]] = []
         self._latest: TimeStep | None = None
         self._episodes_seen, self._keys_seen = 0, set[str]()
-        self.accumulator = EpisodeAccumulator()
+        self.accumulator = EpisodeAccumulator(list(algorithm.config.cost_limits or ()) if algorithm.config else ())
         #: Episodes that have ended since the last ``stats``.
         self.episodes: list[Episode] = []
 

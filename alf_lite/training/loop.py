@@ -123,6 +123,7 @@ class TrainingLoop:
     def statistics(self) -> dict[str, Any]:
         collectors = self.collectors.statistics() if self.collectors else {}
         others = collectors | self.source.statistics() | self.losses_and_vitals() | self.algorithm.describe_training()
+        others |= self.algorithm.data_transformer.describe_training()
         return {**self.metrics.results(beside=others), **others}
 
     def losses_and_vitals(self) -> dict[str, Any]:
@@ -189,6 +190,7 @@ class TrainingLoop:
             episodes = [episode._replace(env_steps=run.env_steps + episode.env_steps) for episode in each.episodes]
             for episode in episodes:
                 self.metrics.record(episode)
+                self.algorithm.data_transformer.observe_episode(episode)
             if self.finished is not None and (episodes or each.trajectories):
                 self.finished.append(each._replace(episodes=episodes))
             run.env_steps, self._suspect = run.env_steps + each.steps, self._suspect or each.suspect

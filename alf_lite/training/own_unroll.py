@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from alf_lite import nest, specs
-from alf_lite.algorithm import Algorithm, run_of
+from alf_lite.algorithm import Algorithm, info_keys_of, run_of
 from alf_lite.data_structures import STORED_FIELDS, AlgStep, Experience, TimeStep, make_experience
 from alf_lite.environments.base import Environment
 from alf_lite.errors import UserError
@@ -215,7 +215,7 @@ class OwnUnroll:
             )
         seen = _with_valid(returned)
         raw = _with_valid(tensors.stack(self._for_replay)) if self._for_replay else tensors.detach(seen)
-        for key in set(self._algorithm.env_info_keys) - ({*seen.env_info} & {*raw.env_info}):
+        for key in set(info_keys_of(self._algorithm)) - ({*seen.env_info} & {*raw.env_info}):
             raise UserError(f"{self._name} must set env_info in the experience that it makes, with {key!r}.")
         if len(getattr(self._algorithm.data_transformer, "stages", ())):
             self._refuse_transformed(raw, seen)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from alf_lite import context, nest
-from alf_lite.algorithm import Algorithm
+from alf_lite.algorithm import Algorithm, info_keys_of
 from alf_lite.data_structures import LOST_OBSERVATION, STORED_FIELDS, AlgStep, Experience, StepType, TimeStep
 from alf_lite.environments.base import Environment
 from alf_lite.environments.vector.batched import Clipping, needs_clipping
@@ -83,7 +83,7 @@ class Rollout:
         self._clipping = Clipping(env.action_spec(), self._device) if needs_clipping(env) else None
         self._checked = self._started = False
         self._timeout, self.tracker = episodes.EpisodeTimeout("complete_episodes"), episodes.EpisodeTracker(policy, env)
-        self._info_keys = policy.env_info_keys if epsilon_greedy is None else ()
+        self._info_keys = info_keys_of(policy) if epsilon_greedy is None else ()
         #: With ``save_trajectories``, it sees each step before its action is executed.
         self.recorder: episodes.TrajectoryRecorder | None = None
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from alf_lite import nest
 from alf_lite.data_structures import ACTION_MASK, Experience, TimeStep
 from alf_lite.errors import UserError
+from alf_lite.metrics import Episode
 from alf_lite.nest import Nest
 from alf_lite.specs import TensorSpec
 
@@ -29,6 +30,8 @@ class DataTransformer(nn.Module):
     learns = False
     #: Whether replay may keep its output in place of its input. It must then leave its own output as it is.
     shrinks = False
+    #: The keys of ``env_info`` that it reads. They must be among the ``info_keys``.
+    env_info_keys: Sequence[str] = ()
 
     def __init__(self, observation_spec: Nest = ()) -> None:
         super().__init__()
@@ -47,6 +50,13 @@ class DataTransformer(nn.Module):
 
     def observe(self, experience: Experience) -> None:
         """With ``learns`` set: take in each collected step once, after the iteration has trained on it."""
+
+    def observe_episode(self, episode: Episode) -> None:
+        """Take in each training episode as it ends."""
+
+    def describe_training(self) -> dict[str, float]:
+        """Further numbers for each line of ``metrics.jsonl``."""
+        return {}
 
     def unscaled(self, value: Tensor) -> Tensor:
         """A sum of the rewards that it gives, in the units of those that it gets."""
@@ -71,6 +81,7 @@ class SequentialDataTransformer(DataTransformer):
         self.state_spec = tuple(stage.state_spec for stage in stages)
         self.history_length = sum(stage.history_length for stage in stages)
         self.learns = any(stage.learns for stage in stages)
+        self.env_info_keys = [key for stage in stages for key in stage.env_info_keys]
 
     def transform_timestep(self, time_step: TimeStep, state: Nest) -> tuple[TimeStep, Nest]:
         new_state = []
@@ -83,6 +94,13 @@ class SequentialDataTransformer(DataTransformer):
         for stage in self._stages:
             experience = stage.transform_experience(experience)
         return experience
+
+    def observe_episode(self, episode: Episode) -> None:
+        for stage in self._stages:
+            stage.observe_episode(episode)
+
+    def describe_training(self) -> dict[str, float]:
+        return {name: value for stage in self._stages for name, value in stage.describe_training().items()}
 
     def unscaled(self, value: Tensor) -> Tensor:
         for stage in reversed(self._stages):
@@ -110,9 +128,9 @@ def presence(steps: Experience | TimeStep) -> Tensor:
     return (steps.env_id if isinstance(steps.env_id, Tensor) else torch.zeros_like(steps.step_type)) >= 0
 
 
-def create_data_transformer(ctor: Any, observation_spec: Nest) -> SequentialDataTransformer:
-    """The chain that ``TrainerConfig.data_transformer_ctor`` names: nothing, one constructor or a list."""
-    return SequentialDataTransformer([ctor] if callable(ctor) else ctor or [], observation_spec)
+def create_data_transformer(ctor: Any, observation_spec: Nest, *last: Any) -> SequentialDataTransformer:
+    """The chain that ``TrainerConfig.data_transformer_ctor`` names, as nothing, one or a list; and then ``last``."""
+    return SequentialDataTransformer([*([ctor] if callable(ctor) else ctor or []), *last], observation_spec)
 
 
 class LeafTransformer(DataTransformer):
