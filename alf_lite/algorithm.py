@@ -2,7 +2,7 @@
 
 import functools
 import pkgutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -165,6 +165,9 @@ class Algorithm(CopiedForActing):
 
     def after_train_iter(self, experience: Experience, train_info: Nest = None) -> None:
         """Called after each iteration, with its unroll; ``train_info`` is given on-policy only."""
+
+    def observe_recorded(self, episodes: Iterable[Experience]) -> None:
+        """Before a run that starts on recorded episodes alone: fit statistics to them. Each is ``[T, 1]``."""
 
     def probe_step(self, experience: Experience) -> Probe:
         """What the vital signs are measured on, for a ``[B]`` batch of stored steps. It must change nothing.

@@ -187,7 +187,7 @@ def get_env() -> Any:
 
 def is_warming_up() -> bool:
     """Whether the run is collecting its ``initial_collect_steps`` with untrained weights, and so may act at random."""
-    return current().warming_up and not current().config.init_from
+    return current().warming_up and not (current().config.init_from or current().config.demonstration_updates)
 
 
 def _settle(latest: Run) -> None:

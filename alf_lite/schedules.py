@@ -140,12 +140,13 @@ class CollectorScheduler:
 
 @configurable
 def exploration_points(points: _Points) -> _Points:
-    """For a schedule of exploration. A run with an ``init_from`` keeps only the last point, and so acts on its weights.
+    """For a schedule of exploration. A run that starts from trained weights keeps only the last point, to act on them.
 
     Args:
         points: those of a run that starts from nothing.
     """
-    return points[-1:] if context.current().config.init_from else points
+    config = context.current().config
+    return points[-1:] if config.init_from or config.demonstration_updates else points
 
 
 __all__ = [

@@ -5,6 +5,7 @@ from alf_lite.algorithms.curiosity import Agent, ICMAlgorithm, RNDAlgorithm
 from alf_lite.algorithms.default.agent import DefaultAgent
 from alf_lite.algorithms.default.choices import default_choices
 from alf_lite.algorithms.default.exploration import HeldNoise, Novelty
+from alf_lite.algorithms.default.guided import GuidedAgent
 from alf_lite.algorithms.default.memory import MemoryTraces, history_gain, repeat_gain
 from alf_lite.algorithms.default.returns import ReturnTracker
 from alf_lite.algorithms.model_based.muzero import MuZeroAlgorithm
@@ -47,6 +48,7 @@ __all__ = [
     "DefaultAgent",
     "DqnAlgorithm",
     "EntropyTarget",
+    "GuidedAgent",
     "HeldNoise",
     "ICMAlgorithm",
     "ImpalaAlgorithm",

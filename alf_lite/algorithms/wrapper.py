@@ -1,6 +1,6 @@
 """``AlgorithmWrapper``: the base of an algorithm that changes one thing about another."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from alf_lite.algorithm import Algorithm
@@ -80,6 +80,9 @@ class AlgorithmWrapper(Algorithm):
 
     def predict_step(self, time_step: TimeStep, state: Nest, epsilon_greedy: float) -> AlgStep:
         return self.inner.predict_step(time_step, state, epsilon_greedy)
+
+    def observe_recorded(self, episodes: Iterable[Experience]) -> None:
+        self.inner.observe_recorded(episodes)
 
     def probe_step(self, experience: Experience) -> Probe:
         return self.inner.probe_step(experience)

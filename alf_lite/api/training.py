@@ -69,8 +69,10 @@ def train(
         own = dict(params or {})
         if conf is None and root_dir and saved_conf(root_dir):
             whole = stored_conf(Path(root_dir, CONFIG_FILE).expanduser(), trust=trainer_config.get("trust", False))
-        elif conf is None and env is None:
-            raise UserError("give an env, a conf such as 'ppo_cartpole', or the root_dir of a run to resume.")
+        elif conf is None and env is None and not trainer_config.get("dataset"):
+            raise UserError(
+                "give an env, a dataset, a conf such as 'ppo_cartpole', or the root_dir of a run to resume."
+            )
         else:
             whole = _conf_for(reading.DEFAULT_CONF if conf is None else conf, own)
         bind_params(whole, own)

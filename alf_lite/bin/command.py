@@ -93,8 +93,10 @@ def starting_conf(flags: argparse.Namespace) -> Conf:
             raise UserError("give either --conf or --conf_from.")
         stored = saved_run_at(other) / CONFIG_FILE
     if not (flags.conf or (stored and stored.is_file())):
-        if not flags.env:
-            raise UserError("give an --env, a --conf, or the --root_dir of a run to resume. See train --list.")
+        if not (flags.env or getattr(flags, "dataset", None)):
+            raise UserError(
+                "give an --env, a --dataset, a --conf, or the --root_dir of a run to resume. See train --list."
+            )
         flags.conf = [str(DEFAULT_CONF)]
     conf = read_conf(flags.conf, flags, stored)
     if flags.trust:

@@ -12,6 +12,7 @@ command.add_conf_flag(parser)
 parser.add_argument("--conf_from", metavar="RUN", help="start with the conf that another run has stored")
 parser.add_argument("--seeds", nargs="+", type=command.count, metavar="N", help="train each of these, side by side")
 parser.add_argument("--dataset", metavar="DIR", help="train on these trajectories, or this Minari dataset, alone")
+parser.add_argument("--demonstrations", metavar="DIR", help="learn from these trajectories beside the environment")
 parser.add_argument("--ray_address", metavar="HOST:PORT", help="run the collectors on this Ray cluster")
 parser.add_argument("--debug", action="store_true", help="use one process, stop at the first NaN and name its source")
 parser.add_argument("--list", action="store_true", help="list the packaged confs, and do not train")
@@ -25,8 +26,9 @@ def main(flags: argparse.Namespace) -> None:
     if not flags.show and (wanted := seeds.seeds_to_train(flags)):
         return seeds.train_seeds(flags, wanted)
     conf = command.starting_conf(flags)
-    if flags.dataset:
-        conf.bind("TrainerConfig.dataset", flags.dataset)
+    for name in ("dataset", "demonstrations"):
+        if getattr(flags, name):
+            conf.bind(f"TrainerConfig.{name}", getattr(flags, name))
     if flags.ray_address:
         if not conf.get("TrainerConfig.collectors"):
             raise UserError("--ray_address needs collectors. Add --conf collectors, or bind TrainerConfig.collectors.")

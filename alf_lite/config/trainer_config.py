@@ -143,6 +143,10 @@ class TrainerConfig(_KnowsWhatWasGiven):
         summary_interval_steps, eval_interval_steps, checkpoint_interval_steps: those intervals in environment steps,
             so that algorithms line up. Each takes the place of the one in iterations, unless it is 0.
         cost_limits: for each of these keys of ``info``, the most that its sum over an episode may be on average.
+        demonstration_updates: the updates on the demonstrations alone, before the first step is taken.
+        successful_return: the run's own episodes with at least this return join the demonstrations, and fill half of
+            their share of a batch. ``'auto'`` is the median of the demonstrations' returns.
+        success_share: the room for those episodes, as a share of all the steps that replay keeps. It is extra.
     """
 
     root_dir: str | None
@@ -215,6 +219,9 @@ class TrainerConfig(_KnowsWhatWasGiven):
     eval_interval_steps: Count = 0
     checkpoint_interval_steps: Count = 0
     cost_limits: Annotated[Mapping[str, float], _LIMITS] | None = None
+    demonstration_updates: Count = 0
+    successful_return: float | Annotated[str, one_of("auto")] | None = None
+    success_share: Annotated[float, Range(0, 1, above=True)] = 0.05
 
     def __setattr__(self, name: str, value: Any) -> None:
         fields = self.__dataclass_fields__

@@ -31,7 +31,7 @@ _TEXT_PARAMETERS = """
     frozen game gamma info_keys init_from keep_best keys last_activation name normalize_advantages optimizer_class
     progress_type project render_mode replay_device reward_rule rnn_cell search_space share_samples strategy td_lambda
     td_error_loss teacher teacher_observation_key memory metric mode scheduler search space start
-    mixed_precision num_parallel_environments
+    mixed_precision num_parallel_environments successful_return
 """
 TEXT_PARAMETERS = frozenset(_TEXT_PARAMETERS.split())
 # The keys of these dicts are the names of arguments, policies or parts of an observation.

@@ -100,14 +100,15 @@ class CategoricalCritics(nn.Module):
         """The expected return, in the units of ``support``."""
         return (logits.softmax(-1) * self.support).sum(-1)
 
-    def values(self, logits: ReturnLogits) -> Tensor:
-        """``[B, entries, choices]`` expected returns, averaged over the critics."""
-        return self.mean(logits.of_each()).mean(0)
+    def values(self, logits: ReturnLogits, preference: Tensor | None = None) -> Tensor:
+        """``[B, entries, choices]`` expected returns, averaged over the critics, plus any ``preference``."""
+        values = self.mean(logits.of_each()).mean(0)
+        return values if preference is None else values + preference
 
-    def of_the_best(self, logits: ReturnLogits, allowed: Tensor | None) -> Tensor:
+    def of_the_best(self, logits: ReturnLogits, allowed: Tensor | None, preference: Tensor | None = None) -> Tensor:
         """``[critics, B, atoms]`` logits, of the best allowed choices if there are choices."""
         with torch.no_grad():
-            best = best_allowed(self.values(logits), allowed) if self._entries else None
+            best = best_allowed(self.values(logits, preference), allowed) if self._entries else None
         return logits.of(best)
 
 

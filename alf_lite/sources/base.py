@@ -80,6 +80,7 @@ class Trainable(Protocol):
     def is_on_policy(self) -> bool: ...
     def batch_sources(self) -> Sequence[Any]: ...
     def preprocess_experience(self, experience: Experience) -> Experience: ...
+    def observe_recorded(self, episodes: Iterable[Experience]) -> None: ...
 
 
 class BatchSource:
@@ -95,6 +96,8 @@ class BatchSource:
     #: False: an unroll arrives preprocessed, with a last step that only bootstraps. True: it has no such step, the
     #: source calls ``preprocess_experience`` on what it hands out, and checkpoints hold its ``state_dict``.
     keeps_steps = False
+    #: Whether the coming iteration trains on recorded episodes alone. Its unroll then has a length of 0.
+    takes_no_steps = False
 
     def __init__(self, algorithm: Trainable, config: TrainerConfig, env: Any) -> None:
         self.algorithm, self.config, self.env = algorithm, config, env

@@ -33,7 +33,7 @@ _CHOOSE_THE_SOURCE = "TrainerConfig.algorithm_ctor", "TrainerConfig.batch_source
 #: The settings that only some sources read.
 _READ_BY = {
     "priority_replay": ("replay",),
-    "demonstrations": ("replay",),
+    **dict.fromkeys(("demonstrations", "demonstration_updates", "successful_return"), ("replay",)),
     "hindsight": ("replay", "dataset"),
     "dataset": ("dataset",),
 }

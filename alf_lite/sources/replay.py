@@ -1,8 +1,10 @@
 """The sources that read stored steps: sampled replay, epochs over all of replay, and a dataset."""
 
 import functools
+import itertools
 import operator
-from collections.abc import Iterable
+import statistics
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,9 +17,11 @@ from alf_lite.data_structures import BatchInfo, Experience, LossInfo, StepType
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.ops import tensors
+from alf_lite.ops.sequences import select_rows
 from alf_lite.sources.base import BatchSource, Trainable, Unroll, Window
 from alf_lite.sources.epochs import Epochs, Minibatch
 from alf_lite.sources.stores import Episodes, Shards, Store, joined, weights_of
+from alf_lite.sources.successes import Successes
 from alf_lite.system import learners
 
 _BATCH_SETTINGS = operator.attrgetter("mini_batch_size", "mini_batch_length", "burn_in_length")
@@ -69,6 +73,21 @@ class Sampled(BatchSource):
         batch = next(iter(self.stores)).transformed(batch)
         return batch._replace(valid=self._trained_steps & (batch.step_type != StepType.LAST))
 
+    def _start_on_recorded(self, unroll: Unroll) -> None:
+        """The unroll has no step, and only shows the fields that the algorithm stores. A new run fits statistics."""
+        self.prepare(unroll.raw)
+        if context.current().iteration == 0:
+            transformer = self.algorithm.data_transformer
+            for steps in self._recorded_steps() if transformer.learns else ():
+                transformer.observe(steps)
+            episodes = (episode for steps in self._recorded_steps() for episode in _episodes_in(steps))
+            self.algorithm.observe_recorded(map(transformer.transform_experience, episodes))
+
+    def _recorded_steps(self) -> Iterator[Experience]:
+        for piece in (piece for path in self._weights for piece in self._episodes(path).recorded()):
+            steps = tensors.map_tensors(lambda leaf: leaf.to(self.algorithm.device), piece)
+            yield steps._replace(valid=~steps.is_last())
+
     def _divide_batch(self) -> None:
         """Set ``batch_size``, and each store's part of it."""
         self.batch_size = self.config.mini_batch_size or self.env.batch_size
@@ -86,49 +105,83 @@ class Sampled(BatchSource):
 
 
 class Replay(Sampled):
-    """Sequences of the run's own steps, and then those of any demonstrations."""
+    """Sequences of the run's own steps, and then those of any demonstrations and of its successes."""
 
     def __init__(self, algorithm: Trainable, config: TrainerConfig, env: Any) -> None:
         super().__init__(algorithm, config, env, config.demonstrations)
         self.shards = Shards(algorithm, config, self.window)
         self._steps_added = self._steps_sampled = 0
+        if not self._weights and (config.demonstration_updates or config.successful_return == "auto"):
+            name = "demonstration_updates" if config.demonstration_updates else "successful_return = 'auto'"
+            raise UserError(f"TrainerConfig.{name} needs TrainerConfig.demonstrations.")
+        self.successes, least = None, config.successful_return
+        if least is not None:
+            returns = [each for path in self._weights for each in self._episodes(path).returns]
+            least = statistics.median_low(returns) if isinstance(least, str) else least
+            self.successes = Successes(algorithm, config, self.window, least, self.shards.size)
+        # Whether only the demonstrations are sampled, and whether there are successes to sample.
+        self._phase = False, False
         self._divide_batch()
+
+    @property
+    def takes_no_steps(self) -> bool:  # type: ignore[override]
+        done = context.current().iteration * self.config.num_updates_per_train_iter
+        return done < self.config.demonstration_updates and not context.current().env_steps
 
     def _divide_batch(self) -> None:
         self.batch_size = self.config.mini_batch_size or self.env.batch_size
-        share = self.config.demonstration_share if self._weights else 0
+        is_early, has_successes = self._phase
+        share = self.config.demonstration_share if self._weights or has_successes else 0
         if not (shown := round(share * self.batch_size)) and share:
             raise UserError(
                 f"TrainerConfig.demonstration_share leaves no sequence of a batch of {self.batch_size} to the "
                 "demonstrations. Raise it, or mini_batch_size."
             )
-        self.stores = {self.shards: self.batch_size - shown, **self._recorded(shown)}
+        own = shown // (1 + bool(self._weights)) * has_successes
+        self.stores = {self.shards: self.batch_size - shown, **self._recorded(shown - own)}
+        if is_early:
+            self.stores = self._recorded(self.batch_size)
+        elif self.successes and own:
+            self.stores[self.successes] = own
+
+    def prepare(self, example: Experience) -> None:
+        for store in filter(None, [self.shards, self.successes, *map(self._episodes, self._weights)]):
+            store.prepare(example)
 
     def add(self, unroll: Unroll) -> None:
-        steps = unroll.executed()
-        if not self._steps_added:
-            self.prepare(steps)
-        self._steps_added += steps.valid.numel()
-        self.shards.add(steps, unroll.origins, unroll.lengths)
+        if is_early := self.takes_no_steps:
+            self._start_on_recorded(unroll)
+        else:
+            steps = unroll.executed()
+            if not self._steps_added:
+                self.prepare(steps)
+            self._steps_added += steps.valid.numel()
+            for store in filter(None, (self.shards, self.successes)):
+                store.add(steps, unroll.origins, unroll.lengths)
+        if (phase := (is_early, bool(self.successes and self.successes.buffer.is_ready))) != self._phase:
+            self._phase = phase
+            self._divide_batch()
 
     def plans(self) -> Iterable[Nest]:
-        return super().plans() if _all_can_train(self.shards) else ()
+        return super().plans() if self._phase[0] or _all_can_train(self.shards) else ()
 
     @property
     def can_sample(self) -> bool:
         """Whether one more batch keeps within ``max_replay_ratio``."""
-        limit = self.config.max_replay_ratio
+        limit = 0 if self._phase[0] else self.config.max_replay_ratio
         return not limit or self._steps_sampled + self.batch_size * self.window.length <= limit * self._steps_added
 
     def sample(self) -> Experience:
-        markers.on_host(self._count_a_batch)
+        has_phases = self.successes or self.config.demonstration_updates
+        if not (has_phases and markers.branch(lambda: self._phase)[0]):
+            markers.on_host(self._count_a_batch)
         return super().sample()
 
     def _count_a_batch(self) -> None:
         self._steps_sampled += self.batch_size * self.window.length
 
     def feedback(self, batch: Experience, loss_info: LossInfo) -> None:
-        if self.config.priority_replay and (own := self.stores[self.shards]):
+        if self.config.priority_replay and (own := self.stores.get(self.shards)):
             if not isinstance(loss_info.priority, Tensor) or loss_info.priority.shape != (self.batch_size,):
                 raise UserError("priority_replay needs calc_loss to return a priority of shape [B].")
             where = BatchInfo(batch.batch_info.env_ids[:own], batch.batch_info.positions[:own])
@@ -141,13 +194,16 @@ class Replay(Sampled):
         """Steps sampled for each step added, since this process started."""
         for priorities in filter(None, (buffer.priorities for buffer in self.shards.buffers)):
             priorities.refuse_diverged()
-        return {"replay_ratio": self._steps_sampled / max(self._steps_added, 1)}
+        kept = {"successes": self.successes.count} if self.successes else {}
+        return {"replay_ratio": self._steps_sampled / max(self._steps_added, 1), **kept}
 
     def state_dict(self) -> dict[str, Any]:
-        return self.shards.state_dict()
+        return self.shards.state_dict() | ({"successes": self.successes.state_dict()} if self.successes else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.shards.load_state_dict(state)
+        if self.successes and "successes" in state:
+            self.successes.load_state_dict(state["successes"])
 
 
 class Dataset(Sampled):
@@ -158,12 +214,7 @@ class Dataset(Sampled):
         self._divide_batch()
 
     def add(self, unroll: Unroll) -> None:
-        """The unroll has no step, and only shows the fields that the algorithm stores."""
-        self.prepare(unroll.raw)
-        if context.current().iteration == 0 and self.algorithm.data_transformer.learns:
-            for piece in (piece for path in self._weights for piece in self._episodes(path).recorded()):
-                steps = tensors.map_tensors(lambda leaf: leaf.to(self.algorithm.device), piece)
-                self.algorithm.data_transformer.observe(steps._replace(valid=~steps.is_last()))
+        self._start_on_recorded(unroll)
 
 
 class WholeBuffer(Epochs):
@@ -199,3 +250,8 @@ class WholeBuffer(Epochs):
 
 def _all_can_train(shards: Shards) -> bool:
     return not context.current().warming_up and all(learners.in_force.gather(shards.is_ready))
+
+
+def _episodes_in(steps: Experience) -> Iterator[Experience]:
+    ends = (steps.is_last()[:, 0].nonzero().flatten() + 1).tolist()
+    return (select_rows(steps, slice(*each)) for each in itertools.pairwise([0, *ends]))

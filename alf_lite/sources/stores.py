@@ -69,6 +69,12 @@ class Store:
         batch = buffer.draw(count)
         return self._hindsight.relabel(batch, buffer, self._env, buffer.trained.start) if self._hindsight else batch
 
+    def _as_recorded(self, batch: Experience) -> Experience:
+        """A batch from a buffer of one column, with ``env_ids`` of -1 and a weight of 1."""
+        env_ids, positions, _ = batch.batch_info
+        weights: Any = torch.ones(len(env_ids), device=self._device) if self._config.priority_replay else ()
+        return batch._replace(batch_info=BatchInfo(env_ids - 1, positions, weights))
+
     def _kept(self, raw: Experience) -> Experience:
         raw = self._transformer.as_stored(raw)
         return raw if self._config.use_rollout_state else raw._replace(state=())
@@ -92,6 +98,11 @@ class Shards(Store):
         self.buffer = self.buffers[0]
         # For each collector that has sent steps: those that its next block repeats, if shards are shared.
         self._tails: dict[int, list[Experience]] = {}
+
+    @property
+    def size(self) -> int:
+        """The most steps that they keep together."""
+        return sum(buffer.capacity * buffer.num_envs for buffer in self.buffers)
 
     @property
     def is_ready(self) -> bool:
@@ -192,8 +203,11 @@ class Episodes(Store):
         step_bytes = sum(leaf[0].nbytes for leaf in nest.flatten(self._read(0)))
         limit = config.dataset_buffer_length or int(SHARE_OF_MEMORY * memory_of(self._device) / step_bytes)
         length, held = 0, list[Experience]()
+        #: That of each episode. A vector reward counts as its sum.
+        self.returns = list[float]()
         for index in range(self._count):
             held.append(self._read(index))
+            self.returns.append(float(held[-1].reward.double().sum()))
             if (length := length + len(held[-1].reward)) > limit:
                 held.clear()
         if length == self._count:
@@ -229,9 +243,7 @@ class Episodes(Store):
             self._store(min(-(-sampled * self._window.length // _USES), self.buffer.capacity))
 
     def sample(self, count: int) -> Experience:
-        batch = self._draw(self.buffer, count)
-        weights: Tensor | tuple[()] = torch.ones(count, device=self._device) if self._config.priority_replay else ()
-        return batch._replace(batch_info=BatchInfo(batch.batch_info.env_ids - 1, batch.batch_info.positions, weights))
+        return self._as_recorded(self._draw(self.buffer, count))
 
     def _store(self, count: int) -> None:
         """Add the next steps. They have no rollout info or state, so they borrow one step's info, and zero state."""

@@ -73,7 +73,7 @@ class TrainingLoop:
             with without_regularizers(self.algorithm):
                 start = time.perf_counter()
                 with run.waiting():
-                    unroll, stats = self.collectors.collect() if self.collectors else self._collect()
+                    unroll, stats = self._collect()
                 if unroll := self._counted(unroll, stats):
                     run.is_updating, collected = True, time.perf_counter()
                     run.summary_due |= run.is_due(*summaries, run.iteration + 1)
@@ -172,8 +172,10 @@ class TrainingLoop:
 
     def _collect(self) -> tuple[Unroll | None, list[RolloutStats]]:
         algorithm, run, config = self.algorithm, self.run, self.run.config
-        if config.dataset:  # Every iteration gets the same unroll, whose length is 0.
+        if config.dataset or self.source.takes_no_steps:  # Each such iteration gets the same unroll, of length 0.
             return self.example, []
+        if self.collectors:
+            return self.collectors.collect()
         length, bootstrap = config.unroll_length, not algorithm.uses_replay()
         if bootstrap:  # Nothing keeps the steps of a warm-up, so they are one long unroll.
             missing = config.initial_collect_steps - run.env_steps

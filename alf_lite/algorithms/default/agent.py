@@ -61,12 +61,17 @@ class StepInfo(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """What the networks read of a ``[B]`` batch of steps."""
+    """What the networks read of a ``[B]`` batch of steps.
+
+    A subclass may give a ``preference``, which is added to each choice's value, and a ``guide`` for its actor.
+    """
 
     features: Tensor
     memory: Tensor | None
     tokens: list[Tensor]
     allowed: Tensor | None
+    preference: Tensor | None = None
+    guide: Any = None
 
 
 class AgentInfo(NamedTuple):
@@ -145,6 +150,7 @@ class DefaultAgent(Algorithm):
         parts = self.memory, self.noise, self.visits, self.returns
         self.rollout_state_spec = AgentState(*(part.state_spec if part else () for part in parts))
 
+        self.widths, self.target_entropy = fc_layer_params, target_entropy * actions.size
         sizes = self.encoder.size, fc_layer_params, self.memory.size if self.memory else 0
         self.critics = CategoricalCritics(2 if actions.size else 1, actions, *sizes, self.encoder.lists, num_atoms)
         if target_update_tau is None:
@@ -153,9 +159,8 @@ class DefaultAgent(Algorithm):
         self.add_optimizer(encoder_optimizer or Default.OPTIMIZER, [self.encoder], "critic")
         self.add_optimizer(Default.OPTIMIZER, [self.critics], "critic")
         if actions.size:
-            self.actor = GaussianActor(*sizes, actions.size)
+            self.actor: Any = self._new_actor()
             self.log_alpha = nn.Parameter(torch.tensor(math.log(initial_temperature)))
-            self.target_entropy = target_entropy * actions.size
             self.add_optimizer(Default.OPTIMIZER, [self.actor, self.log_alpha], "actor")
 
     def is_on_policy(self) -> bool:
@@ -165,10 +170,9 @@ class DefaultAgent(Algorithm):
         return ("replay",)
 
     def check_config(self, config: TrainerConfig) -> None:
-        if (goal := getattr(config.hindsight, "desired_goal_field", self._goal)) != self._goal:
-            raise UserError(f"hindsight replaces {goal!r}. Set {self.name}.desired_goal_field to that too.")
+        self._check_goal(config)
         if config.demonstrations:
-            raise UserError(f"{self.name} cannot learn from demonstrations. Use the conf 'sac', 'td3' or 'dqn'.")
+            raise UserError(f"{self.name} cannot learn from demonstrations. GuidedAgent can.")
 
     def get_initial_predict_state(self, batch_size: int) -> Nest:
         """A policy without memory has no state."""
@@ -189,10 +193,11 @@ class DefaultAgent(Algorithm):
         noise = self.noise.advanced(state.noise, epsilon, _HELD_AT_FIRST if is_early else _HELD)
         continuous, choices, deviates = None, None, torch.zeros_like(cell, dtype=torch.bool)
         if self.actions.size:
-            loc, scale = (0.0, _WARM_UP_NOISE) if is_early else self.actor(inputs.features, inputs.memory)
+            loc, scale = (0.0, _WARM_UP_NOISE) if is_early else self._gaussian(inputs)
             continuous = (loc + scale * noise.noise).tanh()
         if self.actions.entries:
-            best = best_allowed(self.critics.values(self._judged(self.critics, inputs, continuous)), inputs.allowed)
+            values = self.critics.values(self._judged(self.critics, inputs, continuous), inputs.preference)
+            best = best_allowed(values, inputs.allowed)
             choices = self.noise.choices(noise, best, inputs.allowed)
             deviates = (choices != best).any(1)
         info = StepInfo(memory, cell, deviates, sums)
@@ -215,28 +220,10 @@ class DefaultAgent(Algorithm):
 
     def train_sequence(self, experience: Experience, state: Nest) -> AgentInfo:
         info, inputs, projected = self._critics_info(experience, self.bootstrap_rows)
-        if not self.actions.size:
-            return info
-        half = (len(info.target) + 1) // 2  # The critics need the data more, so the actor takes half of the steps.
-        inputs = nest.map_structure(lambda leaf: leaf[:half].detach(), inputs)
-        continuous, entropy = self.actor.sample(inputs.features, inputs.memory)
-        judged = self.critics(projected[:, :half].detach(), continuous, inputs.tokens)
-        value = self.critics.mean(self.critics.of_the_best(judged, inputs.allowed)).amin(0)
-        return info._replace(policy_value=value, entropy=entropy)
+        return self._with_actor(info, inputs, projected) if self.actions.size else info
 
     def calc_loss(self, experience: Experience, train_info: AgentInfo) -> LossInfo:
-        logits, target, policy_value, entropy = train_info
-        shape = -1, experience.valid.shape[1]
-        surprise = -(target * logits.log_softmax(-1)).sum((0, 2)).view(shape)
-        value = self.critics.mean(logits[0].detach()).view(shape)
-        losses, extra = {"critic": surprise}, {"value": value * self.returns.scale}
-        if self.actions.size:
-            alpha, gap = self.log_alpha.detach().exp(), entropy.detach() - self.target_entropy
-            own = self.log_alpha * gap - policy_value - alpha * entropy
-            losses["actor"] = (len(target) / len(own) * nn.functional.pad(own, (0, len(target) - len(own)))).view(shape)
-            extra |= {"alpha": alpha, "entropy": entropy.detach().mean()}
-        errors = (target * self.critics.support).sum(-1).view(shape) - value
-        return LossInfo(losses, extra=extra, priority=sequence_priorities(experience, errors))
+        return self._losses(experience, train_info, self.target_entropy)
 
     def after_update(self, experience: Experience, train_info: AgentInfo) -> None:
         self.target_critics.soft_update()
@@ -265,11 +252,52 @@ class DefaultAgent(Algorithm):
     def set_extra_state(self, state: Tensor) -> None:
         self._need.load(state)
 
+    def _check_goal(self, config: TrainerConfig) -> None:
+        if (goal := getattr(config.hindsight, "desired_goal_field", self._goal)) != self._goal:
+            raise UserError(f"hindsight replaces {goal!r}. Set {self.name}.desired_goal_field to that too.")
+
+    def _new_actor(self) -> nn.Module:
+        return GaussianActor(self.encoder.size, self.widths, self.memory.size if self.memory else 0, self.actions.size)
+
+    def _gaussian(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        return self.actor(inputs.features, inputs.memory)
+
+    def _actor_step(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """The action that the actor is judged by, and its entropy."""
+        return self.actor.sample(inputs.features, inputs.memory)
+
+    def _next_step(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """The action that a target goes on with, and the returns that its atoms then stand for."""
+        continuous, entropy = self._actor_step(inputs)
+        return continuous, self.critics.support + self.log_alpha.exp() * entropy[:, None]
+
+    def _with_actor(self, info: AgentInfo, inputs: Inputs, projected: Tensor) -> AgentInfo:
+        half = (len(info.target) + 1) // 2  # The critics need the data more, so the actor takes half of the steps.
+        inputs = nest.map_structure(lambda leaf: leaf[:half].detach(), inputs)
+        continuous, entropy = self._actor_step(inputs)
+        judged = self.critics(projected[:, :half].detach(), continuous, inputs.tokens)
+        value = self.critics.mean(self.critics.of_the_best(judged, inputs.allowed, inputs.preference)).amin(0)
+        return info._replace(policy_value=value, entropy=entropy)
+
+    def _losses(self, experience: Experience, info: AgentInfo, target_entropy: Any) -> LossInfo:
+        logits, target, policy_value, entropy = info
+        shape = -1, experience.valid.shape[1]
+        surprise = -(target * logits.log_softmax(-1)).sum((0, 2)).view(shape)
+        value = self.critics.mean(logits[0].detach()).view(shape)
+        losses, extra = {"critic": surprise}, {"value": value * self.returns.scale}
+        if self.actions.size:
+            alpha, gap = self.log_alpha.detach().exp(), entropy.detach() - target_entropy
+            own = self.log_alpha * gap - policy_value - alpha * entropy
+            losses["actor"] = (len(target) / len(own) * nn.functional.pad(own, (0, len(target) - len(own)))).view(shape)
+            extra |= {"alpha": alpha, "entropy": entropy.detach().mean()}
+        errors = (target * self.critics.support).sum(-1).view(shape) - value
+        return LossInfo(losses, extra=extra, priority=sequence_priorities(experience, errors))
+
     def _policy_and_value(self, observation: Nest, memory: Any) -> tuple[Nest, Tensor]:
         inputs = self._inputs(observation, memory)
-        loc, scale = self.actor(inputs.features, inputs.memory) if self.actions.size else (None, None)
+        loc, scale = self._gaussian(inputs) if self.actions.size else (None, None)
         judged = self._judged(self.critics, inputs, None if loc is None else loc.tanh())
-        values = self.critics.values(judged) if self.actions.entries else None
+        values = self.critics.values(judged, inputs.preference) if self.actions.entries else None
         policy = self.actions.policy(observation, loc, scale, None if values is None else values / _CHOICE_TEMPERATURE)
         best = None if values is None else best_allowed(values, inputs.allowed)
         return policy, self.critics.mean(judged.of(best)).amin(0) * self.returns.scale
@@ -284,7 +312,8 @@ class DefaultAgent(Algorithm):
         if choices is not None and self.advantage_learning:
             with torch.no_grad():
                 values = self.critics.values(judged)
-                best = values.gather(2, best_allowed(values, inputs.allowed)[..., None])
+                ranked = values if inputs.preference is None else values + inputs.preference
+                best = values.gather(2, best_allowed(ranked, inputs.allowed)[..., None])
                 gap = (best - values.gather(2, choices[..., None])).sum(1).clamp(0, _LARGEST_GAP)
                 penalty = value_of(self.advantage_learning) * gap
         return AgentInfo(judged.of(choices), self._target(experience, n_step, penalty)), inputs, projected
@@ -304,12 +333,9 @@ class DefaultAgent(Algorithm):
         steps = returns.n_step_returns(reward, experience.discount, ends, gamma, n_step)
         reward, factor, row = (each[:length] for each in steps)
         inputs = self._inputs(*_flat(select_rows((experience.observation, info.memory), row)))
-        continuous, atoms = None, self.critics.support
-        if self.actions.size:
-            continuous, entropy = self.actor.sample(inputs.features, inputs.memory)
-            atoms = atoms + self.log_alpha.exp() * entropy[:, None]
+        continuous, atoms = self._next_step(inputs) if self.actions.size else (None, self.critics.support)
         judged = self._judged(self.target_critics.network, inputs, continuous)
-        chances = self.critics.of_the_best(judged, inputs.allowed).softmax(-1)
+        chances = self.critics.of_the_best(judged, inputs.allowed, inputs.preference).softmax(-1)
         means = (chances * self.critics.support).sum(-1, keepdim=True)
         lowest = torch.where(means[0] < means[-1], chances[0], chances[-1])
         atoms = reward.reshape(-1, 1) + factor.reshape(-1, 1) * atoms

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from alf_lite import nest
+from alf_lite.algorithms.default.agent import DefaultAgent
 from alf_lite.config.arguments import configurable
+from alf_lite.config.checking import is_packaged
 from alf_lite.config.choices import Choice
-from alf_lite.config.conf import Conf
+from alf_lite.config.conf import Conf, bindings_of
 from alf_lite.config.reading import Reference
 from alf_lite.config.trainer_config import TrainerConfig, num_collectors
 from alf_lite.environments.suites.pettingzoo_games import is_game_of_turns, is_parallel_game
@@ -20,11 +22,13 @@ from alf_lite.specs import TensorSpec, image_axes
 from alf_lite.transformers.frames import FrameShrinker, is_frame
 
 _ALGORITHM, _ENCODER = "TrainerConfig.algorithm_ctor", "DefaultAgent.encoder_ctor"
+_SOURCE = "TrainerConfig.batch_source"
 _MOST_STEPS, _MOST_BYTES = 1_000_000, 2 * 2**30
 # What replay keeps of a step besides its observation, roughly.
 _STEP_BYTES = 640
 _WARM_UP, _WARM_UP_SHARE = 5000, 0.05
 _MANY_NUMBERS, _FEWEST_UPDATES = 200, 25_000
+_OFFLINE_UPDATES, _FIRST_UPDATES = 30_000, 3000
 
 
 @configurable
@@ -36,7 +40,8 @@ def default_choices(config: TrainerConfig, conf: Conf, env: Any) -> list[Choice]
         env: the batch that the run trains on.
     """
     choices = [*_for_games(config, conf, env), *_for_the_learner(config, conf, env)]
-    return [each for each in choices if each.key == _ALGORITHM or conf.get(each.key, each) is each]
+    choices += _for_recorded_episodes(config, conf) if config.dataset or config.demonstrations else []
+    return [each for each in choices if each.key in (_ALGORITHM, _SOURCE) or conf.get(each.key, each) is each]
 
 
 def _for_games(config: TrainerConfig, conf: Conf, env: Any) -> Iterator[Choice]:
@@ -64,6 +69,28 @@ def _teams_in(env: Any) -> dict[str, str]:
     return {agent: f"as_{first.replace('.', '_')}" for agent, first in firsts.items()}
 
 
+def _for_recorded_episodes(config: TrainerConfig, conf: Conf) -> Iterator[Choice]:
+    if config.algorithm_ctor is DefaultAgent:
+        yield Choice(_ALGORITHM, Reference("@GuidedAgent"), "It starts as a copy of the recorded episodes.")
+    if config.dataset:
+        yield Choice(_SOURCE, "dataset", "It learns from the recorded episodes alone.")
+        yield Choice("TrainerConfig.num_updates_per_train_iter", 100, "An iteration takes no step, and only updates.")
+        yield Choice("TrainerConfig.summary_interval", 10, "There is a line of metrics for each 1,000 updates.")
+        limits = ("TrainerConfig.num_env_steps", "TrainerConfig.max_seconds")
+        if all(is_packaged(each) for each in bindings_of(conf) if each.key in limits):
+            yield Choice(
+                "TrainerConfig.num_iterations", _OFFLINE_UPDATES // 100, f"That is {_OFFLINE_UPDATES:,} updates."
+            )
+        return
+    yield Choice("TrainerConfig.demonstration_updates", _FIRST_UPDATES, "It learns the demonstrations before it acts.")
+    yield Choice("TrainerConfig.successful_return", "auto", "Episodes that are as good as theirs join them.")
+    yield Choice("TrainerConfig.demonstration_share", 0.5, "The two kinds fill half of each batch.")
+    reason = "The actor may stray further from them as the critics learn."
+    yield Choice("GuidedAgent.freedom", Reference("@freedom/LinearScheduler()"), reason)
+    yield Choice("freedom/LinearScheduler.progress_type", "percent", "That follows the run's progress.")
+    yield Choice("freedom/LinearScheduler.schedule", [(0.05, 0), (0.5, 1), (1, 4)], "It grows slowly at first.")
+
+
 def _for_the_learner(config: TrainerConfig, conf: Conf, env: Any) -> Iterator[Choice]:
     views = _views_in(env)
     observation, action = max(views, key=lambda view: _bytes_in(view[0]))
@@ -76,7 +103,7 @@ def _for_the_learner(config: TrainerConfig, conf: Conf, env: Any) -> Iterator[Ch
             yield Choice("FrameStacker.fields", frames if any(frames) else None, "These are the frames.")
         yield Choice("TrainerConfig.data_transformer_ctor", stages, "Frames are shrunk if they are large.")
         observation = FrameShrinker(observation).transformed_observation_spec
-    if _has_goals(env):
+    if not config.dataset and _has_goals(env):
         yield Choice("TrainerConfig.hindsight", Reference("@Hindsight()"), "The task has goals, and can judge others.")
     elif all(spec.is_continuous for spec in nest.flatten(action)) and _is_plain(observation):
         yield Choice("DefaultAgent.max_n_step", 12, "Steps are cheap to sample, so a long horizon gets long targets.")
@@ -85,6 +112,8 @@ def _for_the_learner(config: TrainerConfig, conf: Conf, env: Any) -> Iterator[Ch
     budget = min(config.num_env_steps or math.inf, config.num_iterations * width * length or math.inf)
     size, interval, reason = _pace_for(observation, action, budget)
     yield Choice("TrainerConfig.mini_batch_size", size, reason)
+    if config.dataset:
+        return
     reason = f"There is an update for every {f'{interval} steps' if interval > 1 else 'step'}."
     yield Choice("TrainerConfig.num_updates_per_train_iter", math.ceil(env.batch_size * length / interval), reason)
 
@@ -92,8 +121,9 @@ def _for_the_learner(config: TrainerConfig, conf: Conf, env: Any) -> Iterator[Ch
     steps = min(_MOST_STEPS, _MOST_BYTES // (_bytes_in(observation) + _STEP_BYTES))
     reason = f"Replay keeps the last {steps:,} steps: a million, or what fits in 2 GB."
     yield Choice("TrainerConfig.replay_buffer_length", max(steps // columns, 16), reason)
-    reason = f"The first {_WARM_UP:,} steps are random, or the first twentieth of a short run."
-    yield Choice("TrainerConfig.initial_collect_steps", int(min(_WARM_UP, _WARM_UP_SHARE * budget)), reason)
+    if not config.demonstrations:
+        reason = f"The first {_WARM_UP:,} steps are random, or the first twentieth of a short run."
+        yield Choice("TrainerConfig.initial_collect_steps", int(min(_WARM_UP, _WARM_UP_SHARE * budget)), reason)
 
 
 def _pace_for(observation: Nest, action: Nest, budget: float) -> tuple[int, int, str]:

@@ -1,5 +1,6 @@
 """``ReturnTracker``: what a run's own returns say about their scale, the horizon, and whether rewards have arrived."""
 
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 
 from alf_lite.data_structures import Experience, TimeStep
 from alf_lite.ops.losses import masked_mean
+from alf_lite.ops.returns import total_reward
 from alf_lite.specs import TensorSpec
 from alf_lite.system import learners
 from alf_lite.transformers.base import presence
@@ -70,6 +72,15 @@ class ReturnTracker(nn.Module):
         group = torch.where(is_first, (_GROUPS * torch.rand_like(group)).floor(), group)
         sums = _Sums(gamma * behind + reward, ahead + gamma**length * reward, total + reward, length + ~is_first, group)
         return torch.stack(sums, 1)
+
+    def sums_of(self, episode: Experience, gamma: float) -> Tensor:
+        """What ``forward`` would have returned along a whole ``[T, 1]`` episode."""
+        reward = total_reward(episode.reward)[:, 0]
+        behind = reward.new_tensor([*itertools.accumulate(reward.tolist(), lambda total, each: gamma * total + each)])
+        length = torch.arange(len(reward), device=reward.device).float()
+        ahead = (gamma ** (length - 1).clamp(min=0) * reward).cumsum(0)
+        group = (self.episodes % _GROUPS).float().expand_as(length)
+        return torch.stack(_Sums(behind, ahead, reward.cumsum(0), length, group), 1)[:, None]
 
     def observe(self, steps: Experience, sums: Tensor, gamma: Tensor | float) -> None:
         """Take in ``[T, B]`` collected steps and their sums, together with those of any other learners."""

@@ -1,0 +1,172 @@
+"""``GuidedAgent``: the default agent, which starts as a copy of recorded episodes and strays as far as they allow."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from alf_lite import nest
+from alf_lite.algorithms.default.agent import AgentInfo, DefaultAgent, Inputs
+from alf_lite.config.arguments import NonNegativeSchedule, Positive, Size, configurable
+from alf_lite.config.trainer_config import TrainerConfig
+from alf_lite.data_structures import Experience, LossInfo, Probe
+from alf_lite.errors import UserError
+from alf_lite.nest import Nest
+from alf_lite.networks.mixture import ActionMixture, Mixture
+from alf_lite.networks.stacked import StackedLinear, StackedMlp
+from alf_lite.ops.losses import masked_mean
+from alf_lite.optimizers.ownership import Default
+from alf_lite.schedules import value_of
+
+# The tanh must not start so flat that the actor cannot leave a bound.
+_EDGE = 0.99
+# In log chances below the likeliest choice's: how far the trusted ones lie, and how far any counts as lying.
+_TRUSTED, _MOST_DOUBT = 1.2, 4.0
+# What each of those takes off a choice's scaled return, to settle ties; and what an untrusted one loses.
+_PRICE_OF_DOUBT, _UNTRUSTED = 0.01, 100.0
+
+
+class GuidedInfo(NamedTuple):
+    """For each trained step: the mixture's loss on its action, and that action's deviation."""
+
+    agent: AgentInfo
+    surprise: Tensor
+    deviation: Any
+
+
+class Correction(nn.Module):
+    """What to add to the atanh of a proposed action. It starts near 0."""
+
+    def __init__(self, feature_size: int, widths: Sequence[int], action_size: int) -> None:
+        super().__init__()
+        self.body = StackedMlp(1, feature_size, widths, action_size=action_size)
+        self.output = StackedLinear(1, widths[-1], action_size, gain=0.01)
+
+    def forward(self, features: Tensor, proposed: Tensor) -> Tensor:
+        return self.output.forward(self.body.forward(self.body.project(features), proposed))[0]
+
+
+@configurable
+class GuidedAgent(DefaultAgent):
+    """A mixture learns the recorded actions, and an actor corrects its likeliest one to raise the critics' value.
+
+    An action's *deviation* is how much lower its log density is than that of the likeliest. The actor's mean deviation
+    is held to that of the recorded actions, by the weight that is the temperature in ``DefaultAgent``. So it copies a
+    precise controller, and improves on noisy data. A discrete action is the best of those that are about as likely as
+    the likeliest (Fujimoto et al., 2019). Other arguments are ``DefaultAgent``'s, apart from memory and entropy.
+
+    Args:
+        observation_spec, action_spec: the nests of specs of one observation and of one action.
+        freedom: the further deviation that is allowed, for each dimension of the action.
+        noise_scale: the standard deviation of the noise on a continuous action within ±1, in acting and in targets.
+        components: the number of Gaussians in the mixture.
+        initial_temperature: the weight of the deviation at the start.
+    """
+
+    def __init__(
+        self,
+        observation_spec: Nest,
+        action_spec: Nest,
+        freedom: NonNegativeSchedule = 0.0,
+        noise_scale: Positive = 0.15,
+        components: Size = 4,
+        initial_temperature: Positive = 0.1,
+        **kwargs: Any,
+    ) -> None:
+        for name in ("memory", "novelty"):
+            if kwargs.pop(name, False):
+                raise UserError(f"GuidedAgent cannot have {name}, since recorded steps lack what that is made of.")
+        own = {"memory": False, "novelty": 0.0, "initial_temperature": initial_temperature}
+        super().__init__(observation_spec, action_spec, **own, **kwargs)
+        self.freedom, self.noise_scale = freedom, noise_scale
+        self.mixture = ActionMixture(self.actions, self.encoder.size, self.widths, components)
+        self.add_optimizer(Default.OPTIMIZER, [self.mixture], "critic")
+
+    def batch_sources(self) -> Sequence[str]:
+        return "replay", "dataset"
+
+    def check_config(self, config: TrainerConfig) -> None:
+        self._check_goal(config)
+        if not (config.dataset or config.demonstrations):
+            raise UserError(f"{self.name} needs TrainerConfig.demonstrations or dataset. Without, use DefaultAgent.")
+
+    @torch.no_grad()
+    def observe_recorded(self, episodes: Iterable[Experience]) -> None:
+        for episode in episodes:
+            self.encoder.observe(episode)
+            self.returns.observe(episode, self.returns.sums_of(episode, float(self._gamma())), self._gamma())
+
+    def preprocess_experience(self, experience: Experience) -> Experience:
+        """A recorded choice need not be the best one, so it ends a target's real rewards as a random one does."""
+        info = experience.rollout_info
+        deviates = torch.where(_is_recorded(experience), bool(self.actions.entries), info.deviates)
+        return experience._replace(rollout_info=info._replace(deviates=deviates))
+
+    def probe_step(self, experience: Experience) -> Probe:
+        return super().probe_step(experience)._replace(temperature=None)
+
+    def train_sequence(self, experience: Experience, state: Nest) -> Any:
+        info, inputs, projected = self._critics_info(experience, self.bootstrap_rows)
+        actions = nest.map_structure(lambda leaf: leaf[: -self.bootstrap_rows].flatten(0, 1), experience.action)
+        (numbers, indices), mixture = self.actions.split(actions), inputs.guide
+        surprise: Any = 0 if indices is None else -mixture.log_chance(indices)
+        if numbers is None:
+            return GuidedInfo(info, surprise, ())
+        density = mixture.log_density(numbers)
+        deviation = (mixture.log_density(mixture.likeliest()) - density).detach()
+        return GuidedInfo(self._with_actor(info, inputs, projected), surprise - density, deviation)
+
+    def calc_loss(self, experience: Experience, train_info: Any) -> LossInfo:
+        """The mixture's loss is a part of the critics', so that it trains the encoders too."""
+        info, surprise, deviation = train_info
+        counts = (_is_recorded(experience) & experience.valid)[: -self.bootstrap_rows]
+        allowed = value_of(self.freedom) * self.actions.size
+        if self.actions.size:
+            allowed = allowed + masked_mean(deviation.view(counts.shape), counts).clamp(min=0)
+        loss_info = self._losses(experience, info, -allowed)
+        losses, extra = dict(loss_info.loss), dict(loss_info.extra)
+        losses["critic"] = losses["critic"] + surprise.view(counts.shape) * counts
+        extra["cloning_loss"] = masked_mean(surprise.detach().view(counts.shape), counts)
+        if self.actions.size:
+            extra |= {"deviation": -extra.pop("entropy"), "allowed_deviation": allowed}
+        return loss_info._replace(loss=losses, extra=extra)
+
+    def after_train_iter(self, experience: Experience, train_info: Nest = None) -> None:
+        if experience.valid.any():  # An iteration on recorded episodes alone has taken no step.
+            super().after_train_iter(experience, train_info)
+
+    def _new_actor(self) -> nn.Module:
+        return Correction(self.encoder.size, self.widths, self.actions.size)
+
+    def _inputs(self, observation: Nest, memory: Any) -> Inputs:
+        inputs = super()._inputs(observation, memory)
+        mixture, preference = self.mixture.forward(inputs.features), None
+        if self.actions.entries:
+            chances = mixture.log_chances.detach()
+            chances = chances if inputs.allowed is None else chances.masked_fill(~inputs.allowed, -torch.inf)
+            doubt = (chances.amax(2, keepdim=True) - chances).clamp(max=_MOST_DOUBT)
+            excess = doubt - value_of(self.freedom)
+            preference = -_PRICE_OF_DOUBT * excess.clamp(min=0) - _UNTRUSTED * (excess > _TRUSTED)
+        return inputs._replace(preference=preference, guide=mixture)
+
+    def _gaussian(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """Before the tanh, so the scale grows towards a bound to give the same noise after it."""
+        proposed = inputs.guide.likeliest().clamp(-_EDGE, _EDGE)
+        loc = proposed.atanh() + self.actor(inputs.features, proposed)
+        return loc, (self.noise_scale / (1 - loc.detach().tanh().square() + 1e-6)).clamp(max=1)
+
+    def _actor_step(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """The action without noise, and minus its deviation in the place of the entropy."""
+        mixture: Mixture = inputs.guide
+        action = self._gaussian(inputs)[0].tanh()
+        return action, mixture.log_density(action) - mixture.log_density(mixture.likeliest().clamp(-_EDGE, _EDGE))
+
+    def _next_step(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        loc, scale = self._gaussian(inputs)
+        return (loc + scale * torch.randn_like(loc)).tanh(), self.critics.support[None]
+
+
+def _is_recorded(experience: Experience) -> Tensor:
+    """``[B]``: the sequences of a dataset, of demonstrations, and of the run's successes."""
+    return experience.batch_info.env_ids < 0
