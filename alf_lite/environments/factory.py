@@ -29,10 +29,11 @@ _REWARDS = (
 # Gymnasium's wrappers, and those written after them or after Stable-Baselines3's, keep the statistics by these names.
 _FAULTS = {"obs_rms": _OBSERVATIONS, "return_rms": _REWARDS, "ret_rms": _REWARDS}
 # Vector entry points that are the same task as the single environment: whether each takes a seed per
-# environment, and the smallest batch on which it is the faster.
+# environment, the smallest batch on which it is the faster, and the env_kwargs that it takes.
 _NATIVE = {
-    "gymnasium.envs.classic_control.cartpole:CartPoleVectorEnv": (False, 8),
-    bullet.VECTOR_ENTRY_POINT: (True, 1),
+    "gymnasium.envs.classic_control.cartpole:CartPoleVectorEnv": (False, 8, set[str]()),
+    bullet.VECTOR_ENTRY_POINT: (True, 1, set[str]()),
+    bullet.MOTION_ENTRY_POINT: (True, 1, {"clip"}),
 }
 _NO_LIMIT = 2**31 - 1
 
@@ -67,10 +68,11 @@ class ShardFactory:
             games = console_games.AtariVectorEnv(self.spec, len(seeds), self.time_limit, self.render_mode, **kwargs[0])
             return VectorShard(games, seeds, self.info_keys, seed_each=True)
         entry_point = str(self.spec.vector_entry_point)
-        seed_each, smallest = _NATIVE.get(entry_point, (False, _NO_LIMIT))
-        if len(seeds) >= smallest and alike and not (kwargs[0] or self.render_mode):
+        seed_each, smallest, keywords = _NATIVE.get(entry_point, (False, _NO_LIMIT, set()))
+        if len(seeds) >= smallest and alike and kwargs[0].keys() <= keywords and not self.render_mode:
             limit = np.array([each or _NO_LIMIT for each in limits]) if any(caps) else self.time_limit or _NO_LIMIT
-            vector = load_env_creator(entry_point)(num_envs=len(seeds), max_episode_steps=limit, **self.spec.kwargs)
+            arguments = {**self.spec.kwargs, **kwargs[0], "num_envs": len(seeds), "max_episode_steps": limit}
+            vector = load_env_creator(entry_point)(**arguments)
             return VectorShard(vector, seeds, self.info_keys, seed_each)
         makers = [functools.partial(self.make_one, *each) for each in zip(kwargs, limits, strict=True)]
         return ListShard(makers, seeds, self.info_keys)
