@@ -71,6 +71,10 @@ class AlgStep(NamedTuple):
     info: Nest = ()
 
 
+#: In ``BatchInfo.env_ids``: a sequence of a dataset or of demonstrations, and one of the run's own successes.
+RECORDED, SUCCEEDED = -1, -2
+
+
 class BatchInfo(NamedTuple):
     """Where each of a replayed batch's ``[B]`` sequences starts, and how much it counts."""
 

@@ -80,10 +80,11 @@ _Found = tuple[str, str, dict[str, Any]] | None
 def _steps_too_large(run: History) -> _Found:
     kl, rate, change = run["vitals/kl"], run.highest("vitals/learning_rate"), run.highest("vitals/weight_change")
     jumps, dormant, exploration = kl[kl > 0.25], run.latest("vitals/dormant_units"), run.latest("vitals/exploration")
-    # With replay, a policy may jump without harm. A very narrow one has a large KL at any step.
+    # With replay or a dataset, a policy may jump without harm. A very narrow one has a large KL at any step.
     is_jumping = (
         len(jumps) >= max(2, len(kl) / 2)
         and not len(run["replay_ratio"])
+        and run["env_steps"].max() > 0
         and (change > 0.5 or exploration.min() > 0.05)
     )
     is_wrecked = rate >= 3e-3 and change > 3 and (len(jumps) >= 2 or dormant.min() > 0.45 or exploration.max() < 0.02)

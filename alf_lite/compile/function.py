@@ -119,6 +119,8 @@ class _Variant:
         """Whether the rest of the run repays the wait. The cache is ignored, so a seeded run always decides alike."""
         done = current.progress - self.progress
         calls_left = self.calls * (1 - current.progress) / done if done > 0 else 0
+        if not current.env_steps:  # Updates on demonstrations alone make no progress, but their number is known.
+            calls_left = max(calls_left, current.config.demonstration_updates - self.calls)
         return calls_left * self._as_run * _SAVED_AN_OPERATION > _WAIT + self._as_written * _WAIT_AN_OPERATION
 
     def start_running(self, runner: backends.Runner, arguments: int) -> None:

@@ -156,8 +156,9 @@ class Replay(Sampled):
             if not self._steps_added:
                 self.prepare(steps)
             self._steps_added += steps.valid.numel()
-            for store in filter(None, (self.shards, self.successes)):
-                store.add(steps, unroll.origins, unroll.lengths)
+            self.shards.add(steps, unroll.origins, unroll.lengths)
+            if self.successes:
+                self.successes.add(steps, unroll.origins, unroll.lengths)
         if (phase := (is_early, bool(self.successes and self.successes.buffer.is_ready))) != self._phase:
             self._phase = phase
             self._divide_batch()

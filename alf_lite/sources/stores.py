@@ -10,7 +10,7 @@ from torch import Tensor
 
 from alf_lite import nest
 from alf_lite.config.trainer_config import Paths, TrainerConfig, num_collectors
-from alf_lite.data_structures import BatchInfo, Experience, StepType
+from alf_lite.data_structures import RECORDED, BatchInfo, Experience, StepType
 from alf_lite.errors import UserError
 from alf_lite.ops import devices, tensors
 from alf_lite.ops.sequences import select_rows
@@ -69,11 +69,11 @@ class Store:
         batch = buffer.draw(count)
         return self._hindsight.relabel(batch, buffer, self._env, buffer.trained.start) if self._hindsight else batch
 
-    def _as_recorded(self, batch: Experience) -> Experience:
-        """A batch from a buffer of one column, with ``env_ids`` of -1 and a weight of 1."""
+    def _as_recorded(self, batch: Experience, kind: int) -> Experience:
+        """A batch from a buffer of one column, with that ``kind`` as its ``env_ids``, and a weight of 1."""
         env_ids, positions, _ = batch.batch_info
         weights: Any = torch.ones(len(env_ids), device=self._device) if self._config.priority_replay else ()
-        return batch._replace(batch_info=BatchInfo(env_ids - 1, positions, weights))
+        return batch._replace(batch_info=BatchInfo(env_ids + kind, positions, weights))
 
     def _kept(self, raw: Experience) -> Experience:
         raw = self._transformer.as_stored(raw)
@@ -243,7 +243,7 @@ class Episodes(Store):
             self._store(min(-(-sampled * self._window.length // _USES), self.buffer.capacity))
 
     def sample(self, count: int) -> Experience:
-        return self._as_recorded(self._draw(self.buffer, count))
+        return self._as_recorded(self._draw(self.buffer, count), RECORDED)
 
     def _store(self, count: int) -> None:
         """Add the next steps. They have no rollout info or state, so they borrow one step's info, and zero state."""

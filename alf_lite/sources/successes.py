@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from alf_lite.config.trainer_config import TrainerConfig
-from alf_lite.data_structures import Experience, StepType
+from alf_lite.data_structures import SUCCEEDED, Experience, StepType
 from alf_lite.ops import tensors
 from alf_lite.ops.returns import total_reward
 from alf_lite.ops.sequences import select_rows
@@ -82,7 +82,7 @@ class Successes(Store):
                 self.count += 1
 
     def sample(self, count: int) -> Experience:
-        return self._as_recorded(self._draw(self.buffer, count))
+        return self._as_recorded(self._draw(self.buffer, count), SUCCEEDED)
 
     def state_dict(self) -> dict[str, Any]:
         return {"buffer": self.buffer.state_dict(), "count": self.count}

@@ -1,12 +1,14 @@
 """What a run writes as it goes, apart from its checkpoints, and the lines of metrics with their evaluations."""
 
 import contextlib
+import copy
 import csv
 import errno
 import io
 import itertools
 import json
 import logging
+import math
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -40,6 +42,8 @@ _COUNTERS, _WRITTEN_BY_THE_LEARNER = ("iteration", "env_steps", "seconds"), ("lo
 
 _AT_THE_START = "# What this run chose from its environment's spaces and its budget.\n\n"
 _SINCE = "\n# What it has chosen from its own steps, up to its last checkpoint.\n\n"
+
+_FIRST_CHECK = 0.4
 
 _log = logging.getLogger(__name__)
 
@@ -166,6 +170,8 @@ class Reporter:
         self._evaluation: dict[str, Any] = {}
         self._evaluated_at = self._reported_evaluation_at = -1
         self._timeout = EpisodeTimeout("evaluation")
+        self._next_check, self._checked_at = _check_after(self._run.progress), -1
+        self._within_limits: tuple[int, dict[str, Any]] | None = None
 
     def next_line(self, interrupted: bool = False) -> dict[str, Any] | None:
         """The line that is due now, if one is. A run ends with an evaluated one, unless it was ``interrupted``."""
@@ -193,6 +199,8 @@ class Reporter:
         """The weights of an iteration are evaluated once. A signal ends that with no result."""
         if self._eval_env is not None and self._evaluated_at != self._run.iteration:
             results = self._evaluate()
+            if self._run.config.cost_limits and not self._run.signalled and self._goes_back():
+                results = self._evaluate()
             self._evaluation = {} if self._run.signalled else {f"eval_{name}": results[name] for name in results}
             self._evaluated_at = self._run.iteration
         return finite(self._evaluation)
@@ -200,11 +208,29 @@ class Reporter:
     @property
     def _is_evaluation_due(self) -> bool:
         run, intervals = self._run, (self._run.config.eval_interval, self._run.config.eval_interval_steps)
-        return self._eval_env is not None and (run.progress >= 1 or run.is_due(*intervals))
+        is_due = run.progress >= 1 or (run.config.evaluate and run.is_due(*intervals))
+        # A line is built after its evaluation, which has moved the next check on.
+        checks = run.config.cost_limits and (self._next_check <= run.progress or self._checked_at == run.iteration)
+        return self._eval_env is not None and bool(is_due or checks)
+
+    def _goes_back(self) -> bool:
+        """If its last weights may exceed ``cost_limits``, a run ends with the latest that were found within them."""
+        algorithm, run = self._loop.algorithm, self._run
+        penalty: Any = algorithm.data_transformer.stages[-1]
+        if penalty.is_held and run.progress >= _FIRST_CHECK:
+            self._within_limits = run.iteration, copy.deepcopy(algorithm.state_dict())
+        if penalty.is_held or run.progress < 1 or not self._within_limits:
+            return False
+        iteration, weights = self._within_limits
+        _log.warning("the last weights may exceed cost_limits, so the run ends with those of iteration %d.", iteration)
+        algorithm.load_state_dict(weights)
+        return True
 
     def _evaluate(self) -> dict[str, Any]:
         config, loop = self._run.config, self._loop
         self._timeout.long = max(LONG_EPISODE, 3 * int(loop.metrics.metrics["episode_length"].result()))
+        if self._next_check <= self._run.progress:
+            self._next_check, self._checked_at = _check_after(self._run.progress), self._run.iteration
         results = self._played(config.epsilon_greedy)
         for temperature in config.eval_temperatures:
             own = self._played(0.0, temperature)
@@ -219,6 +245,8 @@ class Reporter:
             played = run_episodes(env, algorithm, epsilon, count, gives_up=self._gives_up, temperature=temperature)
         for episode in played:
             metrics.record(episode)
+        if temperature is None and not self._run.signalled:
+            algorithm.data_transformer.observe_evaluation(played)
         return metrics.results()
 
     def _gives_up(self, steps: int) -> bool:
@@ -227,6 +255,11 @@ class Reporter:
         if is_over := self._timeout(steps):
             _log.warning("evaluation has cut an episode off after %d steps, and plays no further ones.", steps)
         return is_over or self._run.signalled
+
+
+def _check_after(progress: float) -> float:
+    """When a run with ``cost_limits`` next evaluates: at each twentieth, from the first check on."""
+    return max((math.floor(20 * progress) + 1) / 20, _FIRST_CHECK)
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from alf_lite.config.conf import Conf, refuse_missing
 from alf_lite.config.trainer_config import TrainerConfig, anchor_paths, num_collectors
 from alf_lite.environments.access import TrainingEnvironments
 from alf_lite.environments.create import create_environment, has_no_environment, make_environment
-from alf_lite.errors import UserError
+from alf_lite.errors import UserError, message_of
 from alf_lite.storage import run_folder
 from alf_lite.storage.checkpointer import Checkpointer
 from alf_lite.storage.rewinding import rewind
@@ -223,6 +223,11 @@ class RLTrainer:
             env = made(seed=train_seed, share=Share(learners.rank * count, learners.size * count))
             evaluates = config.evaluate and self.is_main
             self._eval_env = made(seed=eval_seed, batch_size=config.num_eval_envs) if evaluates else None
+            if config.cost_limits and self.is_main and not evaluates:
+                try:
+                    self._eval_env = made(seed=eval_seed, batch_size=min(config.num_eval_episodes, env.batch_size))
+                except UserError as error:
+                    _log.warning("cost_limits holds for training's episodes alone, since %s", message_of(error))
         if self._eval_env is not None:
             check_same_task(env, self._eval_env)
         self.env = TrainingEnvironments(env, bool(config.collectors))

@@ -54,6 +54,9 @@ class DataTransformer(nn.Module):
     def observe_episode(self, episode: Episode) -> None:
         """Take in each training episode as it ends."""
 
+    def observe_evaluation(self, episodes: Sequence[Episode]) -> None:
+        """Take in the episodes of an evaluation."""
+
     def describe_training(self) -> dict[str, float]:
         """Further numbers for each line of ``metrics.jsonl``."""
         return {}
@@ -98,6 +101,10 @@ class SequentialDataTransformer(DataTransformer):
     def observe_episode(self, episode: Episode) -> None:
         for stage in self._stages:
             stage.observe_episode(episode)
+
+    def observe_evaluation(self, episodes: Sequence[Episode]) -> None:
+        for stage in self._stages:
+            stage.observe_evaluation(episodes)
 
     def describe_training(self) -> dict[str, float]:
         return {name: value for stage in self._stages for name, value in stage.describe_training().items()}

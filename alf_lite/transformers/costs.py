@@ -1,7 +1,7 @@
 """``CostPenalty``: what ``TrainerConfig.cost_limits`` takes off each reward, and how that follows the episodes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,7 +30,8 @@ class CostPenalty(DataTransformer):
 
     At a multiplier of 1, where each starts, a usual cost cancels a usual reward. The control is of its logarithm, by
     the relative error of the episodes' mean cost, so no unit matters (after Stooke et al., 2020). It aims below the
-    limit by two standard errors of that mean.
+    limit by two standard errors of that mean. A policy without its noise may cost more, so the latest evaluation's
+    error counts where it is the larger.
 
     Args:
         observation_spec: the specs of the observation that it gets.
@@ -42,6 +43,7 @@ class CostPenalty(DataTransformer):
     weights: Tensor
     integrals: Tensor
     episodes: Tensor
+    evaluated: Tensor
     sizes: Tensor
     progress: Tensor
 
@@ -51,8 +53,9 @@ class CostPenalty(DataTransformer):
         self.register_buffer("limits", torch.tensor([*map(float, limits.values())]), persistent=False)
         self.register_buffer("weights", torch.zeros(count))
         self.register_buffer("integrals", torch.zeros(count))
-        # Fading sums over episodes of 1, the cost and its square.
+        # Sums of 1, the cost and its square: fading ones over training's episodes, and those of an evaluation.
         self.register_buffer("episodes", torch.zeros(3, count))
+        self.register_buffer("evaluated", torch.zeros(3, count))
         # Sums over all steps of 1 and the reward's size, and of each cost's size and square.
         self.register_buffer("sizes", torch.zeros(2, 1 + count))
         self.register_buffer("progress", torch.zeros(()))
@@ -64,31 +67,38 @@ class CostPenalty(DataTransformer):
         return steps._replace(reward=steps.reward - (self._costs(steps) * self.weights).sum(-1))
 
     def observe_episode(self, episode: Episode) -> None:
-        sums = [episode.info[sum_name(key)] for key in self.env_info_keys]
-        for key in (key for key, total in zip(self.env_info_keys, sums, strict=True) if not math.isfinite(total)):
-            raise UserError(
-                f"cost_limits names {key!r}, but an episode had no finite sum of that. Have the info of each step give "
-                "it as a number, which is 0 where there is no cost."
-            )
-        costs = self.limits.new_tensor(sums)
-        self.episodes += torch.stack([torch.ones_like(costs), costs, costs**2])
+        self.episodes += self._powers(episode)
+
+    def observe_evaluation(self, episodes: Sequence[Episode]) -> None:
+        self.evaluated.copy_(sum(map(self._powers, episodes), torch.zeros_like(self.evaluated)))
 
     def observe(self, experience: Experience) -> None:
         costs, counts = self._costs(experience).flatten(0, 1).abs(), ~experience.is_first().flatten()[:, None]
         rewards = experience.reward.reshape(-1, 1).abs() * counts
         found = torch.stack([torch.cat([counts, costs], 1), torch.cat([rewards, costs**2], 1)]).sum(1)
-        self.sizes += sum(learners.in_force.gather(found.cpu())).to(found.device)  # type: ignore[union-attr]
-        progress = context.current().progress
-        passed, errors = (progress - self.progress).clamp(min=0), self._errors()
-        errors = errors.clamp(min=0) if progress > _LAST_RELAXING else errors
+        shared = learners.in_force.gather((found.cpu(), self.evaluated.cpu()))  # Only the first learner evaluates.
+        self.sizes += torch.stack([each for each, _ in shared]).sum(0).to(found.device)
+        self.evaluated.copy_(shared[0][1])
+        progress, errors = context.current().progress, self._errors(self.episodes)
+        errors = errors.where(self.evaluated[0] == 0, errors.maximum(self._errors(self.evaluated)))
+        passed, integrated = (
+            (progress - self.progress).clamp(min=0),
+            errors.clamp(min=0 if progress > _LAST_RELAXING else -1),
+        )
         low, high = map(math.log, _MULTIPLIERS)
-        self.integrals.add_(_INTEGRAL_GAIN * passed * errors).clamp_(low, high)
+        self.integrals.add_(_INTEGRAL_GAIN * passed * integrated).clamp_(low, high)
         means = self.sizes[1] / self.sizes[0]
         usual = means.where(means > 0, 1)
-        multipliers = (self.integrals + _PROPORTIONAL_GAIN * self._errors()).exp()
+        multipliers = (self.integrals + _PROPORTIONAL_GAIN * errors).exp()
         self.weights.copy_(multipliers * usual[0] / usual[1:])
         self.episodes *= torch.maximum((-passed / _WINDOW).exp(), _FEWEST_EPISODES / self.episodes[0]).clamp(max=1)
         self.progress.fill_(progress)
+
+    @property
+    def is_held(self) -> bool:
+        """Whether the latest evaluation's means lie below the limits by two standard errors."""
+        mean, margin = _mean_and_margin(self.evaluated)
+        return bool((mean + margin <= self.limits).all())
 
     def describe_training(self) -> dict[str, float]:
         return {f"{key}_weight": weight for key, weight in zip(self.env_info_keys, self.weights.tolist(), strict=True)}
@@ -98,11 +108,25 @@ class CostPenalty(DataTransformer):
         costs = torch.stack([steps.env_info[key].float() for key in self.env_info_keys], -1)
         return torch.where(costs.isnan() | steps.is_first()[..., None], 0, costs)
 
-    def _errors(self) -> Tensor:
+    def _powers(self, episode: Episode) -> Tensor:
+        sums = [episode.info[sum_name(key)] for key in self.env_info_keys]
+        for key in (key for key, total in zip(self.env_info_keys, sums, strict=True) if not math.isfinite(total)):
+            raise UserError(
+                f"cost_limits names {key!r}, but an episode had no finite sum of that. Have the info of each step give "
+                "it as a number, which is 0 where there is no cost."
+            )
+        costs = self.limits.new_tensor(sums)
+        return torch.stack([torch.ones_like(costs), costs, costs**2])
+
+    def _errors(self, sums: Tensor) -> Tensor:
         """How far each mean lies above its aim, as a share of the limit. It is 0 until that cost has been seen."""
-        count, size = self.episodes[0].clamp(min=1), self.limits.abs()
-        mean, square = self.episodes[1:] / count
-        margin = _STANDARD_ERRORS * ((square - mean**2).clamp(min=0) / count).sqrt()
+        (mean, margin), size = _mean_and_margin(sums), self.limits.abs()
         aim = self.limits - margin.clamp(_LEAST_MARGIN * size, _MOST_MARGIN * size)
         errors = ((mean - aim) / size.clamp(min=1e-30)).clamp(*_ERRORS)
-        return errors * (self.episodes[0] > 0) * (self.sizes[0, 1:] > 0)
+        return errors * (sums[0] > 0) * (self.sizes[0, 1:] > 0)
+
+
+def _mean_and_margin(sums: Tensor) -> tuple[Tensor, Tensor]:
+    count = sums[0].clamp(min=1)
+    mean, square = sums[1:] / count
+    return mean, _STANDARD_ERRORS * ((square - mean**2).clamp(min=0) / count).sqrt()

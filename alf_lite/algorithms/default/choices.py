@@ -85,10 +85,6 @@ def _for_recorded_episodes(config: TrainerConfig, conf: Conf) -> Iterator[Choice
     yield Choice("TrainerConfig.demonstration_updates", _FIRST_UPDATES, "It learns the demonstrations before it acts.")
     yield Choice("TrainerConfig.successful_return", "auto", "Episodes that are as good as theirs join them.")
     yield Choice("TrainerConfig.demonstration_share", 0.5, "The two kinds fill half of each batch.")
-    reason = "The actor may stray further from them as the critics learn."
-    yield Choice("GuidedAgent.freedom", Reference("@freedom/LinearScheduler()"), reason)
-    yield Choice("freedom/LinearScheduler.progress_type", "percent", "That follows the run's progress.")
-    yield Choice("freedom/LinearScheduler.schedule", [(0.05, 0), (0.5, 1), (1, 4)], "It grows slowly at first.")
 
 
 def _for_the_learner(config: TrainerConfig, conf: Conf, env: Any) -> Iterator[Choice]:

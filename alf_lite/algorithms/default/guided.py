@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from alf_lite import nest
+from alf_lite import context, nest
 from alf_lite.algorithms.default.agent import AgentInfo, DefaultAgent, Inputs
+from alf_lite.algorithms.default.leeway import Leeway
 from alf_lite.config.arguments import NonNegativeSchedule, Positive, Size, configurable
 from alf_lite.config.trainer_config import TrainerConfig
-from alf_lite.data_structures import Experience, LossInfo, Probe
+from alf_lite.data_structures import RECORDED, Experience, LossInfo, Probe
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.networks.mixture import ActionMixture, Mixture
@@ -21,6 +22,8 @@ from alf_lite.schedules import value_of
 
 # The tanh must not start so flat that the actor cannot leave a bound.
 _EDGE = 0.99
+# The deviation that each dimension is always allowed, and the weight of a batch in the recorded actions' mean.
+_LEAST_DEVIATION, _AVERAGING = 0.01, 0.01
 # In log chances below the likeliest choice's: how far the trusted ones lie, and how far any counts as lying.
 _TRUSTED, _MOST_DOUBT = 1.2, 4.0
 # What each of those takes off a choice's scaled return, to settle ties; and what an untrusted one loses.
@@ -52,23 +55,27 @@ class GuidedAgent(DefaultAgent):
     """A mixture learns the recorded actions, and an actor corrects its likeliest one to raise the critics' value.
 
     An action's *deviation* is how much lower its log density is than that of the likeliest. The actor's mean deviation
-    is held to that of the recorded actions, by the weight that is the temperature in ``DefaultAgent``. So it copies a
-    precise controller, and improves on noisy data. A discrete action is the best of those that are about as likely as
-    the likeliest (Fujimoto et al., 2019). Other arguments are ``DefaultAgent``'s, apart from memory and entropy.
+    is held to a share of the recorded actions', by the weight that is the temperature in ``DefaultAgent``. So it copies
+    a precise controller, and improves on noisy data. In an environment, ``Leeway`` widens that.
+
+    A discrete action is the best of those that are about as likely as the likeliest (Fujimoto et al., 2019). Other
+    arguments are ``DefaultAgent``'s, apart from those of memory, novelty and entropy.
 
     Args:
         observation_spec, action_spec: the nests of specs of one observation and of one action.
-        freedom: the further deviation that is allowed, for each dimension of the action.
+        deviation_share: that share. A larger one trusts the critics more, and the data less.
         noise_scale: the standard deviation of the noise on a continuous action within ±1, in acting and in targets.
         components: the number of Gaussians in the mixture.
         initial_temperature: the weight of the deviation at the start.
     """
 
+    recorded_deviation: Tensor
+
     def __init__(
         self,
         observation_spec: Nest,
         action_spec: Nest,
-        freedom: NonNegativeSchedule = 0.0,
+        deviation_share: NonNegativeSchedule = 0.4,
         noise_scale: Positive = 0.15,
         components: Size = 4,
         initial_temperature: Positive = 0.1,
@@ -79,7 +86,8 @@ class GuidedAgent(DefaultAgent):
                 raise UserError(f"GuidedAgent cannot have {name}, since recorded steps lack what that is made of.")
         own = {"memory": False, "novelty": 0.0, "initial_temperature": initial_temperature}
         super().__init__(observation_spec, action_spec, **own, **kwargs)
-        self.freedom, self.noise_scale = freedom, noise_scale
+        self.deviation_share, self.noise_scale, self.leeway = deviation_share, noise_scale, Leeway()
+        self.register_buffer("recorded_deviation", torch.zeros(()))
         self.mixture = ActionMixture(self.actions, self.encoder.size, self.widths, components)
         self.add_optimizer(Default.OPTIMIZER, [self.mixture], "critic")
 
@@ -95,12 +103,13 @@ class GuidedAgent(DefaultAgent):
     def observe_recorded(self, episodes: Iterable[Experience]) -> None:
         for episode in episodes:
             self.encoder.observe(episode)
-            self.returns.observe(episode, self.returns.sums_of(episode, float(self._gamma())), self._gamma())
+            self.returns.observe_recorded(episode, self._gamma)
+        self.leeway.restart(self.returns)
 
     def preprocess_experience(self, experience: Experience) -> Experience:
         """A recorded choice need not be the best one, so it ends a target's real rewards as a random one does."""
         info = experience.rollout_info
-        deviates = torch.where(_is_recorded(experience), bool(self.actions.entries), info.deviates)
+        deviates = torch.where(experience.batch_info.env_ids == RECORDED, bool(self.actions.entries), info.deviates)
         return experience._replace(rollout_info=info._replace(deviates=deviates))
 
     def probe_step(self, experience: Experience) -> Probe:
@@ -118,12 +127,16 @@ class GuidedAgent(DefaultAgent):
         return GuidedInfo(self._with_actor(info, inputs, projected), surprise - density, deviation)
 
     def calc_loss(self, experience: Experience, train_info: Any) -> LossInfo:
-        """The mixture's loss is a part of the critics', so that it trains the encoders too."""
+        """The mixture's loss is a part of the critics', so that it trains the encoders too.
+
+        It leaves out the run's own successes. Their noise would spoil a precise copy.
+        """
         info, surprise, deviation = train_info
-        counts = (_is_recorded(experience) & experience.valid)[: -self.bootstrap_rows]
-        allowed = value_of(self.freedom) * self.actions.size
+        counts = ((experience.batch_info.env_ids == RECORDED) & experience.valid)[: -self.bootstrap_rows]
         if self.actions.size:
-            allowed = allowed + masked_mean(deviation.view(counts.shape), counts).clamp(min=0)
+            self.recorded_deviation.lerp_(masked_mean(deviation.view(counts.shape), counts).clamp(min=0), _AVERAGING)
+        allowed = value_of(self.deviation_share) * self.recorded_deviation + _LEAST_DEVIATION * self.actions.size
+        allowed = allowed * self.leeway.log_factor.exp()
         loss_info = self._losses(experience, info, -allowed)
         losses, extra = dict(loss_info.loss), dict(loss_info.extra)
         losses["critic"] = losses["critic"] + surprise.view(counts.shape) * counts
@@ -135,6 +148,7 @@ class GuidedAgent(DefaultAgent):
     def after_train_iter(self, experience: Experience, train_info: Nest = None) -> None:
         if experience.valid.any():  # An iteration on recorded episodes alone has taken no step.
             super().after_train_iter(experience, train_info)
+            self.leeway.follow(self.returns, context.current().env_steps)
 
     def _new_actor(self) -> nn.Module:
         return Correction(self.encoder.size, self.widths, self.actions.size)
@@ -146,7 +160,7 @@ class GuidedAgent(DefaultAgent):
             chances = mixture.log_chances.detach()
             chances = chances if inputs.allowed is None else chances.masked_fill(~inputs.allowed, -torch.inf)
             doubt = (chances.amax(2, keepdim=True) - chances).clamp(max=_MOST_DOUBT)
-            excess = doubt - value_of(self.freedom)
+            excess = doubt - self.leeway.log_factor
             preference = -_PRICE_OF_DOUBT * excess.clamp(min=0) - _UNTRUSTED * (excess > _TRUSTED)
         return inputs._replace(preference=preference, guide=mixture)
 
@@ -165,8 +179,3 @@ class GuidedAgent(DefaultAgent):
     def _next_step(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         loc, scale = self._gaussian(inputs)
         return (loc + scale * torch.randn_like(loc)).tanh(), self.critics.support[None]
-
-
-def _is_recorded(experience: Experience) -> Tensor:
-    """``[B]``: the sequences of a dataset, of demonstrations, and of the run's successes."""
-    return experience.batch_info.env_ids < 0

@@ -1,7 +1,8 @@
 """``ReturnTracker``: what a run's own returns say about their scale, the horizon, and whether rewards have arrived."""
 
 import itertools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ from alf_lite.transformers.base import presence
 _GROUPS, _RECENT = 8, 64
 #: The largest discounted return is scaled to this.
 SCALED_PEAK = 4.0
-_SHORTEST_HORIZON, USUAL_HORIZON = 20, 100
+_SHORTEST_HORIZON, USUAL_HORIZON, _LONGEST_RECORDED = 20, 100, 300
 _EVIDENCE_STEPS, _EVIDENCE_EPISODES = 10_000, 8
 
 
@@ -73,14 +74,19 @@ class ReturnTracker(nn.Module):
         sums = _Sums(gamma * behind + reward, ahead + gamma**length * reward, total + reward, length + ~is_first, group)
         return torch.stack(sums, 1)
 
-    def sums_of(self, episode: Experience, gamma: float) -> Tensor:
-        """What ``forward`` would have returned along a whole ``[T, 1]`` episode."""
-        reward = total_reward(episode.reward)[:, 0]
-        behind = reward.new_tensor([*itertools.accumulate(reward.tolist(), lambda total, each: gamma * total + each)])
+    def observe_recorded(self, episode: Experience, gamma: Callable[[], Any]) -> None:
+        """Take in a whole ``[T, 1]`` episode. One that terminates allows a horizon of up to 300 steps.
+
+        With no steps of its own, a policy can only foresee a failure from how the recorded ones came about.
+        """
+        reward, goes_on = total_reward(episode.reward)[:, 0], episode.discount[-1] > 0
+        self.horizon.clamp_(min=min(len(reward) - 1, USUAL_HORIZON if goes_on else _LONGEST_RECORDED))
+        factor = float(gamma())
+        behind = reward.new_tensor([*itertools.accumulate(reward.tolist(), lambda total, each: factor * total + each)])
         length = torch.arange(len(reward), device=reward.device).float()
-        ahead = (gamma ** (length - 1).clamp(min=0) * reward).cumsum(0)
-        group = (self.episodes % _GROUPS).float().expand_as(length)
-        return torch.stack(_Sums(behind, ahead, reward.cumsum(0), length, group), 1)[:, None]
+        sums = _Sums(behind, behind, behind, length, (self.episodes % _GROUPS).expand_as(length))
+        self._follow_peaks(sums, length > 0, episode.is_last()[:, 0] & goes_on, factor)
+        self.episodes.add_(1)
 
     def observe(self, steps: Experience, sums: Tensor, gamma: Tensor | float) -> None:
         """Take in ``[T, B]`` collected steps and their sums, together with those of any other learners."""
@@ -98,6 +104,8 @@ class ReturnTracker(nn.Module):
     def reason(self) -> str:
         """Why the horizon is what it is."""
         start = f"The horizon is {float(self.horizon):,.0f} steps"
+        if USUAL_HORIZON < self.horizon <= _LONGEST_RECORDED and self.horizon != 2 * USUAL_HORIZON:
+            return f"{start}: the length of the longest recorded episode that terminated, at most {_LONGEST_RECORDED}."
         if self.horizon > USUAL_HORIZON:
             return f"{start}. With a shorter one, the policy earned most of its reward early in its episodes."
         return f"{start}: the longest episode's length, kept within {_SHORTEST_HORIZON} and {USUAL_HORIZON}."

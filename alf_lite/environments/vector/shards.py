@@ -157,6 +157,9 @@ class Shard:
     def close(self) -> None:
         raise NotImplementedError
 
+    def _next_seed(self, index: int) -> int | None:
+        return self.starts.next_seed(index, not self._arrays.discount[index]) if self.starts else None
+
     def _reset(self, seeds: Sequence[int] | None) -> None:
         raise NotImplementedError
 
@@ -222,9 +225,7 @@ class ListShard(Shard):
     def _step(self, actions: Nest) -> None:
         for index, step_type in enumerate(self._arrays.step_type.tolist()):
             if step_type == StepType.LAST:
-                self._start_episode(
-                    index, self.starts and self.starts.next_seed(index, not self._arrays.discount[index])
-                )
+                self._start_episode(index, self._next_seed(index))
                 continue
             result = self._envs[index].step(self._assemble(actions, index))
             observation, reward, terminated, truncated, info = boundary.step_result(result)
@@ -283,7 +284,7 @@ class VectorShard(Shard):
         arrays = self._arrays
         starting = arrays.step_type == StepType.LAST if StepType.LAST in arrays.step_type.tolist() else None
         for index in starting.nonzero()[0].tolist() if self.starts and starting is not None else ():
-            if (seed := self.starts and self.starts.next_seed(index, not arrays.discount[index])) is not None:
+            if (seed := self._next_seed(index)) is not None:
                 self._env.seed_next_episode(index, seed)
         observation, reward, terminated, truncated, info = boundary.step_result(self._env.step(actions))
         terminated = boundary.flags(terminated, "terminated", arrays.discount.shape)
