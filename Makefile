@@ -5,7 +5,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
 DEMO_SECONDS ?= 90
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup test test-slow mutate lint docs demo scorecard benchmark benchmark-gpu test-mjlab benchmark-mjlab
+.PHONY: setup test test-slow mutate lint docs demo scorecard teaching benchmark benchmark-gpu test-mjlab benchmark-mjlab
 
 setup: $(VENV)/.installed
 
@@ -48,12 +48,15 @@ SCORECARD := .venv-scorecard/bin/python
 	$(SCORECARD) -m pip install --quiet --no-compile torch==2.13.0
 	$(SCORECARD) -m pip install --quiet --no-compile --editable '.[mujoco,goals]' seaborn tqdm requests pyparsing
 	$(SCORECARD) -m pip install --quiet --no-compile --no-deps box2d minigrid minatar popgym vizdoom shimmy \
-		dm-control dm-env dm-tree labmaze lxml wrapt attrs mazelib cython
+		dm-control dm-env dm-tree labmaze lxml wrapt attrs mazelib cython metaworld scipy imageio
 	$(SCORECARD) -c 'import alf_lite.api.training, torch.utils.tensorboard'
 	touch $@
 
 scorecard: .venv-scorecard/.installed
 	$(SCORECARD) -m benchmarks.scorecard $(ARGS)
+
+teaching: .venv-scorecard/.installed
+	$(SCORECARD) -m benchmarks.teaching $(ARGS)
 
 # Rejax needs an older gymnax and a JAX of its own.
 .venv-rejax/.installed:
