@@ -26,6 +26,8 @@ nav:
   - tutorial.md
   - Everyday use:
       - default-agent.md
+      - teaching.md
+      - motion.md
       - diagnosing.md
       - comparing.md
       - concepts.md
@@ -59,6 +61,7 @@ nav:
       - remote-environments.md
   - Background:
       - results.md
+      - teaching-results.md
       - migrating.md
       - architecture.md
       - contributing.md

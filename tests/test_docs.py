@@ -10,6 +10,7 @@ import griffe
 import pytest
 import torch
 
+import alf_lite
 from alf_lite import TensorSpec
 from alf_lite.bin import command
 from alf_lite.compile import purity
@@ -173,3 +174,13 @@ def test_the_extended_ppo_and_sac_keep_to_the_cost_limit_and_their_second_critic
         # A cost of 0.25 in every step, discounted by 0.8.
         assert policy.algorithm.cost_critic(inputs)[0].item() == pytest.approx(0.25 / (1 - 0.8), abs=0.25), name
     assert metrics_of("runs/ppo")[-1]["price"] > 0
+
+
+@pytest.mark.slow
+def test_the_cart_is_taught_as_written(monkeypatch):
+    monkeypatch.setattr("secrets.randbelow", lambda _: 0)
+    names = run_blocks(python_of("teaching"))
+    copied, careful = (alf_lite.evaluate(names[name], names["Pillar"], 20) for name in ("copy", "careful"))
+    assert names["shown"].mean == 1 and copied.mean >= 0.9 and names["result"].mean == 1
+    assert names["result"].lengths.mean() < 0.85 * names["shown"].lengths.mean() and Path("pillar.onnx").exists()
+    assert careful.mean == 1 and careful.sums["wear"].mean() <= 20

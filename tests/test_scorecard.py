@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from benchmarks import scorecard
+from benchmarks import scorecard, teaching
 from benchmarks.scorecard_tasks import Task
 
 
@@ -20,3 +20,8 @@ def test_a_run_is_kept_and_its_share_is_measured_from_random_play(monkeypatch, t
     assert random == pytest.approx(1 / 3, abs=0.1) and result["core_minutes"] > 0
     assert random + result["share"] * (0.9 - random) == pytest.approx(result["score"])
     assert "Of these 3 runs, 1 have been made" in scorecard.summary_of([task]) and "| …; " in scorecard.table_of([task])
+
+
+def test_the_tables_of_teaching_are_those_of_the_kept_results():
+    page = teaching.PAGE.read_text()
+    assert teaching.page_with_tables() == page and page.count("\n| task |") == len(teaching.tables())

@@ -200,6 +200,7 @@ def test_every_built_in_algorithm_has_a_case():
     # These need demonstrations, several agents or a search: see test_trajectories, test_multi_agent and test_search.
     apart = {"BehaviorCloningAlgorithm", "MultiAgentAlgorithm", "RandomAlgorithm", "SearchController"}
     apart |= {"SelfPlayAlgorithm"}  # See test_self_play.
+    apart |= {"GuidedAgent"}  # It needs recorded episodes: see test_guided_agent and test_guided_loss.
     apart |= {"EntropyTarget"}  # It is no algorithm: see test_entropy_target.
     apart |= {"HeldNoise", "MemoryTraces", "Novelty", "ReturnTracker", "default_choices", "history_gain", "repeat_gain"}
     covered = set().union(*(classes_in(each.ctor) for each in ALGORITHMS.values()))

@@ -180,7 +180,7 @@ def test_what_it_cannot_learn_from_is_refused():
     with pytest.raises(UserError, match="give an env"):
         alf_lite.train()
     with pytest.raises(UserError, match="cannot learn from demonstrations"):
-        train(Bandit, demonstrations="demos")
+        train(Bandit, demonstrations="demos", chooser=None)
 
 
 class Hidden(Recall):

@@ -65,3 +65,8 @@ def test_an_action_that_is_no_number_is_refused_and_earlier_episodes_stay():
     with pytest.raises(UserError, match=r"(?i)nan"):
         alf_lite.record(lambda seen: np.array([next(actions)]), "Pendulum-v1", "demos", 2, max_episode_steps=1)
     assert len([*Path("demos").iterdir()]) == 1
+
+
+def test_an_action_beyond_its_bounds_is_executed_and_saved_at_the_bound():
+    result = alf_lite.record(lambda seen: {"aim": [50.0], "gear": 0}, "tests.worlds:Mixed", "demos", 1)
+    assert np.load("demos/episode-000000.npz")["action.aim"].tolist() == [[20]] and result.mean == -9 / 5

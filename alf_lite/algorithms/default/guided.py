@@ -87,6 +87,7 @@ class GuidedAgent(DefaultAgent):
         own = {"memory": False, "novelty": 0.0, "initial_temperature": initial_temperature}
         super().__init__(observation_spec, action_spec, **own, **kwargs)
         self.deviation_share, self.noise_scale, self.leeway = deviation_share, noise_scale, Leeway()
+        self.returns.starts_from_recorded = True
         self.register_buffer("recorded_deviation", torch.zeros(()))
         self.mixture = ActionMixture(self.actions, self.encoder.size, self.widths, components)
         self.add_optimizer(Default.OPTIMIZER, [self.mixture], "critic")

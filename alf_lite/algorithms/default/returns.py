@@ -53,6 +53,7 @@ class ReturnTracker(nn.Module):
     worst: Tensor
     evidence: Tensor
     borrowed: Tensor
+    starts_from_recorded = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -104,8 +105,8 @@ class ReturnTracker(nn.Module):
     def reason(self) -> str:
         """Why the horizon is what it is."""
         start = f"The horizon is {float(self.horizon):,.0f} steps"
-        if USUAL_HORIZON < self.horizon <= _LONGEST_RECORDED and self.horizon != 2 * USUAL_HORIZON:
-            return f"{start}: the length of the longest recorded episode that terminated, at most {_LONGEST_RECORDED}."
+        if self.starts_from_recorded:
+            return f"{start}. It starts at the length of the longest recorded episode, within the limits for those."
         if self.horizon > USUAL_HORIZON:
             return f"{start}. With a shorter one, the policy earned most of its reward early in its episodes."
         return f"{start}: the longest episode's length, kept within {_SHORTEST_HORIZON} and {USUAL_HORIZON}."
