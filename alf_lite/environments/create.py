@@ -14,7 +14,7 @@ import torch
 from gymnasium.envs.registration import EnvSpec
 
 from alf_lite import nest
-from alf_lite.config.arguments import Count, Interval, Range, Share, Size, configurable, one_of
+from alf_lite.config.arguments import Count, Interval, Range, Size, configurable, one_of
 from alf_lite.config.trainer_config import LATEST_MODEL_VERSION, TrainerConfig
 from alf_lite.context import model_version_of
 from alf_lite.environments import boundary, resolve
@@ -58,7 +58,6 @@ def create_environment(
     action_bounds: Interval | None = None,
     model_version: Annotated[int, Range(1, LATEST_MODEL_VERSION)] = LATEST_MODEL_VERSION,
     padded_lengths: Mapping[str, Size] | None = None,
-    short_episode_retries: Share = 0.0,
 ) -> BatchedEnvironment:
     """A batch of Gymnasium environments.
 
@@ -91,8 +90,6 @@ def create_environment(
         padded_lengths: what the observation's lists, graphs and strings are padded to, by path, as in
             ``{"observation.jobs": 10}``. By default it is 16 items or nodes, and 64 edges or characters. Training
             doubles one that proves too short.
-        short_episode_retries: the chance that a short episode repeats the seed of one that terminated. It is for a task
-            that ends on failure, and whose starts are mostly easy.
     """
     seed = int(torch.randint(2**31, ())) if seed is None else seed
     copying.reseed_arrived(seed)
@@ -101,9 +98,7 @@ def create_environment(
     if inspect.unwrap(getattr(env_name, "func", env_name)) is inspect.unwrap(create_environment):
         return env_name(**{key: each for key, each in offers.items() if each is not None}, model_version=model_version)
     if batch_size:  # Evaluation and play see whole episodes.
-        lives_as_episodes, short_episode_share, short_episode_retries = False, 0.0, 0.0
-    if short_episode_retries and not short_episode_share:
-        raise UserError("short_episode_retries needs a short_episode_share.")
+        lives_as_episodes, short_episode_share = False, 0.0
     info_keys = [*dict.fromkeys([*info_keys, LIVES])] if lives_as_episodes else info_keys
     finished = functools.partial(_finished, not batch_size and model_version >= 3, lives_as_episodes)
     if servers := _servers(addresses, eval_addresses, batch_size, share):
@@ -130,7 +125,7 @@ def create_environment(
     if not isinstance(found, EnvSpec) or found.entry_point is None or console_games.is_atari(found):
         _refuse_short_episodes(short_episode_share, str(getattr(found, "id", found)))
     options = max_episode_steps, gym_env_wrappers, info_keys, render_mode, action_bounds, model_version
-    factory = ShardFactory(found, *options, short_episode_retries)
+    factory = ShardFactory(found, *options)
     if not isinstance(found, EnvSpec):
         refuse_options_of_one(f"{found} is a batch", gym_env_wrappers, max_episode_steps, len(kwargs) > 1)
         if not isinstance(found, gym.vector.VectorEnv):

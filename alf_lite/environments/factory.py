@@ -14,7 +14,6 @@ from alf_lite.environments.access import layers_of
 from alf_lite.environments.suites import bullet, console_games
 from alf_lite.environments.vector import autoreset
 from alf_lite.environments.vector.shards import ListShard, Shard, VectorShard
-from alf_lite.environments.vector.starts import FailedStarts
 from alf_lite.environments.wrappers import with_masks_from_infos
 from alf_lite.errors import UserError
 from alf_lite.system import copying
@@ -50,21 +49,16 @@ class ShardFactory:
     render_mode: str | None
     action_bounds: tuple[float, float] | None
     model_version: int
-    retries: float = 0.0
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         resolve.import_entry_point(self.spec)
 
     def make_shard(self, kwargs: Sequence[Kwargs], seeds: Sequence[int], caps: Sequence[int | None]) -> Shard:
-        """Where an environment has a cap, its time limit is at most that, and it may retry starts that have failed."""
-        shard = self._new_shard(kwargs, seeds, caps)
-        if self.retries:
-            shard.starts = FailedStarts({index for index, cap in enumerate(caps) if cap}, self.retries, seeds[0])
-        return shard
+        """A native vector environment where that changes nothing but the speed, else a list.
 
-    def _new_shard(self, kwargs: Sequence[Kwargs], seeds: Sequence[int], caps: Sequence[int | None]) -> Shard:
-        """A native vector environment where that changes nothing but the speed, else a list."""
+        Where an environment has a cap, its time limit is at most that.
+        """
         copying.reseed_arrived(seeds[0])
         limits = [min(self.time_limit or _NO_LIMIT, cap) if cap else self.time_limit for cap in caps]
         alike = not (self.wrappers or self.action_bounds) and all(each is kwargs[0] for each in kwargs)
@@ -75,8 +69,7 @@ class ShardFactory:
             return VectorShard(games, seeds, self.info_keys, seed_each=True)
         entry_point = str(self.spec.vector_entry_point)
         seed_each, smallest, keywords = _NATIVE.get(entry_point, (False, _NO_LIMIT, set()))
-        is_native = alike and kwargs[0].keys() <= keywords and not self.render_mode and (seed_each or not self.retries)
-        if len(seeds) >= smallest and is_native:
+        if len(seeds) >= smallest and alike and kwargs[0].keys() <= keywords and not self.render_mode:
             limit = np.array([each or _NO_LIMIT for each in limits]) if any(caps) else self.time_limit or _NO_LIMIT
             arguments = {**self.spec.kwargs, **kwargs[0], "num_envs": len(seeds), "max_episode_steps": limit}
             vector = load_env_creator(entry_point)(**arguments)

@@ -195,27 +195,3 @@ def test_a_repeated_action_sums_its_rewards_and_stops_with_the_episode():
     env.reset()
     steps = [env.step(torch.zeros(1, dtype=torch.int64)) for _ in range(3)]
     assert [(each.reward.item(), each.step_type.item()) for each in steps] == [(2, 1), (2, 1), (1, 2)]
-
-
-class SomeHardStarts(gym.Env):
-    """One start in ten ends at once."""
-
-    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.start = self.np_random.random(1, np.float32)
-        return self.start, {}
-
-    def step(self, action):
-        return self.start, 0.0, bool(self.start < 0.1), False, {}
-
-
-def test_short_episodes_retry_the_starts_that_failed_and_the_others_do_not():
-    options = {"short_episode_share": 0.5, "short_episode_steps": 1, "short_episode_retries": 0.5}
-    env = create_environment(SomeHardStarts, 2, max_episode_steps=1, seed=0, **options)
-    starts = torch.stack([env.step(torch.zeros(2).long()).observation[:, 0] for _ in range(800)][::2])
-    assert (starts < 0.1).float().mean(0).tolist() == pytest.approx([0.1, 0.55], abs=0.07)
-    assert len(starts[:, 0].unique()) == 400 and len(starts[:, 1][starts[:, 1] < 0.1].unique()) < 40
-    with pytest.raises(UserError, match="needs a short_episode_share"):
-        create_environment(SomeHardStarts, 2, short_episode_retries=0.5)

@@ -18,7 +18,6 @@ from alf_lite.environments import boundary
 from alf_lite.environments.access import Request, layers_of
 from alf_lite.environments.spaces import Leaf, RoundingCheck, assembler, leaves_of
 from alf_lite.environments.vector import autoreset
-from alf_lite.environments.vector.starts import FailedStarts
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.padding import padded
@@ -95,9 +94,6 @@ def shared_step(description: Description, descriptor: int, batch_size: int) -> T
 class Shard:
     """Steps its environments with next-step reset: the call after LAST returns FIRST."""
 
-    #: If this is set, it chooses the seeds of some episodes.
-    starts: FailedStarts | None = None
-
     def __init__(self, description: Description, seeds: Sequence[int]) -> None:
         self.description = description
         self._seeds: Sequence[int] | None = seeds
@@ -156,9 +152,6 @@ class Shard:
 
     def close(self) -> None:
         raise NotImplementedError
-
-    def _next_seed(self, index: int) -> int | None:
-        return self.starts.next_seed(index, not self._arrays.discount[index]) if self.starts else None
 
     def _reset(self, seeds: Sequence[int] | None) -> None:
         raise NotImplementedError
@@ -225,7 +218,7 @@ class ListShard(Shard):
     def _step(self, actions: Nest) -> None:
         for index, step_type in enumerate(self._arrays.step_type.tolist()):
             if step_type == StepType.LAST:
-                self._start_episode(index, self._next_seed(index))
+                self._start_episode(index, None)
                 continue
             result = self._envs[index].step(self._assemble(actions, index))
             observation, reward, terminated, truncated, info = boundary.step_result(result)
@@ -283,9 +276,6 @@ class VectorShard(Shard):
     def _step(self, actions: Nest) -> None:
         arrays = self._arrays
         starting = arrays.step_type == StepType.LAST if StepType.LAST in arrays.step_type.tolist() else None
-        for index in starting.nonzero()[0].tolist() if self.starts and starting is not None else ():
-            if (seed := self._next_seed(index)) is not None:
-                self._env.seed_next_episode(index, seed)
         observation, reward, terminated, truncated, info = boundary.step_result(self._env.step(actions))
         terminated = boundary.flags(terminated, "terminated", arrays.discount.shape)
         arrays.step_type[:] = terminated | boundary.flags(truncated, "truncated", terminated.shape)

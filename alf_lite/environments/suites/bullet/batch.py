@@ -28,14 +28,11 @@ class RobotBatch(gym.vector.VectorEnv[Any, Any, Any]):
 
     def reset(self, *, seed: int | Sequence[int] | None = None, options: Any = None) -> tuple[np.ndarray, Info]:
         if seed is not None:
-            for index, own in enumerate(range(seed, seed + self.num_envs) if isinstance(seed, int) else seed):
-                self.seed_next_episode(index, own)
+            seeds = range(seed, seed + self.num_envs) if isinstance(seed, int) else seed
+            self._generators = [np.random.default_rng(each) for each in seeds]
         self._ended[:] = True
         observation, *_, info = self.step(np.zeros(self.action_space.shape or (), np.float32))
         return observation, info
-
-    def seed_next_episode(self, index: int, seed: int) -> None:
-        self._generators[index] = np.random.default_rng(seed)
 
     def scene(self) -> tuple[list[Capsule], np.ndarray]:
         """What to draw of the first robot, and the point to look at."""
