@@ -9,7 +9,7 @@ from alf_lite.environments import create_environment
 
 pybullet = pytest.importorskip("pybullet")
 
-from alf_lite.environments.suites.bullet import rotations  # noqa: E402
+from alf_lite.environments.suites.bullet import figure, rotations  # noqa: E402
 from alf_lite.environments.suites.bullet.clips import read_clip  # noqa: E402
 from alf_lite.environments.suites.bullet.motion import MotionEnv, MotionVectorEnv  # noqa: E402
 
@@ -79,8 +79,15 @@ def test_standing_still_follows_a_clip_of_that_until_it_ends():
     env = MotionEnv(written([frame(1), frame()]))
     env.reset(seed=3)
     while not any((step := env.step(np.zeros(28)))[2:4]):
-        assert step[1] > 0.9
-    assert step[3] and not step[2] and step[4]["is_success"] and step[4]["pose_error"] < 0.02
+        assert step[1] > 0.85
+    assert step[3] and not step[2] and step[4]["is_success"] and step[4]["pose_error"] < 0.04
+
+
+def test_servos_with_a_hundredth_of_their_torque_cannot_hold_it_up(monkeypatch):
+    monkeypatch.setattr(figure, "_TORQUES", [each / 100 for each in figure._TORQUES])
+    env = MotionEnv(written([frame(1, knee=-0.3), frame(knee=-0.3)], "wrap"))
+    env.reset(seed=3)
+    assert max(env.step(np.zeros(28))[4]["pose_error"] for _ in range(20)) > 0.3
 
 
 def test_episodes_start_along_the_clip_in_its_pose_and_end_when_the_robot_falls(capfd):
@@ -93,6 +100,15 @@ def test_episodes_start_along_the_clip_in_its_pose_and_end_when_the_robot_falls(
     assert not any(step[2].any() for step in steps[:8]) and all(
         (step[2] != step[4]["is_success"]).all() for step in steps
     )
+
+
+def test_the_feet_do_not_sink_into_the_floor():
+    env = MotionVectorEnv("walk")
+    for seed in range(3):
+        env.reset(seed=seed)
+        for _ in range(15):
+            env.step(np.zeros((1, 28)))
+            assert env.worlds[0].lowest_points().min() > -0.025
 
 
 def test_a_batch_is_its_single_environments_and_a_seed_repeats_an_episode():

@@ -11,14 +11,13 @@ from alf_lite.environments.suites.bullet.camera import Capsule
 from alf_lite.environments.suites.bullet.clips import IS_HINGE, Clip
 from alf_lite.environments.suites.bullet.world import muted, pybullet, pybullet_data
 
-STEP_SECONDS, _SUBSTEPS = 1 / 30, 4
+STEP_SECONDS, _SUBSTEPS = 1 / 30, 8
 #: The links that the joints move, in a clip's order; and the feet and hands.
 JOINTS, FEET, HANDS = [1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13], [5, 11], [8, 14]
 LINKS = range(15)
-# DeepMimic's limits, in newton metres.
-_TORQUES = [200, 50, *[200, 150, 90, 100, 60] * 2]
-# A servo tries to undo a fifth of its error in a substep. Bullet divides a ball joint's gain by five.
-_GAINS = {"positionGains": np.where(IS_HINGE, 0.2, 1.0).tolist(), "velocityGains": [1.0] * len(JOINTS)}
+# DeepMimic's limits in newton metres, and its gains. Stable PD control (Tan et al., 2011) bears those at long substeps.
+_TORQUES, _STIFFNESS = [200, 50, *[200, 150, 90, 100, 60] * 2], [1000, 100, *[500, 500, 400, 400, 300] * 2]
+_GAINS = {"positionGains": _STIFFNESS, "velocityGains": [each / 10 for each in _STIFFNESS]}
 
 
 class Figure:
@@ -34,8 +33,9 @@ class Figure:
             deterministicOverlappingPairs=1,
             physicsClientId=client,
         )
-        plane = pybullet.createCollisionShape(pybullet.GEOM_PLANE, physicsClientId=client)
-        self._floor = pybullet.createMultiBody(0, plane, physicsClientId=client)
+        # A plane finds a foot's corners one substep at a time, and so lets it sink in.
+        slab = pybullet.createCollisionShape(pybullet.GEOM_BOX, halfExtents=[500, 500, 1], physicsClientId=client)
+        self._floor = pybullet.createMultiBody(0, slab, basePosition=[0, 0, -1], physicsClientId=client)
         pybullet.changeDynamics(self._floor, -1, lateralFriction=1.0, physicsClientId=client)
         path = os.path.join(pybullet_data.getDataPath(), "humanoid", "humanoid.urdf")
         options = {"globalScaling": 0.25, "flags": pybullet.URDF_MAINTAIN_LINK_ORDER, "physicsClientId": client}
@@ -46,6 +46,12 @@ class Figure:
                 self._body, link, lateralFriction=0.9, linearDamping=0, angularDamping=0, physicsClientId=client
             )
         self._forces = [[torque] * (1 if hinge else 3) for torque, hinge in zip(_TORQUES, IS_HINGE, strict=True)]
+        # Bullet gives every joint a braking motor; a force of 0 frees it.
+        still = for_bullet(np.tile([0, 0, 0, 1.0], (1, len(JOINTS), 1)))[0]
+        free = [[0.0] * len(each) for each in self._forces]
+        pybullet.setJointMotorControlMultiDofArray(
+            self._body, JOINTS, pybullet.POSITION_CONTROL, still, free, free, physicsClientId=client
+        )
         self._start = pybullet.saveState(client)
 
     def place(self, clip: Clip, time: int, shift: Any = 0.0, jolt: Any = 0.0) -> None:
@@ -60,10 +66,9 @@ class Figure:
     def step(self, positions: Sequence[Any], speeds: Sequence[Any]) -> list[int]:
         """Drive the joints towards those for one step. Returns the links that then touch the floor."""
         body, client = self._body, self._client
-        pybullet.setJointMotorControlMultiDofArray(
-            body, JOINTS, pybullet.POSITION_CONTROL, positions, speeds, self._forces, **_GAINS, physicsClientId=client
-        )
+        settings = body, JOINTS, pybullet.STABLE_PD_CONTROL, positions, speeds, self._forces
         for _ in range(_SUBSTEPS):
+            pybullet.setJointMotorControlMultiDofArray(*settings, **_GAINS, physicsClientId=client)
             pybullet.stepSimulation(client)
         return [point[3] for point in pybullet.getContactPoints(body, self._floor, -2, -2, client) if point[9] > 0]
 
