@@ -177,6 +177,7 @@ def test_the_extended_ppo_and_sac_keep_to_the_cost_limit_and_their_second_critic
 
 
 @pytest.mark.slow
+@pytest.mark.compiles
 def test_the_cart_is_taught_as_written(monkeypatch):
     monkeypatch.setattr("secrets.randbelow", lambda _: 0)
     names = run_blocks(python_of("teaching"))

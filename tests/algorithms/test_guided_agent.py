@@ -67,6 +67,7 @@ def test_it_acts_as_shown_from_its_first_step_resumes_and_keeps_its_successes():
 
 
 @pytest.mark.slow
+@pytest.mark.compiles
 def test_it_leaves_a_poor_teacher_behind_when_compiled():
     alf_lite.record(lambda seen: {"aim": [15.5], "gear": 0}, Mixed, "demos", 10)
     policy = train(env=Mixed, demonstrations="demos", demonstration_updates=200, num_env_steps=4000, compile=True)

@@ -124,12 +124,12 @@ def test_the_whole_loss(action_spec, monkeypatch):
 
 def test_the_leeway_waits_for_a_baseline_then_grows_and_is_halved_by_worse_episodes():
     leeway, returns, factors = Leeway(), ReturnTracker(), []
-    for index, mean in enumerate([4, 5, 6, 5, 4.9, 7, 4.7, 0, 0]):
+    for index, mean in enumerate([4, 5, 6, 5, 4.9, 7, 4.7, 0, 0, 4.1]):
         returns.episodes += 24
         returns.recent[:24] = mean + torch.tensor([-1.0, 1.0] * 12)  # The standard error is 0.21.
         leeway.follow(returns, 100 * index), leeway.follow(returns, 100 * index)
         factors.append(leeway.log_factor.exp().item())
-    assert factors == pytest.approx([1, 1, 1, 1.5, 2.25, 3.375, 1.6875, 1, 1])
+    assert factors == pytest.approx([1, 1, 1, 1.5, 2.25, 3.375, 1.6875, 1, 1, 1.5])
 
 
 @pytest.mark.parametrize(("length", "discount", "horizon"), [(5, 0, 20), (150, 1, 100), (150, 0, 150), (900, 0, 300)])

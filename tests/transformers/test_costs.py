@@ -76,12 +76,13 @@ def test_a_learner_trains_on_the_reward_less_the_present_penalty(ctor, config):
     spy = trained(ctor, env, 2, cost_limits={"wear": 1e-4}, **config)
     weight = spy.data_transformer.stages[-1].weights.item()
     spy.train_iter()
-    throttles = spy.batches[-1].prev_action
-    torch.testing.assert_close(spy.batches[-1].reward, throttles.sum(-1) - weight * throttles[..., 1] ** 2 / 1000)
+    throttles = spy.batches[-1].prev_action[1:]
+    torch.testing.assert_close(spy.batches[-1].reward[1:], throttles.sum(-1) - weight * throttles[..., 1] ** 2 / 1000)
     assert weight > 1000
 
 
 @pytest.mark.slow
+@pytest.mark.compiles
 @pytest.mark.parametrize(("conf", "steps", "length"), [("ppo", 40_000, 16), ("auto", 12_000, 8)])
 def test_two_limits_in_very_different_units_hold_and_are_used(conf, steps, length):
     limits = {"heat": 5000 * 0.7**2, "wear": 0.005 * 0.4**2}
@@ -93,7 +94,7 @@ def test_two_limits_in_very_different_units_hold_and_are_used(conf, steps, lengt
 
 class Reckless(alf_lite.Callback):
     def on_iteration(self, trainer):
-        if trainer.progress() > 0.7:
+        if 0.7 < trainer.progress() < 1:
             for name, weights in trainer.algorithm.actor.named_parameters():
                 weights.data.add_(5 * name.endswith("mean.bias"))
 

@@ -14,10 +14,10 @@ _GROWTH, _SHRINKING, _MOST = math.log(1.5), math.log(0.5), math.log(400)
 
 
 class Leeway(nn.Module):
-    """``log_factor`` starts at 0, and stays there for three rounds of episodes, whose mean return is the baseline.
+    """``log_factor`` starts at 0. The baseline is the mean return of the rounds of episodes that are played there.
 
-    After each later round the factor grows by half. If that round was over a standard error below the baseline, it is
-    halved instead.
+    From the fourth round on, the factor grows by half after each. If that round was over a standard error below the
+    baseline, it is halved instead.
     """
 
     log_factor: Tensor
@@ -28,7 +28,7 @@ class Leeway(nn.Module):
         super().__init__()
         self.register_buffer("log_factor", torch.zeros(()))
         self.register_buffer("baseline", torch.zeros(()))
-        # The rounds so far, and the episodes and steps at the end of the last.
+        # The rounds in the baseline, and the episodes and steps at the end of the last.
         self.register_buffer("counts", torch.zeros(3, dtype=torch.int64))
 
     def restart(self, returns: ReturnTracker) -> None:
@@ -42,9 +42,9 @@ class Leeway(nn.Module):
         if new < (_SHORT_ROUND if env_steps - steps >= _ROUND_STEPS else _ROUND):
             return
         latest = returns.recent[:new]
-        if rounds < _FIRST_ROUNDS:
+        if is_at_the_start := not self.log_factor:  # Otherwise a few lucky episodes could hold it there for good.
             self.baseline.lerp_(latest.mean(), 1 / (rounds + 1))
-        else:
+        if rounds >= _FIRST_ROUNDS:
             is_worse = latest.mean() + latest.std() / len(latest) ** 0.5 < self.baseline - 1e-6 * self.baseline.abs()
             self.log_factor.add_(torch.where(is_worse, _SHRINKING, _GROWTH)).clamp_(0, _MOST)
-        self.counts.copy_(torch.tensor([rounds + 1, episodes + new, env_steps]))
+        self.counts.copy_(torch.tensor([rounds + is_at_the_start, episodes + new, env_steps]))
