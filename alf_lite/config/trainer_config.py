@@ -143,7 +143,7 @@ class TrainerConfig(_KnowsWhatWasGiven):
         summary_interval_steps, eval_interval_steps, checkpoint_interval_steps: those intervals in environment steps,
             so that algorithms line up. Each takes the place of the one in iterations, unless it is 0.
         cost_limits: for each of these keys of ``info``, the most that its sum over an episode may be on average.
-        demonstration_updates: the updates on the demonstrations alone, before the first step is taken.
+        demonstration_updates: the updates on the demonstrations alone, before the first step. Their iterations count.
         successful_return: the run's own episodes with at least this return join the demonstrations, and fill half of
             their share of a batch. ``'auto'`` is the median of the demonstrations' returns.
         success_share: the room for those episodes, as a share of all the steps that replay keeps. It is extra.

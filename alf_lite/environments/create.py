@@ -1,6 +1,7 @@
 """``create_environment``: from an id to a batch of environments, shared among processes."""
 
 import collections
+import copy
 import functools
 import inspect
 import itertools
@@ -162,7 +163,8 @@ def make_environment(config: TrainerConfig, **options: Any) -> Any:
     """A run's batch. ``config.environment_ctor``, if it is set, takes the place of the conf's ``env_name``."""
     named = {} if config.environment_ctor is None else {"env_name": config.environment_ctor}
     if config.cost_limits:
-        bound = gin.get_bindings(create_environment).get("info_keys", ())
+        bound = gin.get_bindings(create_environment, resolve_references=False).get("info_keys", ())
+        bound = copy.deepcopy(bound)  # To gin, a deep copy of a reference is what it refers to.
         named["info_keys"] = [*dict.fromkeys([*bound, *config.cost_limits])]
     return create_environment(**named, **options, model_version=model_version_of(config))
 
