@@ -19,7 +19,7 @@ from alf_lite.flattening import Build, take_apart
 from alf_lite.nest import Nest
 
 # For compile="auto", in seconds: what compiling saves per operation, and the fixed and per-operation waits.
-_SAVED_AN_OPERATION, _WAIT, _WAIT_AN_OPERATION = 3e-6, 0.3, 0.003
+_SAVED_AN_OPERATION, _WAIT, _WAIT_AN_OPERATION = 6e-6, 0.3, 0.002
 _SHARE_TO_JUDGE_BY = 0.02
 # Tracing is slow and compiling slower, so a function that keeps changing is left to Python.
 _MOST_TRACES, _MOST_GRAPHS = 24, 8

@@ -131,6 +131,13 @@ class LoadedProgram:
         given, results = fx.node.map_aggregate((call.given, call.results), own)
         operation, has_inputs = call.operation, any(each.buffer.slot is not None for each in call.arrays)
 
+        if fill := _in_place(operation, given[0], results):
+
+            def draw(inputs: list[Tensor]) -> None:
+                fill()
+
+            return draw
+
         def run(inputs: list[Tensor]) -> None:
             def outer(array: Any) -> Any:
                 slot = array.buffer.slot if isinstance(array, Array) else None
@@ -143,6 +150,19 @@ class LoadedProgram:
                     result.copy_(values)
 
         return run
+
+
+def _in_place(operation: Any, arguments: Sequence[Any], results: Sequence[Any]) -> Callable[[], Any] | None:
+    """The same random draw straight into its result, which takes a quarter of the time for a few numbers."""
+    name, result = str(operation), results[0] if results else None
+    if not (isinstance(result, Tensor) and result.is_contiguous()):
+        return None
+    if name == "aten.randint.default":
+        return functools.partial(result.random_, 0, arguments[0])
+    if name == "aten.randint.low":
+        return functools.partial(result.random_, *arguments[:2])
+    kind = name.removesuffix(".default").removesuffix("_like")
+    return {"aten.rand": result.uniform_, "aten.randn": result.normal_}.get(kind)
 
 
 def _tensor_over(memory: Tensor, start: int, array: Array) -> Tensor:
