@@ -28,8 +28,8 @@ Widths = Size | Sequence[Size] | None
 _IS_MADE = Kind("a function, or @NestSum() with the parentheses", lambda each: not isinstance(each, type))
 Combiner = Annotated[Callable[..., Tensor], _IS_MADE]
 _MOST_WEIGHTS = 2**31
-# In a narrower layer, converting to bfloat16 costs about as much as it saves.
-_WIDE = 256
+# In a narrower layer, converting to bfloat16 costs about as much as it saves, unless it trains on very many rows.
+_WIDE, _NARROW, _MANY_ROWS = 256, 64, 2048
 
 
 @configurable
@@ -122,7 +122,7 @@ class EncodingNetwork(nn.Module):
         *outer, size = features.shape
         features = features if len(outer) == 1 else features.reshape(-1, size)
         for layer in dense:
-            if self._mixing == "auto" and layer is not dense[0] and self._gains_from_bfloat16(layer):
+            if self._mixing == "auto" and layer is not dense[0] and self._gains_from_bfloat16(layer, features.shape[0]):
                 with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
                     features = layer(features).float()
             else:
@@ -131,8 +131,9 @@ class EncodingNetwork(nn.Module):
         features = features if self.blocks is None else self.blocks(features)
         return features if len(outer) == 1 else features.view(*outer, -1)
 
-    def _gains_from_bfloat16(self, layer: Any) -> bool:
-        is_wide = isinstance(layer, nn.Linear) and min(layer.weight.shape) >= _WIDE
+    def _gains_from_bfloat16(self, layer: Any, rows: int) -> bool:
+        least = _NARROW if rows >= _MANY_ROWS and torch.is_grad_enabled() else _WIDE
+        is_wide = isinstance(layer, nn.Linear) and min(layer.weight.shape) >= least
         return is_wide and self.training and layer.weight.is_cpu and devices.has_quick_bfloat16()
 
     def _combined(self, vectors: list[Tensor]) -> Tensor:
