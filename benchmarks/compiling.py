@@ -12,7 +12,7 @@ RUNS = [
     ("ppo", "CartPole-v1", 16_000),
     ("ppo", "CartPole-v1", 100_000),
     ("dqn", "CartPole-v1", 16_000),
-    ("sac", "Pendulum-v1", 1500),
+    ("sac", "Pendulum-v1", 2000),
     ("auto", "CartPole-v1", 12_000),
 ]
 CHOICES = False, True, "auto"

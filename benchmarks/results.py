@@ -66,7 +66,7 @@ def tasks() -> dict[tuple[str, str], list[Path]]:
 
 
 def table() -> str:
-    rows = [["conf", "task", "steps", "return, by seed", "core-minutes", "to compare"], ["---"] * 6]
+    rows = [["conf", "task", "steps", "return, by seed", "minutes", "to compare"], ["---"] * 6]
     for (conf, env), folders in tasks().items():
         ends = [json.loads((each / "metrics.jsonl").read_text().splitlines()[-1]) for each in folders]
         figure, source = REFERENCES.get(conf, {}).get(env, (None, ""))
