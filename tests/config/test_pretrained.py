@@ -25,7 +25,7 @@ def test_a_pretrained_run_opens_by_name_and_is_never_written_to(capsys):
     policy = alf_lite.load(name)
     assert play.main([f"--root_dir={name}", "--norender", "--num_episodes=1", "--max_episode_length=5"]) == 0
     assert export.main([f"--root_dir={name}"]) == 0 and Path("policy.onnx").exists()
-    params = {"create_environment.num_workers": 0, "Muon.lr": 0.0}
+    params = {"create_environment.num_workers": 0, "Muon.lr": 0.0, "actor/Muon.lr": 0.0}
     started = alf_lite.train("ppo_humanoid", init_from=name, params=params, num_iterations=1, unroll_length=2)
     assert all(a.equal(b) for a, b in zip(started.algorithm.parameters(), policy.algorithm.parameters(), strict=True))
     assert train.main([f"--root_dir={name}"]) == 2 and "init_from" in capsys.readouterr().err

@@ -84,7 +84,7 @@ class GuidedAgent(DefaultAgent):
         for name in ("memory", "novelty"):
             if kwargs.pop(name, False):
                 raise UserError(f"GuidedAgent cannot have {name}, since recorded steps lack what that is made of.")
-        own = {"memory": False, "novelty": 0.0, "initial_temperature": initial_temperature}
+        own: Any = {"memory": False, "novelty": 0.0, "initial_temperature": initial_temperature}
         super().__init__(observation_spec, action_spec, **own, **kwargs)
         self.deviation_share, self.noise_scale, self.leeway = deviation_share, noise_scale, Leeway()
         self.returns.starts_from_recorded = True
