@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from alf_lite import context, nest, specs
+from alf_lite.compile.scanning import scan
 from alf_lite.config.choices import Choice
 from alf_lite.config.trainer_config import TrainerConfig
 from alf_lite.data_structures import AlgStep, Experience, LossInfo, Probe, TimeStep
@@ -18,7 +19,6 @@ from alf_lite.metrics import Episode, EpisodeMetric, MetricSet
 from alf_lite.nest import Nest
 from alf_lite.ops import distributions
 from alf_lite.ops.losses import reduce_losses
-from alf_lite.ops.sequences import scan
 from alf_lite.optimizers.base import Optimizer, minimize
 from alf_lite.optimizers.from_torch import OptimizerLike
 from alf_lite.optimizers.ownership import Assignment, Default, Ownership, nearest_children

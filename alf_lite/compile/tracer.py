@@ -151,32 +151,42 @@ class Tracer(TorchDispatchMode):
             return None if value is None else torch.as_tensor(value, device=self._device).clone()
 
         if not self._turns:
-            self._trace.fed.append((function, value := self._unwatched(call)))
+            self._trace.fed.append((function, value := self.unwatched(call)))
             return value
-        (count, turn), value = self._turns, self._unwatched(call)
+        (count, turn), value = self._turns, self.unwatched(call)
         if value is None:
             self._trace.fed += [(function, None)] * count
             return None
-        each_turn = self._unwatched(lambda: value.expand(count, *value.shape).clone())
+        each_turn = self.unwatched(lambda: value.expand(count, *value.shape).clone())
         self._trace.fed.append((functools.partial(_for_each_turn, function, count), each_turn))
         return each_turn.index_select(0, turn)[0]
 
     def repeat(self, count: int, function: Callable[[], None], turn: Tensor) -> None:
         """Trace the first turn into a graph of its own."""
-        graph, outer = self._trace.graph, self._turns
-        if outer:
+        if outer := self._turns:
             self.refuse("it has one loop inside another")
-        before, self._turns = set(graph.nodes), (count, turn)
+        earlier, self._turns = self.operations(), (count, turn)
         function()
         self._turns = outer
-        if not self._trace.refusal:
-            self._fold([node for node in graph.nodes if node not in before and node.op != "placeholder"], count)
-        with _disable_current_modes():
-            for _ in range(count - 1):
-                self._unwatched(function)
+        self.fold(earlier, count)
+        for _ in range(count - 1):
+            self.unwatched(function)
 
-    def _fold(self, nodes: list[fx.Node], count: int) -> None:
-        graph, body, inside = self._trace.graph, fx.Graph(), set(nodes)
+    def operations(self) -> set[fx.Node]:
+        return set(self._trace.graph.nodes)
+
+    def can_fold(self, earlier: set[fx.Node]) -> bool:
+        """Whether the operations since those would be a loop that is neither in nor around another."""
+        loops = (node for node in self.operations() - earlier if isinstance(node.target, Repeated))
+        return not (self._turns or self._trace.refusal or any(loops))
+
+    def fold(self, outside: set[fx.Node], count: int) -> None:
+        """Make all other operations the body of a loop, after those."""
+        if self._trace.refusal:
+            return
+        graph, body = self._trace.graph, fx.Graph()
+        nodes = [node for node in graph.nodes if node not in outside and node.op != "placeholder"]
+        inside = set(nodes)
         given = [*dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in inside)]
         copies = {node: body.placeholder(f"input_{index}") for index, node in enumerate(given)}
         for node in nodes:
@@ -189,7 +199,7 @@ class Tracer(TorchDispatchMode):
         graph.call_function(Repeated(body, count), tuple(given))
 
     def branch(self, function: Callable[[], Any], eager: bool) -> Any:
-        self._trace.branches.append((function, choice := self._unwatched(function)))
+        self._trace.branches.append((function, choice := self.unwatched(function)))
         if choice and eager:
             self._trace.is_special = True
             self.refuse("this call needs its Python")
@@ -298,10 +308,11 @@ class Tracer(TorchDispatchMode):
         elif any(start < end for (_, end), (start, _) in itertools.pairwise(spans)):
             self._trace.refusal = "it writes into memory that two of its tensors share"
 
-    def _unwatched(self, function: Callable[[], Any]) -> Any:
+    def unwatched(self, function: Callable[[], Any]) -> Any:
         markers.tracer = None
         try:
-            return function()
+            with _disable_current_modes():
+                return function()
         finally:
             markers.tracer = self
 

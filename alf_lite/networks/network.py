@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from alf_lite.compile import markers
+from alf_lite.compile.scanning import scan
 from alf_lite.config.arguments import Share, Size, checking_arguments
 from alf_lite.nest import Nest
 from alf_lite.networks.modes import regularizers
 from alf_lite.ops import devices
-from alf_lite.ops.sequences import scan
 
 
 def state_spec_of(network: nn.Module | None) -> Nest:

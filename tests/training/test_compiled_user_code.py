@@ -50,6 +50,16 @@ def greedy_with(weighted, traceable=True):
     return type("Mine", (Greedy,), {"weighted": weighted, **({"traceable": True} if traceable else {})})
 
 
+def reseeded(mine, compile):
+    """A compiled update runs the policy again, which draws more numbers."""
+    torch.manual_seed(0)
+    algorithm = build(smoothly(mine), task_for(mine), compile=compile, **mine.config)
+    for iteration in range(12):
+        torch.manual_seed(iteration)
+        algorithm.train_iter()
+    return algorithm
+
+
 def counts(self, loss):
     self.calls += 1
     return loss * (self.calls < 500)
@@ -199,15 +209,8 @@ LATE = schedules.StepScheduler("iterations", [(0, 1.0), (8, 0.0)])
     ],
 )
 def test_plain_code_is_compiled_with_no_declaration_only_where_that_changes_nothing(methods, refusal, uncompiled):
-    def trained_with(compile):
-        mine = case(type("Mine", (Greedy,), methods), "discrete")
-        algorithm = build(smoothly(mine), task_for(mine), compile=compile)
-        for iteration in range(12):
-            torch.manual_seed(iteration)
-            algorithm.train_iter()
-        return algorithm
-
-    compiled, eager = (torch.manual_seed(0) and trained_with(each) for each in ("auto", False))
+    mine = case(type("Mine", (Greedy,), methods), "discrete")
+    compiled, eager = (reseeded(mine, each) for each in ("auto", False))
     assert_close(compiled.state_dict(), eager.state_dict())
     update = functions_of(compiled)[1]
     assert update.runs > 5 if refusal is None else refusal in update.refusal
@@ -230,3 +233,22 @@ def test_what_cannot_be_traced_runs_eagerly_under_compile_true_and_says_why_once
     assert_close(forced.state_dict(), eager.state_dict(), atol=0, rtol=0)
     assert not any(each.runs for each in functions_of(forced))
     assert caplog.messages == ["nothing is compiled, because Mine uses print, and does not declare traceable = True."]
+
+
+class Remembering(Greedy):
+    """It has the default ``train_sequence``."""
+
+    def __init__(self, observation_spec, action_spec, **kwargs):
+        super().__init__(observation_spec, action_spec, **kwargs)
+        self.actor = networks.ActorDistributionNetwork(observation_spec, action_spec, lstm_hidden_size=8)
+        self.train_state_spec = self.actor.state_spec
+
+
+def test_the_trace_of_a_users_recurrent_algorithm_does_not_grow_with_the_unroll(uncompiled):
+    def size_at(length):
+        mine = case(Remembering, "discrete", {"unroll_length": length})
+        assert_close((compiled := reseeded(mine, True)).state_dict(), reseeded(mine, False).state_dict())
+        assert functions_of(compiled)[1].runs > 5
+        return max(each._as_written for known in functions_of(compiled)[1]._variants.values() for each in known)
+
+    assert size_at(10) == size_at(30)
