@@ -40,7 +40,7 @@ struct Bfloat {
   static INLINE uint32_t written(float rounded) { return bits<uint32_t>(rounded) >> 16; }
   static INLINE float of(float x) {
     const uint32_t all = bits<uint32_t>(x);
-    return bits<float>((x != x ? 0x7fc00000 : all + 0x7fff + (all >> 16 & 1)) & 0xffff0000);
+    return bits<float>(((all + 0x7fff + (all >> 16 & 1)) & 0xffff0000) | (x != x ? 0x7fc00000 : 0));
   }
 };
 struct Half {
@@ -114,11 +114,11 @@ static INLINE float log1p_of(float x) {
 }
 // x P(x^2) / Q(x^2), fitted for the least relative error up to 8. It is off by at most 3.1e-7.
 static INLINE float tanh_of(float x) {
-  x = within(x, 8);
   const float s = x * x;
   const float p = 1 + s * (0.134467921f + s * (0.00357430945f + s * (2.19390585e-05f + s * 1.52923639e-08f)));
   const float q = 1 + s * (0.467801214f + s * (0.0261747892f + s * (0.00034157122f + s * 8.54765603e-07f)));
-  return within(x * p / q, 1);
+  const float near = x * p / q;
+  return chosen((s >= 64) | (abs_of(near) > 1), __builtin_copysignf(1, x), near);
 }
 // In double precision, taking whole half turns off loses nothing that a float holds, up to about 1e8.
 static INLINE float sine(double x) {
