@@ -357,6 +357,27 @@ def test_products_of_bfloat16_are_summed_in_floats_and_rounded_once():
     assert_close(run(x), [each.bfloat16() for each in function(x.double())], atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_sums_over_many_rows_are_exact_and_the_same_on_any_number_of_threads(dtype):
+    def function(x, y):
+        return x.T @ y, x[:, :3].T @ y, x[2:].T @ y[2:], y.sum(0), y[:, :2] @ x[:2], y[:, :1] @ x[:20, :1].T
+
+    whole, fractions = ([each(1024, size).to(dtype) for size in (32, 48)] for each in (whole_numbers, torch.randn))
+    found = []
+    for threads in (1, 2):
+        with torch_threads(threads):
+            run, _ = compiled(function, fractions)
+            assert_close(
+                run(*whole), [each.to(dtype) for each in function(*map(torch.Tensor.double, whole))], atol=0, rtol=0
+            )
+            found.append(run(*fractions))
+    assert_close(*found, atol=0, rtol=0)
+
+
+def whole_numbers(*shape):
+    return torch.randint(-9, 9, shape)
+
+
 def test_a_loop_reads_what_its_last_turn_wrote_and_asks_the_host_at_each_turn():
     def function(x):
         total, kept, asked = x[0] * 2, torch.empty_like(x), itertools.cycle(range(len(x)))

@@ -11,6 +11,7 @@ import torch
 
 from alf_lite.compile.cpp.steps import C_TYPES, COUNTER, Buffer, Expression, Loop, Sizes, Step, UnsupportedError
 
+_PIECES, _MANY_ROWS = 4, 512
 #: The steps so far.
 written = contextvars.ContextVar[list[Step]]("written")
 
@@ -51,6 +52,11 @@ class Array:
         shape, strides = ((*each[:dim], *[1] * count, *each[dim:]) for each in (self.shape, self.strides))
         return self.viewed(shape, strides)
 
+    def in_pieces(self, count: int) -> "Array":
+        """With its first dimension split in two."""
+        size = self.shape[0] // count
+        return self.viewed((count, size, *self.shape[1:]), (size * self.strides[0], *self.strides))
+
     def fitted(self, shape: Sizes) -> "Array":
         """Broadcast to ``shape``, or with dimensions of size 1 taken out and put in."""
         if shape == self.shape:
@@ -87,6 +93,8 @@ class Array:
             raise UnsupportedError
         listed = [dims] if isinstance(dims, int) else dims or range(len(self.shape))
         gone = {dim % max(len(self.shape), 1) for dim in listed}
+        if gone == {0} and len(self.shape) == 2 and (pieces := pieces_of(*self.shape)) > 1 and self.strides[1] == 1:
+            return self.in_pieces(pieces).reduced(combine, 1).reduced(combine, 0).fitted((1, self.shape[1]))
         result = empty(tuple(1 if dim in gone else size for dim, size in enumerate(self.shape)), self.dtype, self)
         add_loop(self.shape, result.fitted(self.shape).element(), self.element(), combine * (result.numel < self.numel))
         return result
@@ -108,6 +116,14 @@ class Array:
 
     def __truediv__(self, other: "Array | float") -> "Array":
         return apply("{0} / {1}", self.dtype, self, other)
+
+
+def pieces_of(rows: int, width: int) -> int:
+    """A sum over many rows is taken in pieces, so that each thread reads the rows that it has written itself.
+
+    Their number does not depend on the threads, and so neither does the result.
+    """
+    return math.gcd(rows, _PIECES) if rows >= max(_MANY_ROWS, 2 * _PIECES * width) else 1
 
 
 def span(shape: Sizes, strides: Sizes, dtype: torch.dtype) -> int:

@@ -11,6 +11,8 @@ from alf_lite.compile.cpp.steps import Buffer, Expression, Loop, Repeat, Sizes, 
 # A copy or a conversion is repeated in every loop that reads it, and so are these where their operands are in memory.
 _COPY, _CHEAP = "{0}", ("{0} + {1}", "{0} - {1}")
 _MOST_OPERATIONS, _MOST_SLICES, _SHORTEST_ROW = 48, 4, 8
+# A copy that is read so many times over is worth keeping, if it is quicker to read than its source.
+_MANY_VISITS = 16
 #: From an element in one loop to its offset, its strides and its further operands in another.
 _Move = Callable[[Expression], tuple[int, Sizes, tuple[Expression, ...]]]
 
@@ -98,6 +100,9 @@ class _Fusion:
         if any(element.operands for element in self._readers[loop.target.buffer].values()):
             return False
         if (code := loop.value.code) in ("", _COPY):
+            is_rearranged = elements[0].dtype.itemsize == 2 or elements[0].strides != loop.target.strides
+            if is_rearranged and any(elements[0].strides) and visits >= _MANY_VISITS * math.prod(loop.sizes):
+                return False
             is_narrowed = bool(code) and loop.value.operands[0].dtype.itemsize > loop.value.dtype.itemsize
             if not is_narrowed or not any(elements[0].strides):
                 return True

@@ -1,19 +1,23 @@
 """Rules for products and convolutions. Torch's libraries suit large ones, and are slow to start on small ones."""
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from alf_lite.compile.cpp.arrays import Array, empty, written
+from alf_lite.compile.cpp.arrays import Array, empty, pieces_of, written
 from alf_lite.compile.cpp.steps import Routine, UnsupportedError
 
 # prelude.h works on rows of at least _LANES numbers, and threads share a product in blocks of _ROWS rows.
 _LANES, _ROWS = 16, 24
 # A product of bfloat16 with a shorter side than this is computed in floats, which gives the same.
 _FEWEST_PAIRED = 8
+# Up to so many terms are written out, so that the loop which uses their sum can compute it.
+_MOST_WRITTEN_OUT = 2
 # The least of a product's three matrices must fit in a core's cache.
 _MOST_ELEMENTS = 2**18
 # A convolution copies out each patch that it reads, if they all have at most so many elements.
@@ -69,7 +73,7 @@ def _by_tiles(left: Array, right: Array, is_paired: bool) -> Array:
 def _in_pairs(matrices: Array) -> Array:
     """Of bfloat16 ``[count, rows, inner]``: half as many floats, each with the bits of two neighbours in a row."""
     (count, rows, inner), (each, row, step) = matrices.shape, matrices.strides
-    if step == 1 and not (each % 2 or row % 2 or matrices.offset % 4):
+    if step == 1 and not (each % 2 * (count > 1) or row % 2 or matrices.offset % 4):
         return Array(
             matrices.buffer, torch.float32, (count, rows, inner // 2), (each // 2, row // 2, 1), matrices.offset
         )
@@ -88,7 +92,7 @@ def _multiplies_pairs() -> bool:
 
 
 def product(left: Array, right: Array) -> Array:
-    """Of matrices or of batches of them, in whichever of three ways should be the quickest. Sums are in float32."""
+    """Of matrices or of batches of them. Sums are in float32."""
     left, right = (each.unsqueezed(0, 3 - len(each.shape)) for each in (left, right))
     sizes, is_paired = sorted((*left.shape[1:], right.shape[2])), False
     if {left.dtype, right.dtype} == {torch.bfloat16} and _multiplies_pairs():
@@ -98,6 +102,17 @@ def product(left: Array, right: Array) -> Array:
     (count, rows, inner), columns = left.shape, right.shape[2]
     if {left.dtype, right.dtype} != {torch.float32} or not 0 < sizes[0] * sizes[1] <= _MOST_ELEMENTS:
         raise UnsupportedError
+    if inner <= _MOST_WRITTEN_OUT and not is_paired and min(rows, columns) >= _LANES:
+        right = _in_rows(right)
+        return functools.reduce(operator.add, (left.sliced(2, k, 1) * right.sliced(1, k, 1) for k in range(inner)))
+    if count == 1 and (pieces := pieces_of(inner, max(rows, columns))) > 1:
+        left, right = (each.fitted(each.shape[1:]) for each in (_turned(left), right))
+        return _quickest(_turned(left.in_pieces(pieces)), right.in_pieces(pieces), is_paired).sum(0)
+    return _quickest(left, right, is_paired)
+
+
+def _quickest(left: Array, right: Array, is_paired: bool) -> Array:
+    (count, rows, inner), columns = left.shape, right.shape[2]
     results = count * rows * columns
     is_dot = left.strides[2] == right.strides[1] == 1 and inner >= _LANES // 2
     plain = results * (inner * 2 * _MULTIPLYING + _FOLDING if is_dot else inner * _MOVING)
@@ -113,7 +128,7 @@ def product(left: Array, right: Array) -> Array:
 
 
 def _product_plus(out: Array, bias: Array, left: Array, right: Array) -> Array:
-    return product(left, right) + bias
+    return product(left, right) + bias.to(torch.float32)
 
 
 def _matrix(values: Array, row_dims: int) -> Array:

@@ -21,7 +21,7 @@ from alf_lite.compile.tracer import Trace
 
 _LINE = 64
 # With less work than this, waking a thread takes longer than it saves.
-_CYCLES_A_THREAD = 8000
+_CYCLES_A_THREAD = 1500
 _FAULTS = {1: (IndexError, "an index is out of range"), 2: (ZeroDivisionError, "an integer is divided by zero")}
 
 
@@ -111,7 +111,9 @@ class LoadedProgram:
                 raise RuntimeError(f"a tensor of shape {(*shape,)} that compiled code uses has been given other data.")
 
     def _plan_of(self, kernel: Kernel, program: Program) -> list[int]:
-        threads = max(min(torch.get_num_threads(), kernel.parts, int(kernel.cycles / _CYCLES_A_THREAD)), 1)
+        """All threads share a kernel, or none do. Each then finds the rows of the last kernel in its own cache."""
+        team = torch.get_num_threads()
+        threads = min(team, kernel.parts) if kernel.cycles >= team * _CYCLES_A_THREAD else 1
         plan = [program.bodies[kernel.body], kernel.parts, threads, len(kernel.operands)]
         for buffer, offset in kernel.operands:
             plan += len(self._bases) - 1 if buffer.slot is None else buffer.slot, self._offsets.get(buffer, 0) + offset
