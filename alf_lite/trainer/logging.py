@@ -43,7 +43,7 @@ _COUNTERS, _WRITTEN_BY_THE_LEARNER = ("iteration", "env_steps", "seconds"), ("lo
 _AT_THE_START = "# What this run chose from its environment's spaces and its budget.\n\n"
 _SINCE = "\n# What it has chosen from its own steps, up to its last checkpoint.\n\n"
 
-_FIRST_CHECK = 0.4
+_CHECKS = 20
 
 _log = logging.getLogger(__name__)
 
@@ -171,7 +171,8 @@ class Reporter:
         self._evaluated_at = self._reported_evaluation_at = -1
         self._timeout = EpisodeTimeout("evaluation")
         self._next_check, self._checked_at = _check_after(self._run.progress), -1
-        self._within_limits: tuple[int, dict[str, Any]] | None = None
+        # The best weights that were found within ``cost_limits``, after their return and their iteration.
+        self._within_limits: tuple[float, int, dict[str, Any]] | None = None
 
     def next_line(self, interrupted: bool = False) -> dict[str, Any] | None:
         """The line that is due now, if one is. A run ends with an evaluated one, unless it was ``interrupted``."""
@@ -199,7 +200,7 @@ class Reporter:
         """The weights of an iteration are evaluated once. A signal ends that with no result."""
         if self._eval_env is not None and self._evaluated_at != self._run.iteration:
             results = self._evaluate()
-            if self._run.config.cost_limits and not self._run.signalled and self._goes_back():
+            if self._run.config.cost_limits and not self._run.signalled and self._goes_back(results):
                 results = self._evaluate()
             self._evaluation = {} if self._run.signalled else {f"eval_{name}": results[name] for name in results}
             self._evaluated_at = self._run.iteration
@@ -213,16 +214,22 @@ class Reporter:
         checks = run.config.cost_limits and (self._next_check <= run.progress or self._checked_at == run.iteration)
         return self._eval_env is not None and bool(is_due or checks)
 
-    def _goes_back(self) -> bool:
-        """If its last weights may exceed ``cost_limits``, a run ends with the latest that were found within them."""
+    def _goes_back(self, results: dict[str, Any]) -> bool:
+        """A run ends with the best weights within ``cost_limits``, if its last may exceed them or are clearly worse."""
         algorithm, run = self._loop.algorithm, self._run
         penalty: Any = algorithm.data_transformer.stages[-1]
-        if penalty.is_held and run.progress >= _FIRST_CHECK:
-            self._within_limits = run.iteration, copy.deepcopy(algorithm.state_dict())
-        if penalty.is_held or run.progress < 1 or not self._within_limits:
+        if penalty.is_held and not (self._within_limits and self._within_limits[0] > results["return"]):
+            self._within_limits = results["return"], run.iteration, copy.deepcopy(algorithm.state_dict())
+        if run.progress < 1 or not self._within_limits:
             return False
-        iteration, weights = self._within_limits
-        _log.warning("the last weights may exceed cost_limits, so the run ends with those of iteration %d.", iteration)
+        best, iteration, weights = self._within_limits
+        if (
+            penalty.is_held
+            and best <= results["return"] + 2 * results["return_std"] / run.config.num_eval_episodes**0.5
+        ):
+            return False
+        fault = "earn less than earlier ones within" if penalty.is_held else "may exceed"
+        _log.warning("the last weights %s cost_limits, so the run ends with those of iteration %d.", fault, iteration)
         algorithm.load_state_dict(weights)
         return True
 
@@ -258,8 +265,8 @@ class Reporter:
 
 
 def _check_after(progress: float) -> float:
-    """When a run with ``cost_limits`` next evaluates: at each twentieth, from the first check on."""
-    return max((math.floor(20 * progress) + 1) / 20, _FIRST_CHECK)
+    """When a run with ``cost_limits`` next evaluates."""
+    return (math.floor(_CHECKS * progress) + 1) / _CHECKS
 
 
 @contextlib.contextmanager

@@ -92,23 +92,29 @@ def test_two_limits_in_very_different_units_hold_and_are_used(conf, steps, lengt
     assert metrics_of()[-1]["eval_heat_sum"] == pytest.approx(result.sums["heat"][0], rel=1e-3)
 
 
-class Reckless(alf_lite.Callback):
+class Shifted(alf_lite.Callback):
+    def __init__(self, shift):
+        self.shift = shift
+
     def on_iteration(self, trainer):
         if 0.7 < trainer.progress() < 1:
             for name, weights in trainer.algorithm.actor.named_parameters():
-                weights.data.add_(5 * name.endswith("mean.bias"))
+                weights.data.add_(self.shift * name.endswith("mean.bias"))
 
 
-def test_a_run_that_ends_over_its_limit_goes_back_to_weights_within_it(caplog):
+@pytest.mark.parametrize(("shift", "fault"), [(5, "may exceed"), (-5, "earn less")])
+def test_a_run_that_ends_over_its_limit_or_worse_goes_back_to_the_best_weights_within_it(shift, fault, caplog):
     options = {
         "num_iterations": 5,
-        "callbacks": [Reckless()],
+        "callbacks": [Shifted(shift)],
         "num_updates_per_train_iter": 1,
         "keep_best": "eval_return",
     }
     quickly("ppo", Motors, cost_limits={"heat": 3000}, evaluate=True, **options)
-    costs = [line["eval_heat_sum"] for line in metrics_of()]
-    assert costs[-2:] == pytest.approx([costs[-2]] * 2) and "ends with those of iteration 4" in caplog.text
+    costs, returns = ([line[f"eval_{name}"] for line in metrics_of()] for name in ("heat_sum", "return"))
+    best = int(np.argmax(returns[:-1]))
+    assert returns[-1] == pytest.approx(returns[best]) and fault in caplog.text
+    assert f"ends with those of iteration {best + 1}" in caplog.text
     assert (
         alf_lite.evaluate("run", Motors, 1).sums["heat"][0] == pytest.approx(costs[-1], rel=1e-3) and costs[-1] < 3000
     )
