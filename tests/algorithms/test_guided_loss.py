@@ -122,6 +122,14 @@ def test_the_whole_loss(action_spec, monkeypatch):
         assert losses["actor"].mean().item() == pytest.approx(np.mean([*map(by_hand.actor_loss, range(3))]), abs=1e-3)
 
 
+@pytest.mark.parametrize(("factor", "noise"), [(1, 0.015), (4, 0.06), (50, 0.15)])
+def test_the_noise_of_acting_grows_with_the_leeway(factor, noise):
+    agent = GuidedAgent(TensorSpec((2,)), SPEED)
+    agent.leeway.log_factor.fill_(math.log(factor))
+    loc, scale = agent._gaussian(agent._inputs(torch.randn(8, 2), ()))
+    assert (scale * (1 - loc.tanh().square())).median().item() == pytest.approx(noise, rel=1e-3)
+
+
 def test_the_leeway_waits_for_a_baseline_then_grows_and_is_halved_by_worse_episodes():
     leeway, returns, factors = Leeway(), ReturnTracker(), []
     for index, mean in enumerate([4, 5, 6, 5, 4.9, 7, 4.7, 0, 0, 4.1]):

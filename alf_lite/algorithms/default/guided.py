@@ -24,6 +24,8 @@ from alf_lite.schedules import value_of
 _EDGE = 0.99
 # The deviation that each dimension is always allowed, and the weight of a batch in the recorded actions' mean.
 _LEAST_DEVIATION, _AVERAGING = 0.01, 0.01
+# The share of its noise that it first acts with.
+_FIRST_NOISE = 0.1
 # In log chances below the likeliest choice's: how far the trusted ones lie, and how far any counts as lying.
 _TRUSTED, _MOST_DOUBT = 1.2, 4.0
 # What each of those takes off a choice's scaled return, to settle ties; and what an untrusted one loses.
@@ -64,7 +66,8 @@ class GuidedAgent(DefaultAgent):
     Args:
         observation_spec, action_spec: the nests of specs of one observation and of one action.
         deviation_share: that share. A larger one trusts the critics more, and the data less.
-        noise_scale: the standard deviation of the noise on a continuous action within ±1, in acting and in targets.
+        noise_scale: the standard deviation of the noise on a continuous action within ±1. Targets always have it. In
+            acting it starts at a tenth of that, and grows with the leeway.
         components: the number of Gaussians in the mixture.
         initial_temperature: the weight of the deviation at the start.
     """
@@ -166,10 +169,14 @@ class GuidedAgent(DefaultAgent):
         return inputs._replace(preference=preference, guide=mixture)
 
     def _gaussian(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """Noise can spoil a precise task, so it is a part of the leeway."""
+        return self._noisy(inputs, self.noise_scale * (_FIRST_NOISE * self.leeway.log_factor.exp()).clamp(max=1))
+
+    def _noisy(self, inputs: Inputs, noise: Tensor | float) -> tuple[Tensor, Tensor]:
         """Before the tanh, so the scale grows towards a bound to give the same noise after it."""
         proposed = inputs.guide.likeliest().clamp(-_EDGE, _EDGE)
         loc = proposed.atanh() + self.actor(inputs.features, proposed)
-        return loc, (self.noise_scale / (1 - loc.detach().tanh().square() + 1e-6)).clamp(max=1)
+        return loc, (noise / (1 - loc.detach().tanh().square() + 1e-6)).clamp(max=1)
 
     def _actor_step(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """The action without noise, and minus its deviation in the place of the entropy."""
@@ -178,5 +185,5 @@ class GuidedAgent(DefaultAgent):
         return action, mixture.log_density(action) - mixture.log_density(mixture.likeliest().clamp(-_EDGE, _EDGE))
 
     def _next_step(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        loc, scale = self._gaussian(inputs)
+        loc, scale = self._noisy(inputs, self.noise_scale)
         return (loc + scale * torch.randn_like(loc)).tanh(), self.critics.support[None]
