@@ -83,6 +83,14 @@ def test_standing_still_follows_a_clip_of_that_until_it_ends():
     assert step[3] and not step[2] and step[4]["is_success"] and step[4]["pose_error"] < 0.04
 
 
+def test_one_joint_that_is_far_off_costs_only_its_own_share_of_the_reward(monkeypatch):
+    env = MotionVectorEnv("walk")
+    observation, _ = env.reset(seed=0)
+    joints = np.array([[9.0, 0.1, *[0] * 10]])
+    monkeypatch.setattr(env, "_compared", lambda *_: (observation, [joints, *[0 * joints] * 4]))
+    assert env.step(np.zeros((1, 28)))[1][0] == pytest.approx(0.55 + 0.45 * (10 + np.exp(-1)) / 12)
+
+
 def test_servos_with_a_hundredth_of_their_torque_cannot_hold_it_up(monkeypatch):
     monkeypatch.setattr(figure, "_TORQUES", [each / 100 for each in figure._TORQUES])
     env = MotionEnv(written([frame(1, knee=-0.3), frame(knee=-0.3)], "wrap"))

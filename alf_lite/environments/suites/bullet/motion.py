@@ -21,7 +21,7 @@ _OBSERVED = 31 + 2 * int(_AXES.sum())
 _NEAR_THE_FLOOR, _FALLEN = 0.04, 0.35
 _JOLT = 0.1
 # Of the errors in the joints' rotations, their speeds, the feet and hands, the root's pose, and its speed.
-_WEIGHTS, _SHARPNESS = np.array([0.3, 0.05, 0.2, 0.15, 0.3]), np.array([2.0, 0.02, 20.0, 10.0, 4.0])
+_WEIGHTS, _SHARPNESS = np.array([0.45, 0.05, 0.15, 0.15, 0.2]), (10.0, 0.1, 50.0, 10.0, 4.0)
 _BESIDE, _CLIP_COLOURS = np.array([1.3, 0, 0]), np.array([[120, 160, 215], [85, 115, 185]])
 
 
@@ -86,8 +86,10 @@ class MotionVectorEnv(RobotBatch):
         truncated = (self._steps >= self._max_episode_steps) | ((self._times >= self._length) & (not self._clip.loops))
         self._ended = terminated | truncated
         drift = np.hypot(*(state.places - wanted.places - self._shifts()).T[:2])
-        info = {"is_success": ~terminated, "drift": drift, "pose_error": np.sqrt(errors[0] / len(_AXES))}
-        return observation, _WEIGHTS @ np.exp(-_SHARPNESS[:, None] * errors) * ~starting, terminated, truncated, info
+        info = {"is_success": ~terminated, "drift": drift, "pose_error": np.sqrt(errors[0].mean(1))}
+        # Each joint is paid by itself, or a few large errors would hide what the others gain.
+        scores = [np.exp(-sharpness * each).mean(1) for sharpness, each in zip(_SHARPNESS, errors, strict=True)]
+        return observation, _WEIGHTS @ scores * ~starting, terminated, truncated, info
 
     def scene(self) -> tuple[list[Capsule], np.ndarray]:
         """The clip plays in blue, at a fixed distance in front of the robot."""
@@ -119,8 +121,8 @@ class MotionVectorEnv(RobotBatch):
 
     def _compared(
         self, state: _State, wanted: _State, phases: np.ndarray, touches: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The observation, and the ``[5, B]`` sums of squared errors. Neither depends on the place on the floor."""
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
+        """The observation, and five ``[B, parts]`` squared errors. Neither depends on the place on the floor."""
         joints, turn = rotations.between(wanted.joints, state.joints), rotations.between(wanted.turns, state.turns)
         height, ends = state.places[:, 2:] - wanted.places[:, 2:], state.ends - wanted.ends
         speed, angles = state.speeds - wanted.speeds, 2 * np.pi * phases[:, None] / self._length * [1, 2, 4]
@@ -135,8 +137,8 @@ class MotionVectorEnv(RobotBatch):
         ]
         parts = [*body, np.sin(angles), np.cos(angles), joints[:, _AXES], 0.1 * state.joint_speeds[:, _AXES]]
         errors = joints, state.joint_speeds - wanted.joint_speeds, ends, np.concatenate([height, turn], 1), speed
-        squares = [np.square(each).reshape(self.num_envs, -1).sum(1) for each in errors]
-        return np.concatenate(parts, axis=1, dtype=np.float32), np.array(squares)
+        squares = [np.square(each).sum(-1).reshape(self.num_envs, -1) for each in errors]
+        return np.concatenate(parts, axis=1, dtype=np.float32), squares
 
 
 class MotionEnv(OneRobot):
