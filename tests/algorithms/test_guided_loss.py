@@ -25,6 +25,7 @@ def agent_and_batch(action_spec):
         if name != "log_alpha":
             weights.data = (0.2 if "critics" in name and "output" in name else 0.7) * torch.randn_like(weights)
     agent.returns.scale.fill_(SCALE), agent.recorded_deviation.fill_(KNOWN), agent.leeway.log_factor.fill_(LEEWAY)
+    agent.has_acted.fill_(True), agent.variety.fill_(0.5)
     shape = 3, len(KINDS)
     action = {key: spec.sample(shape) for key, spec in action_spec.items()}
     info = StepInfo((), torch.full(shape, -1), torch.zeros(shape, dtype=torch.bool), ())
@@ -120,6 +121,20 @@ def test_the_whole_loss(action_spec, monkeypatch):
     assert ("actor" in losses) == by_hand.has_speed
     if by_hand.has_speed:
         assert losses["actor"].mean().item() == pytest.approx(np.mean([*map(by_hand.actor_loss, range(3))]), abs=1e-3)
+
+
+@pytest.mark.parametrize(("totals", "variety"), [([3, 3], 0.1), ([0, 0], 0.1), ([-2, -6], 0.5), ([0, 0, 9], 1)])
+def test_before_it_has_acted_it_strays_less_from_episodes_that_went_alike(totals, variety):
+    agent, batch = agent_and_batch({"speed": SPEED})
+    kinds, seen = torch.tensor([[0], [2]]), torch.zeros(2, 1, 2)
+    agent.observe_recorded(Experience(kinds, each * kinds / 2, torch.ones(2, 1), seen) for each in totals)
+
+    def allowed():
+        return agent.calc_loss(batch, agent.train_sequence(batch, ())).extra["allowed_deviation"].item()
+
+    assert allowed() == pytest.approx(0.4 * variety * agent.recorded_deviation.item() + 0.0003)
+    agent.has_acted.fill_(True)
+    assert allowed() == pytest.approx(0.4 * agent.recorded_deviation.item() + 0.01)
 
 
 @pytest.mark.parametrize(("factor", "noise"), [(1, 0.015), (4, 0.06), (50, 0.15)])

@@ -17,13 +17,16 @@ from alf_lite.nest import Nest
 from alf_lite.networks.mixture import ActionMixture, Mixture
 from alf_lite.networks.stacked import StackedLinear, StackedMlp
 from alf_lite.ops.losses import masked_mean
+from alf_lite.ops.returns import total_reward
 from alf_lite.optimizers.ownership import Default
 from alf_lite.schedules import value_of
 
 # The tanh must not start so flat that the actor cannot leave a bound.
 _EDGE = 0.99
-# The deviation that each dimension is always allowed, and the weight of a batch in the recorded actions' mean.
-_LEAST_DEVIATION, _AVERAGING = 0.01, 0.01
+# The deviation that each dimension is always allowed: before the agent has taken a step, and after.
+_LEAST_DEVIATIONS = 0.0003, 0.01
+# The weight of a batch in the recorded actions' mean deviation, and the least that their returns count as varying.
+_AVERAGING, _LEAST_VARIETY = 0.01, 0.1
 # The share of its noise that it first acts with.
 _FIRST_NOISE = 0.1
 # In log chances below the likeliest choice's: how far the trusted ones lie, and how far any counts as lying.
@@ -60,6 +63,9 @@ class GuidedAgent(DefaultAgent):
     is held to a share of the recorded actions', by the weight that is the temperature in ``DefaultAgent``. So it copies
     a precise controller, and improves on noisy data. In an environment, ``Leeway`` widens that.
 
+    Episodes that all went alike do not show the critics what goes wrong. So until the agent has acted, that share is
+    multiplied by their *variety*: the standard deviation of their returns over the mean size, within 0.1 and 1.
+
     A discrete action is the best of those that are about as likely as the likeliest (Fujimoto et al., 2019). Other
     arguments are ``DefaultAgent``'s, apart from those of memory, novelty and entropy.
 
@@ -73,6 +79,8 @@ class GuidedAgent(DefaultAgent):
     """
 
     recorded_deviation: Tensor
+    variety: Tensor
+    has_acted: Tensor
 
     def __init__(
         self,
@@ -92,6 +100,8 @@ class GuidedAgent(DefaultAgent):
         self.deviation_share, self.noise_scale, self.leeway = deviation_share, noise_scale, Leeway()
         self.returns.starts_from_recorded = True
         self.register_buffer("recorded_deviation", torch.zeros(()))
+        self.register_buffer("variety", torch.ones(()))
+        self.register_buffer("has_acted", torch.tensor(False))
         self.mixture = ActionMixture(self.actions, self.encoder.size, self.widths, components)
         self.add_optimizer(Default.OPTIMIZER, [self.mixture], "critic")
 
@@ -105,10 +115,15 @@ class GuidedAgent(DefaultAgent):
 
     @torch.no_grad()
     def observe_recorded(self, episodes: Iterable[Experience]) -> None:
+        totals = []
         for episode in episodes:
+            totals.append(total_reward(episode.reward)[1:].sum())
             self.encoder.observe(episode)
             self.returns.observe_recorded(episode, self._gamma)
         self.leeway.restart(self.returns)
+        found = torch.stack(totals)
+        self.variety.copy_((found.std(correction=0) / found.abs().mean()).nan_to_num().clamp(_LEAST_VARIETY, 1))
+        self.has_acted.fill_(False)
 
     def preprocess_experience(self, experience: Experience) -> Experience:
         """A recorded choice need not be the best one, so it ends a target's real rewards as a random one does."""
@@ -139,8 +154,9 @@ class GuidedAgent(DefaultAgent):
         counts = ((experience.batch_info.env_ids == RECORDED) & experience.valid)[: -self.bootstrap_rows]
         if self.actions.size:
             self.recorded_deviation.lerp_(masked_mean(deviation.view(counts.shape), counts).clamp(min=0), _AVERAGING)
-        allowed = value_of(self.deviation_share) * self.recorded_deviation + _LEAST_DEVIATION * self.actions.size
-        allowed = allowed * self.leeway.log_factor.exp()
+        share = value_of(self.deviation_share) * self.variety.where(~self.has_acted, 1)
+        least = torch.where(~self.has_acted, *_LEAST_DEVIATIONS) * self.actions.size
+        allowed = (share * self.recorded_deviation + least) * self.leeway.log_factor.exp()
         loss_info = self._losses(experience, info, -allowed)
         losses, extra = dict(loss_info.loss), dict(loss_info.extra)
         losses["critic"] = losses["critic"] + surprise.view(counts.shape) * counts
@@ -152,6 +168,7 @@ class GuidedAgent(DefaultAgent):
     def after_train_iter(self, experience: Experience, train_info: Nest = None) -> None:
         if experience.valid.any():  # An iteration on recorded episodes alone has taken no step.
             super().after_train_iter(experience, train_info)
+            self.has_acted.fill_(True)
             self.leeway.follow(self.returns, context.current().env_steps)
 
     def _new_actor(self) -> nn.Module:
