@@ -137,6 +137,15 @@ def test_before_it_has_acted_it_strays_less_from_episodes_that_went_alike(totals
     assert allowed() == pytest.approx(0.4 * agent.recorded_deviation.item() + 0.01)
 
 
+@pytest.mark.parametrize(("deviation", "has_acted", "copies"), [(0.01, 0, True), (0.01, 1, False), (0.5, 0, False)])
+def test_a_precise_controller_is_copied_exactly_until_it_has_acted(deviation, has_acted, copies):
+    agent, _ = agent_and_batch({"speed": SPEED})
+    agent.recorded_deviation.fill_(deviation), agent.has_acted.fill_(has_acted)
+    inputs = agent._inputs(torch.randn(8, 2), ())
+    proposed = inputs.guide.likeliest().clamp(-0.99, 0.99)
+    assert torch.allclose(agent._gaussian(inputs)[0].tanh(), proposed, atol=1e-5) == copies
+
+
 @pytest.mark.parametrize(("factor", "noise"), [(1, 0.015), (4, 0.06), (50, 0.15)])
 def test_the_noise_of_acting_grows_with_the_leeway(factor, noise):
     agent = GuidedAgent(TensorSpec((2,)), SPEED)

@@ -27,6 +27,8 @@ _EDGE = 0.99
 _LEAST_DEVIATIONS = 0.0003, 0.01
 # The weight of a batch in the recorded actions' mean deviation, and the least that their returns count as varying.
 _AVERAGING, _LEAST_VARIETY = 0.01, 0.1
+# With a mean deviation below this in each dimension, recorded actions count as having no noise.
+_PRECISE = 0.02
 # The share of its noise that it first acts with.
 _FIRST_NOISE = 0.1
 # In log chances below the likeliest choice's: how far the trusted ones lie, and how far any counts as lying.
@@ -186,19 +188,23 @@ class GuidedAgent(DefaultAgent):
         return inputs._replace(preference=preference, guide=mixture)
 
     def _gaussian(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """Noise can spoil a precise task, so it is a part of the leeway."""
-        return self._noisy(inputs, self.noise_scale * (_FIRST_NOISE * self.leeway.log_factor.exp()).clamp(max=1))
+        """Noise can spoil a precise task, so it is a part of the leeway.
 
-    def _noisy(self, inputs: Inputs, noise: Tensor | float) -> tuple[Tensor, Tensor]:
+        Actions without noise do not show what another would do, so their copy goes uncorrected until it has acted.
+        """
+        noise = self.noise_scale * (_FIRST_NOISE * self.leeway.log_factor.exp()).clamp(max=1)
+        return self._noisy(inputs, noise, self.has_acted | (self.recorded_deviation > _PRECISE * self.actions.size))
+
+    def _noisy(self, inputs: Inputs, noise: Tensor | float, corrects: Tensor | bool = True) -> tuple[Tensor, Tensor]:
         """Before the tanh, so the scale grows towards a bound to give the same noise after it."""
         proposed = inputs.guide.likeliest().clamp(-_EDGE, _EDGE)
-        loc = proposed.atanh() + self.actor(inputs.features, proposed)
+        loc = proposed.atanh() + corrects * self.actor(inputs.features, proposed)
         return loc, (noise / (1 - loc.detach().tanh().square() + 1e-6)).clamp(max=1)
 
     def _actor_step(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """The action without noise, and minus its deviation in the place of the entropy."""
         mixture: Mixture = inputs.guide
-        action = self._gaussian(inputs)[0].tanh()
+        action = self._noisy(inputs, 0.0)[0].tanh()
         return action, mixture.log_density(action) - mixture.log_density(mixture.likeliest().clamp(-_EDGE, _EDGE))
 
     def _next_step(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
