@@ -19,7 +19,7 @@ RUNS = [
     ("sac", "Pendulum-v1", 2000),
     ("auto", "CartPole-v1", 12_000),
     ("sac", "Pendulum-v1", 8000),
-    ("dqn", "CartPole-v1", 600_000),
+    ("dqn", "CartPole-v1", 300_000),
 ]
 
 
