@@ -339,7 +339,7 @@ def test_a_compiler_that_fails_gives_its_message_and_leaves_nothing(tmp_path):
     assert not [*(tmp_path / ".cache/alf_lite").iterdir()]
 
 
-@pytest.mark.skipif(not products._multiplies_pairs(), reason="this processor leaves them to torch")
+@pytest.mark.skipif(not products._takes_bfloat16(), reason="this processor leaves them to torch")
 def test_products_of_bfloat16_are_summed_in_floats_and_rounded_once():
     sizes = [(256, 300, 65), (25, 18, 129), (8, 8, 8), (9, 41, 17), (1, 64, 64), (40, 16, 3)]
 

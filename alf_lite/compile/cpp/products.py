@@ -85,18 +85,18 @@ def _in_pairs(matrices: Array) -> Array:
     return _turned(result)
 
 
-def _multiplies_pairs() -> bool:
-    """A processor with AMX is quicker in torch's library."""
-    capabilities = torch.cpu.get_capabilities()
-    return bool(capabilities.get("avx512_bf16")) and not capabilities.get("amx_bf16")
+def _takes_bfloat16() -> bool:
+    """A processor with AMX, or with Arm's instructions for bfloat16, is quicker in torch's library."""
+    return not any(map(torch.cpu.get_capabilities().get, ("amx_bf16", "bf16")))
 
 
 def product(left: Array, right: Array) -> Array:
     """Of matrices or of batches of them. Sums are in float32."""
     left, right = (each.unsqueezed(0, 3 - len(each.shape)) for each in (left, right))
     sizes, is_paired = sorted((*left.shape[1:], right.shape[2])), False
-    if {left.dtype, right.dtype} == {torch.bfloat16} and _multiplies_pairs():
-        if is_paired := sizes[0] >= _FEWEST_PAIRED and not left.shape[2] % 2:
+    if {left.dtype, right.dtype} == {torch.bfloat16} and _takes_bfloat16():
+        has_pairs = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+        if is_paired := has_pairs and sizes[0] >= _FEWEST_PAIRED and not left.shape[2] % 2:
             left, right = _in_pairs(left), _turned(_in_pairs(_turned(right)))
         left, right = left.to(torch.float32), right.to(torch.float32)
     (count, rows, inner), columns = left.shape, right.shape[2]
