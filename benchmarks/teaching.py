@@ -1,10 +1,11 @@
-"""Make the runs on demonstrations, offline data and cost limits that have no result yet, and write their tables.
+"""Make the runs of teaching that have no result yet, and write their tables.
 
 Each run has a process of its own. Its result is kept in benchmarks/teaching_results, so delete that to measure again.
 """
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -29,19 +30,20 @@ from alf_lite.storage.stored_specs import StoredSpecs
 from alf_lite.system.files import write_atomically
 from alf_lite.training.evaluation import run_episodes
 from alf_lite.training.rollout import Rollout
-from benchmarks.teaching_tasks import SPEED_LIMITS, MetaWorld, SpeedLimit, scripted_controller
+from benchmarks.teaching_tasks import CHANGES, SPEED_LIMITS, VARIATIONS, MetaWorld, SpeedLimit, scripted_controller
 
 ROOT = Path(__file__).parent.parent
 RESULTS, PAGE, DATA = ROOT / "benchmarks/teaching_results", ROOT / "docs/teaching-results.md", ROOT / "build/offline"
-#: No setting was chosen on these.
-SEEDS = (3001, 3002, 3003)
+#: For the jobs whose names match, the seeds. No setting was chosen on those.
+SEEDS = {"offline": (3007, 3008, 3009), "dataset|demonstrations": (3008, 3009, 3010), "": (3004, 3005, 3006)}
 ARM_TASKS, ARM_STEPS = ("pick-place", "assembly", "peg-insert-side"), 100_000
-#: The conf of the run that makes a task's offline data, and which of its ten checkpoints is the medium policy.
-DATA_RUNS = {"Hopper-v5": ("auto", 3), "HalfCheetah-v5": ("crossq", 10)}
+#: The conf of the run that makes a task's offline data, and the medium policy's share of that run's best return.
+DATA_RUNS = {"Hopper-v5": ("auto", 2 / 3), "HalfCheetah-v5": ("crossq", 1.0)}
 LIMITED_STEPS = {"auto": 300_000, "ppo": 1_000_000}
+LIMITED = [*itertools.product(SPEED_LIMITS, LIMITED_STEPS)]
 _ONE_CORE: dict[str, Any] = {"show_progress": False, "num_threads": 1}
 _IN_PROCESS = {"create_environment.num_workers": 0}
-_WIDTH = 10
+_WIDTH, _HOPPER = 10, "Hopper-v5"
 
 Result = dict[str, float]
 
@@ -80,15 +82,16 @@ def on_the_arm(task: str, way: str, seed: int, folder: Path) -> Result:
 
 def make_data(task: str) -> None:
     """A run's 200,000 steps, and 100,000 that its medium policy samples."""
-    (conf, medium), run = DATA_RUNS[task], DATA / task / "run"
+    (conf, share), run = DATA_RUNS[task], DATA / task / "run"
     options = {"num_env_steps": 200_000, "save_trajectories": True, "params": _IN_PROCESS, **_ONE_CORE}
     if not run.exists():
         alf_lite.train(conf, task, root_dir=run, seed=1, **options)
     policies = [alf_lite.load(run, step) for step in Checkpointer(checkpoint_dir(run)).steps()]
     scores = [_mean_return(played(policy, task, _WIDTH)) for policy in policies]
+    medium = min(range(len(scores)), key=lambda index: abs(scores[index] - share * max(scores)))
     with contextlib.closing(create_environment(task, seed=1, batch_size=_WIDTH)) as env, torch.no_grad():
         torch.manual_seed(1)
-        rollout = Rollout(env, policies[medium - 1].algorithm, 1.0)
+        rollout = Rollout(env, policies[medium].algorithm, 1.0)
         writer = TrajectoryWriter(DATA / task / "medium", specs=StoredSpecs.of(env).text())
         for _ in range(100_000 // _WIDTH + 1):
             step = rollout.decide()
@@ -96,9 +99,7 @@ def make_data(task: str) -> None:
             rollout.execute(step)
     rows = [line.split(",") for line in (run / "episodes.csv").read_text().splitlines()]
     replay_mean = statistics.fmean(float(row[rows[0].index("return")]) for row in rows[1:])
-    _keep(
-        f"offline-{task}-medium", "data", {"mean": _mean_return(rollout.tracker.episodes), "best": scores[medium - 1]}
-    )
+    _keep(f"offline-{task}-medium", "data", {"mean": _mean_return(rollout.tracker.episodes), "best": scores[medium]})
     _keep(f"offline-{task}-replay", "data", {"mean": replay_mean, "best": max(scores)})
 
 
@@ -116,6 +117,28 @@ def limited(task: str, conf: str, seed: int, folder: Path) -> Result:
     return result | {"score": _mean_return(episodes), "cost": statistics.fmean(e.info["cost_sum"] for e in episodes)}
 
 
+def from_a_clone(seed: int, folder: Path) -> Result:
+    """PPO from a clone of Hopper's medium data, and for as long from nothing."""
+    options: dict[str, Any] = {"seed": seed, **_ONE_CORE}
+    data = str(DATA / _HOPPER / "medium")
+    policies = {"clone": alf_lite.train("bc", dataset=data, root_dir=folder / "bc", num_iterations=500, **options)}
+    options |= {"num_env_steps": 60_000, "params": _IN_PROCESS}
+    for name, own in {"after": {"init_from": str(folder / "bc")}, "alone": {}}.items():
+        policies[name] = alf_lite.train("ppo", _HOPPER, root_dir=folder / name, **options, **own)
+    return {name: _mean_return(played(policy, _HOPPER, 20)) for name, policy in policies.items()}
+
+
+def varied(seed: int, folder: Path) -> Result:
+    """PPO with and without the wrappers, each on the usual Hopper and on a changed one."""
+    result = {}
+    for name, wrappers in {"plain": [], "varied": VARIATIONS}.items():
+        options = {"params": {"create_environment.gym_env_wrappers": wrappers, **_IN_PROCESS}, **_ONE_CORE}
+        policy = alf_lite.train("ppo", _HOPPER, root_dir=folder / name, seed=seed, num_env_steps=600_000, **options)
+        for place, changes in {"usual": [], "changed": CHANGES}.items():
+            result[f"{name}_{place}"] = _mean_return(played(policy, _HOPPER, 20, gym_env_wrappers=changes))
+    return result
+
+
 JOBS: dict[str, Callable[[int, Path], Result]] = {
     **{
         f"arm-{task}-{way}": partial(on_the_arm, task, way)
@@ -123,8 +146,14 @@ JOBS: dict[str, Callable[[int, Path], Result]] = {
         for way in ("dataset", "demonstrations", "neither")
     },
     **{f"offline-{task}-{kind}": partial(offline, task, kind) for task in DATA_RUNS for kind in ("medium", "replay")},
-    **{f"limits-{task}-{conf}": partial(limited, task, conf) for task in SPEED_LIMITS for conf in LIMITED_STEPS},
+    **{f"limits-{task}-{conf}": partial(limited, task, conf) for task, conf in LIMITED},
+    "clone-Hopper-v5": from_a_clone,
+    "varied-Hopper-v5": varied,
 }
+
+
+def _seeds_of(job: str) -> Sequence[int]:
+    return next(seeds for pattern, seeds in SEEDS.items() if re.search(pattern, job))
 
 
 def _file(job: str, seed: int | str) -> Path:
@@ -136,8 +165,8 @@ def _keep(job: str, seed: int | str, result: Result) -> None:
     write_atomically(_file(job, seed), json.dumps({name: round(each, 3) for name, each in result.items()}) + "\n")
 
 
-def _cell(job: str, name: str, form: str, seeds: Sequence[int | str] = SEEDS) -> str:
-    files = [_file(job, seed) for seed in seeds]
+def _cell(job: str, name: str, form: str, seeds: Sequence[int | str] = ()) -> str:
+    files = [_file(job, seed) for seed in seeds or _seeds_of(job)]
     return "; ".join(format(json.loads(each.read_text())[name], form) if each.exists() else "…" for each in files)
 
 
@@ -157,10 +186,15 @@ def tables() -> dict[str, list[list[str]]]:
             cell = partial(_cell, f"offline-{task}-{kind}")
             known = (cell(name, ",.0f", ["data"]) for name in ("mean", "best"))
             data.append([task, kind, *known, cell("score", ",.0f"), cell("minutes", ".1f")])
-        for conf in LIMITED_STEPS:
-            cell = partial(_cell, f"limits-{task}-{conf}")
-            limits.append([task, f"`{conf}`", cell("score", ",.0f"), cell("cost", ".1f"), cell("minutes", ".1f")])
-    return {"arm": arm, "training": training, "offline": data, "limits": limits}
+    for task, conf in LIMITED:
+        cell = partial(_cell, f"limits-{task}-{conf}")
+        limits.append([task, f"`{conf}`", cell("score", ",.0f"), cell("cost", ".1f"), cell("minutes", ".1f")])
+    cell = partial(_cell, "clone-Hopper-v5", form=",.0f")
+    clone = [["the clone", "PPO from the clone", "PPO from nothing"], [*map(cell, ("clone", "after", "alone"))]]
+    cell, changed = partial(_cell, "varied-Hopper-v5", form=",.0f"), [["trained", "the usual robot", "the changed one"]]
+    for name, words in {"plain": "without the wrappers", "varied": "with them"}.items():
+        changed.append([words, cell(f"{name}_usual"), cell(f"{name}_changed")])
+    return {"clone": clone, "changed": changed, "arm": arm, "training": training, "offline": data, "limits": limits}
 
 
 def page_with_tables() -> str:
@@ -174,15 +208,15 @@ def page_with_tables() -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="*", choices=JOBS, default=[*JOBS], metavar="JOB", help="by default all")
-    parser.add_argument("--seeds", nargs="+", type=int, choices=SEEDS, default=SEEDS)
+    parser.add_argument("--seeds", nargs="+", type=int, help="by default all of each job's")
     parser.add_argument("--here", type=Path, metavar="DIR", help="make one run, in this process and that folder")
     flags = parser.parse_args()
-    runs = [(job, seed) for seed in flags.seeds for job in flags.jobs]
+    runs = [(job, seed) for job in flags.jobs for seed in _seeds_of(job) if seed in (flags.seeds or [seed])]
     if flags.here:
         return _keep(*runs[0], JOBS[runs[0][0]](runs[0][1], flags.here))
     for job, seed in (run for run in runs if not _file(*run).exists()):
         for task in DATA_RUNS:
-            if job.startswith(f"offline-{task}") and not (DATA / task / "medium").exists():
+            if job.startswith((f"offline-{task}", f"clone-{task}")) and not (DATA / task / "medium").exists():
                 make_data(task)
         with tempfile.TemporaryDirectory() as folder:
             alone = {"OMP_NUM_THREADS": "1", "XDG_CACHE_HOME": f"{folder}/cache", "MUJOCO_GL": "disable"}

@@ -1,13 +1,23 @@
 """The tasks that are taught by demonstrations and by limits."""
 
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from alf_lite.environments.randomization import ActionDelay, ObservationNoise, RandomParameters
+
 #: Those of Safety-Gymnasium's velocity tasks, version 1, in metres a second.
 SPEED_LIMITS = {"Hopper-v5": 0.7402, "HalfCheetah-v5": 3.2096}
 _META_WORLD_STEPS = 200
+#: What varies while Hopper trains, and the one robot that it must then drive.
+VARIATIONS = [
+    partial(RandomParameters, factors={"model.body_mass": (0.8, 1.3)}),
+    partial(ActionDelay, steps=(0, 3)),
+    partial(ObservationNoise, std=0.005),
+]
+CHANGES = [partial(RandomParameters, factors={"model.body_mass": (1.15, 1.15)}), partial(ActionDelay, steps=2)]
 
 
 class SpeedLimit(gym.Wrapper[Any, Any, Any, Any]):
