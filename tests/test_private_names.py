@@ -69,6 +69,12 @@ def test_operations_are_traced_with_what_they_write():
     assert weights[0].tolist() == [1, 1]
 
 
+def test_autograd_numbers_its_nodes_in_order():
+    before = torch.ones(1, requires_grad=True) * 2
+    is_older = tracer.Tracer([], devices.HOST).older_than_now()
+    assert is_older(before.grad_fn) and not is_older((before * 2).grad_fn)
+
+
 def test_hooks_can_be_found():
     layers = [torch.nn.Linear(1, 1) for _ in range(3)]
     layers[1].register_forward_pre_hook(print), layers[2].bias.register_hook(print)

@@ -98,7 +98,7 @@ class _Loop:
 
     def __init__(self, step: _Step, inputs: list[Tensor], state: list[Tensor]) -> None:
         self._tracer, self._step, self._count, self._is_open = markers.tracer, step, len(inputs[0]), [True]
-        self._given, self._first_node = [*inputs, *state], torch.autograd._get_sequence_nr()
+        self._given, self._is_older = [*inputs, *state], self._tracer.older_than_now()
         self._inputs = [self._gated(each, each.detach()) for each in inputs]
         self._carried = [each.detach().clone() for each in state]
         self._turn = torch.zeros(1, dtype=torch.int64, device=inputs[0].device)
@@ -201,7 +201,7 @@ class _Loop:
             seen.add(node)
             if isinstance(getattr(node, "variable", None), nn.Parameter):
                 weights.append(node.variable)
-            elif hasattr(node, "variable") or node._sequence_nr() < self._first_node:
+            elif hasattr(node, "variable") or self._is_older(node):
                 return None
             waiting += [each for each, _ in node.next_functions]
         return weights

@@ -175,6 +175,11 @@ class Tracer(TorchDispatchMode):
     def operations(self) -> set[fx.Node]:
         return set(self._trace.graph.nodes)
 
+    def older_than_now(self) -> Callable[[Any], bool]:
+        """A test of whether a node of autograd was made before this call."""
+        first = torch.autograd._get_sequence_nr()
+        return lambda node: node._sequence_nr() < first
+
     def can_fold(self, earlier: set[fx.Node]) -> bool:
         """Whether the operations since those would be a loop that is neither in nor around another."""
         loops = (node for node in self.operations() - earlier if isinstance(node.target, Repeated))
