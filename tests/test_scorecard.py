@@ -24,4 +24,5 @@ def test_a_run_is_kept_and_its_share_is_measured_from_random_play(monkeypatch, t
 
 def test_the_tables_of_teaching_are_those_of_the_kept_results():
     page = teaching.PAGE.read_text()
-    assert teaching.page_with_tables() == page and page.count("<!-- benchmarks.teaching writes") == len(teaching.tables())
+    assert teaching.page_with_tables() == page
+    assert page.count("<!-- benchmarks.teaching writes") == len(teaching.tables())
