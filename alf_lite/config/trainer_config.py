@@ -147,6 +147,8 @@ class TrainerConfig(_KnowsWhatWasGiven):
         successful_return: the run's own episodes with at least this return join the demonstrations, and fill half of
             their share of a batch. ``'auto'`` is the median of the demonstrations' returns.
         success_share: the room for those episodes, as a share of all the steps that replay keeps. It is extra.
+        initial_restarts: if no episode has ended half-way through ``initial_collect_steps``, all environments are
+            reset so many times from then on, evenly, and last at the end. Episodes that this cuts off are not reported.
     """
 
     root_dir: str | None
@@ -222,6 +224,7 @@ class TrainerConfig(_KnowsWhatWasGiven):
     demonstration_updates: Count = 0
     successful_return: float | Annotated[str, one_of("auto")] | None = None
     success_share: Annotated[float, Range(0, 1, above=True)] = 0.05
+    initial_restarts: Count = 0
 
     def __setattr__(self, name: str, value: Any) -> None:
         fields = self.__dataclass_fields__

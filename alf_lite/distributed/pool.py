@@ -335,7 +335,7 @@ class CollectorPool:
                 weights = None if continues and release.version == version else release.weights
                 unroll, stats, priorities = collector.call("collect", weights, release.counters)
                 version, life = release.version, collector.life
-            return RemoteUnroll(unroll, stats, Origin(rank, continues, priorities), version)
+            return RemoteUnroll(unroll, stats, Origin(rank, continues and not stats.restarted, priorities), version)
 
         for _ in range(options.max_unrolls) if options.max_unrolls else itertools.count():
             self._enqueue(_despite_deaths(collect))

@@ -32,7 +32,7 @@ _CUT_BATCHES = "epochs", "buffer", "replay", "dataset"
 _CHOOSE_THE_SOURCE = "TrainerConfig.algorithm_ctor", "TrainerConfig.batch_source", "TrainerConfig.dataset"
 #: The settings that only some sources read.
 _READ_BY = {
-    "priority_replay": ("replay",),
+    **dict.fromkeys(("priority_replay", "initial_restarts"), ("replay",)),
     **dict.fromkeys(("demonstrations", "demonstration_updates", "successful_return"), ("replay",)),
     "hindsight": ("replay", "dataset"),
     "dataset": ("dataset",),

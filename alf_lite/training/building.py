@@ -55,6 +55,8 @@ def refuse_untrainable(algorithm: Algorithm) -> None:
         raise UserError(f"{reader}, but recorded episodes and a game's players have no info.")
     if config.cost_limits and (algorithm.is_multi_agent or algorithm.reward_spec.shape):
         raise UserError("cost_limits needs one agent, whose reward is one number.")
+    if config.initial_restarts and (algorithm.is_multi_agent or is_overridden(algorithm, "unroll")):
+        raise UserError("TrainerConfig.initial_restarts needs one agent, with no unroll of its own. Set it to 0.")
     algorithm.check_config(config)
     algorithm._ownership.check_complete()
     _refuse_idle_train_step(algorithm)

@@ -99,6 +99,8 @@ class RolloutStats(NamedTuple):
     trajectories: Sequence[Arrays] = ()
     #: What in these steps is to blame if training diverges.
     suspect: str = ""
+    #: Whether the environments were reset before the first step, so that it does not follow the last unroll.
+    restarted: bool = False
 
 
 class EpisodeTracker:
@@ -111,7 +113,7 @@ class EpisodeTracker:
         self._info: Nest = ()
         self._waiting: list[tuple[TimeStep, TimeStep]] = []
         self._latest: TimeStep | None = None
-        self._episodes_seen, self._keys_seen = 0, set[str]()
+        self.episodes_seen, self._keys_seen = 0, set[str]()
         self.accumulator = EpisodeAccumulator(list(algorithm.config.cost_limits or ()) if algorithm.config else ())
         #: Episodes that have ended since the last ``stats``.
         self.episodes: list[Episode] = []
@@ -186,10 +188,10 @@ class EpisodeTracker:
 
     def _warn_of_absent_keys(self, info: dict[str, float]) -> None:
         """The ``info_keys`` with which none of the first episodes ends are likely to be misspelt."""
-        self._episodes_seen += 1
-        if self._episodes_seen <= _EPISODES_WATCHED:
+        self.episodes_seen += 1
+        if self.episodes_seen <= _EPISODES_WATCHED:
             self._keys_seen.update(key for key, value in info.items() if not math.isnan(value))
-        if self._episodes_seen == _EPISODES_WATCHED and (absent := sorted(info.keys() - self._keys_seen)):
+        if self.episodes_seen == _EPISODES_WATCHED and (absent := sorted(info.keys() - self._keys_seen)):
             problem = f"none of the first {_EPISODES_WATCHED} episodes had {' or '.join(map(repr, absent))} in the info"
             _log.warning("%s of its last step, so nothing is logged. Check create_environment.info_keys.", problem)
 

@@ -38,6 +38,10 @@ class LockstepRollout(Rollout):
         self._transform_state_before: Nest = ()
         self._held_counts = np.zeros(env.batch_size, np.int64)
 
+    def restart(self) -> None:
+        self._held, self._held_counts = [], np.zeros_like(self._held_counts)
+        super().restart()
+
     def execute(self, step: RolloutStep, truncated: np.ndarray | None = None) -> None:
         """Those that are not at LAST take their step, after any pause."""
         if (ended := self._ended()).any() and not ended.all():

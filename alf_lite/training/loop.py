@@ -15,7 +15,7 @@ from alf_lite.data_structures import Experience, TimeStep
 from alf_lite.errors import UserError
 from alf_lite.metrics import MetricSet
 from alf_lite.networks.modes import without_regularizers
-from alf_lite.sources.base import BatchSource, Unroll
+from alf_lite.sources.base import BatchSource, Origin, Unroll
 from alf_lite.sources.choosing import source_for
 from alf_lite.system.machine import torch_threads
 from alf_lite.training.building import refuse_untrainable
@@ -23,6 +23,7 @@ from alf_lite.training.episodes import RolloutStats, TrajectoryRecorder
 from alf_lite.training.learner import Learner
 from alf_lite.training.lockstep import LockstepRollout
 from alf_lite.training.own_unroll import OwnUnroll
+from alf_lite.training.restarts import EarlyRestarts
 from alf_lite.training.rollout import Rollout
 from alf_lite.training.vitals import VitalSigns
 
@@ -53,7 +54,7 @@ class TrainingLoop:
         #: If this is a list, the stats of each unroll that has ended an episode are appended, for their reader to take.
         self.finished: list[RolloutStats] | None = None
         self._store_seconds: float | None = None
-        self._suspect = ""
+        self._suspect, self._restarts = "", EarlyRestarts(self.run)
         #: What runs an iteration, and what trains on an unroll: the algorithm's overrides, or else the methods below.
         self.train_iter = self._override("train_iter") or self.iterate
         self._train_on = self._override("train_on") or self.train_on
@@ -107,8 +108,13 @@ class TrainingLoop:
         if self._own_unroll:
             return self._own_unroll.collect(length, with_graph, bootstrap)
         with torch.set_grad_enabled(with_graph):
+            if restarts := self._restarts.is_due(self.rollout.tracker.episodes_seen):
+                self.rollout.restart()
             unroll = self.rollout.unroll_for_training(length, bootstrap, self.run.config.complete_episodes)
-        return unroll, self.rollout.stats(unroll)
+        stats = self.rollout.stats(unroll)
+        if restarts:
+            return unroll._replace(origins=(Origin(continues=False),)), stats._replace(restarted=True)
+        return unroll, stats
 
     def collect(self, length: int, with_graph: bool, **options: bool) -> tuple[Unroll, RolloutStats]:
         """Outside an iteration: an unroll that the run has not counted. ``options`` are those of ``Rollout.unroll``."""

@@ -27,6 +27,8 @@ _MOST_STEPS, _MOST_BYTES = 1_000_000, 2 * 2**30
 # What replay keeps of a step besides its observation, roughly.
 _STEP_BYTES = 640
 _WARM_UP, _WARM_UP_SHARE = 5000, 0.05
+# With so many random steps in each environment, a robot has time to get stuck.
+_LONG_WALK, _RESTARTS = 200, 7
 _MANY_NUMBERS, _FEWEST_UPDATES = 200, 25_000
 _OFFLINE_UPDATES, _FIRST_UPDATES = 40_000, 3000
 
@@ -119,7 +121,12 @@ def _for_the_learner(config: TrainerConfig, conf: Conf, env: Any) -> Iterator[Ch
     yield Choice("TrainerConfig.replay_buffer_length", max(steps // columns, 16), reason)
     if not config.demonstrations:
         reason = f"The first {_WARM_UP:,} steps are random, or the first twentieth of a short run."
-        yield Choice("TrainerConfig.initial_collect_steps", int(min(_WARM_UP, _WARM_UP_SHARE * budget)), reason)
+        warm_up = int(min(_WARM_UP, _WARM_UP_SHARE * budget))
+        yield Choice("TrainerConfig.initial_collect_steps", warm_up, reason)
+        is_alone = not (is_game_of_turns(env.observation_spec()) or is_parallel_game(env.observation_spec()))
+        if is_alone and warm_up >= _LONG_WALK * width and any(spec.is_continuous for spec in nest.flatten(action)):
+            reason = "If the first episodes outlast half of the random steps, the rest come from further starts."
+            yield Choice("TrainerConfig.initial_restarts", _RESTARTS, reason)
 
 
 def _pace_for(observation: Nest, action: Nest, budget: float) -> tuple[int, int, str]:
