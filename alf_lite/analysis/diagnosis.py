@@ -107,7 +107,7 @@ def _steps_too_small(run: History) -> _Found:
     )
     is_still = (change < 0.05 and not kl >= 1e-3) or (kl < 5e-4 and len(run["vitals/clip_fraction"]) > 0)
     has_settled = len(run["vitals/entropy"]) and len(exploration) and exploration[-1] < 0.1
-    if not (is_still and _is_late(run)) or has_settled or run.setting("init_from") or np.isnan(change):
+    if not (is_still and _is_late(run)) or has_settled or run.began_trained or np.isnan(change):
         return None
     rate, clip_range = run.highest("vitals/learning_rate"), run.setting("importance_ratio_clipping")
     evidence = f"At a learning rate of {rate:.2g}, the weights have moved by only {change:.1%} of their first size"

@@ -54,7 +54,7 @@ class History:
     def began_as_it_is(self) -> bool:
         """Whether most of the first episodes had the present return, as far as that is known."""
         if self.run.has_vector_reward or not len(first := self._first_returns):
-            return not self.setting("init_from")
+            return not self.began_trained
         return bool(np.isclose(first, self["return"][-1], rtol=1e-4).mean() >= 0.9)
 
     @property
@@ -83,10 +83,15 @@ class History:
     def setting(self, parameter: str) -> Any:
         return self.run.settings.get(self.name_of(parameter) or "")
 
+    @property
+    def began_trained(self) -> bool:
+        """Whether its first episodes were played by weights that had learned already."""
+        return bool(self.setting("init_from") or self.setting("demonstration_updates"))
+
     @functools.cached_property
     def _first_returns(self) -> np.ndarray:
         """Those of the untrained policy, if it began as one."""
-        if self.setting("init_from"):
+        if self.began_trained:
             return np.zeros(0)
         try:
             with (self.run.folder / EPISODES_FILE).open(encoding="utf-8-sig", newline="") as file:

@@ -83,6 +83,10 @@ def test_each_fault_is_found_alone_with_the_setting_to_change(signs, kind, param
         {"weight_change": 8, "dormant_units": 0.6},  # A long run at a usual rate.
         {"kl": 1e-5, "count": 3, "settings": {"TrainerConfig_num_env_steps": 10**6}},  # It is too early to tell.
         {"kl": 1e-5, "settings": {"TrainerConfig_init_from": "other"}},
+        {  # A copy of a controller succeeds from its first episode on.
+            **{"earns": 1, "return_std": 0, "first": [1] * 5, "exploration": 0.015},
+            "settings": {"TrainerConfig_demonstration_updates": 3000, "Mine_epsilon": 0.1},
+        },
         {"return_std": 0, "exploration": 0, "kl": 1e-5},  # It is solved.
         {"predicted_return": 40, "temperature": 1},
         {"predicted_return": (5, 900, 5, 5)},
