@@ -68,11 +68,15 @@ class ReturnTracker(nn.Module):
         self.register_buffer("evidence", torch.zeros(4))
 
     def forward(self, time_step: TimeStep, reward: Tensor, gamma: Tensor | float, state: Tensor) -> Tensor:
-        """The episode's ``[B, 5]`` sums with this step's reward. They are the next state too."""
+        """The episode's ``[B, 5]`` sums with this step's reward. They are the next state too.
+
+        Only the scale follows that reward. Episodes are compared by the task's own, since a penalty's weight moves.
+        """
+        own = time_step.untransformed.reward.reshape(len(reward), -1).sum(1) if time_step.untransformed else reward
         behind, ahead, total, length, group = state.unbind(1)
         is_first = time_step.is_first()
         group = torch.where(is_first, (_GROUPS * torch.rand_like(group)).floor(), group)
-        sums = _Sums(gamma * behind + reward, ahead + gamma**length * reward, total + reward, length + ~is_first, group)
+        sums = _Sums(gamma * behind + reward, ahead + gamma**length * own, total + own, length + ~is_first, group)
         return torch.stack(sums, 1)
 
     def observe_recorded(self, episode: Experience, gamma: Callable[[], Any]) -> None:
