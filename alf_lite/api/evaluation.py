@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -165,16 +164,10 @@ def _episode(actor: Any, env: Any, seed: int, sample: bool, timeout: EpisodeTime
         total += float(np.sum([*reward.values()] if isinstance(reward, Mapping) else reward))
         if not math.isfinite(total):
             raise UserError(f"the environment returned a reward of {reward} at step {length} of an episode.")
-        found = {key: float(value) for key, value in (info or {}).items() if _is_number(value)}
+        found = boundary.numbers_in(info)
         for key, value in found.items():
             sums[key] += 0 if math.isnan(value) else value
         if boundary.flag(terminated, "terminated") or boundary.flag(truncated, "truncated"):
             break
         timeout(length)
     return total, length, found, sums
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real | np.bool_) or (
-        isinstance(value, np.ndarray) and not value.ndim and value.dtype.kind in "biuf"
-    )

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +20,8 @@ from alf_lite.replay import TrajectoryWriter
 from alf_lite.specs import TensorSpec
 from alf_lite.storage.stored_specs import StoredSpecs
 
+_PLAIN_KEY = r"(?!.*\.\.)[^\x00-\x1f\\]{1,200}"
+
 
 class Recording:
     """Values are copied as they pass, since an environment or a controller may write into them later."""
@@ -34,6 +37,7 @@ class Recording:
     def reset(self, seed: int) -> tuple[Any, Any]:
         observation, info = boundary.reset_result(self._env.reset(seed=seed))
         self._observations, self._actions, self._rewards = [copy.deepcopy(observation)], list[Any](), list[Any]()
+        self._infos = [boundary.numbers_in(info)]
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, ...]:
@@ -42,12 +46,14 @@ class Recording:
         observation, reward, terminated, truncated, info = boundary.step_result(self._env.step(action))
         self._observations.append(copy.deepcopy(observation))
         self._rewards.append(np.array(reward, np.float32).reshape(self._description.reward_shape))
+        self._infos.append(boundary.numbers_in(info))
         terminated, is_long = (
             boundary.flag(terminated, "terminated"),
             len(self._actions) == default_config().episode_step_limit,
         )
         if terminated or boundary.flag(truncated, "truncated") or is_long:
-            self._writer.write({**self._arrays(), "reward": np.stack(self._rewards), "terminated": terminated})
+            outcome = {"reward": np.stack(self._rewards), "terminated": terminated}
+            self._writer.write(self._arrays() | outcome | _columns(self._infos))
         return observation, reward, terminated, truncated, info
 
     def _arrays(self) -> dict[str, Any]:
@@ -64,6 +70,12 @@ class Recording:
         observed, acted = nest.map_structure(spec_of, (observation, action))
         specs = StoredSpecs(1, observed, acted, TensorSpec(description.reward_shape), None, description[:2])
         return {**arrays, "specs": specs.text()}
+
+
+def _columns(infos: list[dict[str, float]]) -> dict[str, np.ndarray]:
+    """Each key names a file in the archive, so one with ``..``, a backslash or a control character is left out."""
+    keys = dict.fromkeys(key for info in infos for key in info if re.fullmatch(_PLAIN_KEY, str(key)))
+    return {f"env_info.{key}": np.array([info.get(key, np.nan) for info in infos]) for key in keys}
 
 
 def _within(space: gym.Space[Any], action: Any) -> Any:

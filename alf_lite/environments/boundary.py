@@ -1,5 +1,6 @@
 """The boundary: what ``reset``, ``step`` and ``render`` return is checked here, and converted to what was declared."""
 
+import numbers
 import re
 import sys
 import traceback
@@ -102,6 +103,11 @@ def store_info(target: np.ndarray, info: Any, key: str) -> None:
         target[~np.asarray(info[f"_{key}"], bool)] = np.nan
 
 
+def numbers_in(info: Any) -> dict[str, float]:
+    """The entries of one environment's info that are single numbers."""
+    return {key: float(value) for key, value in (info or {}).items() if _is_number(value)}
+
+
 def flag(value: Any, name: str) -> bool:
     """One environment's ``terminated`` or ``truncated``."""
     return value if type(value) is bool else value is not None and bool(flags(value, name, ()))
@@ -137,6 +143,12 @@ def as_frame(rendered: Any) -> np.ndarray:
             raise UserError(f"render() must return values from 0 to 255, or floats up to 1, not {low} to {high}.")
         frame = np.rint(frame * (255.0 if frame.dtype.kind in "fb" and high < 1.001 else 1.0)).clip(0, 255)
     return (frame.repeat(3, 2) if frame.shape[2] == 1 else frame[..., :3]).astype(np.uint8)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real | np.bool_) or (
+        isinstance(value, np.ndarray) and not value.ndim and value.dtype.kind in "biuf"
+    )
 
 
 def _lists_infos(info: Any) -> bool:

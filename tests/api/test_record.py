@@ -70,3 +70,20 @@ def test_an_action_that_is_no_number_is_refused_and_earlier_episodes_stay():
 def test_an_action_beyond_its_bounds_is_executed_and_saved_at_the_bound():
     result = alf_lite.record(lambda seen: {"aim": [50.0], "gear": 0}, "tests.worlds:Mixed", "demos", 1)
     assert np.load("demos/episode-000000.npz")["action.aim"].tolist() == [[20]] and result.mean == -9 / 5
+
+
+class Reporting(gym.Wrapper):
+    def __init__(self):
+        super().__init__(gym.make("CartPole-v1"))
+
+    def step(self, action):
+        others = {"name": "left", "path": [1, 2], "../../x": 1, "a\0b": 1, "Reward/alive": np.True_}
+        return *self.env.step(action)[:4], {"cost": 2.5, **others} if action else {}
+
+
+def test_the_numbers_of_the_info_are_kept_with_nan_where_a_step_lacks_one():
+    actions = iter([1, 0, 1])
+    alf_lite.record(lambda seen: next(actions), Reporting, "demos", 1, max_episode_steps=3)
+    file = np.load("demos/episode-000000.npz")
+    assert {name for name in file if name.startswith("env_info")} == {"env_info.cost", "env_info.Reward/alive"}
+    np.testing.assert_equal(file["env_info.cost"], [np.nan, 2.5, np.nan, 2.5])
