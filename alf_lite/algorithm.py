@@ -338,8 +338,3 @@ def run_of(algorithm: Algorithm) -> context.Run:
     if algorithm._run is None:
         raise UserError(f"{algorithm.name} has no environment; pass env= on to Algorithm.__init__.")
     return algorithm._run
-
-
-def info_keys_of(algorithm: Algorithm) -> list[str]:
-    """The keys of ``env_info`` that its experience holds: its own, and its transformers'."""
-    return [*dict.fromkeys([*algorithm.env_info_keys, *algorithm.data_transformer.env_info_keys])]

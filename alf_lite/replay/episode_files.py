@@ -7,7 +7,7 @@ import math
 import os
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -141,8 +141,10 @@ def _header(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> LazyArray:
     return array
 
 
-def steps_of(name: str, arrays: OpenEpisode, step_specs: StepSpecs, max_bytes: int) -> Experience:
-    """``[T + 1]`` time steps for ``T`` transitions."""
+def steps_of(
+    name: str, arrays: OpenEpisode, step_specs: StepSpecs, max_bytes: int, info_keys: Sequence[str] = ()
+) -> Experience:
+    """``[T + 1]`` time steps for ``T`` transitions, with those keys in their ``env_info``."""
     observation_spec, action_spec, reward_spec = step_specs
     if missing := [field for field in ("reward", "terminated") if field not in arrays]:
         raise UserError(f"{name} lacks {' and '.join(map(repr, missing))}.")
@@ -182,6 +184,8 @@ def steps_of(name: str, arrays: OpenEpisode, step_specs: StepSpecs, max_bytes: i
         torch.zeros(length + 1, dtype=torch.int32),
         nest.map_structure(_as_executed, tensors.concat([action, no_action], 0), action_spec),
     )
+    if info_keys:
+        steps = steps._replace(env_info={key: _info(name, arrays, key, length) for key in info_keys})
     if length and LOST_OBSERVATION in arrays and number_in(arrays, LOST_OBSERVATION):
         steps = tensors.map_tensors(lambda leaf: leaf[:-1], steps)
     steps.step_type[0], steps.step_type[-1] = StepType.FIRST, StepType.LAST
@@ -242,6 +246,22 @@ def _tensor(name: str, array: LazyArray, spec: TensorSpec) -> torch.Tensor:
     if not (kept := cast == values if spec.is_discrete else np.isfinite(cast)).all():
         raise UserError(f"{name} holds {values[~kept][0]!s}, which {cast.dtype} cannot hold.")
     return torch.from_numpy(cast).to(spec.dtype)
+
+
+def _info(name: str, arrays: OpenEpisode, key: str, length: int) -> torch.Tensor:
+    """NaN stands for a step that lacks the key, as it does in an environment's own steps."""
+    if (path := f"env_info.{key}") not in arrays:
+        raise UserError(
+            f"{name} lacks {path!r}, and this run reads that key of each step's info. alf_lite.record saves every "
+            "number of the info, and play --out --save_infos saves those of create_environment.info_keys."
+        )
+    if (array := arrays[path]()).shape != (length + 1,) or array.dtype.kind not in "biuf":
+        raise UserError(f"{name}: {path} must hold {length + 1} numbers: one for the reset, and one for each step.")
+    with np.errstate(over="ignore"):
+        values = torch.from_numpy(array.read().astype(np.float32))
+    if values.isinf().any():
+        raise UserError(f"{name}: {path} holds a number that is infinite, or too large for float32.")
+    return values
 
 
 def _discounts(name: str, length: int, terminated: torch.Tensor, given: torch.Tensor | None) -> torch.Tensor:

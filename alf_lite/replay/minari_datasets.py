@@ -66,6 +66,7 @@ class MinariEpisodes:
                 "reward": _looks(None, episode["rewards"]),
                 "terminated": _looks(None, terminations[-1]),
                 "discount": _looks(None, 1.0 - terminations),
+                "env_info": _info_looks(episode.get("infos")),
             }
             yield dict(nest.flatten_with_paths(fields))
 
@@ -97,6 +98,11 @@ def _looks(space: Any, values: Any) -> Any:
         return lambda: LazyArray(shape, space.dtype, lambda: np.stack([_frame(each, space.shape) for each in values]))
     array = np.asarray(values)
     return lambda: LazyArray(array.shape, array.dtype, lambda: array)
+
+
+def _info_looks(infos: Any) -> Any:
+    """The same for the infos, which have no space and may be absent."""
+    return {key: _looks(None, each) for key, each in (infos or {}).items() if isinstance(each, np.ndarray)}
 
 
 def _frame(stored: Any, shape: tuple[int, ...]) -> np.ndarray:

@@ -115,7 +115,9 @@ def load_trajectories(path: str | os.PathLike[str], observation_spec: Nest, acti
     return tensors.concat([first, *map(read, range(1, count))], 0)
 
 
-def episode_reader(path: str | os.PathLike[str], step_specs: StepSpecs) -> tuple[Callable[[int], Experience], int]:
+def episode_reader(
+    path: str | os.PathLike[str], step_specs: StepSpecs, info_keys: Sequence[str] = ()
+) -> tuple[Callable[[int], Experience], int]:
     """A function that reads one of those episodes from disk, given its index, and the number of episodes."""
     dataset, max_bytes = MinariEpisodes.at(path), int(SHARE_OF_MEMORY * memory_of(torch.device("cpu")))
     places: Sequence[Any] = dataset.episode_ids if dataset else episode_files(Path(path))
@@ -124,7 +126,7 @@ def episode_reader(path: str | os.PathLike[str], step_specs: StepSpecs) -> tuple
         place = places[index]
         with dataset.open(place, max_bytes) if dataset else open_episode(place) as arrays:
             name = f"{path} episode {place}" if dataset else str(place)
-            steps = steps_of(name, arrays, step_specs, max_bytes)
+            steps = steps_of(name, arrays, step_specs, max_bytes, info_keys)
         return tensors.map_tensors(lambda leaf: leaf[:, None], steps)
 
     if not places:

@@ -71,6 +71,7 @@ class Trainable(Protocol):
     name: str
     env: Any
     bootstrap_rows: int
+    env_info_keys: Sequence[str]
     train_state_spec: Nest
     data_transformer: SequentialDataTransformer
 
@@ -81,6 +82,11 @@ class Trainable(Protocol):
     def batch_sources(self) -> Sequence[Any]: ...
     def preprocess_experience(self, experience: Experience) -> Experience: ...
     def observe_recorded(self, episodes: Iterable[Experience]) -> None: ...
+
+
+def info_keys_of(algorithm: Trainable) -> list[str]:
+    """The keys of ``env_info`` that its experience holds: its own, and its transformers'."""
+    return [*dict.fromkeys([*algorithm.env_info_keys, *algorithm.data_transformer.env_info_keys])]
 
 
 class BatchSource:

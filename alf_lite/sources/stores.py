@@ -18,7 +18,7 @@ from alf_lite.replay import ReplayBuffer
 from alf_lite.replay.buffer import BlockBuffer, with_importance_weights
 from alf_lite.replay.trajectories import SHARE_OF_MEMORY, episode_reader
 from alf_lite.schedules import value_of
-from alf_lite.sources.base import Origin, Trainable, Window
+from alf_lite.sources.base import Origin, Trainable, Window, info_keys_of
 from alf_lite.system.machine import memory_of, resolve_device
 
 # A streamed step is trained on this many times, on average, before it leaves the buffer.
@@ -198,7 +198,8 @@ class Episodes(Store):
     def __init__(self, path: str, algorithm: Trainable, config: TrainerConfig, window: Window) -> None:
         super().__init__(algorithm, config, window)
         env = algorithm.env
-        read, self._count = episode_reader(path, (env.observation_spec(), env.action_spec(), env.reward_spec()))
+        step_specs = env.observation_spec(), env.action_spec(), env.reward_spec()
+        read, self._count = episode_reader(path, step_specs, info_keys_of(algorithm))
         self._read = lambda index: self._transformer.as_stored(read(index))
         step_bytes = sum(leaf[0].nbytes for leaf in nest.flatten(self._read(0)))
         limit = config.dataset_buffer_length or int(SHARE_OF_MEMORY * memory_of(self._device) / step_bytes)

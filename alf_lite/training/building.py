@@ -3,7 +3,7 @@
 from collections.abc import Container
 
 from alf_lite import context
-from alf_lite.algorithm import Algorithm, info_keys_of, run_of
+from alf_lite.algorithm import Algorithm, run_of
 from alf_lite.config.trainer_config import TrainerConfig
 from alf_lite.data_structures import ACTION_MASK
 from alf_lite.environments.base import Environment, SpecsOnly
@@ -12,6 +12,7 @@ from alf_lite.errors import UserError
 from alf_lite.nest import get_field
 from alf_lite.networks import EncodingNetwork, modes
 from alf_lite.ops import devices
+from alf_lite.sources.base import info_keys_of
 from alf_lite.system.machine import resolve_device, torch_threads
 from alf_lite.transformers.base import create_data_transformer
 
@@ -51,8 +52,8 @@ def refuse_untrainable(algorithm: Algorithm) -> None:
     if isinstance(keys := algorithm.env_info_keys, str):
         raise UserError(f"{algorithm.name}.env_info_keys must be a list, such as [{keys!r}].")
     reader = "cost_limits reads each step's info" if config.cost_limits else f"{algorithm.name} has env_info_keys"
-    if info_keys_of(algorithm) and (config.dataset or config.demonstrations or not hasattr(algorithm.env, "step")):
-        raise UserError(f"{reader}, but recorded episodes and a game's players have no info.")
+    if info_keys_of(algorithm) and (config.dataset or not hasattr(algorithm.env, "step")):
+        raise UserError(f"{reader}, but a run on a dataset takes no steps, and a game's players have no info.")
     if config.cost_limits and (algorithm.is_multi_agent or algorithm.reward_spec.shape):
         raise UserError("cost_limits needs one agent, whose reward is one number.")
     if config.initial_restarts and (algorithm.is_multi_agent or is_overridden(algorithm, "unroll")):

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from alf_lite import nest, specs
-from alf_lite.algorithm import Algorithm, info_keys_of, run_of
+from alf_lite.algorithm import Algorithm, run_of
 from alf_lite.data_structures import STORED_FIELDS, AlgStep, Experience, TimeStep, make_experience
 from alf_lite.environments.base import Environment
 from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.ops import tensors
 from alf_lite.ops.sequences import select_rows
-from alf_lite.sources.base import Unroll
+from alf_lite.sources.base import Unroll, info_keys_of
 from alf_lite.training.episodes import EpisodeTracker, RolloutStats
 from alf_lite.training.rollout import PolicyRunner, Rollout
 

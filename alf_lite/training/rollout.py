@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from alf_lite import context, nest
-from alf_lite.algorithm import Algorithm, info_keys_of
+from alf_lite.algorithm import Algorithm
 from alf_lite.data_structures import LOST_OBSERVATION, STORED_FIELDS, AlgStep, Experience, StepType, TimeStep
 from alf_lite.environments.base import Environment
 from alf_lite.environments.vector.batched import Clipping, needs_clipping
@@ -18,7 +18,7 @@ from alf_lite.errors import UserError
 from alf_lite.nest import Nest
 from alf_lite.ops import devices, tensors
 from alf_lite.ops.sequences import episode_ends_within
-from alf_lite.sources.base import Unroll
+from alf_lite.sources.base import Unroll, info_keys_of
 from alf_lite.training import episodes
 
 

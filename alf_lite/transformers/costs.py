@@ -79,8 +79,7 @@ class CostPenalty(DataTransformer):
         shared = learners.in_force.gather((found.cpu(), self.evaluated.cpu()))  # Only the first learner evaluates.
         self.sizes += torch.stack([each for each, _ in shared]).sum(0).to(found.device)
         self.evaluated.copy_(shared[0][1])
-        progress, errors = context.current().progress, self._errors(self.episodes)
-        errors = errors.where(self.evaluated[0] == 0, errors.maximum(self._errors(self.evaluated)))
+        progress, errors = context.current().progress, self._larger_errors()
         passed, integrated = (
             (progress - self.progress).clamp(min=0),
             errors.clamp(min=0 if progress > _LAST_RELAXING else -1),
@@ -100,6 +99,11 @@ class CostPenalty(DataTransformer):
         mean, margin = _mean_and_margin(self.evaluated)
         return bool((mean + margin <= self.limits).all())
 
+    @property
+    def is_pressing(self) -> bool:
+        """Whether a weight is rising, because episodes cost more than it aims for."""
+        return bool((self._larger_errors() > 0).any())
+
     def describe_training(self) -> dict[str, float]:
         return {f"{key}_weight": weight for key, weight in zip(self.env_info_keys, self.weights.tolist(), strict=True)}
 
@@ -117,6 +121,10 @@ class CostPenalty(DataTransformer):
             )
         costs = self.limits.new_tensor(sums)
         return torch.stack([torch.ones_like(costs), costs, costs**2])
+
+    def _larger_errors(self) -> Tensor:
+        errors = self._errors(self.episodes)
+        return errors.where(self.evaluated[0] == 0, errors.maximum(self._errors(self.evaluated)))
 
     def _errors(self, sums: Tensor) -> Tensor:
         """How far each mean lies above its aim, as a share of the limit. It is 0 until that cost has been seen."""

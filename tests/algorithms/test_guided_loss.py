@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from alf_lite import BoundedTensorSpec, Experience, TensorSpec
+from alf_lite import BoundedTensorSpec, Experience, TensorSpec, TimeStep
 from alf_lite.algorithms import GuidedAgent, ReturnTracker
 from alf_lite.algorithms.default.agent import StepInfo
 from alf_lite.algorithms.default.leeway import Leeway
@@ -162,6 +162,22 @@ def test_the_leeway_waits_for_a_baseline_then_grows_and_is_halved_by_worse_episo
         leeway.follow(returns, 100 * index), leeway.follow(returns, 100 * index)
         factors.append(leeway.log_factor.exp().item())
     assert factors == pytest.approx([1, 1, 1, 1.5, 2.25, 3.375, 1.6875, 1, 1, 1.5])
+
+
+def test_the_leeway_grows_despite_worse_episodes_while_they_exceed_a_limit():
+    leeway, returns, factors = Leeway(), ReturnTracker(), []
+    for index, (mean, exceeds) in enumerate([(5, True)] * 4 + [(0, True), (0, False)]):
+        returns.episodes += 24
+        returns.recent[:24] = mean
+        leeway.follow(returns, 100 * index, exceeds)
+        factors.append(leeway.log_factor.exp().item())
+    assert factors == pytest.approx([1, 1, 1, 1.5, 2.25, 1.125])
+
+
+def test_episodes_are_compared_by_the_task_s_own_reward_and_scaled_by_the_penalised_one():
+    raw, before = TimeStep(torch.tensor([1]), torch.tensor([3.0])), torch.tensor([[4.0, 1, 1, 1, 0]])
+    sums = ReturnTracker()(raw._replace(untransformed=raw), torch.tensor([-2.0]), 0.5, before)
+    assert sums.tolist() == [[0.5 * 4 - 2, 1 + 0.5 * 3, 1 + 3, 2, 0]]
 
 
 @pytest.mark.parametrize(("length", "discount", "horizon"), [(5, 0, 20), (150, 1, 100), (150, 0, 150), (900, 0, 300)])

@@ -12,6 +12,7 @@ from PIL import Image
 import alf_lite
 from alf_lite import TensorSpec, UserError
 from alf_lite.replay import load_trajectories
+from alf_lite.replay.trajectories import episode_reader
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -24,13 +25,13 @@ def _store(monkeypatch, tmp_path):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "store"))
 
 
-def create(space=VECTOR, episodes=None, **options):
+def create(space=VECTOR, episodes=None, infos=None, **options):
     """Each episode is its observations, and the one action that it takes on all of its steps."""
     import minari
     from minari.data_collector import EpisodeBuffer
 
     def buffer(observations, action, steps=2):
-        ends = {"terminations": [False] * (steps - 1) + [True], "truncations": [False] * steps}
+        ends = {"terminations": [False] * (steps - 1) + [True], "truncations": [False] * steps, "infos": infos}
         return EpisodeBuffer(observations=observations, actions=np.full(steps, action), rewards=[1.0] * steps, **ends)
 
     buffers = [buffer(*each) for each in episodes or [(np.arange(3, dtype=np.float32)[:, None], 1)]]
@@ -132,3 +133,9 @@ def test_damaged_metadata_is_refused_in_one_line():
         change_metadata(**{key: draw.choice([None, -1, 10**30, 2.5, "x", "{}", [], huge])})
         with pytest.raises(UserError, match=r"\A.*lab/task-v0.*\Z"):
             load()
+
+
+def test_the_infos_that_a_run_asks_for_are_read():
+    create(infos={"cost": np.array([0, 2.5, 1]), "inner": {"depth": np.arange(3)}})
+    read, _ = episode_reader(ID, (TensorSpec((1,)), TensorSpec((), "int64"), None), ["cost"])
+    assert {key: each.flatten().tolist() for key, each in read(0).env_info.items()} == {"cost": [0, 2.5, 1]}

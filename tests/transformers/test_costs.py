@@ -9,6 +9,7 @@ import torch
 
 import alf_lite
 from alf_lite import Experience, UserError, context
+from alf_lite.data_structures import RECORDED
 from alf_lite.metrics import Episode, EpisodeAccumulator
 from alf_lite.transformers.costs import CostPenalty
 from tests.building import REPLAY, OffPolicySpy, Spy, metrics_of, quickly, trained
@@ -142,9 +143,50 @@ def test_a_plain_run_can_start_from_one_with_limits_and_the_other_way_round():
         ({"cost_limits": {"hate": 1}}, "cost_limits names 'hate'"),
         ({"cost_limits": {"heat": math.nan}}, "a dict of info keys and their limits"),
         ({"cost_limits": 25}, "a dict of info keys and their limits"),
-        ({"cost_limits": {"heat": 1}, "demonstrations": "demos"}, "recorded episodes .* have no info"),
     ],
 )
 def test_what_cannot_be_held_is_refused(options, message):
     with pytest.raises(UserError, match=message):
         quickly("sac", Motors, initial_collect_steps=0, **options)
+
+
+def test_demonstrations_lose_the_penalty_for_their_own_recorded_costs():
+    alf_lite.record(lambda seen: np.array([0.5, seen[0] / 5]), Motors, "demos", 1)
+    env = alf_lite.environments.create_environment(Motors, 2, info_keys=["wear"], seed=0)
+    spy = trained(OffPolicySpy, env, 2, cost_limits={"wear": 1e-4}, demonstrations="demos", **REPLAY)
+    weight = spy.data_transformer.stages[-1].weights.item()
+    spy.train_iter()
+    batch = spy.batches[-1]
+    shown = (batch.batch_info.env_ids == RECORDED) & batch.valid[0]
+    throttle = batch.observation[0, shown, 0] / 5
+    assert len(throttle.unique()) > 2 and weight > 1000
+    torch.testing.assert_close(batch.reward[1, shown], 0.5 + throttle - weight * throttle**2 / 1000)
+
+
+@pytest.mark.parametrize(
+    ("heat", "source", "message"),
+    [
+        (None, "demonstrations", "episode-000000.npz lacks 'env_info.heat'"),
+        (np.zeros(5), "demonstrations", "must hold 6 numbers"),
+        (np.array(["hot"] * 6), "demonstrations", "must hold 6 numbers"),
+        (np.full(6, 1e300), "demonstrations", "too large for float32"),
+        (np.zeros(6), "dataset", "a run on a dataset takes no steps"),
+    ],
+)
+def test_recorded_episodes_that_cannot_serve_a_limit_are_refused(heat, source, message):
+    alf_lite.record(lambda seen: np.zeros(2), Motors, "demos", 1)
+    arrays = {**np.load("demos/episode-000000.npz"), "env_info.heat": heat}
+    np.savez("demos/episode-000000.npz", **{name: each for name, each in arrays.items() if each is not None})
+    with pytest.raises(UserError, match=message):
+        quickly("auto", Motors, cost_limits={"heat": 1}, **{source: "demos"})
+
+
+@pytest.mark.slow
+@pytest.mark.compiles
+def test_a_copy_of_a_controller_that_exceeds_the_limit_comes_to_hold_it():
+    shown = alf_lite.record(lambda seen: np.full(2, 0.8), Motors, "demos", 10)
+    options = {"demonstrations": "demos", "demonstration_updates": 500, "num_iterations": 0, "num_env_steps": 10_000}
+    options["num_updates_per_train_iter"] = 16
+    result = alf_lite.evaluate(quickly("auto", Motors, cost_limits={"heat": 2400}, **options), Motors, 1)
+    assert shown.sums["heat"][0] == pytest.approx(3200) and 1200 < result.sums["heat"][0] <= 2400, result.sums
+    assert result.mean > 6.5

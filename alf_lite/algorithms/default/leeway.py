@@ -17,7 +17,7 @@ class Leeway(nn.Module):
     """``log_factor`` starts at 0. The baseline is the mean return of the rounds of episodes that are played there.
 
     From the fourth round on, the factor grows by half after each. If that round was over a standard error below the
-    baseline, it is halved instead.
+    baseline, it is halved instead. While episodes exceed a limit on costs it grows anyway, since they must change.
     """
 
     log_factor: Tensor
@@ -36,7 +36,7 @@ class Leeway(nn.Module):
         self.log_factor.zero_()
         self.counts.copy_(torch.tensor([0, int(returns.episodes), 0]))
 
-    def follow(self, returns: ReturnTracker, env_steps: int) -> None:
+    def follow(self, returns: ReturnTracker, env_steps: int, exceeds_limits: bool = False) -> None:
         rounds, episodes, steps = self.counts.tolist()
         new = int(returns.episodes) - episodes
         if new < (_SHORT_ROUND if env_steps - steps >= _ROUND_STEPS else _ROUND):
@@ -46,5 +46,5 @@ class Leeway(nn.Module):
             self.baseline.lerp_(latest.mean(), 1 / (rounds + 1))
         if rounds >= _FIRST_ROUNDS:
             is_worse = latest.mean() + latest.std() / len(latest) ** 0.5 < self.baseline - 1e-6 * self.baseline.abs()
-            self.log_factor.add_(torch.where(is_worse, _SHRINKING, _GROWTH)).clamp_(0, _MOST)
+            self.log_factor.add_(torch.where(is_worse & (not exceeds_limits), _SHRINKING, _GROWTH)).clamp_(0, _MOST)
         self.counts.copy_(torch.tensor([rounds + is_at_the_start, episodes + new, env_steps]))
