@@ -123,7 +123,10 @@ def _figure(value: float) -> str:
 
 
 def page_with_tables() -> str:
-    held_out = "### Held-out tasks\n\nNo setting of the agent was chosen on these."
+    held_out = (
+        "### Held-out tasks\n\nNo setting of the agent was chosen on these, with one exception: its restarts leave the"
+        " first half of\nthe warm-up whole because MountainCarContinuous needs a long random walk."
+    )
     parts = summary_of(LISTED), table_of(LISTED), f"{held_out}\n{summary_of(HELD_OUT)}", table_of(HELD_OUT)
     return _WRITTEN.sub(lambda _: "".join(f"\n{part}" for part in parts) + "\n", PAGE.read_text())
 
