@@ -5,7 +5,6 @@ Each run has a process of its own. Its result is kept in benchmarks/teaching_res
 
 import argparse
 import contextlib
-import itertools
 import json
 import os
 import re
@@ -35,12 +34,21 @@ from benchmarks.teaching_tasks import CHANGES, SPEED_LIMITS, VARIATIONS, MetaWor
 ROOT = Path(__file__).parent.parent
 RESULTS, PAGE, DATA = ROOT / "benchmarks/teaching_results", ROOT / "docs/teaching-results.md", ROOT / "build/offline"
 #: For the jobs whose names match, the seeds. No setting was chosen on those.
-SEEDS = {"offline": (3007, 3008, 3009), "dataset|demonstrations": (3008, 3009, 3010), "": (3004, 3005, 3006)}
+SEEDS = {
+    "offline": (3007, 3008, 3009),
+    "dataset|demonstrations": (3008, 3009, 3010),
+    "limits.*longer": (3014, 3015, 3016),
+    "limits.*auto": (3011, 3012, 3013),
+    "": (3004, 3005, 3006),
+}
 ARM_TASKS, ARM_STEPS = ("pick-place", "assembly", "peg-insert-side"), 100_000
 #: The conf of the run that makes a task's offline data, and the medium policy's share of that run's best return.
 DATA_RUNS = {"Hopper-v5": ("auto", 2 / 3), "HalfCheetah-v5": ("crossq", 1.0)}
 LIMITED_STEPS = {"auto": 300_000, "ppo": 1_000_000}
-LIMITED = [*itertools.product(SPEED_LIMITS, LIMITED_STEPS)]
+LIMITED = {
+    f"limits-{task}-{conf}": (task, conf, steps) for task in SPEED_LIMITS for conf, steps in LIMITED_STEPS.items()
+}
+LIMITED["limits-HalfCheetah-v5-auto-longer"] = "HalfCheetah-v5", "auto", 600_000
 _ONE_CORE: dict[str, Any] = {"show_progress": False, "num_threads": 1}
 _IN_PROCESS = {"create_environment.num_workers": 0}
 _WIDTH, _HOPPER = 10, "Hopper-v5"
@@ -109,9 +117,9 @@ def offline(task: str, kind: str, seed: int, folder: Path) -> Result:
     return _minutes() | {"score": _mean_return(played(policy, task, 20))}
 
 
-def limited(task: str, conf: str, seed: int, folder: Path) -> Result:
+def limited(task: str, conf: str, steps: int, seed: int, folder: Path) -> Result:
     params = {"create_environment.env_kwargs": {"task": task}, **_IN_PROCESS}
-    options = {"num_env_steps": LIMITED_STEPS[conf], "cost_limits": {"cost": 25}, "params": params, **_ONE_CORE}
+    options = {"num_env_steps": steps, "cost_limits": {"cost": 25}, "params": params, **_ONE_CORE}
     policy, result = alf_lite.train(conf, SpeedLimit, root_dir=folder, seed=seed, **options), _minutes()
     episodes = played(policy, SpeedLimit, 50, env_kwargs={"task": task}, info_keys=["cost"])
     return result | {"score": _mean_return(episodes), "cost": statistics.fmean(e.info["cost_sum"] for e in episodes)}
@@ -146,7 +154,7 @@ JOBS: dict[str, Callable[[int, Path], Result]] = {
         for way in ("dataset", "demonstrations", "neither")
     },
     **{f"offline-{task}-{kind}": partial(offline, task, kind) for task in DATA_RUNS for kind in ("medium", "replay")},
-    **{f"limits-{task}-{conf}": partial(limited, task, conf) for task, conf in LIMITED},
+    **{job: partial(limited, *run) for job, run in LIMITED.items()},
     "clone-Hopper-v5": from_a_clone,
     "varied-Hopper-v5": varied,
 }
@@ -180,15 +188,15 @@ def tables() -> dict[str, list[list[str]]]:
             arm.append([task, words, cell("score", ".0%"), cell("length", ".0f"), cell("minutes", ".1f")])
         training.append([task, *(_cell(f"arm-{task}-demonstrations", name, ".0%") for name in ("first", "worst"))])
     data = [["task", "data", "its mean return", "its best policy", "return, by seed", "core-minutes"]]
-    limits = [["task", "conf", "return, by seed", "cost", "core-minutes"]]
+    limits = [["task", "conf", "steps", "return, by seed", "cost", "core-minutes"]]
     for task in DATA_RUNS:
         for kind in ("medium", "replay"):
             cell = partial(_cell, f"offline-{task}-{kind}")
             known = (cell(name, ",.0f", ["data"]) for name in ("mean", "best"))
             data.append([task, kind, *known, cell("score", ",.0f"), cell("minutes", ".1f")])
-    for task, conf in LIMITED:
-        cell = partial(_cell, f"limits-{task}-{conf}")
-        limits.append([task, f"`{conf}`", cell("score", ",.0f"), cell("cost", ".1f"), cell("minutes", ".1f")])
+    for job, (task, conf, steps) in LIMITED.items():
+        cells = (_cell(job, name, form) for name, form in {"score": ",.0f", "cost": ".1f", "minutes": ".1f"}.items())
+        limits.append([task, f"`{conf}`", f"{steps:,}", *cells])
     cell = partial(_cell, "clone-Hopper-v5", form=",.0f")
     clone = [["the clone", "PPO from the clone", "PPO from nothing"], [*map(cell, ("clone", "after", "alone"))]]
     cell, changed = partial(_cell, "varied-Hopper-v5", form=",.0f"), [["trained", "the usual robot", "the changed one"]]
