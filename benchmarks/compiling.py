@@ -20,6 +20,7 @@ RUNS = [
     ("auto", "CartPole-v1", 12_000),
     ("sac", "Pendulum-v1", 8000),
     ("dqn", "CartPole-v1", 300_000),
+    ("ppo", "CartPole-v1", 4_000_000),
 ]
 
 
