@@ -1,6 +1,8 @@
 """``LearnerGroup``: the processes that train one model together, each on its own batches."""
 
+import atexit
 import contextlib
+import functools
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -41,6 +43,8 @@ class LearnerGroup:
                     )
                 torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
             distributed.init_process_group("cpu:gloo,cuda:nccl" if uses_cuda else "gloo")
+            if not uses_cuda:  # After one learner's error, leaving an NCCL group can wait for the others for ever.
+                atexit.register(_leave_the_group)
         self.rank, self.size = (distributed.get_rank(), distributed.get_world_size()) if data_parallel else (0, 1)
 
     def total(self, values: Tensor) -> Tensor:
@@ -48,7 +52,7 @@ class LearnerGroup:
         if self.size > 1:
             values = values.detach().clone()
             with _reporting_stopped_learners():
-                distributed.all_reduce(values)
+                distributed.all_reduce(values, group=_own_group())
         return values
 
     def gather(self, value: Any) -> list[Any]:
@@ -56,7 +60,7 @@ class LearnerGroup:
         values = [value] * self.size
         if self.size > 1:
             with _reporting_stopped_learners():
-                distributed.all_gather_object(values, value)
+                distributed.all_gather_object(values, value, group=_own_group())
         return values
 
     def average_gradients(self, parameters: Sequence[Tensor]) -> None:
@@ -98,6 +102,19 @@ def mean_over_learners(values: Tensor) -> Tensor:
         values: this learner's tensor, of the same shape as the others'.
     """
     return in_force.total(values) / in_force.size
+
+
+@functools.cache
+def _own_group() -> Any:
+    """A group's threads end with its last reference, and modules of torch keep the default group for good."""
+    return distributed.new_group()
+
+
+def _leave_the_group() -> None:
+    """Gloo's threads abort the process if they release their last tensors while the interpreter ends."""
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+    _own_group.cache_clear()
 
 
 @contextlib.contextmanager

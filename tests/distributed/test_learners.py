@@ -7,16 +7,34 @@ from alf_lite.system.learners import LearnerGroup
 from tests.building import ROOT, Spy, metrics_of, trainer_for, world
 from tests.isolation import run_isolated
 
+_LAUNCH = "torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=29500"
+
 
 @pytest.mark.slow
 def test_two_learners_on_half_each_match_one_on_the_whole_and_share_one_run_folder():
-    launch = "torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=29500"
-    output = run_isolated(*launch, ROOT / "tests/distributed/two_learners.py")
+    output = run_isolated(*_LAUNCH, ROOT / "tests/distributed/two_learners.py")
     (folder,) = Path("runs").iterdir()
     assert output.count("Run folder") == 2 and output.count("resuming from") == 1
     rows = [line.split(",") for line in (folder / "episodes.csv").read_text().splitlines()[1:]]
     assert len(rows) == metrics_of(folder)[-1]["env_steps"] == 800
     assert {int(row[1]) for row in rows} == set(range(16))
+
+
+_BRIEF = """
+from alf_lite.system.learners import LearnerGroup
+group = LearnerGroup(data_parallel=True, device="cpu")
+import torch._dynamo
+for _ in range(20):
+    assert group.total(torch.ones(100)).sum() == 200 and group.gather(group.rank) == [0, 1]
+"""
+
+
+@pytest.mark.slow
+def test_learners_end_cleanly_straight_after_an_exchange():
+    """It is a race with Gloo's threads, so there are several tries."""
+    Path("brief.py").write_text(_BRIEF)
+    for _ in range(6):
+        assert "terminate called" not in run_isolated(*_LAUNCH, "brief.py")
 
 
 def test_data_parallel_without_torchrun_is_refused():
