@@ -1,7 +1,7 @@
 """``CostPenalty``: what ``TrainerConfig.cost_limits`` takes off each reward, and how that follows the episodes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -132,6 +132,11 @@ class CostPenalty(DataTransformer):
         aim = self.limits - margin.clamp(_LEAST_MARGIN * size, _MOST_MARGIN * size)
         errors = ((mean - aim) / size.clamp(min=1e-30)).clamp(*_ERRORS)
         return errors * (sums[0] > 0) * (self.sizes[0, 1:] > 0)
+
+
+def exceeds_limits(stages: Iterable[Any]) -> bool:
+    """Whether a run with these stages of its data transformer has a ``CostPenalty`` that is pressing."""
+    return any(isinstance(each, CostPenalty) and each.is_pressing for each in stages)
 
 
 def _mean_and_margin(sums: Tensor) -> tuple[Tensor, Tensor]:

@@ -190,3 +190,15 @@ def test_a_copy_of_a_controller_that_exceeds_the_limit_comes_to_hold_it():
     result = alf_lite.evaluate(quickly("auto", Motors, cost_limits={"heat": 2400}, **options), Motors, 1)
     assert shown.sums["heat"][0] == pytest.approx(3200) and 1200 < result.sums["heat"][0] <= 2400, result.sums
     assert result.mean > 6.5
+
+
+class Unpaid(Motors):
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, 0.0, *rest
+
+
+@pytest.mark.parametrize(("limit", "is_curious"), [(1, False), (1e6, True)])
+def test_the_default_agent_seeks_novelty_only_within_its_limits(limit, is_curious):
+    quickly("auto", Unpaid, cost_limits={"heat": limit}, num_iterations=6, summary_interval=1)
+    assert (metrics_of()[1]["novelty"] > 0) == is_curious

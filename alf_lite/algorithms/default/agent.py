@@ -32,6 +32,7 @@ from alf_lite.optimizers.from_torch import OptimizerLike
 from alf_lite.optimizers.ownership import Default
 from alf_lite.schedules import value_of
 from alf_lite.system import learners
+from alf_lite.transformers.costs import exceeds_limits
 
 _Auto = Annotated[str, one_of("auto")]
 # The most steps for which noise is held, in training and in the warm-up.
@@ -234,6 +235,8 @@ class DefaultAgent(Algorithm):
         self.encoder.observe(experience)
         self.visits.observe(experience.rollout_info.cell)
         self.returns.observe(experience, experience.rollout_info.sums, self._gamma())
+        if exceeds_limits(self.data_transformer.stages):
+            self.returns.flatness.zero_()  # The bonus grows with the scale, so no weight on a cost could outbid it.
         if self._tests_memory and self._need.is_test_due():
             self._test_memory()
 

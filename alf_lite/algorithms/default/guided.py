@@ -20,7 +20,7 @@ from alf_lite.ops.losses import masked_mean
 from alf_lite.ops.returns import total_reward
 from alf_lite.optimizers.ownership import Default
 from alf_lite.schedules import value_of
-from alf_lite.transformers.costs import CostPenalty
+from alf_lite.transformers.costs import exceeds_limits
 
 # The tanh must not start so flat that the actor cannot leave a bound.
 _EDGE = 0.99
@@ -172,8 +172,7 @@ class GuidedAgent(DefaultAgent):
         if experience.valid.any():  # An iteration on recorded episodes alone has taken no step.
             super().after_train_iter(experience, train_info)
             self.has_acted.fill_(True)
-            exceeds = any(isinstance(each, CostPenalty) and each.is_pressing for each in self.data_transformer.stages)
-            self.leeway.follow(self.returns, context.current().env_steps, exceeds)
+            self.leeway.follow(self.returns, context.current().env_steps, exceeds_limits(self.data_transformer.stages))
 
     def _new_actor(self) -> nn.Module:
         return Correction(self.encoder.size, self.widths, self.actions.size)
