@@ -43,8 +43,6 @@ class LearnerGroup:
                     )
                 torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
             distributed.init_process_group("cpu:gloo,cuda:nccl" if uses_cuda else "gloo")
-            if not uses_cuda:  # After one learner's error, leaving an NCCL group can wait for the others for ever.
-                atexit.register(_leave_the_group)
         self.rank, self.size = (distributed.get_rank(), distributed.get_world_size()) if data_parallel else (0, 1)
 
     def total(self, values: Tensor) -> Tensor:
@@ -52,7 +50,7 @@ class LearnerGroup:
         if self.size > 1:
             values = values.detach().clone()
             with _reporting_stopped_learners():
-                distributed.all_reduce(values, group=_own_group())
+                distributed.all_reduce(values, group=_own_group(distributed.group.WORLD))
         return values
 
     def gather(self, value: Any) -> list[Any]:
@@ -60,7 +58,7 @@ class LearnerGroup:
         values = [value] * self.size
         if self.size > 1:
             with _reporting_stopped_learners():
-                distributed.all_gather_object(values, value, group=_own_group())
+                distributed.all_gather_object(values, value, group=_own_group(distributed.group.WORLD))
         return values
 
     def average_gradients(self, parameters: Sequence[Tensor]) -> None:
@@ -105,8 +103,10 @@ def mean_over_learners(values: Tensor) -> Tensor:
 
 
 @functools.cache
-def _own_group() -> Any:
+def _own_group(default: Any) -> Any:
     """A group's threads end with its last reference, and modules of torch keep the default group for good."""
+    if distributed.get_backend(default) == "gloo":  # After an error, leaving NCCL can wait for the others for ever.
+        atexit.register(_leave_the_group)
     return distributed.new_group()
 
 

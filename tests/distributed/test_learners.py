@@ -22,6 +22,9 @@ def test_two_learners_on_half_each_match_one_on_the_whole_and_share_one_run_fold
 
 _BRIEF = """
 from alf_lite.system.learners import LearnerGroup
+import sys, torch
+if sys.argv[1] == "user":
+    torch.distributed.init_process_group("gloo")
 group = LearnerGroup(data_parallel=True, device="cpu")
 import torch._dynamo
 for _ in range(20):
@@ -33,8 +36,8 @@ for _ in range(20):
 def test_learners_end_cleanly_straight_after_an_exchange():
     """It is a race with Gloo's threads, so there are several tries."""
     Path("brief.py").write_text(_BRIEF)
-    for _ in range(6):
-        assert "terminate called" not in run_isolated(*_LAUNCH, "brief.py")
+    for starter in ("alf_lite", "user") * 6:
+        assert "terminate called" not in run_isolated(*_LAUNCH, "brief.py", starter)
 
 
 def test_data_parallel_without_torchrun_is_refused():
